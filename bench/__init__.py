@@ -1,0 +1,1 @@
+"""Benchmarks: ecore beside its peers, in one run and on the same data."""
