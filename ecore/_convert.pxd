@@ -1,0 +1,23 @@
+cimport numpy as cnp
+
+cpdef cnp.ndarray as_array(object value, cnp.dtype dtype, str name)
+cpdef cnp.ndarray as_shaped(object value, cnp.dtype dtype, tuple shape, str name)
+cpdef tuple as_rows(object value, cnp.dtype dtype, tuple row_shape, str name)
+cpdef cnp.ndarray as_column(
+    object value, cnp.dtype dtype, Py_ssize_t count, str name, bint broadcast=*
+)
+cpdef tuple as_indices(object value, object limit, str name)
+cpdef tuple as_keys(object value, Py_ssize_t dim, str name)
+cpdef cnp.ndarray require_finite(cnp.ndarray array, str name)
+
+cdef cnp.dtype BOOL, INT64, FLOAT32, FLOAT64
+
+
+cdef inline cnp.ndarray new_vector(cnp.npy_intp count, int typenum):
+    """A fresh, uninitialised array. The calling module must have run cnp.import_array()."""
+    return cnp.PyArray_EMPTY(1, &count, typenum, 0)
+
+
+cdef inline cnp.ndarray new_matrix(cnp.npy_intp rows, cnp.npy_intp columns, int typenum):
+    cdef cnp.npy_intp[2] shape = [rows, columns]
+    return cnp.PyArray_EMPTY(2, shape, typenum, 0)

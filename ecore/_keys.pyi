@@ -1,0 +1,6 @@
+from ecore._runtime import Lock
+
+class Keys:
+    def __init__(self, capacity: int, dim: int) -> None: ...
+    @property
+    def lock(self) -> Lock: ...

@@ -1,0 +1,159 @@
+"""An object's state as a JSON-able config plus named arrays: the basis of every copy and file."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+FORMAT_VERSION = 1
+CHUNK_BYTES = 1 << 20
+
+Shape = tuple[int, ...]
+#: An expected shape, in which None stands for any length.
+ShapePattern = tuple[int | None, ...]
+
+
+class CheckpointError(ValueError):
+    """A file is damaged, foreign, from a newer ecore, or holds impossible contents."""
+
+    __module__ = "ecore"
+
+
+class MissingArgumentError(TypeError):
+    """Loading needs something that files do not hold, such as a user's callback."""
+
+
+class Chunks(NamedTuple):
+    """An array that is never whole in memory: `parts` gives its rows in order, once."""
+
+    dtype: DTypeLike
+    shape: Shape
+    parts: Iterable[NDArray[Any]]
+
+
+@dataclass
+class State:
+    """All that an object needs to go on exactly as it would have.
+
+    The arrays may be strided views of live storage. They are read in order, while the object's
+    lock is still held. `unsaved` is for what no file can hold, such as callbacks: pickle and
+    deepcopy pass it back to `_restore` as keywords, and after `save` the user passes it to `load`.
+    """
+
+    config: dict[str, Any]
+    arrays: dict[str, NDArray[Any] | Chunks]
+    unsaved: dict[str, Any] = field(default_factory=dict)
+
+
+def rows_per_chunk(dtype: DTypeLike, shape: Shape) -> int:
+    """How many rows of such an array make about one chunk."""
+    return max(1, CHUNK_BYTES // max(1, np.dtype(dtype).itemsize * math.prod(shape[1:])))
+
+
+def parts_of(array: NDArray[Any] | Chunks) -> Iterator[NDArray[Any]]:
+    """The array's elements in C order, as flat contiguous pieces of about one chunk."""
+    remaining = math.prod(array.shape)
+    for part in array.parts if isinstance(array, Chunks) else [np.atleast_1d(array)]:
+        rows = rows_per_chunk(part.dtype, part.shape)
+        for start in range(0, len(part) if part.size else 0, rows):
+            piece = np.ascontiguousarray(part[start : start + rows], array.dtype).reshape(-1)
+            remaining -= piece.size
+            yield piece
+    if remaining:
+        raise RuntimeError(f"the parts of an array do not add up to its shape {array.shape}")
+
+
+def whole_copy(array: NDArray[Any] | Chunks) -> NDArray[Any]:
+    """A fresh array with the same contents."""
+    flat = np.empty(math.prod(array.shape), array.dtype)
+    start = 0
+    for part in parts_of(array):
+        flat[start : start + part.size] = part
+        start += part.size
+    return flat.reshape(array.shape)
+
+
+class Source(ABC):
+    """Saved state as `_restore` reads it. Nothing in it may be trusted.
+
+    A source vouches for one thing: the bytes of every array exist. So an allocation is safe when
+    an array's shape justifies it, and not when only the config or an array's values do.
+    Arrays come back clean (contiguous, aligned, native), and maybe read-only.
+    """
+
+    def __init__(
+        self, config: dict[str, Any], layouts: Mapping[str, tuple[np.dtype[Any], Shape]]
+    ) -> None:
+        self.config = config
+        self._layouts = layouts
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._layouts
+
+    def require(self, condition: object, problem: str) -> None:
+        """Raises CheckpointError, naming the problem, unless the condition holds."""
+        if not condition:
+            raise CheckpointError(f"impossible contents: {problem}")
+
+    def argument(self, name: str, given: Any) -> Any:
+        """Returns what the caller gave for an unsaved argument, or asks for it by name."""
+        if given is None:
+            raise MissingArgumentError(
+                f"files do not hold functions or classes: call ecore.load(path, {name}=...)"
+            )
+        return given
+
+    def shape(self, name: str, dtype: DTypeLike, expected: ShapePattern) -> Shape:
+        """An array's shape, once its dtype and shape are seen to be as expected."""
+        self.require(name in self, f"the array {name!r} is missing")
+        found, shape = self._layouts[name]
+        self.require(found == dtype, f"{name!r} must be {np.dtype(dtype)}, but is {found}")
+        self.require(
+            len(shape) == len(expected)
+            and all(want in (None, got) for want, got in zip(expected, shape, strict=True)),
+            f"{name!r} must have shape {expected}, but has {shape}",
+        )
+        return shape
+
+    def chunks(
+        self, name: str, dtype: DTypeLike, expected: ShapePattern, *, rows: int | None = None
+    ) -> Iterator[tuple[int, NDArray[Any]]]:
+        """Streams (first row, rows) pairs. Several arrays may be streamed side by side."""
+        shape = self.shape(name, dtype, expected)
+        return self._stream(name, shape, rows or rows_per_chunk(dtype, shape))
+
+    def read(self, name: str, dtype: DTypeLike, expected: ShapePattern) -> NDArray[Any]:
+        """A whole array, fresh and writable. Use `chunks` or `read_into` for large ones."""
+        array = np.empty(self.shape(name, dtype, expected), dtype)
+        self.read_into(name, array)
+        return array
+
+    def read_into(self, name: str, out: NDArray[Any]) -> None:
+        """Fills `out`, which may be strided, from an array of the same dtype and shape."""
+        self.shape(name, out.dtype, out.shape)
+        out = np.atleast_1d(out)
+        for start, part in self._stream(name, out.shape, rows_per_chunk(out.dtype, out.shape)):
+            out[start : start + len(part)] = part
+
+    @abstractmethod
+    def _stream(self, name: str, shape: Shape, rows: int) -> Iterator[tuple[int, NDArray[Any]]]:
+        """The array, seen with this shape, `rows` at a time."""
+
+
+class MemorySource(Source):
+    """State that is already in memory, as pickle and deepcopy have it."""
+
+    def __init__(self, config: dict[str, Any], arrays: Mapping[str, NDArray[Any]]) -> None:
+        super().__init__(config, {name: (a.dtype, a.shape) for name, a in arrays.items()})
+        self._arrays = arrays
+
+    def _stream(self, name: str, shape: Shape, rows: int) -> Iterator[tuple[int, NDArray[Any]]]:
+        array = self._arrays[name].reshape(shape)
+        for start in range(0, len(array), rows):
+            yield start, np.require(array[start : start + rows], requirements="CA")

@@ -1,0 +1,30 @@
+"""Fixtures and settings for the whole suite."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import ecore
+from ecore import _runtime
+
+_COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=20, derandomize=True, **_COMMON)
+settings.register_profile("long", max_examples=1000, stateful_step_count=100, **_COMMON)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(params=_runtime.simd_levels())
+def simd(request):
+    """Runs the test at each SIMD level that this CPU has."""
+    before = _runtime.simd_level()
+    _runtime.set_simd_level(request.param)
+    yield request.param
+    _runtime.set_simd_level(before)
+
+
+@pytest.fixture(autouse=True)
+def _restore_thread_count():
+    before = ecore.get_num_threads()
+    yield
+    ecore.set_num_threads(before)
