@@ -30,6 +30,15 @@ cdef extern from "key_store.hpp" namespace "ecore" nogil:
         void search(
             const float* queries, size_t count, size_t k, double* distances, int64_t* slots
         ) except +
+        void rank(
+            const float* queries,
+            size_t count,
+            const int64_t* candidates,
+            size_t width,
+            size_t k,
+            double* distances,
+            int64_t* slots,
+        ) except +
 
 
 cdef class Keys:

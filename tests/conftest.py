@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import ecore
 from ecore import _runtime
+from ecore.backends._registry import why_unusable
 
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=20, derandomize=True, **_COMMON)
@@ -21,6 +22,22 @@ def simd(request):
     _runtime.set_simd_level(request.param)
     yield request.param
     _runtime.set_simd_level(before)
+
+
+@pytest.fixture(
+    params=[
+        "kdtree",
+        "numpy",
+        pytest.param("faiss-cpu", marks=pytest.mark.heavy),
+        pytest.param("torch", marks=pytest.mark.heavy),
+        pytest.param("faiss-gpu", marks=[pytest.mark.gpu, pytest.mark.heavy]),
+    ]
+)
+def backend(request):
+    """Runs the test with the name of each exact local backend, and skips the unusable."""
+    if problem := why_unusable(request.param):
+        pytest.skip(problem)
+    return request.param
 
 
 @pytest.fixture(autouse=True)

@@ -7,11 +7,13 @@
 // Callers check slots and hold the owner's lock.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "distance.hpp"
 #include "nearest.hpp"
@@ -113,7 +115,7 @@ class KeyStore {
     flush();
     if (index_) return index_->search(queries, count, k, distances, slots);
     const DistanceKernel distance = distance_kernel();
-    parallel_for(count, [&](size_t row) {
+    for_each_query(count, extent(), [&](size_t row) {
       Nearest nearest(k);
       for (size_t slot = 0; slot < extent(); ++slot) {
         if (live_[slot]) nearest.offer(distance(queries + row * dim_, key(slot), dim_), slot);
@@ -122,8 +124,40 @@ class KeyStore {
     });
   }
 
+  // As search(), but among each query's `width` candidates only. These may be any numbers: what
+  // is not a live slot is skipped, and so are repeats.
+  void rank(const float* queries, size_t count, const int64_t* candidates, size_t width, size_t k,
+            double* distances, int64_t* slots) const {
+    const DistanceKernel distance = distance_kernel();
+    for_each_query(count, width, [&](size_t row) {
+      std::vector<int64_t> distinct(candidates + row * width, candidates + (row + 1) * width);
+      std::sort(distinct.begin(), distinct.end());
+      distinct.erase(std::unique(distinct.begin(), distinct.end()), distinct.end());
+      for (const int64_t slot : distinct) prefetch_key(slot);
+      Nearest nearest(k);
+      for (const int64_t slot : distinct) {
+        if (live(slot)) nearest.offer(distance(queries + row * dim_, key(slot), dim_), slot);
+      }
+      nearest.drain(distances + row * k, slots + row * k);
+    });
+  }
+
  private:
-  static constexpr size_t kLongLog = 1 << 15;  // A longer log gives its memory back.
+  static constexpr size_t kLongLog = 1 << 15;       // A longer log gives its memory back.
+  static constexpr size_t kWorthThreads = 1 << 17;  // Coordinates; less is done before they wake.
+
+  template <class Work>
+  void for_each_query(size_t count, size_t keys_each, Work work) const {
+    if (count * keys_each * dim_ >= kWorthThreads) return parallel_for(count, work);
+    for (size_t row = 0; row < count; ++row) work(row);
+  }
+
+  // The first lines only: the hardware follows a longer key by itself.
+  void prefetch_key(size_t slot) const {
+    if (slot >= extent()) return;
+    prefetch(&live_[slot]);
+    for (size_t i = 0; i < std::min<size_t>(dim_, 64); i += 16) prefetch(key(slot) + i);
+  }
 
   void log(size_t slot) {
     if (!std::exchange(logged_[slot], true)) changes_.push_back(static_cast<int64_t>(slot));

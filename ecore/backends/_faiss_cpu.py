@@ -1,0 +1,58 @@
+"""The ``faiss-cpu`` backend: the kernel of FAISS's ``IndexFlatL2``, over rows that we own."""
+
+from __future__ import annotations
+
+import importlib
+import os
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ecore.backends._base import Keys, Slots
+from ecore.backends._flat import Device, FlatBackend
+
+_FIRST_PID = os.getpid()
+
+
+class FaissCpuDevice(Device):
+    def __init__(self, dim: int) -> None:
+        self._faiss = importlib.import_module("faiss")
+        self._dim = dim
+        self.allocate(0)
+
+    def allocate(self, rows: int) -> None:
+        self._keys = np.empty((rows, self._dim), np.float32)
+        self._norms = np.empty(rows, np.float32)
+
+    def write(self, rows: Slots, keys: Keys, norms: NDArray[np.float32]) -> None:
+        self._keys[rows] = keys
+        self._norms[rows] = norms
+
+    def search(self, queries: Keys, size: int, k: int) -> tuple[NDArray[np.float32], Slots]:
+        if os.getpid() != _FIRST_PID:
+            # OpenMP would wait forever for the parent's threads.
+            self._faiss.omp_set_num_threads(1)
+        count = len(queries)
+        distances, rows = np.empty((count, k), np.float32), np.empty((count, k), np.int64)
+        pointer = self._faiss.swig_ptr
+        inputs = pointer(queries), pointer(self._keys), self._dim, count, size, k
+        self._faiss.knn_L2sqr(*inputs, pointer(distances), pointer(rows), pointer(self._norms))
+        return distances, rows
+
+
+class FaissCpuBackend(FlatBackend):
+    """FAISS's flat search on the CPU, made exact and mutable. It uses FAISS's own threads."""
+
+    name = "faiss-cpu"
+    install_hint = "install ecore's `faiss` extra, or `pip install faiss-cpu`"
+
+    def __init__(self, capacity: int, dim: int) -> None:
+        super().__init__(capacity, dim)
+        self._device = FaissCpuDevice(self.dim)
+
+    @classmethod
+    def check_usable(cls) -> None:
+        if not hasattr(importlib.import_module("faiss"), "knn_L2sqr"):
+            raise ImportError(
+                "the module `faiss` is incomplete, as after uninstalling a FAISS wheel"
+            )

@@ -1,0 +1,201 @@
+"""Exact search on top of an inexact float32 flat search: all the host logic of three backends.
+
+A `Device` holds the keys, less a common centre, in dense rows, and ranks them by
+|q|^2 + |x|^2 - 2 q.x in float32. That formula cancels, so its answer is only a list of candidates.
+They are scored again exactly, and the result stands if `certified` proves that no other row can
+belong in it. Otherwise more are fetched, and in the end the host scans every key.
+"""
+
+from __future__ import annotations
+
+import abc
+import warnings
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ecore.backends._base import Distances, Keys, KnnBackend, Neighbours, Slots
+from ecore.backends._row_map import RowMap
+
+FLOAT32_ROUNDOFF = 2.0**-24
+
+_SMALLEST_NORMAL = 2.0**-126
+_LARGEST_SAFE_NORM = 2.0**124  # Squared. With both norms below it, no partial sum overflows.
+_UPLOAD_BYTES = 4 << 20
+_FIRST_ROWS = 256
+_CENTRE_SAMPLE = 128
+_FETCH_GROWTH = 8
+
+
+class Device(abc.ABC):
+    """Rows of float32 keys with their squared norms, and an inexact search over the first few."""
+
+    #: The most neighbours, and the most queries, that one `search` may be asked for.
+    max_k = 2048
+    max_queries = 1024
+
+    @abc.abstractmethod
+    def allocate(self, rows: int) -> None:
+        """Drop all rows, then make room for this many. Raise MemoryError if they do not fit."""
+
+    @abc.abstractmethod
+    def write(self, rows: Slots, keys: Keys, norms: NDArray[np.float32]) -> None:
+        """Overwrite some rows, given in ascending order."""
+
+    @abc.abstractmethod
+    def search(self, queries: Keys, size: int, k: int) -> tuple[NDArray[np.float32], Slots]:
+        """Return the squared distances and rows, each (m, k), of the nearest of ``size`` rows.
+
+        There is at least one query, and 1 <= k <= size.
+        """
+
+    def is_reachable(self) -> bool:
+        """Tell whether this process may use the device. A GPU does not survive a fork."""
+        return True
+
+    def prefers_span(self, rows: Slots) -> bool:
+        """Tell whether writing every row from the first of these to the last would be faster."""
+        return False
+
+    def product_roundoff(self) -> float:
+        """The relative error of the factors in a product, if they are rounded below float32."""
+        return 0.0
+
+
+def certified(
+    worst: Distances, kth: Distances, query_norms: Distances, dim: int, product_roundoff: float
+) -> NDArray[np.bool_]:
+    """Tell for each query whether every key that was not fetched is farther than the k-th found.
+
+    All arguments are squared: ``worst`` is the largest distance that the device reported, ``kth``
+    the k-th exact one, and ``query_norms`` are taken from the centre.
+
+    Suppose a key x is within sqrt(kth) of q. Then |q| + |x| <= reach = 2|q| + sqrt(kth), whatever
+    outliers are stored. With u the unit roundoff, the device's figure for x is off by at most
+    reach^2 times: 2u from centring, (1 + u)^dim - 1 from the sums in any order, 2u from joining the
+    three terms, and ``product_roundoff``. So the figure is at most kth + error. If ``worst`` is
+    above that, x was fetched. Taking 2u for u covers hardware that truncates, and the terms of
+    second order; the last term covers underflow, even when it is flushed to zero.
+    """
+    relative = np.expm1((dim + 8) * 2 * FLOAT32_ROUNDOFF) + 2 * product_roundoff
+    reach = 2 * np.sqrt(query_norms) + np.sqrt(kth)
+    error = relative * reach**2 + 8 * (dim + 1) * _SMALLEST_NORMAL * (1 + reach)
+    return np.asarray(worst > kth + error)
+
+
+def _squared_norms(rows: NDArray[np.floating]) -> Distances:
+    return np.asarray(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
+
+
+class FlatBackend(KnnBackend):
+    """Mirrors the stored keys on a `Device`, and makes its answers exact."""
+
+    def __init__(self, capacity: int, dim: int) -> None:
+        super().__init__(capacity, dim)
+        self._device: Device  # Each subclass supplies its own.
+        self._rows = RowMap(self.capacity)
+        self._room = 0
+        self._centre = np.zeros(self.dim, np.float32)
+        self._largest_norm = 0.0
+        self._changes_until_drift_check = 0
+
+    def index_nbytes(self) -> int:
+        return self._rows.nbytes + self._room * (self.dim + 1) * 4
+
+    def on_clear(self) -> None:
+        self._rows = RowMap(self.capacity)
+
+    def _apply(self, stored: Slots, removed: Slots) -> None:
+        if not self._device.is_reachable():
+            return
+        was_empty = not self._rows.size
+        rows = self._rows.update(stored, removed)
+        outgrown = self._rows.size > self._room
+        if outgrown:
+            self._grow()
+        if outgrown or was_empty or self._has_drifted(len(rows)):
+            self._upload_all()
+        elif len(rows):
+            spanned = self._device.prefers_span(rows)
+            self._upload(np.arange(rows[0], rows[-1] + 1) if spanned else rows)
+
+    def _grow(self) -> None:
+        # The old rows go first and come again from the host, so two buffers never coexist.
+        size = self._rows.size
+        self._room = 0
+        room = min(self.capacity, max(_FIRST_ROWS, size + size // 2))
+        try:
+            self._device.allocate(room)
+        except MemoryError:
+            room = size
+            self._device.allocate(room)
+        self._room = room
+
+    def _sample(self) -> Keys:
+        return self.get(self._rows.slots[:: max(1, self._rows.size // _CENTRE_SAMPLE)])
+
+    def _has_drifted(self, changes: int) -> bool:
+        """Now and then, tell whether a new centre would cut the rounding error fourfold."""
+        self._changes_until_drift_check -= changes
+        if self._changes_until_drift_check > 0:
+            return False
+        self._changes_until_drift_check = self._rows.size // 4
+        sample = self._sample()
+        spread = np.median(_squared_norms(sample - np.median(sample, axis=0)))
+        return bool(np.median(_squared_norms(sample - self._centre)) > 4 * spread)
+
+    def _upload_all(self) -> None:
+        self._centre = np.median(self._sample(), axis=0)  # Outliers would drag a mean away.
+        self._changes_until_drift_check = self._rows.size // 4
+        self._largest_norm = 0.0
+        self._upload(np.arange(self._rows.size))
+
+    def _upload(self, rows: Slots) -> None:
+        step = max(1, _UPLOAD_BYTES // (4 * self.dim))
+        for start in range(0, len(rows), step):
+            part = rows[start : start + step]
+            keys = self.get(self._rows.slots[part])
+            keys -= self._centre
+            norms = _squared_norms(keys)
+            self._largest_norm = max(self._largest_norm, float(norms.max()))
+            self._device.write(part, keys, np.minimum(norms, _LARGEST_SAFE_NORM).astype(np.float32))
+
+    def _search(self, queries: Keys, k: int) -> Neighbours:
+        if not self._device.is_reachable():
+            warnings.warn(
+                f"the {self.name} backend's GPU cannot be used after a fork, so this process scans "
+                "the keys on the CPU; start processes with 'spawn' to keep the GPU",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            return self._keys.search(queries, k)
+        step = self._device.max_queries
+        if len(queries) <= step:
+            return self._search_block(queries, k, self._first_fetch(k))
+        distances, slots = np.empty((len(queries), k)), np.empty((len(queries), k), np.int64)
+        for start in range(0, len(queries), step):
+            part = slice(start, start + step)
+            distances[part], slots[part] = self._search(queries[part], k)
+        return distances, slots
+
+    @staticmethod
+    def _first_fetch(k: int) -> int:
+        return k + max(5, k // 4)
+
+    def _search_block(self, queries: Keys, k: int, fetch: int) -> Neighbours:
+        centred = queries - self._centre
+        norms = _squared_norms(centred)
+        overflows = max(self._largest_norm, norms.max()) >= _LARGEST_SAFE_NORM
+        if overflows or fetch >= self._rows.size or fetch > self._device.max_k:
+            return self._keys.search(queries, k)
+
+        reported, rows = self._device.search(centred, self._rows.size, fetch)
+        distances, slots = self._keys.rank(queries, self._rows.slots[rows], k)
+        worst = reported.max(axis=1).astype(np.float64)
+        roundoff = self._device.product_roundoff()
+        doubtful = ~certified(worst, distances[:, -1], norms, self.dim, roundoff)
+        doubtful |= rows.min(axis=1) < 0  # Padding: the device skipped rows.
+        if doubtful.any():
+            retried = self._search_block(queries[doubtful], k, fetch * _FETCH_GROWTH)
+            distances[doubtful], slots[doubtful] = retried
+        return distances, slots

@@ -1,0 +1,154 @@
+"""Finds backends by name, through the entry-point group ``ecore.backends``."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+from ecore.backends._base import API_VERSION, BackendUnavailableError, KnnBackend
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+GROUP = "ecore.backends"
+
+_log = logging.getLogger(GROUP)
+
+
+def create(backend: str | type[KnnBackend], capacity: int, dim: int, **options: Any) -> KnnBackend:
+    """Make an empty index of ``capacity`` slots for keys of width ``dim``.
+
+    Args:
+        backend: A registered name, a `KnnBackend` subclass, or ``"auto"``: the name in
+            ``ECORE_BACKEND`` if that is set, else ``faiss-gpu`` if it is usable, else ``kdtree``.
+            The choice and its reason go to the logger ``ecore.backends``, at level INFO.
+        capacity: The number of slots.
+        dim: The keys' width.
+        **options: The backend's own options.
+
+    Raises:
+        BackendUnavailableError: The backend is unknown or cannot run here. The message gives
+            the cause and the fix; no other backend takes its place.
+    """
+    name, cls = _resolve(backend)
+    index = cls(capacity, dim, **options)
+    index.name = name
+    return index
+
+
+def resolve(backend: str | type[KnnBackend]) -> type[KnnBackend]:
+    """Return the usable class that `create` would build, and raise as it does."""
+    return _resolve(backend)[1]
+
+
+def available() -> list[str]:
+    """Return the names of the backends that are usable on this machine, sorted.
+
+    This imports every registered backend, and so the libraries under them.
+    """
+    return [name for name in registered() if why_unusable(name) is None]
+
+
+def registered() -> list[str]:
+    """Return the names of all installed backends, usable or not, without importing any."""
+    return sorted(_discover(tuple(sys.path)))
+
+
+def why_unusable(name: str) -> str | None:
+    """Return the cause and the fix if the named backend cannot run here, else None."""
+    try:
+        _load(name)
+    except BackendUnavailableError as error:
+        return str(error)
+    return None
+
+
+def choose() -> tuple[str, str]:
+    """Return the name that ``"auto"`` stands for, and the reason."""
+    named = os.environ.get("ECORE_BACKEND", "").strip()
+    if named and named != "auto":
+        return named, "ECORE_BACKEND names it"
+    problem = why_unusable("faiss-gpu")
+    return ("kdtree", problem) if problem else ("faiss-gpu", "a usable GPU was found")
+
+
+def _resolve(backend: str | type[KnnBackend]) -> tuple[str, type[KnnBackend]]:
+    if isinstance(backend, type) and issubclass(backend, KnnBackend):
+        return backend.name, _require_usable(backend.name, backend)
+    if not isinstance(backend, str):
+        raise TypeError(f"backend must be a name or a KnnBackend subclass, got {backend!r}")
+    if backend == "auto":
+        backend, reason = choose()
+        _log.info("'auto' chose the backend %r: %s", backend, reason)
+    return backend, _load(backend)
+
+
+def _load(name: str) -> type[KnnBackend]:
+    entry = _entry_point(name)
+    try:
+        cls = entry.load()
+    except (Exception, SystemExit) as error:
+        cause = f"loading {_describe(entry)} raised {type(error).__name__}: {error}"
+        raise _unusable(name, cause, "repair or reinstall that package") from error
+    if not (isinstance(cls, type) and issubclass(cls, KnnBackend)):
+        cause = f"{_describe(entry)} is not a subclass of KnnBackend"
+        raise _unusable(name, cause, "correct that package's entry point")
+    return _require_usable(name, cls)
+
+
+def _require_usable(name: str, cls: type[KnnBackend]) -> type[KnnBackend]:
+    if cls.api_version != API_VERSION:
+        cause = f"it has api_version {cls.api_version!r}, and this ecore supports {API_VERSION}"
+        raise _unusable(name, cause, "install matching versions of ecore and the plug-in")
+    try:
+        cls.check_usable()
+    except (Exception, SystemExit) as error:
+        raise _unusable(name, str(error) or type(error).__name__, cls.install_hint) from error
+    return cls
+
+
+def _unusable(name: str, cause: str, fix: str) -> BackendUnavailableError:
+    advice = f" To fix it: {fix}" if fix else ""
+    return BackendUnavailableError(f"backend {name!r} is unusable: {cause.rstrip('.')}.{advice}")
+
+
+def _entry_point(name: str) -> EntryPoint:
+    if name not in registered():
+        _discover.cache_clear()  # It may have been installed since the last look.
+    entries = _discover(tuple(sys.path)).get(name)
+    if not entries:
+        installed = ", ".join(registered()) or "none, so ecore itself needs `pip install`"
+        raise BackendUnavailableError(f"no backend is named {name!r}; installed: {installed}")
+    if len(entries) > 1:
+        cause = f"the name is claimed by {' and '.join(sorted(map(_describe, entries)))}"
+        raise _unusable(name, cause, "uninstall one, or pass the class in place of the name")
+    return entries[0]
+
+
+def _describe(entry: EntryPoint) -> str:
+    return f"{entry.value} (package {entry.dist.name})" if entry.dist else entry.value
+
+
+@functools.lru_cache(maxsize=1)
+def _discover(path: tuple[str, ...]) -> dict[str, list[EntryPoint]]:
+    # Imported here because it takes longer to import than ecore does.
+    from importlib.metadata import distributions
+
+    found: dict[str, list[EntryPoint]] = {}
+    packages = set()
+    for package in distributions(path=list(path)):
+        try:
+            entries = package.entry_points.select(group=GROUP)
+            if not entries or package.name in packages:  # The first copy on the path wins.
+                continue
+            packages.add(package.name)
+        except Exception as error:
+            # One package's damaged metadata must not hide the other packages' backends.
+            _log.debug("skipped a package with unreadable entry points: %r", error)
+            continue
+        for entry in entries:
+            found.setdefault(entry.name, []).append(entry)
+    return found
