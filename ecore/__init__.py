@@ -4,6 +4,7 @@ from ecore import backends
 from ecore._persistent import load
 from ecore._runtime import get_num_threads, set_num_threads
 from ecore._state import CheckpointError
+from ecore._trees import MaxSegmentTree, MinSegmentTree, SumSegmentTree
 from ecore._version import __version__
 from ecore.backends import BackendUnavailableError
 from ecore.episodic import RandomProjection
@@ -11,7 +12,10 @@ from ecore.episodic import RandomProjection
 __all__ = [
     "BackendUnavailableError",
     "CheckpointError",
+    "MaxSegmentTree",
+    "MinSegmentTree",
     "RandomProjection",
+    "SumSegmentTree",
     "__version__",
     "backends",
     "get_num_threads",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import json
 import os
@@ -65,7 +66,8 @@ class Persistent:
         new one. Other threads' calls on this object wait while it is written. `progress` shows a
         progress line on standard error. Raises OSError, with nothing lost, if the disk refuses.
         """
-        from ecore._checkpoint import replacing, write_archive
+        from ecore._atomic_file import replacing
+        from ecore._checkpoint import write_archive
 
         with replacing(path) as file, self._lock:
             write_archive(file, self._kind, self._state(), progress=progress)
@@ -75,11 +77,21 @@ class Persistent:
             state = self._state()
             config = json.dumps(state.config)
             arrays = {name: whole_copy(array) for name, array in state.arrays.items()}
-        return _unpickle, (self._kind, FORMAT_VERSION, config, arrays, state.unsaved)
+        subclass = None if type(self) is _KINDS[self._kind] else type(self)
+        arguments = (self._kind, FORMAT_VERSION, config, arrays, state.unsaved, subclass)
+        return _unpickle, arguments, self._added_attributes() if subclass else None
+
+    def _added_attributes(self) -> dict[str, Any]:
+        """What a user's subclass has set on the object. Private names may be ours, so they stay."""
+        attributes = getattr(self, "__dict__", {})
+        return {name: value for name, value in attributes.items() if not name.startswith("_")}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        rebuild, arguments = self.__reduce__()  # Already a copy: spare deepcopy a second one.
-        return rebuild(*arguments)
+        rebuild, arguments, attributes = self.__reduce__()
+        twin = memo[id(self)] = rebuild(*arguments)  # The arguments are already copies.
+        if attributes:
+            vars(twin).update(copy.deepcopy(attributes, memo))
+        return twin
 
 
 def load(path: str | os.PathLike[str], *, progress: bool = False, **overrides: Any) -> Any:
@@ -97,12 +109,20 @@ def load(path: str | os.PathLike[str], *, progress: bool = False, **overrides: A
 
 
 def _unpickle(
-    kind: str, version: int, config: str, arrays: dict[str, NDArray[Any]], unsaved: dict[str, Any]
+    kind: str,
+    version: int,
+    config: str,
+    arrays: dict[str, NDArray[Any]],
+    unsaved: dict[str, Any],
+    subclass: type | None,
 ) -> Any:
     """Pickles name this function, so its place and its arguments never change."""
     if version > FORMAT_VERSION:
         raise CheckpointError(f"this pickle has format version {version}: upgrade ecore to load it")
-    return _restore(kind, MemorySource(json.loads(config), arrays), unsaved)
+    restored = _restore(kind, MemorySource(json.loads(config), arrays), unsaved)
+    if subclass is not None:
+        restored.__class__ = subclass
+    return restored
 
 
 def _restore(kind: str, source: Source, overrides: dict[str, Any]) -> Any:

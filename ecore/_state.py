@@ -56,13 +56,18 @@ def rows_per_chunk(dtype: DTypeLike, shape: Shape) -> int:
     return max(1, CHUNK_BYTES // max(1, np.dtype(dtype).itemsize * math.prod(shape[1:])))
 
 
+def spans(dtype: DTypeLike, shape: Shape) -> Iterator[tuple[int, int]]:
+    """The (start, stop) rows of each chunk of such an array."""
+    rows = rows_per_chunk(dtype, shape)
+    return ((start, min(start + rows, shape[0])) for start in range(0, shape[0], rows))
+
+
 def parts_of(array: NDArray[Any] | Chunks) -> Iterator[NDArray[Any]]:
     """The array's elements in C order, as flat contiguous pieces of about one chunk."""
     remaining = math.prod(array.shape)
     for part in array.parts if isinstance(array, Chunks) else [np.atleast_1d(array)]:
-        rows = rows_per_chunk(part.dtype, part.shape)
-        for start in range(0, len(part) if part.size else 0, rows):
-            piece = np.ascontiguousarray(part[start : start + rows], array.dtype).reshape(-1)
+        for start, stop in spans(part.dtype, part.shape):
+            piece = np.ascontiguousarray(part[start:stop], array.dtype).reshape(-1)
             remaining -= piece.size
             yield piece
     if remaining:
@@ -156,4 +161,4 @@ class MemorySource(Source):
     def _stream(self, name: str, shape: Shape, rows: int) -> Iterator[tuple[int, NDArray[Any]]]:
         array = self._arrays[name].reshape(shape)
         for start in range(0, len(array), rows):
-            yield start, np.require(array[start : start + rows], requirements="CA")
+            yield start, np.require(array[start : start + rows], requirements=["C", "A"])

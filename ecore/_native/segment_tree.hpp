@@ -145,12 +145,17 @@ class SumTree : public SegmentTree<Sum> {
  public:
   using SegmentTree::SegmentTree;
 
-  // As set(), but returns false and changes no value if the total would overflow.
-  bool try_set(const int64_t* leaves, const double* values, size_t count) {
+  // False only if setting these values, at whichever leaves, surely keeps the total finite.
+  bool may_overflow(const double* values, size_t count) const {
     double ceiling = root();
     for (size_t i = 0; i < count; ++i) ceiling += values[i];
+    return ceiling > std::numeric_limits<double>::max() / 2;
+  }
+
+  // As set(), but returns false and changes no value if the total would overflow.
+  bool try_set(const int64_t* leaves, const double* values, size_t count) {
     std::vector<double> old_values;
-    if (ceiling > std::numeric_limits<double>::max() / 2) {
+    if (may_overflow(values, count)) {
       for (size_t i = 0; i < count; ++i) old_values.push_back(get(leaves[i]));
     }
     set(leaves, values, count);

@@ -1,0 +1,96 @@
+"""Replaces a file so that its path holds the old contents or the new, whatever happens.
+
+The new contents go to a hidden partial file beside the target. Its writer holds a lock on it,
+which the system drops if the writer dies. So a later writer can tell what was abandoned.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import stat
+import time
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+_SUFFIX = ".ecore-partial"
+# On a shared disk, another machine's locks may be invisible. Its files must also be this old.
+_ABANDONED_AFTER_SECONDS = 3600
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """Gives a file to write, then syncs it and renames it to `path`. On an error it is removed."""
+    target = Path(os.path.realpath(os.fsdecode(path)))  # A link keeps pointing at the file.
+    if not target.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "No such folder", str(target.parent))
+    if target.exists() and not target.is_file():
+        code = errno.EISDIR if target.is_dir() else errno.EINVAL
+        raise OSError(code, "Not a regular file", str(target))
+
+    _remove_abandoned(target.parent)
+    with _partial_file(target.parent) as file:
+        with contextlib.suppress(OSError):  # There may be no old file, or no modes on this disk.
+            os.fchmod(file.fileno(), stat.S_IMODE(target.stat().st_mode))
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+        os.replace(file.name, target)
+    _sync_folder(target.parent)
+
+
+def _this_machine() -> str:
+    return f".{zlib.crc32(os.fsencode(os.uname().nodename)):08x}-"
+
+
+@contextlib.contextmanager
+def _partial_file(folder: Path) -> Iterator[BinaryIO]:
+    while True:
+        path = folder / f"{_this_machine()}{os.urandom(8).hex()}{_SUFFIX}"
+        try:
+            with open(path, "xb") as file:
+                with contextlib.suppress(OSError):  # Some network disks have no locks.
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                if path.exists():  # Else another writer swept it away before it was locked.
+                    yield file
+                    return
+        finally:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def _remove_abandoned(folder: Path) -> None:
+    for path in folder.glob(f".*{_SUFFIX}"):
+        with contextlib.suppress(OSError), open(path, "r+b") as file:
+            old = time.time() - os.fstat(file.fileno()).st_mtime > _ABANDONED_AFTER_SECONDS
+            if _is_unlocked(file, if_unknown=old) and (
+                old or path.name.startswith(_this_machine())
+            ):
+                path.unlink()
+
+
+def _is_unlocked(file: BinaryIO, *, if_unknown: bool) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        return if_unknown
+    return True
+
+
+def _sync_folder(folder: Path) -> None:
+    """Makes the rename itself survive a power cut, on disks that can promise that."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP):
+            raise

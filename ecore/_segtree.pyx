@@ -1,0 +1,203 @@
+"""Bindings for the segment trees. `_trees.py` gives them their public faces."""
+
+cimport numpy as cnp
+from cpython.exc cimport PyErr_CheckSignals
+from libc.math cimport INFINITY, isnan
+from libc.stdint cimport int64_t
+
+from ecore._convert cimport FLOAT64, as_column, as_indices, as_rows, new_vector
+from ecore._runtime cimport Lock
+
+from ecore._options import as_int, require_fit
+
+cnp.import_array()
+
+cdef extern from "any_tree.hpp" namespace "ecore" nogil:
+    cdef cppclass AnyTree:
+        size_t nbytes()
+        size_t extent()
+        double get(size_t leaf)
+        double reduce(size_t begin, size_t end)
+        bint accepts(double value)
+        bint may_overflow(const double* values, size_t count)
+        bint try_set(const int64_t* leaves, const double* values, size_t count) except +
+        void clear() except +
+        SumTree& sum() except +
+
+    cdef cppclass SumTree:
+        double root()
+        size_t find(double mass)
+        void find(double* masses, int64_t* leaves, size_t count)
+
+    AnyTree* new_tree(const char* operation, size_t capacity) except +
+
+# Batches go in chunks, between which Ctrl-C is heard. Only full chunks give up the GIL.
+cdef Py_ssize_t CHUNK = 4096
+# A mass that was computed in float32 may exceed the total by this factor.
+cdef double ROUNDING = 1 + 1e-6
+
+
+cdef class Tree:
+    cdef AnyTree* tree
+    cdef Py_ssize_t capacity
+    cdef readonly Lock _lock
+
+    def __cinit__(self):
+        self._lock = Lock()
+        self.tree = new_tree(self._operation, 1)  # So that no method ever finds a null pointer.
+
+    def __init__(self, capacity):
+        leaves = as_int(capacity, "capacity", 1)
+        require_fit(leaves * 64 // 7, f"a tree of {leaves:,} leaves")
+        if self.capacity:
+            raise TypeError("a tree cannot be initialised twice")
+        cdef AnyTree* sized = new_tree(self._operation, leaves)
+        del self.tree
+        self.tree, self.capacity = sized, leaves
+
+    def __dealloc__(self):
+        del self.tree
+
+    def __len__(self):
+        return self.capacity
+
+    @property
+    def nbytes(self):
+        """The bytes committed so far. The tree grows to cover the highest leaf set."""
+        with self._lock:
+            return self.tree.nbytes()
+
+    @property
+    def _extent(self):
+        with self._lock:
+            return self.tree.extent()
+
+    def clear(self):
+        """Makes every leaf neutral again."""
+        with self._lock:
+            self.tree.clear()
+
+    cdef bint is_leaf(self, index) except -1:
+        return type(index) is int and 0 <= index < self.capacity
+
+    def __getitem__(self, index):
+        cdef double value
+        if self.is_leaf(index):
+            self._lock.acquire()
+            value = self.tree.get(index)
+            self._lock.release()
+            return value
+        cdef cnp.ndarray leaves
+        leaves, single = as_indices(index, self.capacity, "index")
+        cdef cnp.ndarray values = new_vector(leaves.shape[0], cnp.NPY_FLOAT64)
+        cdef Py_ssize_t i
+        with self._lock:
+            for i in range(leaves.shape[0]):
+                (<double*>values.data)[i] = self.tree.get((<int64_t*>leaves.data)[i])
+        return values.item() if single else values
+
+    def __setitem__(self, index, value):
+        cdef int64_t leaf
+        cdef double number
+        if self.is_leaf(index) and isinstance(value, float):
+            leaf, number = index, value
+            self.assign(&leaf, &number, 1)
+            return
+        cdef cnp.ndarray leaves = as_indices(index, self.capacity, "index")[0]
+        cdef cnp.ndarray values = as_column(value, FLOAT64, leaves.shape[0], "value", True)
+        self.assign(<int64_t*>leaves.data, <double*>values.data, leaves.shape[0])
+
+    cdef int assign(self, const int64_t* leaves, const double* values, Py_ssize_t count) except -1:
+        cdef Py_ssize_t i, size, start = 0
+        cdef bint stored
+        for i in range(count):
+            if not self.tree.accepts(values[i]):
+                expected = "a number" if isnan(values[i]) else "finite and at least 0"
+                raise ValueError(f"value must be {expected}, got {values[i]}")
+        self._lock.acquire()
+        try:
+            # A batch that might be refused goes in one piece, so that it can be undone.
+            size = count if count <= CHUNK or self.tree.may_overflow(values, count) else CHUNK
+            while start < count:
+                size = min(size, count - start)
+                if size < CHUNK:
+                    stored = self.tree.try_set(leaves + start, values + start, size)
+                else:
+                    PyErr_CheckSignals()
+                    with nogil:
+                        stored = self.tree.try_set(leaves + start, values + start, size)
+                if not stored:
+                    raise ValueError("value must keep the total finite, but would overflow it")
+                start += size
+        finally:
+            self._lock.release()
+        return 0
+
+    def reduce(self, start=0, end=None):
+        """Combines the leaves in [start, end). An empty range gives the neutral value.
+
+        `end=None` is the capacity, and a negative `end` counts back from it.
+        """
+        first = start if type(start) is int else as_int(start, "start", -2**62)
+        last = self.capacity if end is None else as_int(end, "end", -2**62)
+        if not 0 <= first <= self.capacity:
+            raise IndexError(f"start must be in [0, {self.capacity}], got {start}")
+        if abs(last) > self.capacity:
+            raise IndexError(f"end must be in [{-self.capacity}, {self.capacity}], got {end}")
+        cdef size_t begin = first, stop = last + self.capacity if last < 0 else last
+        self._lock.acquire()
+        cdef double result = self.tree.reduce(begin, stop)
+        self._lock.release()
+        return result
+
+
+cdef int find(SumTree& tree, double* masses, int64_t* leaves, Py_ssize_t count) except -1:
+    check_masses(tree, masses, count)
+    if count < CHUNK:
+        tree.find(masses, leaves, count)
+    else:
+        with nogil:
+            tree.find(masses, leaves, count)
+    return 0
+
+
+cdef int check_masses(SumTree& tree, const double* masses, Py_ssize_t count) except -1:
+    cdef double total = tree.root()
+    if total == 0:
+        raise ValueError("no leaf can be found: the tree's total is 0")
+    cdef Py_ssize_t i
+    for i in range(count):
+        if not 0 <= masses[i] <= total * ROUNDING or masses[i] == INFINITY:
+            raise ValueError(f"mass must be in [0, {total}], got {masses[i]}")
+    return 0
+
+
+cdef class SearchableTree(Tree):
+    def find_prefixsum_idx(self, mass):
+        """The first leaf whose running sum exceeds `mass`: an int, or (m,) int64 for m masses.
+
+        At the total it is the last leaf with mass, and it is never a leaf without any.
+        Raises ValueError if the total is 0, or a mass lies outside [0, total].
+        """
+        cdef double number
+        if isinstance(mass, float):
+            number = mass
+            self._lock.acquire()
+            try:
+                check_masses(self.tree.sum(), &number, 1)
+                return self.tree.sum().find(number)
+            finally:
+                self._lock.release()
+
+        given, single = as_rows(mass, FLOAT64, (), "mass")
+        cdef cnp.ndarray scratch = given.copy()
+        cdef double* masses = <double*>scratch.data
+        cdef cnp.ndarray found = new_vector(scratch.shape[0], cnp.NPY_INT64)
+        cdef Py_ssize_t size, start = 0
+        with self._lock:
+            while start < found.shape[0]:
+                size = min(CHUNK, found.shape[0] - start)
+                find(self.tree.sum(), masses + start, <int64_t*>found.data + start, size)
+                start += size
+                PyErr_CheckSignals()
+        return found.item() if single else found

@@ -1,0 +1,69 @@
+"""The sum, min and max segment trees."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ecore._persistent import Persistent
+from ecore._segtree import SearchableTree, Tree
+from ecore._state import Chunks, Source, State, spans
+
+
+class _SegmentTree(Tree, Persistent):
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({len(self)})"
+
+    def _state(self) -> State:
+        shape = (self._extent,)
+        parts = (self[np.arange(start, stop)] for start, stop in spans(np.float64, shape))
+        return State({"capacity": len(self)}, {"leaves": Chunks(np.float64, shape, parts)})
+
+    @classmethod
+    def _restore(cls, source: Source) -> Any:
+        tree = cls(source.config["capacity"])
+        for start, values in source.chunks("leaves", np.float64, (None,)):
+            tree[np.arange(start, start + len(values))] = values
+        return tree
+
+
+class SumSegmentTree(SearchableTree, _SegmentTree, kind="SumSegmentTree"):
+    """`capacity` float64 leaves, 0 at first, with O(log n) updates, range sums and weighted draws.
+
+    `tree[i] = v` and `tree[i]` take one index in [0, capacity) or an array of them, where the
+    last duplicate wins. Sums are recomputed from the leaves, so rounding never accumulates.
+    Raises ValueError for a negative or non-finite value, or one that would overflow the total.
+    """
+
+    _operation = b"sum"
+
+    def sum(self, start: int = 0, end: int | None = None) -> float:
+        """The sum of the leaves in [start, end), as `reduce` gives it."""
+        return self.reduce(start, end)
+
+
+class MinSegmentTree(_SegmentTree, kind="MinSegmentTree"):
+    """`capacity` float64 leaves, +inf at first, with O(log n) updates and range minima.
+
+    It is indexed as `SumSegmentTree` is, and takes any value but NaN.
+    """
+
+    _operation = b"min"
+
+    def min(self, start: int = 0, end: int | None = None) -> float:
+        """The least leaf in [start, end), as `reduce` gives it."""
+        return self.reduce(start, end)
+
+
+class MaxSegmentTree(_SegmentTree, kind="MaxSegmentTree"):
+    """`capacity` float64 leaves, -inf at first, with O(log n) updates and range maxima.
+
+    It is indexed as `SumSegmentTree` is, and takes any value but NaN.
+    """
+
+    _operation = b"max"
+
+    def max(self, start: int = 0, end: int | None = None) -> float:
+        """The greatest leaf in [start, end), as `reduce` gives it."""
+        return self.reduce(start, end)
