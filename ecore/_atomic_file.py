@@ -26,8 +26,8 @@ _ABANDONED_AFTER_SECONDS = 3600
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Gives a file to write, then syncs it and renames it to `path`. On an error it is removed."""
     target = Path(os.path.realpath(os.fsdecode(path)))  # A link keeps pointing at the file.
-    if not target.parent.is_dir():
-        raise FileNotFoundError(errno.ENOENT, "No such folder", str(target.parent))
+    if not stat.S_ISDIR(target.parent.stat().st_mode):
+        raise NotADirectoryError(errno.ENOTDIR, "Not a folder", str(target.parent))
     if target.exists() and not target.is_file():
         code = errno.EISDIR if target.is_dir() else errno.EINVAL
         raise OSError(code, "Not a regular file", str(target))

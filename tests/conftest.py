@@ -12,7 +12,10 @@ from ecore.backends._registry import why_unusable
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=20, derandomize=True, **_COMMON)
 settings.register_profile("long", max_examples=1000, stateful_step_count=100, **_COMMON)
-settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+settings.load_profile("long" if os.environ.get("ECORE_LONG_TESTS") else "quick")
+
+if os.environ.get("ECORE_SANITIZE"):
+    assert "sanitized" in _runtime.__file__, "the tests found the ordinary build"
 
 
 @pytest.fixture(params=_runtime.simd_levels())

@@ -1,0 +1,69 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+
+SOURCES := setup.py pyproject.toml $(shell find ecore -name '*.pyx' -o -name '*.pxd' -o -name '*.hpp')
+CPP := $(shell find ecore tests bench -name '*.hpp' -o -name '*.cpp')
+BUILT := $(VENV)/.built
+
+.PHONY: demo test test-ray test-long sanitize lint format bench docs clean
+
+demo: $(VENV)/.demo-group $(BUILT)
+	$(BIN)/python examples/mfec_atari.py $(ARGS)
+
+test: $(VENV)/.test-group $(BUILT) $(VENV)/.plugin
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+# Ray contacts outside addresses as it starts, so its tests get a network with only loopback.
+test-ray: $(VENV)/.test-group $(BUILT)
+	scripts/loopback-only $(BIN)/pytest -m ray $(ARGS)
+
+# Many more Hypothesis examples, and a minute of threads for each kind of memory.
+test-long: $(VENV)/.test-group $(BUILT)
+	ECORE_LONG_TESTS=1 $(BIN)/pytest -n auto --maxprocesses 4 -k 'Machine or mutated or threads' $(ARGS)
+
+sanitize: $(VENV)/.test-group $(BUILT)
+	PATH="$(CURDIR)/$(BIN):$$PATH" scripts/sanitize $(ARGS)
+
+lint: $(VENV)/.lint-group $(VENV)/.test-group $(BUILT)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+	$(BIN)/mypy
+	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml --allowlist .ci/stubtest-allowlist \
+		$(subst /,.,$(basename $(filter %.pyx,$(SOURCES))))
+
+format: $(VENV)/.lint-group
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+	$(BIN)/clang-format -i $(CPP)
+
+bench: $(VENV)/.bench-group $(BUILT) $(VENV)/.plugin
+	$(BIN)/python -m bench $(ARGS)
+
+docs: $(VENV)/.test-group $(BUILT)
+	$(BIN)/python scripts/api_reference.py > docs/api.md
+
+clean:
+	rm -rf $(VENV) build ecore.egg-info
+	find ecore -name '*.so' -delete
+
+$(VENV)/.created:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --upgrade 'pip>=25.1'
+	touch $@
+
+.PRECIOUS: $(VENV)/.%-group
+$(VENV)/.%-group: pyproject.toml $(VENV)/.created
+	$(PIP) --group $*
+	touch $@
+
+$(BUILT): $(SOURCES) $(VENV)/.build-group
+	$(PIP) --no-build-isolation --editable .
+	touch $@
+
+$(VENV)/.plugin: examples/hnsw_plugin/pyproject.toml | $(BUILT)
+	$(PIP) --editable examples/hnsw_plugin
+	touch $@
