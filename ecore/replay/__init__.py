@@ -1,0 +1,30 @@
+"""One replay buffer, and the policies that compose on it."""
+
+from ecore.replay._energy import TrajectoryEnergy
+from ecore.replay._fields import Field, Frames
+from ecore.replay._policies import (
+    Demonstrations,
+    EpisodePrioritized,
+    Hindsight,
+    InsertLimit,
+    LinearSchedule,
+    Prioritized,
+    PrioritizedEviction,
+    Uniform,
+    WholeEpisodes,
+)
+
+__all__ = [
+    "Demonstrations",
+    "EpisodePrioritized",
+    "Field",
+    "Frames",
+    "Hindsight",
+    "InsertLimit",
+    "LinearSchedule",
+    "Prioritized",
+    "PrioritizedEviction",
+    "TrajectoryEnergy",
+    "Uniform",
+    "WholeEpisodes",
+]

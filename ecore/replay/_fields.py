@@ -1,0 +1,93 @@
+"""Declarations of what a step holds: Field and Frames."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ecore._options import as_flag, as_int
+
+_MAX_AXES = 16
+_MAX_BYTES = 1 << 40
+
+
+def _as_shape(shape: Any) -> tuple[int, ...]:
+    lengths = shape if np.iterable(shape) else (shape,)
+    clean = tuple(as_int(length, "each length in shape", 0, 2**31 - 1) for length in lengths)
+    if len(clean) > _MAX_AXES or math.prod(length or 1 for length in clean) > _MAX_BYTES:
+        raise ValueError(f"shape must have at most {_MAX_AXES} axes and 2**40 items, got {clean}")
+    return clean
+
+
+def _as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    found = np.dtype(dtype)
+    if dtype is None or found.kind not in "biuf" or found.itemsize > 8:
+        raise TypeError(f"dtype must be bool, an integer or a float up to 64 bits, got {dtype!r}")
+    return np.dtype(found.name)
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Field:
+    """One array of a step, stored as it comes.
+
+    `shape` leaves out the batch and environment axes. `dtype` is bool, an integer or a float.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def __init__(self, shape: Any = (), dtype: DTypeLike = "float32") -> None:
+        object.__setattr__(self, "shape", _as_shape(shape))
+        object.__setattr__(self, "dtype", _as_dtype(dtype))
+
+    def __repr__(self) -> str:
+        return f"Field({self.shape}, {self.dtype.name!r})"
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Frames:
+    """A stack of frames, of which each is stored once however many steps show it.
+
+    Observations come whole, with this `shape`, and split into `stack` equal parts along `axis`.
+    New frames are found by comparison with the stream's recent ones, so any padding style works.
+    `compress` keeps only what differs from an earlier frame. Either way, what is added is what is
+    sampled, bit for bit.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    stack: int
+    axis: int
+    compress: bool
+
+    def __init__(
+        self,
+        shape: Any,
+        dtype: DTypeLike = "uint8",
+        *,
+        stack: int = 1,
+        axis: int = 0,
+        compress: bool = False,
+    ) -> None:
+        shape = _as_shape(shape)
+        if not shape or 0 in shape:
+            raise ValueError(f"shape must have at least one axis and no empty one, got {shape}")
+        stack = as_int(stack, "stack", 1, 1024)
+        axis = as_int(axis, "axis", -len(shape), len(shape) - 1) % len(shape)
+        if shape[axis] % stack:
+            raise ValueError(f"stack must divide axis {axis} of the shape {shape}, got {stack}")
+        object.__setattr__(self, "shape", shape)
+        object.__setattr__(self, "dtype", _as_dtype(dtype))
+        object.__setattr__(self, "stack", stack)
+        object.__setattr__(self, "axis", axis)
+        object.__setattr__(self, "compress", as_flag(compress, "compress"))
+
+    def __repr__(self) -> str:
+        return (
+            f"Frames({self.shape}, {self.dtype.name!r}, stack={self.stack}, axis={self.axis}, "
+            f"compress={self.compress})"
+        )

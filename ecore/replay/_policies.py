@@ -1,0 +1,237 @@
+"""The options that compose on a ReplayBuffer. Each is an immutable, checked description."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from ecore._options import as_choice, as_flag, as_float, as_int
+
+#: A finished episode as callbacks get it: obs, action, reward, next_obs, terminated, truncated,
+#: and extras and duration if declared, each with a leading time axis.
+Episode = dict[str, Any]
+
+
+def _settle(policy: object, **values: Any) -> None:
+    """Replaces a frozen policy's options by their checked forms."""
+    for name, value in values.items():
+        object.__setattr__(policy, name, value)
+
+
+def _require_callable(value: Any, name: str) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, got {value!r}")
+
+
+def _require_str(value: Any, name: str) -> None:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, got {value!r}")
+
+
+@dataclass(frozen=True)
+class LinearSchedule:
+    """A value that goes from `start` at step 0 to `end` at step `steps`, and stays there."""
+
+    start: float
+    end: float
+    steps: int
+
+    def __post_init__(self) -> None:
+        _settle(
+            self,
+            start=as_float(self.start, "start", 0),
+            end=as_float(self.end, "end", 0),
+            steps=as_int(self.steps, "steps", 1),
+        )
+
+    def __call__(self, step: int) -> float:
+        """The value at this step."""
+        return self.start + min(as_int(step, "step") / self.steps, 1.0) * (self.end - self.start)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Uniform:
+    """Draws every stored step equally often. Weights are ones.
+
+    `draw` is "independent", or "distinct" for batches without replacement.
+    """
+
+    draw: str = "independent"
+
+    def __post_init__(self) -> None:
+        as_choice(self.draw, "draw", ("independent", "distinct"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prioritized:
+    """Draws a step in proportion to p**alpha (Schaul et al. 2016).
+
+    p is the priority given plus `epsilon`. A step with p = 0 is never drawn. A step added with no
+    priority gets the largest p seen so far (`initial="max_seen"`, 1 at first) or the largest now
+    stored ("max_stored").
+
+    `draw` is "stratified" (one draw from each of B equal slices of the total), "independent", or
+    "distinct" (without replacement). Weights are (p_min / p)**(alpha * beta), with p_min over the
+    whole buffer (`normalize="buffer"`) or over the "batch". `beta`, a number or a LinearSchedule,
+    serves the calls to `sample` that give none.
+    """
+
+    alpha: float = 0.6
+    epsilon: float = 1e-6
+    beta: float | LinearSchedule = 0.4
+    initial: str = "max_seen"
+    draw: str = "stratified"
+    normalize: str = "buffer"
+
+    def __post_init__(self) -> None:
+        _settle(
+            self,
+            alpha=as_float(self.alpha, "alpha", 0),
+            epsilon=as_float(self.epsilon, "epsilon", 0, 1),
+        )
+        if not isinstance(self.beta, LinearSchedule):
+            _settle(self, beta=as_float(self.beta, "beta", 0))
+        as_choice(self.initial, "initial", ("max_seen", "max_stored"))
+        as_choice(self.draw, "draw", ("stratified", "independent", "distinct"))
+        as_choice(self.normalize, "normalize", ("buffer", "batch"))
+
+
+@dataclass(frozen=True)
+class EpisodePrioritized:
+    """Draws an episode in proportion to (score + floor)**(1 / temperature), then any of its steps.
+
+    `score(episode)` gives a finite number >= 0 for a dict of one finished episode's arrays;
+    TrajectoryEnergy is one such function. So steps wait until their episode ends, and only then
+    are stored. If all scores are 0, episodes are drawn uniformly. Weights are ones.
+    """
+
+    score: Callable[[Episode], float]
+    _: KW_ONLY
+    temperature: float = 1.0
+    floor: float = 0.0
+
+    def __post_init__(self) -> None:
+        _require_callable(self.score, "score")
+        _settle(
+            self,
+            temperature=as_float(self.temperature, "temperature", 1e-6),
+            floor=as_float(self.floor, "floor", 0),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demonstrations:
+    """Allows steps added with `pinned=True`, which are never evicted (Večerík et al. 2017).
+
+    A priority given to a pinned step is raised by `bonus`, or with `relative=True` by `bonus`
+    times the largest priority in the same call. Batches gain the flags "pinned".
+    """
+
+    bonus: float = 0.0
+    relative: bool = False
+
+    def __post_init__(self) -> None:
+        _settle(
+            self,
+            bonus=as_float(self.bonus, "bonus", 0),
+            relative=as_flag(self.relative, "relative"),
+        )
+
+
+@dataclass(frozen=True)
+class InsertLimit:
+    """Makes a collecting thread wait for the learner.
+
+    `add` and `extend` go ahead while fewer than head_start + inserts_per_sample * (steps or
+    sequences drawn so far) steps have been added. Otherwise they wait, and raise TimeoutError
+    after `timeout` seconds, which may be inf. Pinned steps neither wait nor count.
+    """
+
+    inserts_per_sample: float
+    _: KW_ONLY
+    head_start: int = 1000
+    timeout: float = 60.0
+
+    def __post_init__(self) -> None:
+        _settle(
+            self,
+            inserts_per_sample=as_float(
+                self.inserts_per_sample, "inserts_per_sample", 0, above=True
+            ),
+            head_start=as_int(self.head_start, "head_start", 1),
+            timeout=as_float(self.timeout, "timeout", 0, finite=False),
+        )
+
+
+@dataclass(frozen=True)
+class Hindsight:
+    """Relabels sampled steps with goals that their own episode achieved (Andrychowicz et al. 2017).
+
+    Observations are dicts that hold `achieved_key` and `desired_key`. With probability k / (k + 1)
+    a step's desired goal, in `obs` and `next_obs`, becomes the goal achieved after a step chosen
+    by `strategy`: any from this one on ("future"), the last ("final"), or any ("episode").
+
+    `compute_reward(achieved, desired, info)` is called once a batch, with (M, ...) arrays and a
+    dict of those M steps' extras, and returns M rewards. `compute_terminated`, if given, takes the
+    same arguments and returns M flags. Batches gain the flags "relabeled".
+    """
+
+    compute_reward: Callable[[Any, Any, dict[str, Any]], Any]
+    _: KW_ONLY
+    compute_terminated: Callable[[Any, Any, dict[str, Any]], Any] | None = None
+    strategy: str = "future"
+    k: float = 4
+    achieved_key: str = "achieved_goal"
+    desired_key: str = "desired_goal"
+
+    def __post_init__(self) -> None:
+        _require_callable(self.compute_reward, "compute_reward")
+        if self.compute_terminated is not None:
+            _require_callable(self.compute_terminated, "compute_terminated")
+        as_choice(self.strategy, "strategy", ("future", "final", "episode"))
+        _settle(self, k=as_float(self.k, "k", 0))
+        _require_str(self.achieved_key, "achieved_key")
+        _require_str(self.desired_key, "desired_key")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WholeEpisodes:
+    """Holds steps back until their episode ends, then stores all or none (Oh et al. 2018).
+
+    `admit` is "all", "positive_reward" (some reward is above 0), or a function from a dict of the
+    episode's arrays to True or False. Pinned episodes are always admitted. Batches gain "return",
+    each step's discounted return to the end of its episode.
+    """
+
+    admit: str | Callable[[Episode], bool] = "all"
+
+    def __post_init__(self) -> None:
+        if not callable(self.admit):
+            as_choice(self.admit, "admit", ("all", "positive_reward"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrioritizedEviction:
+    """Evicts steps of low priority rather than the oldest (Bu and Chang 2020).
+
+    A full buffer draws `candidates` distinct steps in proportion to p**-alpha, and evicts the
+    oldest of them. Steps with p = 0 go first. `channel` names the priorities to use, if several
+    channels have them.
+    """
+
+    alpha: float = 0.6
+    candidates: int = 128
+    channel: str | None = None
+
+    def __post_init__(self) -> None:
+        _settle(
+            self,
+            alpha=as_float(self.alpha, "alpha", 0),
+            candidates=as_int(self.candidates, "candidates", 1, 2**31 - 1),
+        )
+        if self.channel is not None:
+            _require_str(self.channel, "channel")
+
+
+Sampler = Uniform | Prioritized | EpisodePrioritized
