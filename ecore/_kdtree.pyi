@@ -1,0 +1,3 @@
+from ecore._keys import Keys
+
+def attach(keys: Keys) -> None: ...

@@ -1,0 +1,220 @@
+// The KD-tree backend: an exact index that follows a KeyStore's writes, with no pause to rebuild.
+//
+// Layout: a tree, and at times the tree that it replaces, with their leaves in one pool. Now and
+// then the index reviews its tree. If the keys have multiplied or drifted, it starts an empty one
+// on fresh axes; each later write or search then moves a few keys across, in random order, which
+// makes the new tree balanced. Searches read both. Invariant: after update(), each live slot is in
+// exactly one leaf, with its present key. Complexity: a write's work is bounded by a few leaves,
+// and by one fit to a sample of fixed size.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "key_store.hpp"
+#include "random.hpp"
+#include "sample.hpp"
+#include "search.hpp"
+#include "tree.hpp"
+
+namespace ecore::kdtree {
+
+class Index final : public KeyIndex {
+ public:
+  // Needs a capacity below 2^32.
+  explicit Index(const KeyStore& store)
+      : store_(store), shape_(store.dim()), leaves_(shape_, store.capacity()) {}
+
+  void update(const int64_t* slots, size_t count) override {
+    change([&] {
+      // Refitting a leaf reads its keys from the store, so all outdated ones must go first.
+      std::vector<Slot> orphans;
+      for (size_t i = 0; i < count; ++i) erase(static_cast<Slot>(slots[i]), orphans);
+      for (size_t i = 0; i < count; ++i) restore(static_cast<Slot>(slots[i]));
+      for (const Slot slot : orphans) restore(slot);
+    });
+  }
+
+  void search(const float* queries, size_t count, size_t k, double* distances,
+              int64_t* slots) override {
+    if (old_ || !tree_) change([&] { migrate(count * kMovesPerWrite); });
+    const Call call{queries, k, distances, slots};
+    const size_t threads = worth_threads(count, k) ? num_threads() : 1;
+    if (count < threads) return answer_sharing_each(call, count);
+    // Several tasks for each thread, because queries differ widely in cost.
+    const size_t tasks = threads == 1 ? 1 : threads * 4;
+    const size_t rows = std::min((count + tasks - 1) / tasks, kMostInGroup);
+    const auto task = [&](size_t i) { answer(call, i * rows, std::min(count, (i + 1) * rows)); };
+    if (threads > 1) return parallel_for((count + rows - 1) / rows, task);
+    for (size_t i = 0; i * rows < count; ++i) task(i);
+  }
+
+  void clear() override {
+    tree_.reset();
+    old_.reset();
+    leaves_.clear();
+    schedule_ = {};
+  }
+
+  size_t nbytes() const override {
+    return leaves_.nbytes() + (tree_ ? tree_->nbytes() : 0) + (old_ ? old_->nbytes() : 0);
+  }
+
+ private:
+  static constexpr size_t kMovesPerWrite = 8;
+  static constexpr size_t kFirstReview = 2048;  // Smaller tables are read faster than turned.
+  static constexpr size_t kGrowth = 4;
+  static constexpr size_t kFewestWritesBetweenReviews = 16384;
+  static constexpr size_t kMostReviewsOfATree = 8;
+  static constexpr double kWorthwhileGain = 1.25;
+  static constexpr size_t kMostInGroup = 256;
+
+  struct Schedule {
+    size_t outgrown_at = kFirstReview;
+    size_t writes = 0;  // Since the last review.
+    size_t reviews = 0;
+  };
+
+  struct Call {
+    const float* queries;
+    size_t k;
+    double* distances;
+    int64_t* slots;
+  };
+
+  // Running out of memory halfway leaves no index, and the next call builds one from the store.
+  template <class Step>
+  void change(Step step) {
+    try {
+      if (tree_) return step();
+      tree_ = std::make_unique<Tree>(store_, leaves_, Basis(shape_), 0);
+      for (size_t slot = 0; slot < store_.extent(); ++slot) restore(static_cast<Slot>(slot));
+    } catch (...) {
+      clear();
+      throw;
+    }
+  }
+
+  void erase(Slot slot, std::vector<Slot>& orphans) {
+    const Leaves::Place place = leaves_.place(slot);
+    if (!place.held) return;
+    if (leaves_[place.leaf].tree == tree_->tag()) return tree_->erase(slot, kFewestKeys, orphans);
+    old_->erase(slot, 1, orphans);
+    if (old_->size() == 0) old_.reset();
+  }
+
+  // Inserts a slot if it is live and missing, and does a write's share of the upkeep.
+  void restore(Slot slot) {
+    if (!store_.live(slot) || leaves_.place(slot).held) return;
+    migrate(kMovesPerWrite);
+    tree_->insert(slot);
+    ++schedule_.writes;
+    if (!old_ && review_is_due()) review();
+  }
+
+  void migrate(size_t keys) {
+    for (std::vector<Slot> none; old_ && keys > 0; --keys) {
+      const Slot slot = old_->last_of_any_leaf(random_);
+      erase(slot, none);
+      tree_->insert(slot);
+    }
+  }
+
+  bool outgrown() const { return tree_->size() >= schedule_.outgrown_at; }
+
+  bool review_is_due() const {
+    const size_t interval = std::max(store_.size(), kFewestWritesBetweenReviews);
+    return outgrown() || (schedule_.writes >= interval && tree_->size() >= kFirstReview);
+  }
+
+  void review() {
+    schedule_.writes = 0;
+    auto [basis, gain] = best_basis();
+    const bool worn = ++schedule_.reviews == kMostReviewsOfATree;
+    if (!outgrown() && !worn && gain <= kWorthwhileGain) return;
+    schedule_ = {tree_->size() * kGrowth};
+    old_ = std::move(tree_);
+    tree_ = std::make_unique<Tree>(store_, leaves_, std::move(basis), old_->tag() ^ 1);
+  }
+
+  // The axes that suit the keys now, and how many times better they are than the tree's.
+  std::pair<Basis, double> best_basis() {
+    const Basis plain(shape_);
+    if (shape_.dim <= kBoxAxes) return {plain, 1};
+    std::vector<const float*> keys(Sample::size_for(shape_, tree_->size()));
+    for (const float*& key : keys) key = store_.key(tree_->any_key(random_));
+    const Sample sample(shape_, keys);
+    const Basis fitted = sample.fit();
+    const bool rotate = sample.score(fitted) > kWorthwhileGain * sample.score(plain);
+    const Basis& best = rotate ? fitted : plain;
+    return {best, sample.score(best) / std::max(sample.score(tree_->basis()), 1e-300)};
+  }
+
+  // Whether a search may read more codes than a cache holds. Boxes prune narrow keys too well.
+  bool reads_widely() const {
+    return shape_.width > 8 && store_.size() * shape_.width > Search::kCellBytes;
+  }
+
+  bool worth_threads(size_t count, size_t k) const {
+    const size_t keys_read =
+        shape_.width > 8 ? store_.size() : std::min<size_t>(store_.size(), 4096);
+    const size_t nanoseconds = 300 + (keys_read / 64 + k) * shape_.width;
+    return count * nanoseconds > 100'000;
+  }
+
+  // The larger tree goes first, since it gives the better bound.
+  template <class Visit>
+  void for_each_tree(Visit visit) const {
+    const Tree *first = tree_.get(), *second = old_.get();
+    if (second && second->size() > first->size()) std::swap(first, second);
+    if (first->size() > 0) visit(*first);
+    if (second && second->size() > 0) visit(*second);
+  }
+
+  void start(const Call& call, size_t row, Query& query) const {
+    query.start(call.queries + row * shape_.dim, call.k);
+  }
+
+  static void finish(const Call& call, size_t row, Query& query) {
+    query.nearest().drain(call.distances + row * call.k, call.slots + row * call.k);
+  }
+
+  void answer(const Call& call, size_t begin, size_t end) const {
+    Search search(store_, leaves_, call.k);
+    if (end - begin > 1 && reads_widely()) {
+      std::vector<Query> group(end - begin);
+      for (size_t row = begin; row < end; ++row) start(call, row, group[row - begin]);
+      for_each_tree([&](const Tree& tree) { search.together(tree, group.data(), group.size()); });
+      for (size_t row = begin; row < end; ++row) finish(call, row, group[row - begin]);
+      return;
+    }
+    Query query;
+    for (size_t row = begin; row < end; ++row) {
+      start(call, row, query);
+      for_each_tree([&](const Tree& tree) { search.alone(tree, query); });
+      finish(call, row, query);
+    }
+  }
+
+  void answer_sharing_each(const Call& call, size_t count) const {
+    Search search(store_, leaves_, call.k);
+    Query query;
+    for (size_t row = 0; row < count; ++row) {
+      start(call, row, query);
+      for_each_tree([&](const Tree& tree) { search.with_threads(tree, query); });
+      finish(call, row, query);
+    }
+  }
+
+  const KeyStore& store_;
+  const Shape shape_;
+  Leaves leaves_;
+  std::unique_ptr<Tree> tree_, old_;  // No tree_: the store has not been indexed yet.
+  Schedule schedule_;
+  Random random_;
+};
+
+}  // namespace ecore::kdtree

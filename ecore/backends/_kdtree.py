@@ -1,0 +1,17 @@
+"""The ``kdtree`` backend: the native exact index, and the default on a CPU."""
+
+from __future__ import annotations
+
+from ecore import _kdtree
+from ecore.backends._base import KnnBackend
+
+
+class KdTreeBackend(KnnBackend):
+    """A KD-tree over 8-bit codes, updated in place by every write. It has no options."""
+
+    name = "kdtree"
+    api_version = 1
+
+    def __init__(self, capacity: int, dim: int) -> None:
+        super().__init__(capacity, dim)
+        _kdtree.attach(self._keys)

@@ -1,0 +1,178 @@
+"""The KD-tree gives a float64 brute force's results, whatever its keys and its history."""
+
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+import ecore
+from ecore.testing import check_backend
+from tests.backends.kdtree_model import KINDS, Mirrored
+
+
+def churn(kind, capacity, dim, rounds=3):
+    """Fills an index, then overwrites and removes at random, checking it all the way."""
+    rng = np.random.default_rng(dim)
+    mirror = Mirrored(capacity, dim)
+
+    def draw(count):
+        return KINDS[kind](rng, count, dim).astype(np.float32)
+
+    def check():
+        stored = mirror.keys[rng.integers(capacity, size=2)]
+        unlike = np.clip(draw(2) * [[0.5], [30]] + 1e-3 * stored, -9e16, 9e16)
+        mirror.check(np.concatenate([draw(4), stored, unlike]), int(rng.choice([1, 4, 11, 50])))
+
+    for slots in np.array_split(rng.permutation(capacity), rounds):
+        mirror.set(slots, draw(len(slots)))
+        check()
+    for _ in range(rounds):
+        mirror.remove(rng.integers(capacity, size=capacity // 2))
+        mirror.set(rng.permutation(capacity)[: capacity // 4], draw(capacity // 4))
+        check()
+
+
+def test_passes_the_conformance_suite():
+    check_backend("kdtree")
+
+
+@pytest.mark.parametrize("dim", [3, 41])
+@pytest.mark.parametrize("kind", KINDS)
+def test_is_exact_on_every_kind_of_keys(simd, kind, dim):
+    churn(kind, 3300, dim)
+
+
+@pytest.mark.parametrize("dim", [1, 2, 5, 8, 11, 16, 17, 31, 64, 65, 130, 515, 1024])
+def test_is_exact_at_every_width(simd, dim):
+    churn("low rank", 2100, dim, rounds=1)
+    churn("gaussian", 400, dim, rounds=1)
+
+
+@pytest.mark.parametrize("dim", [1, 24])
+def test_is_exact_while_keys_drift_and_turn(simd, dim):
+    rng = np.random.default_rng(0)
+    capacity, step = 4000, 500
+    mirror = Mirrored(capacity, dim)
+    for time in range(100):
+        spreads = 0.5 ** np.roll(np.arange(dim), time // 3)
+        keys = (rng.standard_normal((step + 3, dim)) * spreads + time) * 1.05**time
+        mirror.set((time * step + np.arange(step)) % capacity, keys[3:].astype(np.float32))
+        if time % 4 == 0:
+            mirror.check(keys[:3], 11)
+
+
+def test_is_exact_while_one_tree_replaces_another():
+    rng = np.random.default_rng(0)
+    keys = KINDS["low rank"](rng, 2400, 20)
+    mirror = Mirrored(len(keys), 20)
+    mirror.set(np.arange(2040), keys[:2040])
+    for slot in range(2040, len(keys), 6):
+        mirror.set(np.arange(slot, slot + 6), keys[slot : slot + 6])
+        mirror.remove(rng.integers(slot, size=2))
+        mirror.check(keys[rng.integers(slot, size=2)], 7)
+
+
+def test_keys_that_arrive_in_order_all_find_themselves():
+    keys = np.arange(60_000, dtype=np.float32)[:, None]
+    index = ecore.backends.create("kdtree", len(keys), 1)
+    index.set(np.arange(len(keys)), keys)
+    distances, slots = index.search(keys, 2)
+    assert (distances == [0, 1]).all()
+    np.testing.assert_array_equal(slots[:, 0], np.arange(len(keys)))
+    np.testing.assert_array_equal(slots[1:, 1], np.arange(len(keys) - 1))
+
+
+@pytest.mark.parametrize("k", [255, 256, 257, 999, 1000, 1500])
+def test_k_may_exceed_a_leaf_or_the_index(k):
+    rng = np.random.default_rng(0)
+    mirror = Mirrored(1000, 12)
+    mirror.set(np.arange(1000), rng.standard_normal((1000, 12), np.float32))
+    mirror.check(rng.standard_normal((3, 12)), k)
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "lattice", "low rank"])
+def test_results_do_not_depend_on_the_thread_count(kind):
+    rng = np.random.default_rng(0)
+    keys = KINDS[kind](rng, 40_300, 256).astype(np.float32)
+    index = ecore.backends.create("kdtree", 40_000, 256)
+    index.set(np.arange(40_000), keys[300:])
+    ecore.set_num_threads(1)
+    expected = index.search(keys[:300], 11)
+    for threads, rows in (2, 1), (3, 2), (2, 7), (4, 300):
+        ecore.set_num_threads(threads)
+        for got, want in zip(index.search(keys[:rows], 11), expected, strict=True):
+            np.testing.assert_array_equal(got, want[:rows])
+
+
+def test_cancellation_cannot_blur_distances():
+    index = ecore.backends.create("kdtree", 2, 2)
+    index.set([0, 1], [[10000, 10000], [10001, 10002]])
+    for rows in 1, 20, 100_000:
+        distances, slots = index.search(np.full((rows, 2), 10000), 2)
+        assert (distances == [0, 5]).all()
+        assert (slots == [0, 1]).all()
+
+
+def test_memory_stays_flat_under_drifting_churn():
+    rng = np.random.default_rng(0)
+    capacity, dim = 5000, 20
+    index = ecore.backends.create("kdtree", capacity, dim)
+    sizes = []
+    for time in range(100):
+        keys = KINDS["low rank"](rng, capacity, dim) + time
+        for slots in np.split(np.arange(capacity), 10):
+            index.set(slots, keys[slots])
+        sizes.append(index.nbytes)
+    assert sizes[-1] <= 1.1 * sizes[20]
+
+
+def test_an_index_of_width_64_takes_at_most_1_6_times_its_keys():
+    keys = KINDS["low rank"](np.random.default_rng(0), 40_000, 64)
+    index = ecore.backends.create("kdtree", 1_000_000, 64)
+    for slots in np.split(np.arange(len(keys)), 80):
+        index.set(slots, keys[slots])
+    assert keys.nbytes < index.nbytes <= 1.6 * keys.nbytes
+
+
+def test_a_small_table_takes_little_memory():
+    index = ecore.backends.create("kdtree", 100_000, 32)
+    index.set(np.arange(10), np.eye(10, 32))
+    assert index.nbytes < 8192
+
+
+class Operations(RuleBasedStateMachine):
+    CAPACITY = 3000
+    seeds = st.integers(0, 2**32)
+    counts = st.sampled_from([0, 1, 2, 50, 300, 2500])
+
+    @initialize(dim=st.sampled_from([1, 4, 9, 18, 35]))
+    def create(self, dim):
+        self.dim = dim
+        self.mirror = Mirrored(self.CAPACITY, dim)
+
+    @rule(seed=seeds, count=counts, kind=st.sampled_from(list(KINDS)))
+    def set(self, seed, count, kind):
+        rng = np.random.default_rng(seed)
+        keys = KINDS[kind](rng, count, self.dim).astype(np.float32)
+        self.mirror.set(rng.permutation(self.CAPACITY)[:count], keys)
+
+    @rule(seed=seeds, count=counts)
+    def remove(self, seed, count):
+        self.mirror.remove(np.random.default_rng(seed).integers(self.CAPACITY, size=3 * count))
+
+    @rule(bad=st.sampled_from([np.nan, np.inf, 2e17]))
+    def refuse_a_bad_key(self, bad):
+        with pytest.raises(ValueError, match="keys"):
+            self.mirror.index.set([0, 1], np.array([[1.0], [bad]]).repeat(self.dim, 1))
+
+    @rule(really=st.integers(0, 3))
+    def clear(self, really):
+        if really == 3:
+            self.mirror.clear()
+
+    @invariant()
+    def agrees_with_brute_force(self):
+        self.mirror.check(self.mirror.keys[[0, 1500]], 5)
+
+
+TestOperations = Operations.TestCase
