@@ -7,11 +7,19 @@ from ecore._state import CheckpointError
 from ecore._trees import MaxSegmentTree, MinSegmentTree, SumSegmentTree
 from ecore._version import __version__
 from ecore.backends import BackendUnavailableError
-from ecore.episodic import RandomProjection
+from ecore.episodic import (
+    CountBasedMemory,
+    DifferentiableDictionary,
+    EpisodicMemory,
+    RandomProjection,
+)
 
 __all__ = [
     "BackendUnavailableError",
     "CheckpointError",
+    "CountBasedMemory",
+    "DifferentiableDictionary",
+    "EpisodicMemory",
     "MaxSegmentTree",
     "MinSegmentTree",
     "RandomProjection",

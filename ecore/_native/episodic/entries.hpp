@@ -1,0 +1,151 @@
+// Batches of entries by handle: listing, drawing, reading and moving them.
+//
+// The tables' entries are numbered table by table, in slot order. Files list them in that order.
+// Invariant: a function that throws for a stale handle has changed nothing.
+// Complexity: O(dim) an entry at most, plus O(tables) a call.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "episodic/keyed_tables.hpp"
+#include "random.hpp"
+
+namespace ecore {
+
+inline Entry live_entry(const KeyedTables& tables, int64_t handle) {
+  const Entry entry = tables.locate(handle);
+  if (entry.slot != kNoSlot) return entry;
+  throw std::out_of_range("handles must name live entries, got " + std::to_string(handle) +
+                          ", which is stale or was never given out");
+}
+
+inline void locate_all(const KeyedTables& tables, const int64_t* handles, size_t count,
+                       int64_t* table_out, int64_t* slot_out) {
+  for (size_t i = 0; i < count; ++i) {
+    const Entry entry = live_entry(tables, handles[i]);
+    table_out[i] = static_cast<int64_t>(entry.table);
+    slot_out[i] = entry.slot;
+  }
+}
+
+inline void copy_keys(const KeyedTables& tables, const int64_t* handles, size_t count, float* out) {
+  for (size_t i = 0; i < count; ++i) {
+    std::copy_n(tables.key(live_entry(tables, handles[i])), tables.dim(), out + i * tables.dim());
+  }
+}
+
+inline void copy_ids(const KeyedTables& tables, const int64_t* handles, size_t count,
+                     int64_t* out) {
+  for (size_t i = 0; i < count; ++i) {
+    const Entry entry = live_entry(tables, handles[i]);
+    out[i] = tables[entry.table].id(entry.slot);
+  }
+}
+
+inline void copy_generations(const KeyedTables& tables, const int64_t* handles, size_t count,
+                             int64_t* out) {
+  for (size_t i = 0; i < count; ++i) {
+    const Entry entry = live_entry(tables, handles[i]);
+    out[i] = tables[entry.table].generation(entry.slot);
+  }
+}
+
+inline void list_oldest_first(const KeyedTable& table, int64_t* handles) {
+  for (Slot slot = table.oldest(); slot != kNoSlot; slot = table.newer(slot)) {
+    *handles++ = table.handle(slot);
+  }
+}
+
+// Calls visit(i, Entry) for each live handle, in order, and returns how many there were.
+template <class Visit>
+size_t for_each_live(const KeyedTables& tables, const int64_t* handles, size_t count, Visit visit) {
+  size_t live = 0;
+  for (size_t i = 0; i < count; ++i) {
+    const Entry entry = tables.locate(handles[i]);
+    if (entry.slot == kNoSlot) continue;
+    visit(i, entry);
+    ++live;
+  }
+  return live;
+}
+
+inline size_t touch_all(KeyedTables& tables, const int64_t* handles, size_t count) {
+  return for_each_live(tables, handles, count,
+                       [&](size_t, Entry entry) { tables[entry.table].touch(entry.slot); });
+}
+
+// Called after the i-th of many moves, it keeps the indexes current and the call interruptible.
+inline void pace(KeyedTables& tables, size_t i) {
+  if ((i + 1) % 4096 != 0) return;
+  tables.flush();
+  tables.poll();
+}
+
+inline size_t move_keys(KeyedTables& tables, const int64_t* handles, size_t count,
+                        const float* keys) {
+  const size_t live = for_each_live(tables, handles, count, [&](size_t i, Entry entry) {
+    tables.move_key(entry, keys + i * tables.dim());
+    pace(tables, i);
+  });
+  tables.flush();
+  return live;
+}
+
+// Inserts every row, as when loading, with the generation that it was saved with.
+inline void restore_rows(KeyedTables& tables, const Rows& rows, const int64_t* generations) {
+  tables.write(rows, false, [&](size_t row, Entry entry, Placement) {
+    tables[entry.table].set_generation(entry.slot, generations[row]);
+  });
+}
+
+// Turns an entry's number, which must be below tables.size(), into its handle.
+class Numbering {
+ public:
+  explicit Numbering(const KeyedTables& tables) : tables_(tables), starts_{0} {
+    for (size_t t = 0; t < tables.num_tables(); ++t) {
+      starts_.push_back(starts_.back() + tables[t].size());
+    }
+  }
+
+  int64_t handle(size_t number) const {
+    const size_t table = std::upper_bound(starts_.begin(), starts_.end(), number) - starts_.begin();
+    return tables_.handle({table - 1, static_cast<Slot>(number - starts_[table - 1])});
+  }
+
+ private:
+  const KeyedTables& tables_;
+  std::vector<size_t> starts_;
+};
+
+inline void list_numbered(const KeyedTables& tables, size_t first, size_t count, int64_t* handles) {
+  const Numbering numbering(tables);
+  for (size_t i = 0; i < count; ++i) handles[i] = numbering.handle(first + i);
+}
+
+// Draws with replacement, every entry being equally likely. There must be one.
+inline void draw_uniform(const KeyedTables& tables, Random& random, size_t count,
+                         int64_t* handles) {
+  const Numbering numbering(tables);
+  for (size_t i = 0; i < count; ++i) handles[i] = numbering.handle(random.below(tables.size()));
+}
+
+// The same, but the tables that hold any entry take turns, from a random one on.
+inline void draw_balanced(const KeyedTables& tables, Random& random, size_t count,
+                          int64_t* handles) {
+  std::vector<const KeyedTable*> filled;
+  for (size_t t = 0; t < tables.num_tables(); ++t) {
+    if (tables[t].size() > 0) filled.push_back(&tables[t]);
+  }
+  const size_t first = random.below(filled.size());
+  for (size_t i = 0; i < count; ++i) {
+    const KeyedTable& table = *filled[(first + i) % filled.size()];
+    handles[i] = table.handle(static_cast<Slot>(random.below(table.size())));
+  }
+}
+
+}  // namespace ecore

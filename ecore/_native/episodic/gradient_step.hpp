@@ -1,0 +1,100 @@
+// One step of gradient descent on stored keys and values.
+//
+// The gradients of a repeated handle are summed in float64, in the order given, and applied once.
+// Invariant: every result is computed and checked before the first is stored.
+// Complexity: O(n log n + n·dim) for n gradients, plus the index's work for each distinct key.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <stdexcept>
+#include <utility>
+#include <vector>
+
+#include "episodic/entries.hpp"
+#include "episodic/value_memory.hpp"
+
+namespace ecore {
+
+class GradientStep {
+ public:
+  // Either kind of gradient may be null. Throws std::invalid_argument if a result is out of range.
+  GradientStep(ValueMemory& memory, const int64_t* handles, size_t count,
+               const double* key_gradients, const double* value_gradients, double rate)
+      : memory_(memory), tables_(memory.tables()), dim_(tables_.dim()) {
+    for_each_live(tables_, handles, count,
+                  [&](size_t i, Entry) { uses_.push_back({handles[i], i}); });
+    std::sort(uses_.begin(), uses_.end());
+    if (key_gradients) keys_.reserve(uses_.size() * dim_);
+    for (auto first = uses_.cbegin(), last = first; first != uses_.cend(); first = last) {
+      while (last != uses_.cend() && last->first == first->first) ++last;
+      entries_.push_back(tables_.locate(first->first));
+      if (key_gradients) plan_key(first, last, key_gradients, rate);
+      if (value_gradients) plan_value(first, last, value_gradients, rate);
+    }
+  }
+
+  // Returns how many of the handles were live.
+  size_t apply() {
+    for (size_t i = 0; i < entries_.size(); ++i) {
+      if (!keys_.empty()) tables_.move_key(entries_[i], &keys_[i * dim_]);
+      if (!values_.empty()) memory_.value(entries_[i]) = values_[i];
+      pace(tables_, i);
+    }
+    tables_.flush();
+    return uses_.size();
+  }
+
+ private:
+  using Uses = std::vector<std::pair<int64_t, size_t>>;  // (handle, row of its gradient)
+  using Use = Uses::const_iterator;
+
+  static constexpr float kKeyLimit = 1e17f;
+
+  void plan_key(Use first, Use last, const double* gradients, double rate) {
+    sum_.assign(dim_, 0.0);
+    for (Use use = first; use != last; ++use) {
+      for (size_t i = 0; i < dim_; ++i) sum_[i] += gradients[use->second * dim_ + i];
+    }
+    const float* old = tables_.key(entries_.back());
+    keys_.resize(keys_.size() + dim_);
+    float* key = &keys_[keys_.size() - dim_];
+    int outside = 0;
+    for (size_t i = 0; i < dim_; ++i) {
+      key[i] = static_cast<float>(old[i] - rate * sum_[i]);
+      outside |= !(std::fabs(key[i]) <= kKeyLimit);
+    }
+    if (outside) {
+      throw std::invalid_argument(
+          "key_gradients must keep keys within ±1e17, but this step would move one beyond");
+    }
+  }
+
+  void plan_value(Use first, Use last, const double* gradients, double rate) {
+    double sum = 0;
+    for (Use use = first; use != last; ++use) sum += gradients[use->second];
+    values_.push_back(memory_.value(entries_.back()) - rate * sum);
+    if (!std::isfinite(values_.back())) {
+      throw std::invalid_argument(
+          "value_gradients must keep values finite, but this step would make one overflow");
+    }
+  }
+
+  ValueMemory& memory_;
+  KeyedTables& tables_;
+  size_t dim_;
+  Uses uses_;
+  std::vector<Entry> entries_;
+  std::vector<float> keys_;
+  std::vector<double> values_;
+  std::vector<double> sum_;
+};
+
+inline size_t descend(ValueMemory& memory, const int64_t* handles, size_t count,
+                      const double* key_gradients, const double* value_gradients, double rate) {
+  return GradientStep(memory, handles, count, key_gradients, value_gradients, rate).apply();
+}
+
+}  // namespace ecore

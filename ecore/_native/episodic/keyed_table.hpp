@@ -1,0 +1,154 @@
+// One keyed LRU table: which key or id each slot holds, its handle, and when it was last used.
+//
+// Layout: the keys are in a backend's KeyStore; handles, hashes and ids are arrays by slot. A
+// handle's bits are, from the top: 0, generation, table, slot.
+// Invariants: the slots below size() are live, for an eviction reuses its slot at once. So a memory
+// keeps its own columns in plain arrays by slot. A slot's generation rises whenever it changes
+// hands, across clear() too. All entries are hashed by id, or all by key.
+// Complexity: O(dim) to find, insert, evict or move a key; O(1) for the rest.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "episodic/lru_list.hpp"
+#include "episodic/slot_hash.hpp"
+#include "key_store.hpp"
+#include "paged_array.hpp"
+
+namespace ecore {
+
+inline constexpr int64_t kNoHandle = -1;
+
+class KeyedTable {
+ public:
+  // `prefix` has the table's bits of a handle, and generations start at bit `generation_shift`.
+  KeyedTable(KeyStore& store, int64_t prefix, int generation_shift)
+      : store_(store),
+        prefix_(prefix),
+        generation_shift_(generation_shift),
+        order_(store.capacity()),
+        handles_(store.capacity()),
+        hashes_(store.capacity()),
+        ids_(store.capacity()) {}
+
+  size_t size() const { return order_.size(); }
+  size_t capacity() const { return store_.capacity(); }
+  bool has_ids() const { return !ids_.empty(); }
+  KeyStore& store() { return store_; }
+
+  // Leaves out the keys, which their backend counts.
+  size_t nbytes() const {
+    return order_.nbytes() + handles_.nbytes() + hashes_.nbytes() + ids_.nbytes() + hash_.nbytes();
+  }
+
+  const float* key(Slot slot) const { return store_.key(slot); }
+  int64_t id(Slot slot) const { return ids_[slot]; }
+  int64_t handle(Slot slot) const { return handles_[slot]; }
+  int64_t generation(Slot slot) const { return handles_[slot] >> generation_shift_; }
+  Slot oldest() const { return order_.oldest(); }
+  Slot newer(Slot slot) const { return order_.newer(slot); }
+  void touch(Slot slot) { order_.touch(slot); }
+
+  // The lowest slot with an equal key. Only for a table without ids.
+  Slot find_key(const float* wanted) const {
+    return hash_.find(hash_key(wanted, store_.dim()),
+                      [&](Slot slot) { return equal(key(slot), wanted); });
+  }
+
+  Slot find_id(int64_t wanted) const {
+    return hash_.find(hash_id(wanted), [&](Slot slot) { return id(slot) == wanted; });
+  }
+
+  // Adds the newest entry, over the oldest if the table is full. `id` is null for none.
+  Slot insert(const float* key, const int64_t* id) {
+    const Slot slot = size() < capacity() ? append() : evict();
+    store_.set(slot, key);
+    if (id) {
+      ids_.grow(size());
+      ids_[slot] = *id;
+    }
+    remember(slot);
+    return slot;
+  }
+
+  void move_key(Slot slot, const float* to) {
+    if (std::memcmp(key(slot), to, store_.dim() * sizeof(float)) == 0) return;
+    if (!has_ids()) forget(slot);
+    store_.set(slot, to);
+    if (!has_ids()) remember(slot);
+  }
+
+  void clear() {
+    for (const int64_t handle : handles_) {
+      first_generation_ = std::max(first_generation_, (handle >> generation_shift_) + 1);
+    }
+    order_.clear();
+    handles_.clear();
+    hashes_.clear();
+    ids_.clear();
+    hash_.clear();
+    store_.clear();
+  }
+
+  // The generation that an unused slot starts with.
+  int64_t first_generation() const { return first_generation_; }
+  void set_first_generation(int64_t generation) { first_generation_ = generation; }
+
+  // Generations wrap around rather than make a handle negative.
+  void set_generation(Slot slot, int64_t generation) {
+    const uint64_t high = static_cast<uint64_t>(generation) << generation_shift_;
+    handles_[slot] = static_cast<int64_t>(high & INT64_MAX) | prefix_ | slot;
+  }
+
+ private:
+  bool equal(const float* a, const float* b) const {
+    int differ = 0;  // No early exit, so that it vectorises: a hash hit is nearly always equal.
+    for (size_t i = 0; i < store_.dim(); ++i) differ |= a[i] != b[i];
+    return !differ;
+  }
+
+  bool same_entry(Slot a, Slot b) const {
+    return has_ids() ? id(a) == id(b) : equal(key(a), key(b));
+  }
+
+  Slot append() {
+    hash_.reserve(size() + 1);  // First, as it alone can fail.
+    const Slot slot = order_.append();
+    handles_.grow(size());
+    hashes_.grow(size());
+    set_generation(slot, first_generation_);
+    return slot;
+  }
+
+  Slot evict() {
+    const Slot slot = oldest();
+    forget(slot);
+    set_generation(slot, generation(slot) + 1);
+    touch(slot);
+    return slot;
+  }
+
+  void remember(Slot slot) {
+    hashes_[slot] = has_ids() ? hash_id(id(slot)) : hash_key(key(slot), store_.dim());
+    hash_.insert(hashes_[slot], slot, [&](Slot other) { return same_entry(slot, other); });
+  }
+
+  void forget(Slot slot) {
+    hash_.erase(hashes_[slot], slot, [&](Slot other) { return same_entry(slot, other); });
+  }
+
+  KeyStore& store_;
+  int64_t prefix_;
+  int generation_shift_;
+  int64_t first_generation_ = 0;
+  LruList order_;
+  PagedArray<int64_t> handles_;
+  PagedArray<uint32_t> hashes_;
+  PagedArray<int64_t> ids_;
+  SlotHash hash_;
+};
+
+}  // namespace ecore

@@ -1,0 +1,309 @@
+// The one engine under every episodic memory: keyed LRU tables, one per action, over any backend.
+//
+// A call matches its rows by hash, searches for the misses as one batch per table, and finishes
+// natively. A backend with a native index is called directly, and any other through the Host.
+// Invariants: a batch has the effect of its rows taken one by one. The Host is called only while
+// the state is whole, so it may fail, or run a signal handler that saves the memory.
+// Complexity: O(dim) a row, plus its search. A write with a threshold also compares each miss with
+// the rows just inserted, which its search could not see: at most kSearchedWriteRows of them.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <stdexcept>
+#include <utility>
+#include <vector>
+
+#include "distance.hpp"
+#include "episodic/keyed_table.hpp"
+#include "episodic/rows.hpp"
+
+namespace ecore {
+
+// What the engine needs from the program around it. Each function returns nonzero once it has
+// recorded an error of its own, and the engine then unwinds with an exception.
+struct Host {
+  void* context;
+  int (*search)(void* context, size_t table, const float* queries, size_t count, size_t k,
+                double* distances, int64_t* slots);
+  int (*check_signals)();
+};
+
+enum class Seek { match, match_or_neighbors, match_and_neighbors, neighbors };
+
+// `replaced` is an insertion into the slot of an entry that it evicted.
+enum class Placement { matched, inserted, replaced };
+
+class KeyedTables {
+ public:
+  // The stores must be empty, alike in shape, and outlive this. `threshold` is a plain distance.
+  KeyedTables(const std::vector<KeyStore*>& stores, double threshold, Host host)
+      : dim_(stores[0]->dim()),
+        threshold_(threshold),
+        host_(host),
+        slot_bits_(bits_for(stores[0]->capacity())),
+        table_bits_(bits_for(stores.size())) {
+    tables_.reserve(stores.size());
+    for (KeyStore* store : stores) {
+      const auto prefix = static_cast<int64_t>(tables_.size() << slot_bits_);
+      tables_.emplace_back(*store, prefix, slot_bits_ + table_bits_);
+    }
+  }
+
+  size_t num_tables() const { return tables_.size(); }
+  size_t dim() const { return dim_; }
+  size_t capacity() const { return tables_[0].capacity(); }
+  size_t size() const { return size_; }
+  bool has_ids() const { return size_ > 0 && has_ids_; }
+  KeyedTable& operator[](size_t table) { return tables_[table]; }
+  const KeyedTable& operator[](size_t table) const { return tables_[table]; }
+
+  size_t nbytes() const {
+    size_t total = 0;
+    for (const KeyedTable& table : tables_) total += table.nbytes();
+    return total;
+  }
+
+  int64_t handle(Entry entry) const { return tables_[entry.table].handle(entry.slot); }
+  const float* key(Entry entry) const { return tables_[entry.table].key(entry.slot); }
+
+  // The slot is kNoSlot if the handle is stale, or is no handle at all.
+  Entry locate(int64_t handle) const {
+    const auto bits = static_cast<uint64_t>(handle);
+    const size_t slot = bits & ((uint64_t{1} << slot_bits_) - 1);
+    const size_t table = bits >> slot_bits_ & ((uint64_t{1} << table_bits_) - 1);
+    if (table >= num_tables() || slot >= tables_[table].size()) return {0, kNoSlot};
+    const Entry entry{table, static_cast<Slot>(slot)};
+    return this->handle(entry) == handle ? entry : Entry{0, kNoSlot};
+  }
+
+  // Each row's match, its k nearest neighbours, or both. Changes nothing.
+  Found find(const Rows& rows, Seek seek, size_t k) {
+    if (rows.ids && size_ > 0 && !has_ids_) {
+      throw std::invalid_argument("ids must be None: this memory was written without ids");
+    }
+    const bool wants_match = seek != Seek::neighbors;
+    const bool by_hash = wants_match && (rows.ids || !has_ids());
+    const bool by_distance = wants_match && !rows.ids && (threshold_ > 0 || has_ids());
+
+    Found found;
+    found.rows_.resize(rows.count);
+    std::vector<size_t> searched;
+    for (size_t row = 0; row < rows.count; ++row) {
+      if (by_hash) found.rows_[row].match = hashed_match(rows, row);
+      const bool settled = found.match(row) != kNoSlot ? seek != Seek::match_and_neighbors
+                                                       : seek == Seek::match && !by_distance;
+      if (!settled && tables_[rows.table_of(row)].size() > 0) searched.push_back(row);
+    }
+    search_rows(rows, searched, seek == Seek::match ? 1 : k, found);
+
+    for (const size_t row : searched) {
+      Found::Row& result = found.rows_[row];
+      if (by_distance && result.match == kNoSlot && result.count > 0 &&
+          within_threshold(found.distances(row)[0])) {
+        result.match = static_cast<Slot>(found.slots(row)[0]);
+      }
+      const bool match_suffices = seek == Seek::match_or_neighbors && result.match != kNoSlot;
+      if (seek == Seek::match || match_suffices) result.count = 0;
+    }
+    return found;
+  }
+
+  // Counts what a row found as used: its neighbours, the nearest last, and then its match.
+  void touch(const Rows& rows, const Found& found, size_t row) {
+    KeyedTable& table = tables_[rows.table_of(row)];
+    for (size_t j = found.count(row); j-- > 0;) table.touch(static_cast<Slot>(found.slots(row)[j]));
+    if (found.match(row) != kNoSlot) table.touch(found.match(row));
+  }
+
+  // Matches or inserts each row in turn, then calls on_row(row, Entry, Placement). The caller's
+  // columns still hold an evicted entry's data at that point. Without `merge`, all rows insert.
+  template <class OnRow>
+  void write(const Rows& rows, bool merge, OnRow on_row) {
+    if (rows.count > 0 && size_ > 0 && has_ids_ != (rows.ids != nullptr)) {
+      throw std::invalid_argument(has_ids_
+                                      ? "ids are required: this memory was written with ids"
+                                      : "ids must be None: this memory was written without ids");
+    }
+    const bool searches = merge && !rows.ids && threshold_ > 0;
+    const size_t length = searches ? kSearchedWriteRows : kHashedWriteRows;
+    for_each_chunk(rows, length, [&](size_t start, const Rows& chunk) {
+      const Found before = searches ? find(chunk, Seek::match, 1) : Found();
+      std::vector<Entry> inserted;
+      for (size_t row = 0; row < chunk.count; ++row) {
+        Slot match = merge ? hashed_match(chunk, row) : kNoSlot;
+        if (searches && match == kNoSlot) {
+          match = nearby_match(chunk.slice(row, 1, dim_), before.match(row), inserted);
+        }
+        const auto [entry, placement] = place(chunk, row, match);
+        on_row(start + row, entry, placement);
+        if (searches && match == kNoSlot) inserted.push_back(entry);
+      }
+      for (size_t row = 0; row < chunk.count; ++row) tables_[chunk.table_of(row)].store().flush();
+    });
+  }
+
+  // Calls visit(first row, chunk) for chunks of at most `length` rows, and polls between them.
+  template <class Visit>
+  void for_each_chunk(const Rows& rows, size_t length, Visit visit) {
+    for (size_t start = 0; start < rows.count; start += length) {
+      if (start > 0) poll();
+      visit(start, rows.slice(start, length, dim_));
+    }
+  }
+
+  // The next search sees the move. Call flush() after a batch, or that search does its work.
+  void move_key(Entry entry, const float* key) {
+    ++version_;
+    tables_[entry.table].move_key(entry.slot, key);
+  }
+
+  void flush() {
+    for (KeyedTable& table : tables_) table.store().flush();
+  }
+
+  void clear(size_t table) {
+    ++version_;
+    size_ -= tables_[table].size();
+    tables_[table].clear();
+  }
+
+  void clear() {
+    for (size_t table = 0; table < num_tables(); ++table) clear(table);
+  }
+
+  // Lets the host handle signals. That may wait for another thread, so it is rationed.
+  void poll() {
+    if (Clock::now() - last_poll_ < std::chrono::milliseconds(40)) return;
+    call_host([&] { return host_.check_signals(); });
+    last_poll_ = Clock::now();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  static constexpr size_t kHashedWriteRows = 4096;
+  static constexpr size_t kSearchedWriteRows = 256;
+  // In coordinates that a flat scan would compare: a search between two polls covers about
+  // kSearchWork of them, and one below kBriefSearchWork is not worth a poll.
+  static constexpr size_t kSearchWork = size_t{1} << 33;
+  static constexpr size_t kBriefSearchWork = size_t{1} << 28;
+
+  static int bits_for(size_t count) {
+    int bits = 0;
+    while ((size_t{1} << bits) < count) ++bits;
+    return bits;
+  }
+
+  bool within_threshold(double squared) const { return std::sqrt(squared) <= threshold_; }
+
+  // Foreign code runs here. Had it changed the tables, the slots in hand would be wrong.
+  template <class Call>
+  void call_host(Call call) {
+    const uint64_t version = version_;
+    if (call() != 0) throw std::runtime_error("the host reported an error");
+    if (version != version_) {
+      throw std::runtime_error("a signal handler or backend changed the memory during this call");
+    }
+  }
+
+  Slot hashed_match(const Rows& rows, size_t row) const {
+    const KeyedTable& table = tables_[rows.table_of(row)];
+    return rows.ids ? table.find_id(rows.ids[row]) : table.find_key(rows.keys + row * dim_);
+  }
+
+  // One row's match by distance, given its match from before these entries were inserted.
+  Slot nearby_match(const Rows& row, Slot earlier, const std::vector<Entry>& inserted) {
+    const size_t table = row.table_of(0);
+    const auto ranked = [&](Slot slot) {
+      return std::pair{squared_distance(row.keys, key({table, slot}), dim_), slot};
+    };
+    auto best = earlier == kNoSlot ? std::pair{HUGE_VAL, kNoSlot} : ranked(earlier);
+    for (const Entry& entry : inserted) {
+      if (entry.table != table) continue;
+      // The earlier match was evicted, and only a new search can tell the runner-up.
+      if (entry.slot == earlier) return find(row, Seek::match, 1).match(0);
+      best = std::min(best, ranked(entry.slot));
+    }
+    return within_threshold(best.first) ? best.second : kNoSlot;
+  }
+
+  std::pair<Entry, Placement> place(const Rows& rows, size_t row, Slot match) {
+    ++version_;
+    const size_t index = rows.table_of(row);
+    KeyedTable& table = tables_[index];
+    const float* key = rows.keys + row * dim_;
+    if (match != kNoSlot) {
+      table.touch(match);
+      if (rows.ids) table.move_key(match, key);
+      return {{index, match}, Placement::matched};
+    }
+    const bool full = table.size() == table.capacity();
+    const Slot slot = table.insert(key, rows.ids ? rows.ids + row : nullptr);
+    has_ids_ = rows.ids != nullptr;
+    size_ += !full;
+    return {{index, slot}, full ? Placement::replaced : Placement::inserted};
+  }
+
+  // Searches for the listed rows, in one batch per table.
+  void search_rows(const Rows& rows, std::vector<size_t>& listed, size_t k, Found& found) {
+    if (rows.tables) {
+      std::stable_sort(listed.begin(), listed.end(),
+                       [&](size_t a, size_t b) { return rows.tables[a] < rows.tables[b]; });
+    }
+    std::vector<float> queries;
+    for (size_t first = 0, last = 0; first < listed.size(); first = last) {
+      const size_t table = rows.table_of(listed[first]), size = tables_[table].size();
+      queries.clear();
+      for (; last < listed.size() && rows.table_of(listed[last]) == table; ++last) {
+        const float* key = rows.keys + listed[last] * dim_;
+        queries.insert(queries.end(), key, key + dim_);
+      }
+      const size_t count = last - first, width = std::min(k, size), start = found.slots_.size();
+      found.slots_.resize(start + count * width);
+      found.distances_.resize(start + count * width);
+      search(table, queries.data(), count, width, &found.distances_[start], &found.slots_[start]);
+
+      for (size_t i = 0; i < count; ++i) {
+        Found::Row& result = found.rows_[listed[first + i]];
+        result.start = start + i * width;
+        // An approximate backend may return fewer than there are.
+        const int64_t* slots = &found.slots_[result.start];
+        while (result.count < width && static_cast<uint64_t>(slots[result.count]) < size) {
+          ++result.count;
+        }
+      }
+    }
+  }
+
+  void search(size_t table, const float* queries, size_t count, size_t k, double* distances,
+              int64_t* slots) {
+    KeyStore& store = tables_[table].store();
+    if (!store.indexed()) {
+      return call_host(
+          [&] { return host_.search(host_.context, table, queries, count, k, distances, slots); });
+    }
+    const size_t work = store.size() * dim_, step = std::max<size_t>(kSearchWork / work, 16);
+    for (size_t start = 0; start < count; start += step) {
+      const size_t length = std::min(step, count - start);
+      store.search(queries + start * dim_, length, k, distances + start * k, slots + start * k);
+      if (length > 1 && length * work > kBriefSearchWork) poll();
+    }
+  }
+
+  size_t dim_;
+  double threshold_;
+  Host host_;
+  int slot_bits_;
+  int table_bits_;
+  std::vector<KeyedTable> tables_;
+  size_t size_ = 0;
+  bool has_ids_ = false;
+  uint64_t version_ = 0;
+  Clock::time_point last_poll_;
+};
+
+}  // namespace ecore

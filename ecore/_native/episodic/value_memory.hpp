@@ -1,0 +1,289 @@
+// Values over keyed LRU tables: episodic control, count-based exploration and the dictionary.
+//
+// Layout: one ValueColumns beside each of the engine's tables.
+// Invariants: an insertion sets every column of its slot. A read finishes a chunk's searches before
+// it counts any use, so a backend that fails leaves that chunk's LRU order as it was.
+// Complexity: O(k) a row and table, beside the engine's matching and searching.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <vector>
+
+#include "episodic/entries.hpp"
+#include "episodic/kernel.hpp"
+#include "episodic/keyed_tables.hpp"
+#include "episodic/value_columns.hpp"
+
+namespace ecore {
+
+enum class Update { max, mean, replace, step };
+
+struct ValueRules {
+  Update update = Update::max;
+  double step = 1;           // For Update::step.
+  double internal_step = 0;  // 0 for a memory with no internal values.
+  size_t num_flags = 0;
+  size_t payload_bytes = 0;
+  Kernel kernel;
+  size_t k = 1;
+  double empty_value = 0;
+  bool match_suffices = true;  // If not, an estimate averages the neighbours even on a match.
+};
+
+// One of each per row. The last three are null where the memory has no such column.
+struct WrittenValues {
+  const double* values = nullptr;
+  const double* internals = nullptr;
+  const int64_t* flagged = nullptr;
+  const uint8_t* payloads = nullptr;
+};
+
+// Where a read reports. `counts` and `matched` may be null together, and `flags` alone.
+struct Readings {
+  double* values = nullptr;
+  double* counts = nullptr;
+  uint8_t* matched = nullptr;
+  double* flags = nullptr;
+};
+
+// Where a query reports, k places to a row.
+struct NeighborLists {
+  double* distances = nullptr;
+  int64_t* handles = nullptr;
+  float* keys = nullptr;
+  double* values = nullptr;
+  uint8_t* payloads = nullptr;
+};
+
+class ValueMemory {
+ public:
+  ValueMemory(KeyedTables& tables, const ValueRules& rules) : tables_(tables), rules_(rules) {
+    for (size_t t = 0; t < tables.num_tables(); ++t) {
+      columns_.emplace_back(tables.capacity(), rules.internal_step > 0, rules.num_flags,
+                            rules.payload_bytes);
+    }
+  }
+
+  KeyedTables& tables() { return tables_; }
+  double& value(Entry entry) { return columns_[entry.table].value(entry.slot); }
+
+  size_t nbytes() const {
+    size_t total = 0;
+    for (const ValueColumns& columns : columns_) total += columns.nbytes();
+    return total;
+  }
+
+  void clear() {
+    tables_.clear();
+    for (ValueColumns& columns : columns_) columns.clear();
+  }
+
+  void write(const Rows& rows, const WrittenValues& in, bool merge, int64_t* handles) {
+    tables_.write(rows, merge, [&](size_t row, Entry entry, Placement placement) {
+      ValueColumns& columns = columns_[entry.table];
+      columns.grow(entry.slot + 1);
+      if (placement == Placement::matched) {
+        update(columns, entry.slot, in, row);
+      } else {
+        start(columns, entry.slot, in, row);
+      }
+      if (const size_t bytes = rules_.payload_bytes) {
+        std::memcpy(columns.row(Column::payload, entry.slot), in.payloads + row * bytes, bytes);
+      }
+      handles[row] = tables_.handle(entry);
+    });
+  }
+
+  // One reading per row, from its match alone. A miss reads NaN.
+  void lookup(const Rows& rows, bool touch, const Readings& out) {
+    tables_.for_each_chunk(rows, kChunkRows, [&](size_t start, const Rows& chunk) {
+      const Found found = tables_.find(chunk, Seek::match, 1);
+      for (size_t row = 0; row < chunk.count; ++row) {
+        const int64_t match = found.match(row);
+        const double weight = 1;
+        const Sources sources{&match, &weight, size_t{match != kNoSlot}, weight};
+        report(columns_[chunk.table_of(row)], sources, std::nan(""), out, start + row);
+        if (out.matched) out.matched[start + row] = match != kNoSlot;
+        if (touch) tables_.touch(chunk, found, row);
+      }
+    });
+  }
+
+  // One reading per row and table: the match, else the neighbours' mean, else the empty value.
+  void estimate(const Rows& rows, bool touch, const Readings& out) {
+    const size_t width = tables_.num_tables(), k = reachable(rules_.k);
+    const Seek seek = rules_.match_suffices ? Seek::match_or_neighbors : Seek::neighbors;
+    std::vector<Found> found(width);
+    std::vector<double> weights(k);
+    tables_.for_each_chunk(rows, chunk_rows(k * width), [&](size_t start, Rows chunk) {
+      for (chunk.table = 0; chunk.table < width; ++chunk.table) {
+        found[chunk.table] = tables_.find(chunk, seek, k);
+      }
+      for (chunk.table = 0; chunk.table < width; ++chunk.table) {
+        const Found& here = found[chunk.table];
+        for (size_t row = 0; row < chunk.count; ++row) {
+          const size_t at = (start + row) * width + chunk.table;
+          estimate_row(columns_[chunk.table], here, row, weights.data(), out, at);
+          if (touch) tables_.touch(chunk, here, row);
+        }
+      }
+    });
+  }
+
+  void query(const Rows& rows, size_t k, bool touch, const NeighborLists& out) {
+    tables_.for_each_chunk(rows, chunk_rows(reachable(k)), [&](size_t start, const Rows& chunk) {
+      const Found found = tables_.find(chunk, Seek::neighbors, k);
+      for (size_t row = 0; row < chunk.count; ++row) {
+        const size_t at = (start + row) * k, count = found.count(row);
+        std::copy_n(found.distances(row), count, out.distances + at);
+        for (size_t j = 0; j < count; ++j) {
+          list({chunk.table_of(row), static_cast<Slot>(found.slots(row)[j])}, out, at + j);
+        }
+        pad(out, at + count, k - count);
+        if (touch) tables_.touch(chunk, found, row);
+      }
+    });
+  }
+
+  // Copies out one column's rows. Throws std::out_of_range for a stale handle.
+  void gather(Column column, const int64_t* handles, size_t count, uint8_t* out) {
+    const size_t bytes = columns_[0].width(column);
+    for (size_t i = 0; i < count; ++i) {
+      const Entry entry = live_entry(tables_, handles[i]);
+      std::copy_n(columns_[entry.table].row(column, entry.slot), bytes, out + i * bytes);
+    }
+  }
+
+  // Overwrites one column's rows, skipping stale handles. Returns how many were live.
+  size_t scatter(Column column, const int64_t* handles, size_t count, const uint8_t* in) {
+    const size_t bytes = columns_[0].width(column);
+    return for_each_live(tables_, handles, count, [&](size_t i, Entry entry) {
+      columns_[entry.table].grow(entry.slot + 1);  // When loading, the keys come first.
+      std::copy_n(in + i * bytes, bytes, columns_[entry.table].row(column, entry.slot));
+    });
+  }
+
+ private:
+  static constexpr size_t kChunkRows = 1024;
+  static constexpr size_t kChunkNeighbors = 1 << 20;
+
+  // The entries that a reading averages.
+  struct Sources {
+    const int64_t* slots;
+    const double* weights;
+    size_t count;
+    double total;
+  };
+
+  static size_t chunk_rows(size_t neighbors_per_row) {
+    return std::clamp<size_t>(kChunkNeighbors / neighbors_per_row, 1, kChunkRows);
+  }
+
+  // old + (target - old) * step, even where that difference overflows.
+  static double moved(double old, double target, double step) {
+    const double gap = target - old;
+    return std::isfinite(gap) ? old + step * gap : (1 - step) * old + step * target;
+  }
+
+  size_t reachable(size_t k) const { return std::clamp<size_t>(tables_.size(), 1, k); }
+
+  void start(ValueColumns& columns, Slot slot, const WrittenValues& in, size_t row) const {
+    columns.value(slot) = in.values[row];
+    columns.count(slot) = 1;
+    if (in.internals) columns.internal(slot) = in.internals[row];
+    if (in.flagged) {
+      std::fill_n(columns.flags(slot), rules_.num_flags, 0);
+      columns.flags(slot)[in.flagged[row]] = 1;
+    }
+  }
+
+  void update(ValueColumns& columns, Slot slot, const WrittenValues& in, size_t row) const {
+    const double old = columns.value(slot);
+    columns.value(slot) = merged(old, in.values[row], ++columns.count(slot));
+    if (in.internals) {
+      double& internal = columns.internal(slot);
+      internal = moved(internal, in.internals[row], rules_.internal_step);
+    }
+    if (in.flagged && columns.value(slot) > old) columns.flags(slot)[in.flagged[row]] = 1;
+  }
+
+  double merged(double old, double value, int64_t count) const {
+    switch (rules_.update) {
+      case Update::max:
+        return std::max(old, value);
+      case Update::mean:
+        if (std::isfinite(value - old)) return old + (value - old) / static_cast<double>(count);
+        return moved(old, value, 1 / static_cast<double>(count));
+      case Update::step:
+        return moved(old, value, rules_.step);
+      case Update::replace:
+        break;
+    }
+    return value;
+  }
+
+  void estimate_row(ValueColumns& columns, const Found& found, size_t row, double* weights,
+                    const Readings& out, size_t at) const {
+    const int64_t match = found.match(row);
+    Sources sources{&match, weights, 1, 1};
+    if (match != kNoSlot) {
+      weights[0] = 1;
+    } else {
+      sources.slots = found.slots(row);
+      sources.count = found.count(row);
+      sources.total = rules_.kernel.weights(found.distances(row), sources.count, weights);
+    }
+    report(columns, sources, rules_.empty_value, out, at);
+    if (out.matched) out.matched[at] = match != kNoSlot;
+  }
+
+  void report(ValueColumns& columns, const Sources& from, double no_value, const Readings& out,
+              size_t at) const {
+    const auto mean = [&](double if_none, auto read) {
+      if (from.count == 0) return if_none;
+      return weighted_mean(from.weights, from.count, from.total,
+                           [&](size_t j) { return static_cast<double>(read(from.slots[j])); });
+    };
+    out.values[at] = mean(no_value, [&](int64_t slot) { return columns.total(slot); });
+    if (out.counts) out.counts[at] = mean(0, [&](int64_t slot) { return columns.count(slot); });
+    for (size_t flag = 0; out.flags && flag < rules_.num_flags; ++flag) {
+      out.flags[at * rules_.num_flags + flag] =
+          mean(0, [&](int64_t slot) { return columns.flags(slot)[flag]; });
+    }
+  }
+
+  void list(Entry entry, const NeighborLists& out, size_t at) {
+    ValueColumns& columns = columns_[entry.table];
+    const size_t dim = tables_.dim(), bytes = rules_.payload_bytes;
+    out.handles[at] = tables_.handle(entry);
+    out.values[at] = columns.total(entry.slot);
+    std::copy_n(tables_.key(entry), dim, out.keys + at * dim);
+    std::copy_n(columns.row(Column::payload, entry.slot), bytes, out.payloads + at * bytes);
+  }
+
+  void pad(const NeighborLists& out, size_t at, size_t count) const {
+    const size_t dim = tables_.dim(), bytes = rules_.payload_bytes;
+    std::fill_n(out.distances + at, count, std::numeric_limits<double>::infinity());
+    std::fill_n(out.handles + at, count, kNoHandle);
+    std::fill_n(out.values + at, count, 0.0);
+    std::fill_n(out.keys + at * dim, count * dim, 0.0f);
+    std::fill_n(out.payloads + at * bytes, count * bytes, 0);
+  }
+
+  KeyedTables& tables_;
+  ValueRules rules_;
+  std::vector<ValueColumns> columns_;
+};
+
+// out[t] = rewards[t] + gamma * out[t + 1], with nothing after the last.
+inline void discounted_sums(const double* rewards, size_t count, double gamma, double* out) {
+  double sum = 0;
+  for (size_t t = count; t-- > 0;) out[t] = sum = rewards[t] + gamma * sum;
+}
+
+}  // namespace ecore

@@ -1,0 +1,253 @@
+"""Neural episodic control's differentiable dictionary, with its passes in NumPy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from ecore._convert import as_keys, as_shaped, require_finite
+from ecore._options import as_flag, as_float, as_int, random_state
+from ecore._state import Source, State
+from ecore.episodic._keyed import Backend, Handles
+from ecore.episodic._valued import (
+    Floats,
+    Neighbors,
+    ValuedMemory,
+    as_delta,
+    as_handle_array,
+    as_update,
+)
+
+
+class ForwardPass(NamedTuple):
+    """The values of m queries, and a snapshot of all that their gradients depend on."""
+
+    #: (m,) float64.
+    values: Floats
+    #: (m, k) float64. A row sums to 1, or to 0 if its table is empty.
+    weights: Floats
+    #: The entries that were averaged.
+    neighbors: Neighbors
+    #: (m, dim) float32.
+    queries: NDArray[np.float32]
+
+
+class Gradients(NamedTuple):
+    """A loss's float64 gradients. They are zero at padding, where the handle is -1."""
+
+    #: (m, dim), for the encoder.
+    queries: Floats
+    #: (m, k) int64: the entries that the next two belong to.
+    handles: Handles
+    #: (m, k, dim).
+    keys: Floats
+    #: (m, k).
+    values: Floats
+
+
+class DifferentiableDictionary(ValuedMemory, kind="DifferentiableDictionary"):
+    """A table per action whose keys and values learn by gradient descent (Pritzel et al. 2017).
+
+    A query h reads Q = Σ wⱼvⱼ over its k nearest entries, with wⱼ ∝ 1/(‖h − hⱼ‖² + δ), even if one
+    of them matches. Keys, actions, ids, uses and errors are as in `EpisodicMemory`. Write with ids
+    where you can: embeddings move, so a repeated state rarely has an equal key.
+
+    Args:
+        capacity: The most entries per action.
+        dim: The keys' width.
+        num_actions: The number of tables.
+        k: How many neighbours a read averages.
+        update: How a write merges into its match, as in `EpisodicMemory`.
+        delta: The kernel's δ.
+        threshold: The plain Euclidean distance within which a written key matches.
+        default: The value of an empty table.
+        payload_shape: The shape of an array to keep with each entry, such as its observation.
+            It defaults to () if only `payload_dtype` is given.
+        payload_dtype: That array's dtype: boolean, integer or floating. It defaults to float32.
+        seed: Seeds `sample_keys` and `kernel_scale`. None draws a fresh seed.
+        backend: A backend's name or class.
+        backend_options: That backend's options.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        dim: int,
+        num_actions: int = 1,
+        *,
+        k: int = 50,
+        update: str | float = 0.1,
+        delta: float = 1e-3,
+        threshold: float = 0.0,
+        default: float = 0.0,
+        payload_shape: int | Sequence[int] | None = None,
+        payload_dtype: DTypeLike | None = None,
+        seed: int | None = None,
+        backend: Backend = "auto",
+        backend_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._delta = as_delta(delta)
+        self._default = as_float(default, "default", finite=False)
+        self._random_state = random_state(seed)
+        options = {"update": as_update(update), "delta": self._delta, "default": self._default}
+        rules = {**options, "kernel": "inverse", "match_suffices": False}
+        payload_bytes = 0
+        if payload_shape is not None or payload_dtype is not None:
+            dtype, shape = _payload_dtype(payload_dtype), _payload_shape(payload_shape)
+            options |= {"payload_shape": shape, "payload_dtype": dtype.name}
+            rules["payload"] = dtype, shape
+            payload_bytes = dtype.itemsize * math.prod(shape)
+        super().__init__(
+            capacity,
+            dim,
+            num_actions,
+            options,
+            rules,
+            k=k,
+            threshold=threshold,
+            backend=backend,
+            backend_options=backend_options,
+            extra_bytes=payload_bytes,
+        )
+
+    def write(
+        self,
+        keys: ArrayLike,
+        values: ArrayLike,
+        actions: ArrayLike | None = None,
+        ids: ArrayLike | None = None,
+        *,
+        payloads: ArrayLike | None = None,
+        merge: bool = True,
+    ) -> Handles:
+        """Writes as `EpisodicMemory.write` does, and returns the (m,) handles.
+
+        `payloads` is (m, *payload_shape), and is required if the dictionary keeps them. A match's
+        payload is replaced.
+        """
+        return self._values.write(keys, values, actions, ids, merge, None, payloads)
+
+    def lookup(
+        self,
+        keys: ArrayLike,
+        actions: ArrayLike | None = None,
+        ids: ArrayLike | None = None,
+        *,
+        touch: bool = True,
+    ) -> Floats:
+        """The (m,) float64 stored values of the entries that a write would merge into, or NaN."""
+        return self._values.lookup(keys, actions, ids, touch)
+
+    def estimate(self, keys: ArrayLike, *, touch: bool = True) -> Floats:
+        """Every action's Q, as (m, num_actions) float64: for acting, where no gradient is due."""
+        return self._values.estimate(keys, None, touch)
+
+    def forward(
+        self, keys: ArrayLike, actions: ArrayLike | None = None, *, touch: bool = True
+    ) -> ForwardPass:
+        """Reads Q for each of (m, dim) keys and its action, and keeps what `backward` needs."""
+        rows, single = as_keys(keys, self.dim, "keys")
+        queries = (rows[0] if single else rows).copy()
+        neighbors = self.query(queries, actions, touch=touch)
+        kernels = 1 / (neighbors.distances + self._delta)
+        totals = kernels.sum(axis=-1, keepdims=True)
+        weights = kernels / np.where(totals > 0, totals, 1)
+        means = (weights * neighbors.values).sum(axis=-1)
+        values = np.where(totals[..., 0] > 0, means, self._default)[()]
+        return ForwardPass(values, weights, neighbors, queries)
+
+    def backward(self, forward: ForwardPass, value_gradients: ArrayLike) -> Gradients:
+        """Passes a loss's (m,) gradients with respect to `forward.values` on to its inputs.
+
+        It changes nothing, and uses the keys and values as they were at the forward pass. Raises
+        ValueError for a gradient that is not finite.
+        """
+        if not isinstance(forward, ForwardPass):
+            raise TypeError(f"forward must be a ForwardPass, got {type(forward).__name__}")
+        neighbors, name = forward.neighbors, "value_gradients"
+        upstream = as_shaped(value_gradients, np.dtype(np.float64), np.shape(forward.values), name)
+        on_values = require_finite(upstream, name)[..., None] * forward.weights
+        # Not forward.values, in which an empty table's default may be infinite.
+        means = (forward.weights * neighbors.values).sum(axis=-1, keepdims=True)
+        pulls = 2 * on_values * (neighbors.values - means) / (neighbors.distances + self._delta)
+        on_keys = forward.queries.astype(np.float64)[..., None, :] - neighbors.keys
+        on_keys *= pulls[..., None]
+        return Gradients(-on_keys.sum(axis=-2), neighbors.handles.copy(), on_keys, on_values)
+
+    def apply_gradients(
+        self,
+        handles: ArrayLike,
+        key_gradients: ArrayLike | None = None,
+        value_gradients: ArrayLike | None = None,
+        *,
+        learning_rate: float,
+    ) -> int:
+        """Subtracts `learning_rate` times the gradients from stored keys and values.
+
+        `handles` may have any shape. `value_gradients` has the same, and `key_gradients` a further
+        axis of `dim`; None leaves that part alone. The gradients of a repeated handle add up. Moved
+        keys are searchable at once, and no use is counted. Skips stale handles and -1, and returns
+        how many were live. Raises ValueError if a gradient or a result is out of range.
+        """
+        rate = as_float(learning_rate, "learning_rate", 0)
+        return self._values.descend(as_handle_array(handles), key_gradients, value_gradients, rate)
+
+    def sample_keys(self, count: int, *, balanced: bool = False) -> NDArray[np.float32]:
+        """Draws (count, dim) stored keys uniformly, with replacement, and counts no use.
+
+        With `balanced`, the actions that hold any key give equal shares, however many they hold.
+        Raises ValueError if the dictionary is empty.
+        """
+        count, balanced = as_int(count, "count", 0, 2**31), as_flag(balanced, "balanced")
+        with self._lock:
+            return self._tables.keys(self._tables.draw(self._random_state, count, balanced))
+
+    def kernel_scale(self, count: int, *, balanced: bool = False) -> float:
+        """−0.5 / mean ‖hᵢ − hⱼ‖², over the pairs i ≠ j of `sample_keys(count)`, in O(count·dim).
+
+        It is the factor c that suits a Gaussian kernel exp(c·d²) to the keys, and -inf if those
+        drawn are all equal. `count` must be at least 2.
+        """
+        keys = self.sample_keys(as_int(count, "count", 2), balanced=balanced)
+        mean_squared = 2 * float(keys.var(axis=0, ddof=1, dtype=np.float64).sum())
+        return -0.5 / mean_squared if mean_squared > 0 else -math.inf
+
+    def _state(self) -> State:
+        state = super()._state()
+        state.arrays["random_state"] = self._random_state
+        return state
+
+    @classmethod
+    def _restore(
+        cls,
+        source: Source,
+        *,
+        backend: Backend | None = None,
+        backend_options: Mapping[str, Any] | None = None,
+    ) -> Any:
+        memory = super()._restore(source, backend=backend, backend_options=backend_options)
+        source.read_into("random_state", memory._random_state)
+        source.require(memory._random_state.any(), "the random state is all zeros")
+        return memory
+
+
+def _payload_dtype(value: DTypeLike | None) -> np.dtype[Any]:
+    problem = f"payload_dtype must be a boolean, integer or floating dtype, got {value!r}"
+    try:
+        dtype = np.dtype("float32" if value is None else value)
+    except TypeError:
+        raise TypeError(problem) from None
+    if dtype.kind not in "biuf" or dtype.itemsize > 8:
+        raise TypeError(problem)
+    return np.dtype(dtype.name)
+
+
+def _payload_shape(value: Any) -> tuple[int, ...]:
+    lengths = () if value is None else value if np.ndim(value) else (value,)
+    if len(lengths) > 16:
+        raise ValueError(f"payload_shape must have at most 16 axes, got {len(lengths)}")
+    return tuple(as_int(length, "payload_shape's lengths", 1) for length in lengths)

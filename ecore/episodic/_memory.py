@@ -1,0 +1,143 @@
+"""Model-free episodic control's memory: the value that each action has earned in each state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ecore._options import as_float, as_int
+from ecore.episodic._keyed import MAX_TABLES, Backend, Handles
+from ecore.episodic._valued import Floats, ValuedMemory, as_update, kernel_options
+
+
+class Reading(NamedTuple):
+    """A detailed read of m keys. On a miss, each number is the neighbours' kernel-weighted mean."""
+
+    #: (m, num_actions) float64, as `estimate` gives them.
+    values: Floats
+    #: (m, num_actions) float64 numbers of writes; 0 for an empty table.
+    counts: Floats
+    #: (m, best_actions) float64 in [0, 1], or None if the memory keeps no flags.
+    best_actions: Floats | None
+    #: (m, num_actions) bool.
+    matched: NDArray[np.bool_]
+
+
+class EpisodicMemory(ValuedMemory, kind="EpisodicMemory"):
+    """A table of values per action, searched by k nearest neighbours and evicted in LRU order.
+
+    A key matches an entry with an equal key, or else the nearest one within `threshold`. Calls with
+    `ids` (int64 identities of states) match by id alone, and such a write also moves the entry's
+    key. A memory is written always with ids or always without.
+
+    Every method takes (m, dim) keys, or one (dim,) key for results without the batch axis.
+    `actions` is one action or one per key, and is required when there are several. Writes, matches
+    and the neighbours that a read uses all count as uses; `touch=False` makes a read leave no
+    trace. A call that raises ValueError, TypeError or IndexError has changed nothing.
+
+    Args:
+        capacity: The most entries per action. Memory is committed as they come.
+        dim: The keys' width. Keys are stored as float32, and must lie within ±1e17.
+        num_actions: The number of tables.
+        k: How many neighbours an estimate averages.
+        update: How a write merges into its match: ``"max"``, ``"mean"`` (of all its writes),
+            ``"replace"``, or a rate α in (0, 1] for v ← v + α(new − v).
+        kernel: The weight of a neighbour at plain distance d: ``"uniform"``, ``"inverse"``
+            (1/(d² + `delta`)) or ``"softmax"`` (of −d/`bandwidth`).
+        delta: See `kernel`.
+        bandwidth: See `kernel`.
+        threshold: The plain Euclidean distance within which a key matches.
+        default: The estimate of an empty table. It may be infinite, for optimism.
+        best_actions: A number of actions that share the one table. Each entry then keeps a flag
+            per action, which a write sets for its action if it inserts or strictly raises the
+            value. Only `write` takes `actions`, and `num_actions` must be 1.
+        backend: A backend's name or class. See `ecore.backends.create`.
+        backend_options: That backend's options.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        dim: int,
+        num_actions: int = 1,
+        *,
+        k: int = 11,
+        update: str | float = "max",
+        kernel: str = "uniform",
+        delta: float = 1e-3,
+        bandwidth: float = 1.0,
+        threshold: float = 0.0,
+        default: float = 0.0,
+        best_actions: int | None = None,
+        backend: Backend = "auto",
+        backend_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        rules = {
+            "update": as_update(update),
+            **kernel_options(kernel, delta, bandwidth),
+            "default": as_float(default, "default", finite=False),
+        }
+        if best_actions is not None:
+            best_actions = as_int(best_actions, "best_actions", 1, MAX_TABLES)
+            if as_int(num_actions, "num_actions", 1) != 1:
+                raise ValueError(
+                    "num_actions must be 1 with best_actions, which flags the actions that share "
+                    f"one table, got {num_actions}"
+                )
+        super().__init__(
+            capacity,
+            dim,
+            num_actions,
+            options={**rules, "best_actions": best_actions},
+            rules={**rules, "num_flags": best_actions or 0},
+            k=k,
+            threshold=threshold,
+            backend=backend,
+            backend_options=backend_options,
+            extra_bytes=best_actions or 0,
+        )
+
+    def write(
+        self,
+        keys: ArrayLike,
+        values: ArrayLike,
+        actions: ArrayLike | None = None,
+        ids: ArrayLike | None = None,
+        *,
+        merge: bool = True,
+    ) -> Handles:
+        """Merges each of (m,) finite values into its key's match, or inserts it.
+
+        Rows are taken in order, so each sees those before it. An insertion into a full table evicts
+        the least recently used entry. With `merge=False` every row is inserted, match or not.
+        Returns the entries' (m,) int64 handles.
+        """
+        return self._values.write(keys, values, actions, ids, merge)
+
+    def lookup(
+        self,
+        keys: ArrayLike,
+        actions: ArrayLike | None = None,
+        ids: ArrayLike | None = None,
+        *,
+        touch: bool = True,
+    ) -> Floats:
+        """The (m,) float64 values of the matching entries, with NaN where nothing matches."""
+        return self._values.lookup(keys, actions, ids, touch)
+
+    def estimate(
+        self, keys: ArrayLike, ids: ArrayLike | None = None, *, touch: bool = True
+    ) -> Floats:
+        """Every action's value, as (m, num_actions) float64.
+
+        It is the match's value, else the weighted mean over the k nearest entries (or as many as
+        there are), else `default`.
+        """
+        return self._values.estimate(keys, ids, touch)
+
+    def read(self, keys: ArrayLike, ids: ArrayLike | None = None, *, touch: bool = True) -> Reading:
+        """As `estimate`, with visit counts, best-action flags, and whether each key matched."""
+        return Reading(*self._values.estimate(keys, ids, touch, True))

@@ -1,0 +1,211 @@
+"""What the memories with a table of values per action have in common."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ecore import _values
+from ecore._convert import as_array, as_indices
+from ecore._options import as_choice, as_float, as_int
+from ecore._state import Source, State
+from ecore.episodic._keyed import MAX_TABLES, Backend, Handles, KeyedMemory
+
+Floats = NDArray[np.float64]
+
+MAX_K = 2**31 - 1
+
+
+class Neighbors(NamedTuple):
+    """The k nearest entries to each of m keys, nearest first.
+
+    Where a table has fewer than k, the rest is padding: inf, -1 and zeros.
+    """
+
+    #: (m, k) float64 squared distances.
+    distances: Floats
+    #: (m, k) int64.
+    handles: Handles
+    #: (m, k, dim) float32.
+    keys: NDArray[np.float32]
+    #: (m, k) float64.
+    values: Floats
+    #: (m, k, *payload_shape), or None if the memory keeps no payloads.
+    payloads: NDArray[Any] | None
+
+
+def as_update(update: Any) -> str | float:
+    if isinstance(update, str):
+        if update not in _values.UPDATES:
+            names = ", ".join(map(repr, _values.UPDATES))
+            raise ValueError(f"update must be one of {names}, or a rate in (0, 1], got {update!r}")
+        return str(update)
+    return as_float(update, "update", 0, 1, above=True)
+
+
+def as_delta(delta: Any) -> float:
+    # Within these bounds the kernel and its gradient stay finite, for any keys.
+    return as_float(delta, "delta", 1e-100, 1e100)
+
+
+def kernel_options(kernel: Any, delta: Any, bandwidth: Any) -> dict[str, Any]:
+    return {
+        "kernel": as_choice(kernel, "kernel", _values.KERNELS),
+        "delta": as_delta(delta),
+        "bandwidth": as_float(bandwidth, "bandwidth", 0, above=True),
+    }
+
+
+def as_handle_array(handles: ArrayLike) -> Handles:
+    """Handles in any shape, such as a query's."""
+    if getattr(handles, "dtype", None) == np.bool_:
+        raise TypeError("handles must hold integers, got booleans")
+    return as_array(handles, np.dtype(np.int64), "handles")
+
+
+class ValuedMemory(KeyedMemory):
+    """`options` are a subclass's checked keywords, for files; `rules` go to the native columns."""
+
+    def __init__(
+        self,
+        capacity: int,
+        dim: int,
+        num_actions: int,
+        options: dict[str, Any],
+        rules: dict[str, Any],
+        *,
+        k: int,
+        threshold: float,
+        backend: Backend,
+        backend_options: Mapping[str, Any] | None,
+        extra_bytes: int = 0,
+    ) -> None:
+        self._k = as_int(k, "k", 1, MAX_K)
+        super().__init__(
+            capacity,
+            dim,
+            as_int(num_actions, "num_actions", 1, MAX_TABLES),
+            threshold=threshold,
+            backend=backend,
+            backend_options=backend_options,
+            entry_bytes=16 + extra_bytes,
+        )
+        self._options = {"k": self._k, "threshold": self._threshold, **options}
+        self._values = _values.Values(self._tables, k=self._k, **rules)
+
+    @property
+    def num_actions(self) -> int:
+        """The number of tables, each of `capacity` entries."""
+        return self._tables.num_tables
+
+    @property
+    def k(self) -> int:
+        """How many neighbours an estimate averages."""
+        return self._k
+
+    @property
+    def sizes(self) -> NDArray[np.int64]:
+        """The (num_actions,) numbers of entries. `len` is their sum."""
+        return self._tables.sizes()
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes committed so far, those of the search indexes included."""
+        return super().nbytes + self._values.nbytes
+
+    def __repr__(self) -> str:
+        options = "".join(f", {n}={v!r}" for n, v in self._options.items() if v is not None)
+        return (
+            f"<{type(self).__name__}({self.capacity}, {self.dim}, {self.num_actions}{options}) "
+            f"on {self.backend_name}: {len(self)} entries>"
+        )
+
+    def query(
+        self,
+        keys: ArrayLike,
+        actions: ArrayLike | None = None,
+        k: int | None = None,
+        *,
+        touch: bool = True,
+    ) -> Neighbors:
+        """Finds the k nearest entries to each of (m, dim) keys, in its action's table.
+
+        `k` defaults to the memory's. The neighbours count as used, the nearest last, unless `touch`
+        is false. Raises ValueError for a bad key or k, and IndexError for an action out of range.
+        """
+        k = self._k if k is None else as_int(k, "k", 1, MAX_K)
+        return Neighbors(*self._values.query(keys, actions, k, touch))
+
+    def handles(self, action: int | None = None) -> Handles:
+        """One action's int64 handles, or each action's in turn, the least recently used first."""
+        return self._tables.handles(action)
+
+    def get(self, handles: ArrayLike) -> dict[str, NDArray[Any]]:
+        """Copies out (m,) entries, which does not count as a use.
+
+        The dict has `key` (m, dim), and `action`, `value` and `count` (m,). Where the memory keeps
+        them, it also has `id`, `internal`, `best_actions` and `payload`. One handle gives results
+        without the batch axis. Raises IndexError for a stale handle.
+        """
+        handles, single = as_indices(handles, None, "handles")
+        with self._lock:
+            entries: dict[str, NDArray[Any]] = {
+                "key": self._tables.keys(handles),
+                "action": self._tables.locate(handles)[0],
+                **{name: self._values.gather(name, handles) for name in self._values.columns},
+            }
+            if (ids := self._tables.ids(handles)) is not None:
+                entries["id"] = ids
+        return {name: rows[0] for name, rows in entries.items()} if single else entries
+
+    def set_values(self, handles: ArrayLike, values: ArrayLike) -> int:
+        """Overwrites (m,) entries' values, with no visit or use counted. The last duplicate wins.
+
+        Skips stale handles, and returns how many were live. Raises ValueError for a value that is
+        not finite.
+        """
+        return self._values.scatter("value", handles, values)
+
+    def clear(self) -> None:
+        """Forgets every entry. All handles given out so far stay stale for good."""
+        self._values.clear()
+
+    def _state(self) -> State:
+        state = self._table_state()
+        state.config["num_actions"] = self.num_actions
+        for name, value in self._options.items():
+            # JSON has no infinity, and `default` may be one.
+            infinite = isinstance(value, float) and math.isinf(value)
+            state.config[name] = str(value) if infinite else value
+        for name, (dtype, shape) in self._values.columns.items():
+            read = functools.partial(self._values.gather, name)
+            state.arrays[name] = self._column(dtype, shape, read)
+        return state
+
+    @classmethod
+    def _restore(
+        cls,
+        source: Source,
+        *,
+        backend: Backend | None = None,
+        backend_options: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if source.config.get("default") in ("inf", "-inf"):
+            source.config["default"] = float(source.config["default"])
+        memory = cls._from_config(source, source.config["num_actions"], backend, backend_options)
+        for name, (dtype, shape) in memory._values.columns.items():
+            write = functools.partial(memory._load_rows, source, name)
+            memory._load_column(source, name, dtype, shape, write)
+        return memory
+
+    def _load_rows(self, source: Source, name: str, handles: Handles, rows: NDArray[Any]) -> None:
+        if name == "count":
+            source.require(rows.min() >= 1 and rows.max() <= 2**62, "a count is out of range")
+        if name == "best_actions":
+            source.require(rows.view(np.uint8).max() <= 1, "a flag is neither 0 nor 1")
+        self._values.scatter(name, handles, rows)
