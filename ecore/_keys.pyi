@@ -1,12 +1,12 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from typing_extensions import disjoint_base
+from typing_extensions import Self, disjoint_base
 
 from ecore._runtime import Lock
 
 @disjoint_base
 class Keys:
-    def __init__(self, capacity: int, dim: int) -> None: ...
+    def __new__(cls, capacity: int, dim: int) -> Self: ...
     def __len__(self) -> int: ...
     @property
     def lock(self) -> Lock: ...

@@ -39,6 +39,7 @@ def check_backend(backend: str | type[KnnBackend], **options: Any) -> float:
     """
     cls = backends.resolve(backend)
     name = backend if isinstance(backend, str) else cls.name
+    backends.create(cls, 1, 1, **options)  # A bad option is the caller's fault, and no rule's.
     recalls = {}
     for rule in _RULES + (_EXACT_RULES if cls.exact else ()):
         trial = _Trial(cls, options)
@@ -49,13 +50,11 @@ def check_backend(backend: str | type[KnnBackend], **options: Any) -> float:
                 cls.exact or recalls[rule] >= cls.min_recall,
                 f"its recall is {recalls[rule]:.3f}, below its min_recall of {cls.min_recall}",
             )
-        except backends.BackendUnavailableError:
-            raise
         except Exception as error:
-            seen = error if isinstance(error, AssertionError) else f"it raised {error!r}"
+            seen = str(error) if isinstance(error, AssertionError) else f"it raised {error!r}"
             raise AssertionError(
                 f"backend {name!r} breaks the rule {rule.__name__.strip('_')!r} "
-                f"({rule.__doc__}): {seen}"
+                f"({rule.__doc__}): {' '.join(seen.split())}"
             ) from error
     return recalls[_churn]
 
@@ -127,7 +126,9 @@ class _Pair:
         rows = np.atleast_2d(np.asarray(queries, np.float32))
         shapes, dtypes = (distances.shape, slots.shape), (distances.dtype, slots.dtype)
         _require(shapes == ((len(rows), k),) * 2, f"{len(rows)} queries at k={k} gave {shapes}")
-        _require(dtypes == (np.float64, np.int64), f"the results' dtypes are {dtypes}")
+        _require(
+            list(map(str, dtypes)) == ["float64", "int64"], f"the results' dtypes are {dtypes}"
+        )
         keys = self.keys.astype(np.float64)
         for row in range(0, len(rows), every):
             truth = np.where(self.live, np.square(keys - rows[row]).sum(axis=1), np.inf)
@@ -205,6 +206,12 @@ def _removal(trial: _Trial) -> None:
     pair.check_search(pair.keys[:2], 5)
     pair.set(np.arange(0, 300, 3), trial.normal(100, 6))
     pair.check_search(trial.normal(20, 6), 5)
+
+
+def _clearing(trial: _Trial) -> None:
+    """after clear, no old key is found or hides a new one"""
+    pair = trial.holding(trial.normal(300, 6))
+    pair.check_search(trial.normal(2, 6), 5)
     pair.index.clear()
     pair.live[:] = False
     pair.set(np.arange(40), trial.normal(40, 6))
@@ -231,7 +238,8 @@ def _refusal(trial: _Trial) -> None:
             pair.index.set(slots, np.ones((2, 2)))
         with _refused(f"remove at the slots {slots}, of 20"):
             pair.index.remove(slots)
-    for keys in ([[1, 1], [1, np.nan]], [[1, 1], [np.inf, 1]], [[1, 1], [1e18, 1]], [[1] * 3] * 2):
+    out_of_range: list[Any] = [[[1, 1], [1, bad]] for bad in (np.nan, np.inf, -1e18)]
+    for keys in [*out_of_range, [[1] * 3] * 2]:
         with _refused(f"set with the keys {keys}, at width 2"):
             pair.index.set([0, 11], keys)
         with _refused(f"search with the queries {keys}, at width 2"):
@@ -263,7 +271,7 @@ def _arrays(trial: _Trial) -> None:
 def _fresh_outputs(trial: _Trial) -> None:
     """no later call changes a result, and changing a result does not change the index"""
     pair = trial.holding(trial.normal(100, 4))
-    results = [*pair.index.search(trial.normal(5, 4), 3), pair.index.get([0, 1])]
+    results: list[Any] = [*pair.index.search(trial.normal(5, 4), 3), pair.index.get([0, 1])]
     copies = [result.copy() for result in results]
     pair.set([0, 1], trial.normal(2, 4))
     pair.check_search(trial.normal(5, 4), 3)
@@ -339,6 +347,7 @@ _RULES: tuple[_Rule, ...] = (
     _neighbours,
     _overwriting,
     _removal,
+    _clearing,
     _churn,
     _refusal,
     _arrays,

@@ -233,7 +233,7 @@ class FaissGpuBackend(FlatBackend):
 
     def __init__(self, capacity: int, dim: int, *, device: int | None = None) -> None:
         super().__init__(capacity, dim)
-        number = _first_working_gpu() if device is None else as_int("device", device, 0)
+        number = _first_working_gpu() if device is None else as_int(device, "device", 0, 1023)
         count, problem = _trial(number)
         if problem:
             raise BackendUnavailableError(

@@ -1,0 +1,234 @@
+"""Every usable kNN backend over size, width, batch and overwrites; and FAISS's bare indexes."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from bench.harness import Report, duration, timings
+from ecore import _keys, backends
+
+K = 11
+RECALL_QUERIES = 64
+# Building a graph index of more keys would take longer than all the rest together.
+MOST_APPROXIMATE_KEYS = 100_000
+
+
+class Case(NamedTuple):
+    size: int
+    width: int = 64
+    batch: int = 1
+    overwrites: float = 0.0  # Their share of all rows written and queried.
+
+
+def sweeps(quick: bool) -> dict[str, list[Case]]:
+    """One axis varies at a time, around one central case."""
+    centre = Case(1000 if quick else 20_000)
+    axes = {
+        "size": [300, 1000] if quick else [1000, 20_000, 100_000, 1_000_000],
+        "width": [4, 64] if quick else [4, 16, 64, 256],
+        "batch": [1, 16] if quick else [1, 16, 256],
+        "overwrites": [0.0, 0.5] if quick else [0.0, 0.5, 0.9, 0.99],
+    }
+    return {axis: [centre._replace(**{axis: x}) for x in values] for axis, values in axes.items()}
+
+
+def embeddings(count: int, width: int, seed: int) -> np.ndarray:
+    """Gaussian keys whose spread falls as 1/i along rotated axes, as learned embeddings' does."""
+    rotation = np.linalg.qr(np.random.default_rng(0).standard_normal((width, width)))[0]
+    mixing = (rotation / np.arange(1, width + 1)[:, None]).astype(np.float32)
+    return np.random.default_rng(seed).standard_normal((count, width), np.float32) @ mixing
+
+
+def filled(name: str, keys: np.ndarray) -> backends.KnnBackend:
+    index = backends.create(name, *keys.shape)
+    index.set(np.arange(len(keys)), keys)
+    index.search(keys[0], K)  # Backends index their keys at the first search.
+    return index
+
+
+def latencies(index: backends.KnnBackend, case: Case, seconds: float) -> list[float]:
+    """The time of each step: its overwrites, then one search."""
+    writes = round(case.batch * case.overwrites / (1 - case.overwrites))
+    pool = embeddings(8192, case.width, seed=2)
+    random = np.random.default_rng(3)
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while time.perf_counter() < deadline or len(times) < 3:
+        queries = pool[random.integers(len(pool), size=case.batch)]
+        slots = random.integers(case.size, size=writes)
+        keys = pool[random.integers(len(pool), size=(2, writes))].sum(axis=0) * 0.5**0.5
+        start = time.perf_counter()
+        if writes:
+            index.set(slots, keys)
+        index.search(queries, K)
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def recall(index: backends.KnnBackend) -> float:
+    """The share of the true neighbours found, against a float64 scan of the keys held now."""
+    scan = _keys.Keys(index.capacity, index.dim)
+    scan.set(index.slots(), index.get(index.slots()))
+    queries = embeddings(RECALL_QUERIES if len(index) < 500_000 else 8, index.dim, seed=4)
+    found, true = index.search(queries, K)[1], scan.search(queries, K)[1]
+    return float((found[:, :, None] == true[:, None, :]).any(axis=1).mean())
+
+
+def measure(names: list[str], cases: list[Case], seconds: float) -> Iterator[dict]:
+    for shape, group in itertools.groupby(sorted(set(cases)), key=lambda case: case[:2]):
+        keys, alike = embeddings(*shape, seed=1), list(group)
+        for name in names:
+            if not backends.resolve(name).exact and len(keys) > MOST_APPROXIMATE_KEYS:
+                continue
+            index = filled(name, keys)
+            for case in alike:
+                times = latencies(index, case, seconds)
+                yield {
+                    "backend": name,
+                    **case._asdict(),
+                    "steps": len(times),
+                    "median": float(np.median(times)),
+                    "p99": float(np.percentile(times, 99)),
+                    "recall": recall(index),
+                    "nbytes": index.nbytes,
+                }
+
+
+def table_line(*cells: object) -> str:
+    return "| " + " | ".join(f"{cell:>10}" for cell in cells) + " |"
+
+
+def plot(rows: list[dict], axes: dict[str, list[Case]], path: os.PathLike) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(13, 3.6), layout="constrained")
+    panels = figure.subplots(1, len(axes), sharey=True)
+    for panel, (axis, cases) in zip(panels, axes.items(), strict=True):
+        for name in dict.fromkeys(row["backend"] for row in rows):
+            found = {
+                Case(*map(row.get, Case._fields)): row for row in rows if row["backend"] == name
+            }
+            shown = [found.get(case, {}) for case in cases]
+            median, p99 = (
+                [row.get(key, np.nan) * 1e6 for row in shown] for key in ("median", "p99")
+            )
+            (line,) = panel.plot(median, marker="o", label=name)
+            panel.fill_between(range(len(cases)), median, p99, color=line.get_color(), alpha=0.15)
+        panel.set_xticks(range(len(cases)), [f"{getattr(case, axis):,}" for case in cases])
+        panel.set(xlabel="share of overwrites" if axis == "overwrites" else axis, yscale="log")
+        panel.grid(alpha=0.3)
+    panels[0].set_ylabel("µs a step: median, shaded to 99th percentile")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
+    figure.savefig(path, dpi=80)
+
+
+def sweep(report: Report, names: list[str], quick: bool) -> None:
+    report.section(f"Backends, k={K}: the time of a step's overwrites and its search")
+    axes = sweeps(quick)
+    header = ["backend", *Case._fields, "steps", "median", "99th", "recall", "memory"]
+    lines = [table_line(*header), table_line(*["---:"] * len(header))]
+    print(*lines, sep="\n")
+    rows = []
+    for row in measure(names, [*itertools.chain(*axes.values())], 0.02 if quick else 0.5):
+        times = duration(row["median"]), duration(row["p99"])
+        quality = f"{row['recall']:.3f}", f"{row['nbytes'] / 1e6:,.1f} MB"
+        lines.append(table_line(*map(row.get, header[:6]), *times, *quality))
+        print(lines[-1], flush=True)
+        rows.append(row)
+    # In a folder of their own, as the JSON files beside it all hold a report's rows.
+    folder = report.path.with_suffix("")
+    folder.mkdir(exist_ok=True)
+    (folder / "sweep.md").write_text("\n".join(lines) + "\n")
+    (folder / "sweep.json").write_text(json.dumps(rows, indent=1))
+    plot(rows, axes, folder / "sweep.png")
+    print(f"The table, JSON and plot are in {folder}/")
+
+
+def searching(index, blocks: np.ndarray):
+    turns = itertools.cycle(blocks)
+    return lambda: index.search(next(turns), K)
+
+
+def against_bare(report: Report, index, bare, batches: dict[int, float | None], seconds) -> None:
+    """Reports the index's search time over that of a FAISS index holding the same keys."""
+    for batch, target in batches.items():
+        blocks = np.random.default_rng(2).standard_normal((8, batch, index.dim), np.float32)
+        calls = {"ours": searching(index, blocks), "bare": searching(bare, blocks)}
+        times = timings(calls, seconds=seconds)
+        report.figure(
+            f"{index.name}, {len(index):,}×{index.dim}, batch {batch}: time over the bare index's",
+            times["ours"] / times["bare"],
+            "×",
+            at_most=target,
+            ours=duration(times["ours"]),
+            peer=f"{type(bare).__name__} {duration(times['bare'])}",
+        )
+
+
+def churned(name: str, size: int) -> tuple[backends.KnnBackend, np.ndarray]:
+    """An index of Gaussian keys, a tenth of them overwritten in episodes, and its keys."""
+    random = np.random.default_rng(1)
+    index = filled(name, random.standard_normal((size, 64), np.float32))
+    for slots in random.integers(size, size=(20, size // 200)):
+        index.set(slots, random.standard_normal((len(slots), 64), np.float32))
+        index.search(index.get(0), K)
+    return index, index.get(index.slots())
+
+
+def faiss_on_cpu(report: Report, quick: bool) -> None:
+    import faiss
+
+    report.section("faiss-cpu, exact and mutable, against a bare IndexFlatL2")
+    index, keys = churned("faiss-cpu", 2000 if quick else 200_000)
+    bare = faiss.IndexFlatL2(64)
+    bare.add(keys)
+    against_bare(report, index, bare, {1: 1.3, 256: 1.3}, 0.02 if quick else 1.5)
+
+
+def faiss_on_gpu(report: Report, quick: bool) -> None:
+    import faiss
+
+    report.section("faiss-gpu against a bare GpuIndexFlatL2")
+    index, keys = churned("faiss-gpu", 2000 if quick else 1_000_000)
+    resources = faiss.StandardGpuResources()
+    bare = faiss.GpuIndexFlatL2(resources, 64)
+    bare.add(keys)
+    seconds = 0.02 if quick else 1.5
+    against_bare(report, index, bare, {1: None, 256: 1.2}, seconds)
+
+    random = np.random.default_rng(2)
+    new = random.standard_normal((32, 64), np.float32)
+
+    def overwrite():
+        index.set(random.integers(len(keys), size=len(new)), new)
+        index.search(new, K)
+
+    def refill():
+        keys[random.integers(len(keys), size=len(new))] = new
+        bare.reset()
+        bare.add(keys)
+        bare.search(new, K)
+
+    work = f"Overwrite 32 scattered keys of {len(keys):,}×64, then search 32"
+    report.compare(work, overwrite, {"reset and add": refill}, target=10, seconds=seconds)
+
+
+def run(report: Report, quick: bool) -> None:
+    names = backends.available()
+    if "ray" in names and "ECORE_LOOPBACK_ONLY" not in os.environ:
+        print("The ray backend would start Ray: use scripts/loopback-only to include it.")
+        names.remove("ray")
+    if "faiss-cpu" in names:
+        faiss_on_cpu(report, quick)
+    if "faiss-gpu" in names:
+        faiss_on_gpu(report, quick)
+    else:
+        print("faiss-gpu is not usable here, so its rows are left out; `python -m ecore` says why.")
+    sweep(report, names, quick)
