@@ -12,6 +12,7 @@ import sys
 BENCHMARKS: list[str] = [
     "backends",
     "files",
+    "graph",
 ]
 
 ONE_THREAD = ["ECORE", "OMP", "OPENBLAS", "MKL", "NUMBA"]

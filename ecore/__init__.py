@@ -11,6 +11,8 @@ from ecore.episodic import (
     CountBasedMemory,
     DifferentiableDictionary,
     EpisodicMemory,
+    EpisodicNovelty,
+    GraphMemory,
     RandomProjection,
 )
 
@@ -20,6 +22,8 @@ __all__ = [
     "CountBasedMemory",
     "DifferentiableDictionary",
     "EpisodicMemory",
+    "EpisodicNovelty",
+    "GraphMemory",
     "MaxSegmentTree",
     "MinSegmentTree",
     "RandomProjection",

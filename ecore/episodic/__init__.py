@@ -2,6 +2,8 @@
 
 from ecore.episodic._count_based import CountBasedMemory, ValuesAndBonuses
 from ecore.episodic._dictionary import DifferentiableDictionary, ForwardPass, Gradients
+from ecore.episodic._episodic_novelty import EpisodicNovelty
+from ecore.episodic._graph_memory import GraphMemory, GraphReading
 from ecore.episodic._memory import EpisodicMemory, Reading
 from ecore.episodic._random_projection import RandomProjection
 from ecore.episodic._valued import Neighbors
@@ -10,8 +12,11 @@ __all__ = [
     "CountBasedMemory",
     "DifferentiableDictionary",
     "EpisodicMemory",
+    "EpisodicNovelty",
     "ForwardPass",
     "Gradients",
+    "GraphMemory",
+    "GraphReading",
     "Neighbors",
     "RandomProjection",
     "Reading",

@@ -1,0 +1,70 @@
+// Episodic novelty (Never Give Up): one keyed table per environment, and one shared running mean.
+//
+// Invariant: a key's neighbours join the running mean in the same step as the key joins its table.
+// Rows are taken in order, so a batch equals its rows given one at a time.
+//
+// Complexity: one search and one insertion per row. Ending an episode is O(its length).
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <numeric>
+
+#include "episodic/keyed_tables.hpp"
+
+namespace ecore {
+
+struct Novelty {
+  KeyedTables* tables = nullptr;
+  size_t k = 0;
+  double epsilon = 0, cluster_distance = 0, offset = 0, max_similarity = 0;
+  // Of the squared distances to all neighbours so far.
+  double distance_sum = 0;
+  int64_t distance_count = 0;
+
+  // The reward that each row would get if it were observed next.
+  void peek(const Rows& rows, double* rewards) const {
+    const Found found = tables->find(rows, Seek::neighbors, k);
+    for (size_t i = 0; i < rows.count; ++i) rewards[i] = reward(found.distances(i), found.count(i));
+  }
+
+  // Rewards each row, stores it, and then empties its table if its episode `ended`.
+  void observe(const Rows& rows, const uint8_t* ended, double* rewards) {
+    for (size_t i = 0; i < rows.count; ++i) {
+      if (i > 0) tables->poll();
+      const size_t table = rows.tables ? size_t(rows.tables[i]) : rows.table;
+      const Rows row{rows.keys + i * tables->dim(), 1, nullptr, nullptr, table};
+      const Found found = tables->find(row, Seek::neighbors, k);
+      const double* const distances = found.distances(0);
+      tables->touch(row, found, 0);
+      tables->write(row, false, [&](size_t, Entry, Placement) {
+        rewards[i] = reward(distances, found.count(0));
+        distance_sum += sum(distances, found.count(0));
+        distance_count += int64_t(found.count(0));
+      });
+      if (ended[i]) tables->clear(table);
+    }
+  }
+
+ private:
+  static double sum(const double* values, size_t count) {
+    return std::accumulate(values, values + count, 0.0);
+  }
+
+  // The mean that scales the distances counts these distances too.
+  double reward(const double* distances, size_t count) const {
+    if (count == 0) return 0;
+    const double mean = (distance_sum + sum(distances, count)) / (double(distance_count) + count);
+    double kernels = 0;
+    for (size_t j = 0; j < count; ++j) {
+      const double scaled = mean > 0 ? std::max(distances[j] / mean - cluster_distance, 0.0) : 0.0;
+      kernels += epsilon / (scaled + epsilon);
+    }
+    const double similarity = std::sqrt(kernels) + offset;
+    return similarity > max_similarity ? 0 : 1 / similarity;
+  }
+};
+
+}  // namespace ecore

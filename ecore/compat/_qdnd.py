@@ -1,0 +1,144 @@
+"""The dictionary of Intel Coach's NEC agent, on a DifferentiableDictionary."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ecore._convert import as_array, as_indices, as_keys, as_rows
+from ecore._options import as_flag, as_float, as_int
+from ecore.episodic import DifferentiableDictionary
+from ecore.episodic._keyed import Backend
+
+
+class QDND:
+    """A differentiable neural dictionary per action, whose entries are named by slot.
+
+    Args:
+        dict_size: The most entries per action.
+        key_width: The width of a key.
+        num_actions: The number of actions.
+        new_value_shift_coefficient: α in v ← v + α(new − v), for a key that is overridden.
+        key_error_threshold: The plain distance within which a key is overridden.
+        learning_rate: The rate of `update_keys_and_values`.
+        num_neighbors: Kept as an attribute. `query` takes its own k.
+        return_additional_data: Keeps an object with each entry, for `query` to return.
+        override_existing_keys: Merges a key into one within the threshold, rather than append it.
+        rebuild_on_every_update: Either way, every change is searchable at once.
+        backend: The kNN backend's name or class.
+        seed: Seeds `sample_embeddings`. None draws a fresh seed.
+    """
+
+    def __init__(
+        self,
+        dict_size: int,
+        key_width: int,
+        num_actions: int,
+        new_value_shift_coefficient: float = 0.1,
+        key_error_threshold: float = 0.01,
+        learning_rate: float = 0.01,
+        num_neighbors: int = 50,
+        return_additional_data: bool = False,
+        override_existing_keys: bool = False,
+        rebuild_on_every_update: bool = False,
+        *,
+        backend: Backend = "auto",
+        seed: int | None = None,
+    ) -> None:
+        self.learning_rate = as_float(learning_rate, "learning_rate", 0)
+        self.return_additional_data = as_flag(return_additional_data, "return_additional_data")
+        self.override_existing_keys = as_flag(override_existing_keys, "override_existing_keys")
+        self.rebuild_on_every_update = as_flag(rebuild_on_every_update, "rebuild_on_every_update")
+        self._memory = memory = DifferentiableDictionary(
+            dict_size,
+            key_width,
+            num_actions,
+            k=num_neighbors,
+            update=new_value_shift_coefficient,
+            threshold=key_error_threshold,
+            backend=backend,
+            seed=seed,
+        )
+        self.dict_size, self.key_width = memory.capacity, memory.dim
+        self.num_actions, self.num_neighbors = memory.num_actions, memory.k
+        self._data: dict[int, Any] = {}  # By handle.
+
+    def add(
+        self,
+        embeddings: ArrayLike,
+        actions: ArrayLike,
+        values: ArrayLike,
+        additional_data: Sequence[Any] | None = None,
+    ) -> bool:
+        """Stores (m, key_width) keys with their (m,) actions and values, and returns True."""
+        keys, memory = as_keys(embeddings, self.key_width, "embeddings")[0], self._memory
+        data = [None] * len(keys) if additional_data is None else list(additional_data)
+        if len(data) != len(keys):
+            raise ValueError(f"additional_data must have {len(keys)} items, got {len(data)}")
+        with memory._lock:
+            handles = memory.write(keys, values, actions, merge=self.override_existing_keys)
+            if self.return_additional_data:
+                self._data.update(zip(handles.tolist(), data, strict=True))
+                if len(self._data) > 1.25 * len(memory):  # Let go of evicted entries' objects.
+                    live = memory.handles().tolist()
+                    self._data = dict(zip(live, map(self._data.get, live), strict=True))
+        return True
+
+    def query(self, embeddings: ArrayLike, action: int, k: int) -> tuple[Any, ...]:
+        """The k nearest entries' keys (m, k, key_width), values (m, k) and slots (m, k).
+
+        With `return_additional_data`, their objects follow, as m lists of k. The nearest come
+        first. Where the action holds fewer than k, the rest are zeros, slot -1 and None.
+        """
+        keys, memory = as_keys(embeddings, self.key_width, "embeddings")[0], self._memory
+        with memory._lock:
+            found = memory.query(keys, action, k)
+            slots, live = found.handles.copy(), found.handles >= 0
+            slots[live] = memory._tables.locate(slots[live])[1]
+            if not self.return_additional_data:
+                return found.keys, found.values, slots
+            data = [list(map(self._data.get, row)) for row in found.handles.tolist()]
+            return found.keys, found.values, slots, data
+
+    def has_enough_entries(self, k: int) -> bool:
+        """Whether every action holds more than k entries."""
+        return bool(self._memory.sizes.min() > as_int(k, "k"))
+
+    def update_keys_and_values(
+        self,
+        actions: ArrayLike,
+        key_gradients: ArrayLike,
+        value_gradients: ArrayLike,
+        indices: ArrayLike,
+    ) -> None:
+        """Subtracts `learning_rate` times each gradient from the entry in its slot.
+
+        The shapes are (B,), (B, k, key_width), (B, k) and (B, k). Slot -1 is skipped, and any
+        other empty slot raises IndexError.
+        """
+        actions, memory = as_indices(actions, self.num_actions, "actions")[0], self._memory
+        slots = as_array(indices, np.dtype(np.int64), "indices")
+        slots = as_rows(slots, slots.dtype, (slots.size // max(len(actions), 1),), "indices")[0]
+        if len(slots) != len(actions):
+            raise ValueError(f"indices must have a row per action, got shape {np.shape(indices)}")
+        with memory._lock:
+            handles = np.full_like(slots, -1)
+            for action in np.unique(actions).tolist():
+                chosen = (actions == action)[:, None] & (slots != -1)
+                handles[chosen] = memory._tables.handles_at(action, slots[chosen])
+            memory.apply_gradients(
+                handles, key_gradients, value_gradients, learning_rate=self.learning_rate
+            )
+
+    def sample_embeddings(self, num_embeddings: int) -> NDArray[np.float32]:
+        """(num_embeddings, key_width) stored keys, drawn evenly from the actions that hold any."""
+        return self._memory.sample_keys(num_embeddings, balanced=True)
+
+    def clean(self) -> None:
+        """Forgets every entry."""
+        with self._memory._lock:
+            self._memory.clear()
+            self._data.clear()

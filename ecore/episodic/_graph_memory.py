@@ -1,0 +1,303 @@
+"""An episodic memory whose states are joined by the steps that were taken between them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ecore._convert import as_indices
+from ecore._graph import Graph
+from ecore._options import as_choice, as_flag, as_float, as_int
+from ecore._state import Chunks, Source, State, rows_per_chunk, spans
+from ecore.episodic._keyed import MAX_TABLES, Backend, KeyedMemory
+
+_STATE_BYTES = 180  # With one edge, as every state but an episode's first has.
+_ACTION_BYTES = 20
+
+
+class GraphReading(NamedTuple):
+    """What `GraphMemory.read` found. Each array is (m, num_actions), but `handles` is (m,)."""
+
+    #: Q as `estimate` gives it.
+    values: NDArray[np.float64]
+    #: The internal value: `bonus` where the count is below `bonus_tries`, else 0.
+    bonuses: NDArray[np.float64]
+    #: How often each action was tried in the state, or its pseudo-count.
+    counts: NDArray[np.float64]
+    #: Whether each action is untried, or leads to a state where some action is.
+    open: NDArray[np.bool_]
+    #: The state that matched, or -1.
+    handles: NDArray[np.int64]
+
+    @property
+    def matched(self) -> NDArray[np.bool_]:
+        """Whether each key matched a stored state, (m,)."""
+        return self.handles >= 0
+
+
+class GraphMemory(KeyedMemory, kind="GraphMemory"):
+    """States, the steps between them, and action values that flow back along those steps.
+
+    Episodes that cross share a state, so the memory finds routes that no single episode took.
+    When it is full, the least recently used state goes, and each edge into it becomes a terminal
+    edge of the same worth: no other state's values change.
+
+    Args:
+        capacity: The number of states, which all actions share. At least 2.
+        dim: The width of a key.
+        num_actions: The number of actions.
+        backup: "max" keeps the best return found, for near-deterministic tasks (ERLAM).
+            "expected" is prioritized sweeping on the counted model, for stochastic ones.
+        gamma: The discount.
+        tolerance: A state passes a change of value on only if the change is larger.
+        budget: The most backups that one `add` runs. With 0, only `sweep` runs any.
+        k: How many nearest states estimate a value that is not known.
+        bandwidth: The plain distance over which a neighbour's weight falls by a factor of e.
+        pseudo_counts: Reads pool the tries of the k nearest states, even for a known action.
+            Needs backup="expected".
+        bonus: The internal value of an action that has not been tried enough.
+        bonus_tries: How many tries are enough.
+        threshold: Without ids, the nearest key within this plain distance matches too.
+        default: The estimate of an action that no neighbour knows. May be infinite.
+        backend: The kNN backend's name or class.
+        backend_options: Keywords for that backend.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        dim: int,
+        num_actions: int,
+        *,
+        backup: Literal["max", "expected"] = "max",
+        gamma: float = 0.99,
+        tolerance: float = 1e-6,
+        budget: int = 1000,
+        k: int = 11,
+        bandwidth: float = 1.0,
+        pseudo_counts: bool = False,
+        bonus: float = 1.0,
+        bonus_tries: int = 1,
+        threshold: float = 0.0,
+        default: float = 0.0,
+        backend: Backend = "auto",
+        backend_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._num_actions = as_int(num_actions, "num_actions", 1, MAX_TABLES)
+        self._options: dict[str, Any] = {
+            "backup": as_choice(backup, "backup", ("max", "expected")),
+            "gamma": as_float(gamma, "gamma", 0, 1),
+            "tolerance": as_float(tolerance, "tolerance", 0),
+            "budget": as_int(budget, "budget"),
+            "k": as_int(k, "k", 1),
+            "bandwidth": as_float(bandwidth, "bandwidth", 0, above=True),
+            "pseudo_counts": as_flag(pseudo_counts, "pseudo_counts"),
+            "bonus": as_float(bonus, "bonus", 0),
+            "bonus_tries": as_int(bonus_tries, "bonus_tries"),
+            "default": as_float(default, "default", finite=False),
+        }
+        if pseudo_counts and backup == "max":
+            raise ValueError(
+                'pseudo_counts needs backup="expected": a maximum does not depend on counts'
+            )
+        super().__init__(
+            as_int(capacity, "capacity", 2),  # Both ends of a step must fit at once.
+            dim,
+            1,
+            threshold=threshold,
+            backend=backend,
+            backend_options=backend_options,
+            entry_bytes=_STATE_BYTES + _ACTION_BYTES * self._num_actions,
+        )
+        rules = backup == "max", self._options["gamma"], self._options["tolerance"]
+        self._graph = Graph(self._tables, self._num_actions, *rules)
+
+    def add(
+        self,
+        keys: ArrayLike,
+        actions: ArrayLike,
+        rewards: ArrayLike,
+        next_keys: ArrayLike,
+        terminated: ArrayLike = False,
+        *,
+        ids: ArrayLike | None = None,
+        next_ids: ArrayLike | None = None,
+    ) -> NDArray[np.int64]:
+        """Records steps, then runs up to `budget` backups. Returns the handles of `keys`, (m,).
+
+        `keys` and `next_keys` are (m, dim), or (dim,) for one step. The rest are (m,), and one
+        action or flag may serve the whole batch. A terminal step's next key is not stored. A time
+        limit is not a termination. With backup="max" the batch is first backed up from its last
+        row to its first, so give an episode in the order played.
+
+        Raises ValueError or IndexError, and changes nothing, for a wrong shape, an action out of
+        range, a key beyond ±1e17, a reward beyond ±1e100, or only one of `ids` and `next_ids`.
+        """
+        return self._graph.add(
+            keys, actions, rewards, next_keys, terminated, ids, next_ids, self._options["budget"]
+        )
+
+    def sweep(self, budget: int) -> int:
+        """Runs up to `budget` backups, the largest change first, and returns how many it ran."""
+        return self._graph.sweep(as_int(budget, "budget"))
+
+    def lookup(
+        self, keys: ArrayLike, ids: ArrayLike | None = None, *, touch: bool = True
+    ) -> NDArray[np.float64]:
+        """The stored Q, (m, num_actions): NaN where no state matches or an action is unknown."""
+        return self._graph.read(keys, ids, 0, 1.0, False, as_flag(touch, "touch"), math.nan)[0]
+
+    def estimate(
+        self, keys: ArrayLike, ids: ArrayLike | None = None, *, touch: bool = True
+    ) -> NDArray[np.float64]:
+        """Q, (m, num_actions): the stored value, else the neighbours', else `default`.
+
+        The neighbours' value is the softmax(−d / bandwidth) mean over those of the k nearest
+        states that know the action. With `pseudo_counts` it comes first, and each weight is
+        multiplied by that state's tries.
+        """
+        return self._read(keys, ids, touch)[0]
+
+    def read(
+        self, keys: ArrayLike, ids: ArrayLike | None = None, *, touch: bool = True
+    ) -> GraphReading:
+        """The estimate, with what exploration needs: bonuses, counts and open actions."""
+        values, counts, is_open, handles = self._read(keys, ids, touch)
+        bonuses = (counts < self._options["bonus_tries"]) * self._options["bonus"]
+        return GraphReading(values, bonuses, counts, is_open, handles)
+
+    def _read(
+        self, keys: ArrayLike, ids: ArrayLike | None, touch: bool
+    ) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.bool_], NDArray[np.int64]]:
+        options = self._options
+        weighting = options["k"], options["bandwidth"], options["pseudo_counts"]
+        return self._graph.read(keys, ids, *weighting, as_flag(touch, "touch"), options["default"])
+
+    def get(self, handles: ArrayLike) -> dict[str, NDArray[Any]]:
+        """What these states hold. It is not a use, and a stale handle raises IndexError.
+
+        `key` is (m, dim). `value` (NaN where unknown), `count` and `open` are (m, num_actions).
+        `id` is (m,), and is there only if the memory was written with ids.
+        """
+        handles, single = as_indices(handles, None, "handles")
+        with self._lock:
+            values, counts, is_open, _ = self._graph.describe(handles)
+            states: dict[str, NDArray[Any]] = {
+                "key": self._tables.keys(handles),
+                "value": values,
+                "count": counts.astype(np.int64),
+                "open": is_open,
+            }
+            if (ids := self._tables.ids(handles)) is not None:
+                states["id"] = ids
+        return {name: rows[0] for name, rows in states.items()} if single else states
+
+    def edges(self, handles: ArrayLike | None = None) -> dict[str, NDArray[Any]]:
+        """The edges that leave these states, or all states, oldest first.
+
+        Each array has one row per edge: `source` (a handle), `action`, `target` (a handle, or -1
+        for a terminal edge), `count` and `reward` (the mean). A stale handle raises IndexError.
+        """
+        with self._lock:
+            links, tallies = self._graph.edges(self.handles() if handles is None else handles)
+            sources, actions, targets = links[:, :3].T.astype(np.int64, order="C")
+            onward = targets >= 0
+            targets[onward] = self._tables.handles_at(0, targets[onward])
+            return {
+                "source": self._tables.handles_at(0, sources),
+                "action": actions,
+                "target": targets,
+                "count": tallies[:, 0].astype(np.int64),
+                "reward": tallies[:, 1].copy(),
+            }
+
+    def set_keys(self, handles: ArrayLike, keys: ArrayLike) -> int:
+        """Gives states new keys, (m, dim), as after training an encoder. It is not a use.
+
+        Edges and values stay. Stale handles are skipped: returns how many were live.
+        """
+        return self._tables.move_keys(handles, keys)
+
+    def clear(self) -> None:
+        """Forgets every state and edge. Earlier handles stay stale."""
+        self._graph.clear()
+
+    @property
+    def num_actions(self) -> int:
+        """The number of actions."""
+        return self._num_actions
+
+    @property
+    def num_edges(self) -> int:
+        """The number of edges, terminal ones included."""
+        return self._graph.num_edges
+
+    @property
+    def pending(self) -> int:
+        """How many states wait for a backup. At 0 the values have converged."""
+        return self._graph.pending
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes in use, the search index included."""
+        return super().nbytes + self._graph.nbytes
+
+    def __repr__(self) -> str:
+        return (
+            f"<GraphMemory({self.capacity}, {self.dim}, {self._num_actions}, "
+            f"backup={self._options['backup']!r}) on {self.backend_name}: "
+            f"{len(self)} states, {self.num_edges} edges>"
+        )
+
+    def _state(self) -> State:
+        state, graph = self._table_state(), self._graph
+        state.config |= {"num_actions": self._num_actions, "threshold": self._threshold}
+        state.config |= self._options
+        if math.isinf(self._options["default"]):  # JSON has no infinity.
+            state.config["default"] = str(self._options["default"])
+        state.arrays |= {
+            "values": self._column(
+                np.float64, (self._num_actions,), lambda handles: graph.describe(handles)[0]
+            ),
+            "passed_values": self._column(np.float64, (), graph.passed_values),
+            "edge_links": Chunks(np.int32, (self.num_edges, 4), self._edge_parts(0)),
+            "edge_tallies": Chunks(np.float64, (self.num_edges, 2), self._edge_parts(1)),
+        }
+        return state
+
+    def _edge_parts(self, which: Literal[0, 1]) -> Iterator[NDArray[Any]]:
+        edges_per_state = self.num_edges // max(len(self), 1) + 1
+        for start, stop in spans(np.float64, (len(self), edges_per_state, 4)):
+            yield self._graph.edges(self._tables.numbered(start, stop))[which]
+
+    @classmethod
+    def _restore(
+        cls,
+        source: Source,
+        *,
+        backend: Backend | None = None,
+        backend_options: Mapping[str, Any] | None = None,
+    ) -> GraphMemory:
+        source.config["default"] = float(source.config["default"])
+        memory = cls._from_config(source, 1, backend, backend_options)
+        graph, states = memory._graph, len(memory)
+        shape = source.shape("values", np.float64, (states, memory.num_actions))
+        graph.restore_states()
+
+        edges = source.shape("edge_links", np.int32, (None, 4))[0]
+        rows = rows_per_chunk(np.int32, (edges, 4))
+        links = source.chunks("edge_links", np.int32, (edges, 4), rows=rows)
+        tallies = source.chunks("edge_tallies", np.float64, (edges, 2), rows=rows)
+        for (_, some_links), (_, some_tallies) in zip(links, tallies, strict=True):
+            graph.restore_edges(some_links, some_tallies)
+
+        rows = rows_per_chunk(np.float64, shape)
+        values = source.chunks("values", np.float64, shape, rows=rows)
+        passed = source.chunks("passed_values", np.float64, (states,), rows=rows)
+        for (first, some_values), (_, some_passed) in zip(values, passed, strict=True):
+            graph.restore_values(first, some_values, some_passed)
+        return memory
