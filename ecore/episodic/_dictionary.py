@@ -114,6 +114,16 @@ class DifferentiableDictionary(ValuedMemory, kind="DifferentiableDictionary"):
             extra_bytes=payload_bytes,
         )
 
+    @property
+    def delta(self) -> float:
+        """The kernel's δ."""
+        return self._delta
+
+    @property
+    def default(self) -> float:
+        """The value of an empty table."""
+        return self._default
+
     def write(
         self,
         keys: ArrayLike,

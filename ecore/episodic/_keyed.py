@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ from ecore._lru import Tables
 from ecore._options import as_float, as_int, require_fit
 from ecore._persistent import Persistent
 from ecore._runtime import Lock
-from ecore._state import Chunks, Shape, Source, State, rows_per_chunk
+from ecore._state import Chunks, Shape, Source, State, rows_per_chunk, spans
 
 Backend = str | type[backends.KnnBackend]
 Handles = NDArray[np.int64]
@@ -98,9 +99,7 @@ class KeyedMemory(Persistent):
     ) -> Chunks:
         """An array to save, whose rows `read` gives for some handles."""
         shape = (len(self), *row_shape)
-        step = rows_per_chunk(dtype, shape)
-        starts = range(0, len(self), step)
-        parts = (np.asarray(read(self._tables.numbered(start, start + step))) for start in starts)
+        parts = (np.asarray(read(self._tables.numbered(*span))) for span in spans(dtype, shape))
         return Chunks(dtype, shape, parts)
 
     def _load_column(
@@ -115,11 +114,14 @@ class KeyedMemory(Persistent):
         for start, rows in source.chunks(name, dtype, (len(self), *row_shape)):
             write(self._tables.numbered(start, start + len(rows)), rows)
 
-    def _table_state(self) -> State:
-        """The tables' share of the state. A subclass adds its own options and columns."""
+    def _table_state(self, options: Mapping[str, Any] | None = None) -> State:
+        """The tables' arrays, with the constructor's other `options` in the config."""
         tables = self._tables
+        config = {"capacity": self.capacity, "dim": self.dim, **(options or {})}
+        if math.isinf(config.get("default", 0)):
+            config["default"] = str(config["default"])  # JSON has no infinity.
         state = State(
-            {"capacity": self.capacity, "dim": self.dim},
+            config,
             {
                 "sizes": tables.sizes(),
                 "first_generations": np.array(tables.first_generations(), np.int64),
@@ -135,11 +137,10 @@ class KeyedMemory(Persistent):
         return state
 
     def _lru_orders(self) -> Iterator[NDArray[np.int64]]:
-        step = rows_per_chunk(np.int64, (1,))
         for table in range(self._tables.num_tables):
             handles = self._tables.handles(table)
-            for start in range(0, len(handles), step):
-                yield self._tables.locate(handles[start : start + step])[1]
+            for start, stop in spans(np.int64, handles.shape):
+                yield self._tables.locate(handles[start:stop])[1]
 
     @classmethod
     def _from_config(
@@ -152,6 +153,8 @@ class KeyedMemory(Persistent):
         """Builds the memory whose constructor's arguments are the config, and fills its tables."""
         source.shape("sizes", np.int64, (as_int(num_tables, "the number of tables"),))
         config = dict(source.config)
+        if config.get("default") in ("inf", "-inf"):
+            config["default"] = float(config["default"])
         saved = config.pop("backend", None)
         if backend is None:
             backend = source.argument("backend", saved)

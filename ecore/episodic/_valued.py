@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -176,12 +175,7 @@ class ValuedMemory(KeyedMemory):
         self._values.clear()
 
     def _state(self) -> State:
-        state = self._table_state()
-        state.config["num_actions"] = self.num_actions
-        for name, value in self._options.items():
-            # JSON has no infinity, and `default` may be one.
-            infinite = isinstance(value, float) and math.isinf(value)
-            state.config[name] = str(value) if infinite else value
+        state = self._table_state({"num_actions": self.num_actions, **self._options})
         for name, (dtype, shape) in self._values.columns.items():
             read = functools.partial(self._values.gather, name)
             state.arrays[name] = self._column(dtype, shape, read)
@@ -195,8 +189,6 @@ class ValuedMemory(KeyedMemory):
         backend: Backend | None = None,
         backend_options: Mapping[str, Any] | None = None,
     ) -> Any:
-        if source.config.get("default") in ("inf", "-inf"):
-            source.config["default"] = float(source.config["default"])
         memory = cls._from_config(source, source.config["num_actions"], backend, backend_options)
         for name, (dtype, shape) in memory._values.columns.items():
             write = functools.partial(memory._load_rows, source, name)
