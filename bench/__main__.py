@@ -10,6 +10,7 @@ import sys
 
 #: Modules of this package, each with a `run(report, quick)`.
 BENCHMARKS: list[str] = [
+    "episodic",
     "backends",
     "files",
     "graph",
