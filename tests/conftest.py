@@ -18,6 +18,15 @@ if os.environ.get("ECORE_SANITIZE"):
     assert "sanitized" in _runtime.__file__, "the tests found the ordinary build"
 
 
+def pytest_runtest_setup(item):
+    """Ray contacts outside addresses as it starts, so it may start only where it cannot."""
+    if item.get_closest_marker("ray"):
+        namespace = "/proc/self/ns/net"
+        here = os.readlink(namespace) if os.path.islink(namespace) else None
+        if os.environ.get("ECORE_LOOPBACK_ONLY", "") != here:
+            pytest.skip("starts Ray: run it under scripts/loopback-only, as `make test-ray` does")
+
+
 @pytest.fixture(params=_runtime.simd_levels())
 def simd(request):
     """Runs the test at each SIMD level that this CPU has."""
