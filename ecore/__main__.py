@@ -38,8 +38,7 @@ def _check(name: str, options: dict[str, Any]) -> None:
         name, reason = _registry.choose()
         print(f'"auto" chooses {name}: {reason}', flush=True)
     recall = check_backend(name, **options)
-    quality = "exact" if _registry.resolve(name).exact else f"recall {recall:.3f} under churn"
-    print(f"{name} passed every rule ({quality})")
+    print(f"{name} passed every rule (recall {recall:.3f} under churn)")
 
 
 def _option(text: str) -> tuple[str, Any]:

@@ -19,7 +19,7 @@ __all__ = ["check_backend"]
 _TOLERANCE = 1e-12
 
 
-def check_backend(backend: str | type[KnnBackend], **options: Any) -> float:
+def check_backend(backend: str | type[KnnBackend], /, **options: Any) -> float:
     """Test a backend against a float64 brute force, on seeded data, in a few seconds.
 
     A backend with ``exact = False`` is spared the rules on exactness, and must reach its
@@ -37,23 +37,21 @@ def check_backend(backend: str | type[KnnBackend], **options: Any) -> float:
         AssertionError: A rule is broken. The message names the rule and what was seen.
         BackendUnavailableError: The backend cannot run here.
     """
-    cls = backends.resolve(backend)
-    name = backend if isinstance(backend, str) else cls.name
-    backends.create(cls, 1, 1, **options)  # A bad option is the caller's fault, and no rule's.
+    sample = backends.create(backend, 1, 1, **options)  # A bad option is no rule's fault.
     recalls = {}
-    for rule in _RULES + (_EXACT_RULES if cls.exact else ()):
-        trial = _Trial(cls, options)
+    for rule in _RULES + (_EXACT_RULES if sample.exact else ()):
+        trial = _Trial(type(sample), options)
         try:
             rule(trial)
             recalls[rule] = trial.recall()
             _require(
-                cls.exact or recalls[rule] >= cls.min_recall,
-                f"its recall is {recalls[rule]:.3f}, below its min_recall of {cls.min_recall}",
+                sample.exact or recalls[rule] >= sample.min_recall,
+                f"its recall is {recalls[rule]:.3f}, below its min_recall of {sample.min_recall}",
             )
         except Exception as error:
             seen = str(error) if isinstance(error, AssertionError) else f"it raised {error!r}"
             raise AssertionError(
-                f"backend {name!r} breaks the rule {rule.__name__.strip('_')!r} "
+                f"backend {sample.name!r} breaks the rule {rule.__name__.strip('_')!r} "
                 f"({rule.__doc__}): {' '.join(seen.split())}"
             ) from error
     return recalls[_churn]
@@ -150,7 +148,7 @@ class _Pair:
             return
         self.trial.wanted += len(best)
         self.trial.found += int(np.count_nonzero(distances <= best[-1] * (1 + _TOLERANCE)))
-        if self.trial.cls.exact:
+        if self.index.exact:
             nearest = count == len(best) and (distances <= best * (1 + _TOLERANCE)).all()
             _require(nearest, f"it found keys at {distances}, but the nearest are at {best}")
 
@@ -299,7 +297,7 @@ def _threads(trial: _Trial) -> None:
             pair.set(batch, keys[batch])
             distances, found = pair.index.search(keys[batch], 1)
             at_once = (found[:, 0] == batch).all() and not distances.any()
-            _require(at_once or not trial.cls.exact, "a thread did not find what it had written")
+            _require(at_once or not pair.index.exact, "a thread did not find what it had written")
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, np.arange(400).reshape(4, 100)))

@@ -27,6 +27,15 @@ def pytest_runtest_setup(item):
             pytest.skip("starts Ray: run it under scripts/loopback-only, as `make test-ray` does")
 
 
+@pytest.fixture(autouse=True)
+def _ray_needs_its_marker(request, monkeypatch):
+    def refuse():
+        pytest.fail("this test would start Ray, so it needs the `ray` marker")
+
+    if not request.node.get_closest_marker("ray"):
+        monkeypatch.setattr("ecore.integrations.ray._shards.connect", refuse)
+
+
 @pytest.fixture(params=_runtime.simd_levels())
 def simd(request):
     """Runs the test at each SIMD level that this CPU has."""

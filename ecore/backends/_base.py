@@ -48,9 +48,9 @@ class KnnBackend:
     #: The name that it was created by. It defaults to the class's name.
     name: str = "KnnBackend"
     #: False if `candidates` may miss a neighbour.
-    exact: ClassVar[bool] = True
+    exact: bool = True
     #: The share of true neighbours that `check_backend` demands if it is not exact.
-    min_recall: ClassVar[float] = 0.9
+    min_recall: float = 0.9
     #: What to do when `check_usable` raises.
     install_hint: ClassVar[str] = ""
 

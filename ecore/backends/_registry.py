@@ -18,7 +18,9 @@ GROUP = "ecore.backends"
 _log = logging.getLogger(GROUP)
 
 
-def create(backend: str | type[KnnBackend], capacity: int, dim: int, **options: Any) -> KnnBackend:
+def create(
+    backend: str | type[KnnBackend], /, capacity: int, dim: int, **options: Any
+) -> KnnBackend:
     """Make an empty index of ``capacity`` slots for keys of width ``dim``.
 
     Args:

@@ -138,7 +138,7 @@ def test_importing_ecore_and_using_auto_load_no_large_library():
 def test_the_check_command_reports_by_its_exit_status(install, capsys):
     install("plug", "lazy", SOUND.replace("self.slots()", "self.slots()[:k]"))
     assert main(["check", "numpy"]) == 0
-    assert capsys.readouterr().out == "numpy passed every rule (exact)\n"
+    assert capsys.readouterr().out == "numpy passed every rule (recall 1.000 under churn)\n"
     assert main(["check", "lazy"]) == 1
     assert "backend 'lazy' breaks the rule" in capsys.readouterr().err
     assert main(["check", "numpy", "-o", "device=1"]) == 1
@@ -154,3 +154,12 @@ def test_the_info_command_describes_a_file_or_says_what_is_wrong(tmp_path, capsy
     for name in ("junk", "absent"):
         assert main(["info", str(tmp_path / name)]) == 1
         assert name in capsys.readouterr().err
+
+
+@pytest.mark.heavy
+def test_listing_the_backends_does_not_start_ray(monkeypatch):
+    ray = pytest.importorskip("ray")
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray was started"))
+    assert "ray" in backends.available()
+    assert main([]) == 0
+    assert not ray.is_initialized()

@@ -1,0 +1,6 @@
+"""Memories that outgrow one machine, on Ray's actors. Ray is imported at first use."""
+
+from ecore.integrations.ray._backend import RayBackend
+from ecore.integrations.ray._shards import ShardError
+
+__all__ = ["RayBackend", "ShardError"]
