@@ -1,4 +1,4 @@
-from typing import Any, Literal, final, overload
+from typing import Any, final
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -46,27 +46,16 @@ class Values:
         internals: ArrayLike | None = None,
         payloads: ArrayLike | None = None,
     ) -> NDArray[np.int64]: ...
-    @overload
     def lookup(
         self, keys: ArrayLike, actions: ArrayLike | None, ids: ArrayLike | None, touch: bool
     ) -> NDArray[np.float64]: ...
-    @overload
-    def lookup(
-        self,
-        keys: ArrayLike,
-        actions: ArrayLike | None,
-        ids: ArrayLike | None,
-        touch: bool,
-        with_counts: Literal[True],
+    def lookup_counts(
+        self, keys: ArrayLike, actions: ArrayLike | None, ids: ArrayLike | None, touch: bool
     ) -> tuple[NDArray[np.float64], NDArray[np.float64]]: ...
-    @overload
     def estimate(
         self, keys: ArrayLike, ids: ArrayLike | None, touch: bool
     ) -> NDArray[np.float64]: ...
-    @overload
-    def estimate(
-        self, keys: ArrayLike, ids: ArrayLike | None, touch: bool, detailed: Literal[True]
-    ) -> tuple[Any, ...]: ...
+    def read(self, keys: ArrayLike, ids: ArrayLike | None, touch: bool) -> tuple[Any, ...]: ...
     def query(
         self, keys: ArrayLike, actions: ArrayLike | None, k: int, touch: bool
     ) -> tuple[Any, ...]: ...

@@ -82,6 +82,17 @@ cdef inline void* data_or_null(cnp.ndarray array) noexcept:
     return NULL if array is None else array.data
 
 
+cdef Readings readings(
+    cnp.ndarray values, cnp.ndarray counts, cnp.ndarray flags, cnp.ndarray matched
+) noexcept:
+    cdef Readings out
+    out.values = <double*>data_or_null(values)
+    out.counts = <double*>data_or_null(counts)
+    out.flags = <double*>data_or_null(flags)
+    out.matched = <uint8_t*>data_or_null(matched)
+    return out
+
+
 cdef cnp.ndarray as_values(object values, Py_ssize_t count, str name):
     return require_finite(as_column(values, FLOAT64, count, name), name)
 
@@ -185,43 +196,48 @@ cdef class Values:
             raise ValueError(f"payloads are required: {dtype} of shape {shape} for each key")
         return as_shaped(payloads, dtype, (count, *shape), "payloads")
 
-    def lookup(self, keys, actions, ids, touch, bint with_counts=False):
-        """Values, with NaN for a miss; or those and the counts, with 0 for a miss."""
+    def lookup(self, keys, actions, ids, touch):
+        """Values, with NaN for a miss."""
         cdef Batch batch = self.tables.batch(keys, actions, ids)
-        cdef bint touching = flag(touch, "touch")
         values = new_vector(batch.rows.count, cnp.NPY_FLOAT64)
-        counts = new_vector(batch.rows.count, cnp.NPY_FLOAT64) if with_counts else None
-        cdef Readings out
-        out.values = <double*>data_or_null(values)
-        out.counts = <double*>data_or_null(counts)
-        with self.tables._lock, nogil:
-            self.native.lookup(batch.rows, touching, out)
-        if with_counts:
-            return unbatched((values, counts), batch.single)
+        self._lookup(batch, flag(touch, "touch"), readings(values, None, None, None))
         return values[0] if batch.single else values
 
-    def estimate(self, keys, ids, touch, bint detailed=False):
-        """Values for every table; or values, counts, flags (or None) and whether each matched."""
+    def lookup_counts(self, keys, actions, ids, touch):
+        """Values and counts, with NaN and 0 for a miss."""
+        cdef Batch batch = self.tables.batch(keys, actions, ids)
+        values = new_vector(batch.rows.count, cnp.NPY_FLOAT64)
+        counts = new_vector(batch.rows.count, cnp.NPY_FLOAT64)
+        self._lookup(batch, flag(touch, "touch"), readings(values, counts, None, None))
+        return unbatched((values, counts), batch.single)
+
+    cdef void _lookup(self, Batch batch, bint touch, Readings out):
+        with self.tables._lock, nogil:
+            self.native.lookup(batch.rows, touch, out)
+
+    def estimate(self, keys, ids, touch):
+        """Values, for every table."""
         cdef Batch batch = self.tables.batch(keys, 0, ids)
-        cdef bint touching = flag(touch, "touch")
+        values = new_matrix(batch.rows.count, self.tables.num_tables, cnp.NPY_FLOAT64)
+        self._estimate(batch, flag(touch, "touch"), readings(values, None, None, None))
+        return values[0] if batch.single else values
+
+    def read(self, keys, ids, touch):
+        """Values, counts, flags (or None) and whether the key matched, for every table."""
+        cdef Batch batch = self.tables.batch(keys, 0, ids)
         cdef Py_ssize_t count = batch.rows.count, width = self.tables.num_tables
         values = new_matrix(count, width, cnp.NPY_FLOAT64)
-        counts = flags = matched = None
-        if detailed:
-            counts = new_matrix(count, width, cnp.NPY_FLOAT64)
-            matched = new_matrix(count, width, cnp.NPY_BOOL)
-            if self.rules.num_flags:
-                flags = new_matrix(count, width * self.rules.num_flags, cnp.NPY_FLOAT64)
-        cdef Readings out
-        out.values = <double*>data_or_null(values)
-        out.counts = <double*>data_or_null(counts)
-        out.flags = <double*>data_or_null(flags)
-        out.matched = <uint8_t*>data_or_null(matched)
+        counts = new_matrix(count, width, cnp.NPY_FLOAT64)
+        matched = new_matrix(count, width, cnp.NPY_BOOL)
+        flags = None
+        if self.rules.num_flags:
+            flags = new_matrix(count, width * self.rules.num_flags, cnp.NPY_FLOAT64)
+        self._estimate(batch, flag(touch, "touch"), readings(values, counts, flags, matched))
+        return unbatched((values, counts, flags, matched), batch.single)
+
+    cdef void _estimate(self, Batch batch, bint touch, Readings out):
         with self.tables._lock, nogil:
-            self.native.estimate(batch.rows, touching, out)
-        if detailed:
-            return unbatched((values, counts, flags, matched), batch.single)
-        return values[0] if batch.single else values
+            self.native.estimate(batch.rows, touch, out)
 
     def query(self, keys, actions, Py_ssize_t k, touch):
         """Squared distances, handles, keys, values and payloads (or None), nearest first."""

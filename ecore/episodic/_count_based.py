@@ -127,7 +127,7 @@ class CountBasedMemory(ValuedMemory, kind="CountBasedMemory"):
         touch: bool = True,
     ) -> ValuesAndBonuses:
         """(m,) values and bonuses: E + I and β/√N for a match, NaN and `r_max` for a miss."""
-        values, counts = self._values.lookup(keys, actions, ids, touch, True)
+        values, counts = self._values.lookup_counts(keys, actions, ids, touch)
         return ValuesAndBonuses(values, self._bonuses(counts, counts > 0, self._r_max))
 
     def estimate(
@@ -138,7 +138,7 @@ class CountBasedMemory(ValuedMemory, kind="CountBasedMemory"):
         A match reads E + I and β/√N. A miss reads its neighbours' weighted mean of E + I, and β.
         An empty table reads β for both.
         """
-        values, counts, _, matched = self._values.estimate(keys, ids, touch, True)
+        values, counts, _, matched = self._values.read(keys, ids, touch)
         return ValuesAndBonuses(values, self._bonuses(counts, matched, self._beta))
 
     def _bonuses(self, counts: Floats, matched: ArrayLike, on_miss: float) -> Floats:

@@ -93,7 +93,11 @@ class DifferentiableDictionary(ValuedMemory, kind="DifferentiableDictionary"):
         self._delta = as_delta(delta)
         self._default = as_float(default, "default", finite=False)
         self._random_state = random_state(seed)
-        options = {"update": as_update(update), "delta": self._delta, "default": self._default}
+        options: dict[str, Any] = {
+            "update": as_update(update),
+            "delta": self._delta,
+            "default": self._default,
+        }
         rules = {**options, "kernel": "inverse", "match_suffices": False}
         payload_bytes = 0
         if payload_shape is not None or payload_dtype is not None:

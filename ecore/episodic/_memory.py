@@ -140,4 +140,4 @@ class EpisodicMemory(ValuedMemory, kind="EpisodicMemory"):
 
     def read(self, keys: ArrayLike, ids: ArrayLike | None = None, *, touch: bool = True) -> Reading:
         """As `estimate`, with visit counts, best-action flags, and whether each key matched."""
-        return Reading(*self._values.estimate(keys, ids, touch, True))
+        return Reading(*self._values.read(keys, ids, touch))

@@ -198,6 +198,4 @@ class ValuedMemory(KeyedMemory):
     def _load_rows(self, source: Source, name: str, handles: Handles, rows: NDArray[Any]) -> None:
         if name == "count":
             source.require(rows.min() >= 1 and rows.max() <= 2**62, "a count is out of range")
-        if name == "best_actions":
-            source.require(rows.view(np.uint8).max() <= 1, "a flag is neither 0 nor 1")
         self._values.scatter(name, handles, rows)

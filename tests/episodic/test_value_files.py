@@ -96,7 +96,6 @@ def test_a_backend_given_as_a_class_is_asked_for_by_name(tmp_path):
         ("counts", "k", 0),
         ("counts", "backend", 7),
         ("episodic", "lru_order", 0),
-        ("episodic", "best_actions", 2),
         ("dictionary", "random_state", 0),
         ("dictionary", "payload_shape", [2**40]),
         ("dictionary", "payload_dtype", "object"),
@@ -108,7 +107,7 @@ def test_impossible_contents_are_refused(kind, name, value, tmp_path):
     state = memory._state()
     config, arrays = state.config, {n: whole_copy(array) for n, array in state.arrays.items()}
     if name in arrays:
-        arrays[name].view("u1" if name == "best_actions" else arrays[name].dtype)[:] = value
+        arrays[name][:] = value
     else:
         assert name in config
         config[name] = value

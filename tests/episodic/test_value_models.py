@@ -69,7 +69,7 @@ def test_a_threshold_write_longer_than_a_chunk_agrees_with_the_model(backend):
     assert 200 < len(twins.entry_of) < 600
 
 
-class ValidAndInvalidCalls(RuleBasedStateMachine):
+class ValueMemoryMachine(RuleBasedStateMachine):
     @initialize(setup=st.sampled_from(list(SETUPS)), seed=st.integers(0, 2**32))
     def start(self, setup, seed):
         self.twins = make_twins(setup, "auto", seed)
@@ -83,4 +83,4 @@ class ValidAndInvalidCalls(RuleBasedStateMachine):
         self.twins.call("refused_call")
 
 
-TestValidAndInvalidCalls = ValidAndInvalidCalls.TestCase
+TestValueMemoryMachine = ValueMemoryMachine.TestCase

@@ -43,7 +43,7 @@ struct WrittenValues {
   const uint8_t* payloads = nullptr;
 };
 
-// Where a read reports. `counts` and `matched` may be null together, and `flags` alone.
+// Where a read reports. All but `values` may be null, and a lookup leaves `matched` alone.
 struct Readings {
   double* values = nullptr;
   double* counts = nullptr;
@@ -108,7 +108,6 @@ class ValueMemory {
         const double weight = 1;
         const Sources sources{&match, &weight, size_t{match != kNoSlot}, weight};
         report(columns_[chunk.table_of(row)], sources, std::nan(""), out, start + row);
-        if (out.matched) out.matched[start + row] = match != kNoSlot;
         if (touch) tables_.touch(chunk, found, row);
       }
     });

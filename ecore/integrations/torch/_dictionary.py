@@ -96,7 +96,7 @@ class DictionaryModule(torch.nn.Module):
         if self.learning_rate > 0 and torch.is_grad_enabled():
             keep = functools.partial(self._keep_gradient, neighbors.handles.reshape(-1))
             entries.requires_grad_().register_post_accumulate_grad_hook(keep)  # type: ignore[no-untyped-call]
-        keys, values = entries.split([self.dictionary.dim, 1], dim=-1)
+        keys, values = torch.split(entries, [self.dictionary.dim, 1], dim=-1)
 
         present = torch.from_numpy(neighbors.handles >= 0).to(queries.device)
         kernels = present / ((queries - keys).square().sum(dim=-1) + self.dictionary.delta)
