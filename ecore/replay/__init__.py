@@ -1,5 +1,6 @@
 """One replay buffer, and the policies that compose on it."""
 
+from ecore.replay._buffer import ReplayBuffer
 from ecore.replay._energy import TrajectoryEnergy
 from ecore.replay._fields import Field, Frames
 from ecore.replay._policies import (
@@ -24,6 +25,7 @@ __all__ = [
     "LinearSchedule",
     "Prioritized",
     "PrioritizedEviction",
+    "ReplayBuffer",
     "TrajectoryEnergy",
     "Uniform",
     "WholeEpisodes",

@@ -1,0 +1,270 @@
+// How a step's arrays are packed into one row, and copied back out.
+//
+// Layout of a row: [obs | action, extras... | Step | next_obs]. The header lies between the part
+// that a window reads from its first step and the part that it reads from its last, so each is one
+// run of cache lines. A Frames column holds ids into a FrameStore, which obs and next_obs share.
+// Columns are numbered: the obs leaves, then the next_obs leaves, then all others.
+// Invariant: a packed row owns one reference to each frame it names. A row of zeros owns none.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <vector>
+
+#include "paged_array.hpp"
+#include "replay/frame_store.hpp"
+#include "replay/step.hpp"
+#include "runtime.hpp"
+
+namespace ecore::replay {
+
+// One array of a step, as declared.
+struct Leaf {
+  size_t bytes = 0;
+  FrameLayout frames{0, 0, 0};  // A stack of 0 means a plain field.
+  bool compress = false;
+};
+
+// One value for each row of a batch. A stride of 0 repeats one value, and null means not given.
+struct Input {
+  const uint8_t* data = nullptr;
+  size_t stride = 0;
+
+  explicit operator bool() const { return data != nullptr; }
+  const uint8_t* at(size_t row) const { return data + row * stride; }
+  template <class T>
+  T get(size_t row) const {
+    T value;
+    std::memcpy(&value, at(row), sizeof(T));
+    return value;
+  }
+  bool flag(size_t row) const { return data && *at(row) != 0; }
+};
+
+struct Column {
+  size_t offset = 0;
+  size_t stored_bytes = 0;  // In the row.
+  size_t value_bytes = 0;   // In a batch.
+  FrameStore* frames = nullptr;
+
+  FrameId* ids(uint8_t* row) const { return reinterpret_cast<FrameId*>(row + offset); }
+  const FrameId* ids(const uint8_t* row) const {
+    return reinterpret_cast<const FrameId*>(row + offset);
+  }
+  template <class T>
+  T get(const uint8_t* row) const {
+    T value;
+    std::memcpy(&value, row + offset, sizeof(T));
+    return value;
+  }
+  template <class T>
+  void set(uint8_t* row, T value) const {
+    std::memcpy(row + offset, &value, sizeof(T));
+  }
+};
+
+// Copies from kPiece to 2 * kPiece bytes out of each row, as two pieces that may overlap. A call
+// to memcpy for each row would cost more than the copy.
+template <size_t kPiece>
+void copy_short(const uint8_t* const* rows, size_t count, size_t offset, size_t bytes,
+                uint8_t* out) {
+  const size_t rest = bytes - kPiece;
+  for (size_t i = 0; i < count; ++i, out += bytes) {
+    const uint8_t* value = rows[i] + offset;
+    std::memcpy(out, value, kPiece);
+    if (rest > 0) std::memcpy(out + rest, value + rest, kPiece);
+  }
+}
+
+inline void copy_plain(const Column& column, const uint8_t* const* rows, size_t count,
+                       uint8_t* out) {
+  const size_t offset = column.offset, bytes = column.value_bytes;
+  if (bytes > 256) {
+    for (size_t i = 0; i < count; ++i) std::memcpy(out + i * bytes, rows[i] + offset, bytes);
+  } else if (bytes >= 128) {
+    copy_short<128>(rows, count, offset, bytes, out);
+  } else if (bytes >= 64) {
+    copy_short<64>(rows, count, offset, bytes, out);
+  } else if (bytes >= 32) {
+    copy_short<32>(rows, count, offset, bytes, out);
+  } else if (bytes >= 16) {
+    copy_short<16>(rows, count, offset, bytes, out);
+  } else if (bytes >= 8) {
+    copy_short<8>(rows, count, offset, bytes, out);
+  } else if (bytes >= 4) {
+    copy_short<4>(rows, count, offset, bytes, out);
+  } else if (bytes >= 2) {
+    copy_short<2>(rows, count, offset, bytes, out);
+  } else if (bytes == 1) {
+    copy_short<1>(rows, count, offset, bytes, out);
+  }
+}
+
+class Columns {
+ public:
+  // The most rows that one call to copy_out() takes.
+  static constexpr size_t kBlock = 64;
+
+  Columns(const std::vector<Leaf>& obs, const std::vector<Leaf>& others, size_t streams,
+          size_t max_rows)
+      : columns_(2 * obs.size() + others.size()), obs_count_(obs.size()) {
+    for (size_t i = 0; i < obs.size(); ++i) {
+      columns_[i] = place(obs[i], new_store(obs[i], streams, 2 * max_rows));
+    }
+    for (size_t i = 0; i < others.size(); ++i) {
+      columns_[2 * obs_count_ + i] = place(others[i], new_store(others[i], streams, max_rows));
+    }
+    header_ = round_up(stride_, alignof(Step));
+    stride_ = header_ + sizeof(Step);
+    for (size_t i = 0; i < obs.size(); ++i) {
+      columns_[obs_count_ + i] = place(obs[i], columns_[i].frames);
+    }
+    used_ = stride_;
+    // Whole cache lines spare a miss at most reads, and are worth an eighth more memory.
+    const size_t in_lines = round_up(stride_, kCacheLine);
+    stride_ = in_lines - stride_ <= stride_ / 8 ? in_lines : round_up(stride_, alignof(Step));
+  }
+
+  size_t size() const { return columns_.size(); }
+  const Column& operator[](size_t index) const { return columns_[index]; }
+  size_t stride() const { return stride_; }
+  size_t header() const { return header_; }
+  size_t used() const { return used_; }
+  bool is_next_obs(size_t index) const { return index >= obs_count_ && index < 2 * obs_count_; }
+
+  Step& step(uint8_t* row) const { return *reinterpret_cast<Step*>(row + header_); }
+  const Step& step(const uint8_t* row) const {
+    return *reinterpret_cast<const Step*>(row + header_);
+  }
+
+  size_t frame_bytes() const {
+    size_t bytes = 0;
+    for (const auto& store : stores_) bytes += store->nbytes();
+    return bytes;
+  }
+
+  // After this, packing or overwriting one row cannot fail.
+  void reserve_row() {
+    for (const auto& store : stores_) store->reserve(2);
+  }
+
+  // Fills a row's columns from row `i` of a batch. Columns that are not given become zeros.
+  void pack(const Input* inputs, size_t i, size_t stream, uint8_t* row) {
+    for (size_t c = 0; c < columns_.size(); ++c) {
+      const Column& column = columns_[c];
+      if (!inputs[c]) {
+        std::memset(row + column.offset, 0, column.stored_bytes);
+      } else if (!column.frames) {
+        std::memcpy(row + column.offset, inputs[c].at(i), column.stored_bytes);
+      } else if (c < obs_count_ && column.frames->continues(stream, inputs[c].at(i))) {
+        column.frames->repeat(stream, column.ids(row));
+      } else {
+        column.frames->store(stream, inputs[c].at(i), column.ids(row));
+      }
+    }
+  }
+
+  // Whether the obs of `row`, just packed from inputs[.][i], is the next_obs of `before`.
+  bool follows(const uint8_t* before, const uint8_t* row, const Input* inputs, size_t i) const {
+    for (size_t c = 0; c < obs_count_; ++c) {
+      const Column &obs = columns_[c], &next_obs = columns_[obs_count_ + c];
+      if (std::memcmp(row + obs.offset, before + next_obs.offset, obs.stored_bytes) == 0) continue;
+      if (!obs.frames || !obs.frames->equals(next_obs.ids(before), inputs[c].at(i))) return false;
+    }
+    return true;
+  }
+
+  // Replaces those columns of a packed row that are given.
+  void overwrite(const Input* inputs, size_t i, uint8_t* row) {
+    for (size_t c = 0; c < columns_.size(); ++c) {
+      const Column& column = columns_[c];
+      if (!inputs[c]) continue;
+      if (!column.frames) {
+        std::memcpy(row + column.offset, inputs[c].at(i), column.stored_bytes);
+        continue;
+      }
+      std::vector<FrameId> ids(column.frames->layout().stack);
+      column.frames->store_like(column.ids(row), inputs[c].at(i), ids.data());
+      column.frames->release(column.ids(row));
+      std::copy(ids.begin(), ids.end(), column.ids(row));
+    }
+  }
+
+  void release(const uint8_t* row) {
+    if (stores_.empty()) return;
+    for (const Column& column : columns_) {
+      if (column.frames) column.frames->release(column.ids(row));
+    }
+  }
+
+  // Copies next_obs from the rows `ends`, and all else from `starts`, to the positions from
+  // `first` on in `outputs`: one array for each column, or null to skip it.
+  void copy_out(const uint8_t* const* starts, const uint8_t* const* ends, size_t count,
+                uint8_t* const* outputs, size_t first) const {
+    for (size_t c = 0; c < columns_.size(); ++c) {
+      const Column& column = columns_[c];
+      if (!column.frames && outputs[c]) {
+        copy_plain(column, is_next_obs(c) ? ends : starts, count,
+                   outputs[c] + first * column.value_bytes);
+      } else if (column.frames && !is_next_obs(c)) {
+        copy_frames(c, starts, ends, count, outputs, first);
+      }
+    }
+  }
+
+  void clear() {
+    for (const auto& store : stores_) store->clear();
+  }
+
+  // Loading: counts a row's references to frames, and then checks the totals.
+  void adopt(const uint8_t* row) {
+    for (const Column& column : columns_) {
+      if (column.frames) column.frames->adopt(column.ids(row));
+    }
+  }
+  void finish_load() {
+    for (const auto& store : stores_) store->finish_load();
+  }
+
+ private:
+  FrameStore* new_store(const Leaf& leaf, size_t streams, size_t max_observations) {
+    if (leaf.frames.stack == 0) return nullptr;
+    stores_.push_back(
+        std::make_unique<FrameStore>(leaf.frames, leaf.compress, streams, max_observations));
+    return stores_.back().get();
+  }
+
+  Column place(const Leaf& leaf, FrameStore* frames) {
+    const size_t offset = frames ? round_up(stride_, alignof(FrameId)) : stride_;
+    const size_t stored_bytes = frames ? leaf.frames.stack * sizeof(FrameId) : leaf.bytes;
+    stride_ = offset + stored_bytes;
+    return {offset, stored_bytes, leaf.bytes, frames};
+  }
+
+  // Reads obs and next_obs in turns, so that the frames they share are decoded once.
+  void copy_frames(size_t c, const uint8_t* const* starts, const uint8_t* const* ends, size_t count,
+                   uint8_t* const* outputs, size_t first) const {
+    FrameStore::Read reads[2 * kBlock];
+    size_t total = 0;
+    const auto read = [&](size_t index, const uint8_t* row, size_t position) {
+      if (!outputs[index]) return;
+      const Column& column = columns_[index];
+      reads[total++] = {column.ids(row), outputs[index] + position * column.value_bytes};
+    };
+    for (size_t i = 0; i < count; ++i) {
+      read(c, starts[i], first + i);
+      if (c < obs_count_) read(obs_count_ + c, ends[i], first + i);
+    }
+    if (total > 0) columns_[c].frames->gather(reads, total);
+  }
+
+  std::vector<Column> columns_;
+  std::vector<std::unique_ptr<FrameStore>> stores_;
+  size_t obs_count_;
+  size_t header_ = 0;
+  size_t used_ = 0;
+  size_t stride_ = 0;
+};
+
+}  // namespace ecore::replay

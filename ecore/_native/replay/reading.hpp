@@ -1,0 +1,264 @@
+// Copies n-step windows and sequences out of the table.
+//
+// Both follow the links from their first step, so they are right under any order of insertion
+// and eviction. A block of them advances one step at a time, so that its cache misses overlap.
+// Complexity: O(steps followed + bytes copied).
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "replay/buffer.hpp"
+
+namespace ecore::replay {
+
+// The arrays of a batch. Column c comes at kColumnsOutput + c.
+enum Output {
+  kRewardOutput,       // float32
+  kTerminatedOutput,   // bool
+  kTruncatedOutput,    // bool
+  kFirstOutput,        // bool
+  kPinnedOutput,       // bool
+  kValidOutput,        // bool
+  kRelabeledOutput,    // bool; false here, as hindsight comes later
+  kStepsOutput,        // int32
+  kDiscountOutput,     // float32
+  kWeightOutput,       // float32
+  kHandleOutput,       // int64
+  kStepHandleOutput,   // int64
+  kPriorityOutput,     // float64
+  kStepRewardsOutput,  // float32, n_step of them for each window
+  kColumnsOutput,
+};
+
+// Where each goes. Null skips it.
+struct Outputs {
+  uint8_t* const* arrays = nullptr;
+
+  // Sets the `count` entries from `first` on to value(0), value(1)...
+  template <class T, class Value>
+  void fill(Output output, size_t first, size_t count, Value&& value) const {
+    if (!arrays[output]) return;
+    T* __restrict out = reinterpret_cast<T*>(arrays[output]) + first;
+    for (size_t i = 0; i < count; ++i) out[i] = value(i);
+  }
+};
+
+// What to read from each chosen step: a window if `length` is 0, and else a sequence.
+struct Reading {
+  size_t channel = 0;  // Whose priorities to report.
+  size_t n_step = 1;
+  double gamma = 1;
+  size_t length = 0;
+  size_t burn_in = 0;
+  bool cross_episodes = false;
+};
+
+inline constexpr size_t kBlock = Columns::kBlock;
+
+// Prefetches bytes [begin, end) of a row, or their start if they are long enough for the
+// hardware to take over.
+ECORE_INLINE void prefetch_span(const uint8_t* row, size_t begin, size_t end) {
+  end = std::min(end, begin + 8 * kCacheLine);
+  for (size_t at = begin; at < end - 1; at += kCacheLine) prefetch(row + at);
+  prefetch(row + end - 1);
+}
+
+inline void copy_flags(const Columns& columns, const uint8_t* const* rows, size_t count, Flag flag,
+                       Output output, const Outputs& out, size_t first) {
+  out.fill<bool>(output, first, count, [&](size_t i) { return columns.step(rows[i]).is(flag); });
+}
+
+// What windows and sequences share: all that comes from their first and last rows.
+inline void copy_ends(const Buffer& buffer, const uint8_t* const* starts,
+                      const uint8_t* const* ends, size_t count, const Outputs& out, size_t first) {
+  const Columns& columns = buffer.columns;
+  copy_flags(columns, ends, count, kTerminated, kTerminatedOutput, out, first);
+  copy_flags(columns, ends, count, kTruncated, kTruncatedOutput, out, first);
+  copy_flags(columns, starts, count, kFirst, kFirstOutput, out, first);
+  copy_flags(columns, starts, count, kPinned, kPinnedOutput, out, first);
+  columns.copy_out(starts, ends, count, out.arrays + kColumnsOutput, first);
+}
+
+// Copies single steps, with their own rewards.
+inline void copy_steps(const Buffer& buffer, const uint8_t* const* all, size_t count,
+                       const Outputs& out, size_t first) {
+  for (size_t done = 0; done < count; done += kBlock) {
+    const uint8_t* const* rows = all + done;
+    const size_t block = std::min(kBlock, count - done);
+    out.fill<float>(kRewardOutput, first + done, block,
+                    [&](size_t i) { return buffer.columns.step(rows[i]).reward; });
+    copy_ends(buffer, rows, rows, block, out, first + done);
+  }
+}
+
+// A block of n-step windows, as they are extended.
+class Windows {
+ public:
+  Windows(const Buffer& buffer, const Reading& reading, const int64_t* slots, size_t count)
+      : buffer_(buffer), reading_(reading), count_(count) {
+    const size_t header_end = buffer.columns.header() + sizeof(Step);
+    const size_t needed = reading.n_step == 1 ? buffer.columns.used() : header_end;
+    for (size_t i = 0; i < count; ++i) {
+      starts_[i] = ends_[i] = buffer.table.row(slots[i]);
+      prefetch_span(starts_[i], 0, needed);
+      if (needed > 8 * kCacheLine) prefetch(starts_[i] + buffer.columns.header());
+      rewards_[i] = 0;
+      discounts_[i] = 1;
+      growing_[i] = i;
+    }
+  }
+
+  // `step_rewards` is null, or has room for n_step zeros for each window.
+  void extend(float* step_rewards) {
+    const Columns& columns = buffer_.columns;
+    const size_t n = reading_.n_step, header = columns.header();
+    for (size_t taken = 1, active = count_; active > 0; ++taken) {
+      const size_t ahead = taken + 1 == n ? columns.used() : header + sizeof(Step);
+      const size_t were_active = std::exchange(active, 0);
+      for (size_t j = 0; j < were_active; ++j) {
+        const size_t i = growing_[j];
+        const Step& step = columns.step(ends_[i]);
+        if (step_rewards) step_rewards[i * n + taken - 1] = step.reward;
+        rewards_[i] += discounts_[i] * step.reward;
+        discounts_[i] *= step.is(kTerminated) ? 0 : buffer_.discount(ends_[i], reading_.gamma);
+        steps_[i] = taken;
+        if (taken == n || !step.is(kContinues)) continue;
+        ends_[i] = buffer_.table.row(step.next);
+        prefetch_span(ends_[i], header, ahead);
+        growing_[active++] = i;
+      }
+    }
+  }
+
+  void copy(const Outputs& out, size_t first) const {
+    out.fill<float>(kRewardOutput, first, count_, [&](size_t i) { return rewards_[i]; });
+    out.fill<float>(kDiscountOutput, first, count_, [&](size_t i) { return discounts_[i]; });
+    out.fill<int32_t>(kStepsOutput, first, count_, [&](size_t i) { return steps_[i]; });
+    out.fill<bool>(kRelabeledOutput, first, count_, [](size_t) { return false; });
+    copy_ends(buffer_, starts_, ends_, count_, out, first);
+  }
+
+ private:
+  const Buffer& buffer_;
+  const Reading& reading_;
+  size_t count_;
+  const uint8_t* starts_[kBlock];
+  const uint8_t* ends_[kBlock];
+  double rewards_[kBlock];
+  double discounts_[kBlock];
+  int32_t steps_[kBlock];
+  uint32_t growing_[kBlock];
+};
+
+inline void read_windows(const Buffer& buffer, const Reading& reading, const int64_t* slots,
+                         size_t count, const Outputs& out, size_t first) {
+  auto* step_rewards = reinterpret_cast<float*>(out.arrays[kStepRewardsOutput]);
+  if (step_rewards) {
+    step_rewards += first * reading.n_step;
+    std::fill_n(step_rewards, count * reading.n_step, 0.0f);
+  }
+  Windows windows(buffer, reading, slots, count);
+  windows.extend(step_rewards);
+  windows.copy(out, first);
+}
+
+// The slots of `count` sequences, one after another, with kNoSlot for padding.
+inline std::vector<Slot> follow_sequences(const Buffer& buffer, const Reading& reading,
+                                          const int64_t* starts, size_t count) {
+  const StepTable& table = buffer.table;
+  const size_t span = reading.burn_in + reading.length;
+  std::vector<Slot> slots(count * span, kNoSlot);
+  const auto visit = [&](size_t position, Slot slot) {
+    slots[position] = slot;
+    if (slot != kNoSlot) prefetch(&table[slot]);
+  };
+  for (size_t i = 0; i < count; ++i) visit(i * span + reading.burn_in, starts[i]);
+  for (size_t t = reading.burn_in + 1; t < span; ++t) {
+    for (size_t at = t; at < slots.size(); at += span) {
+      if (slots[at - 1] == kNoSlot) continue;
+      const Step& step = table[slots[at - 1]];
+      if (reading.cross_episodes || step.is(kContinues)) visit(at, step.next);
+    }
+  }
+  for (size_t t = reading.burn_in; t-- > 0;) {
+    for (size_t at = t; at < slots.size(); at += span) {
+      if (slots[at + 1] == kNoSlot) continue;
+      const Step& step = table[slots[at + 1]];
+      if (reading.cross_episodes || !step.is(kFirst)) visit(at, step.previous);
+    }
+  }
+  return slots;
+}
+
+inline void read_sequences(const Buffer& buffer, const Reading& reading, const int64_t* starts,
+                           size_t count, const Outputs& out, size_t first) {
+  const std::vector<Slot> all = follow_sequences(buffer, reading, starts, count);
+  first *= reading.burn_in + reading.length;
+  const uint8_t* rows[kBlock];
+  for (size_t done = 0; done < all.size(); done += kBlock) {
+    const Slot* slots = &all[done];
+    const size_t block = std::min(kBlock, all.size() - done);
+    for (size_t i = 0; i < block; ++i) {
+      rows[i] = slots[i] == kNoSlot ? buffer.zero_row() : buffer.table.row(slots[i]);
+      prefetch_span(rows[i], 0, buffer.columns.used());
+    }
+    out.fill<bool>(kValidOutput, first + done, block,
+                   [&](size_t i) { return slots[i] != kNoSlot; });
+    out.fill<int64_t>(kStepHandleOutput, first + done, block, [&](size_t i) {
+      return slots[i] == kNoSlot ? kNoHandle : buffer.table.handle(slots[i]);
+    });
+    copy_steps(buffer, rows, block, out, first + done);
+  }
+}
+
+// Fills positions [begin, end) of every output but the weights, from those of `slots`.
+inline void read(const Buffer& buffer, const Reading& reading, const int64_t* slots, size_t begin,
+                 size_t end, const Outputs& out) {
+  const Channel& channel = buffer.channels[reading.channel];
+  for (; begin < end; begin += kBlock) {
+    const size_t count = std::min(kBlock, end - begin);
+    const int64_t* block = slots + begin;
+    (reading.length == 0 ? read_windows : read_sequences)(buffer, reading, block, count, out,
+                                                          begin);
+    out.fill<int64_t>(kHandleOutput, begin, count,
+                      [&](size_t i) { return buffer.table.handle(block[i]); });
+    out.fill<double>(kPriorityOutput, begin, count,
+                     [&](size_t i) { return channel.priority(block[i]); });
+  }
+}
+
+inline std::vector<Slot> slots_by_age(const Buffer& buffer) {
+  return buffer.table.by_age([](const Step&) { return true; });
+}
+
+// An unbroken run of an episode's stored steps.
+struct EpisodeSummary {
+  int64_t handle;
+  int64_t length;
+  double total_reward;
+  double score;
+  bool finished;
+};
+
+inline std::vector<EpisodeSummary> summarize_episodes(const Buffer& buffer) {
+  const StepTable& table = buffer.table;
+  const auto opens = [](const Step& step) { return step.is(kFirst) || step.previous == kNoSlot; };
+  std::vector<EpisodeSummary> summaries;
+  for (Slot slot : table.by_age(opens)) {
+    EpisodeSummary summary{table.handle(slot), 1, table[slot].reward, 0, true};
+    for (; table[slot].is(kContinues); ++summary.length) {
+      slot = table[slot].next;
+      summary.total_reward += table[slot].reward;
+    }
+    const Stream& stream = buffer.streams[table[slot].stream];
+    summary.finished = buffer.waiting || !stream.open || stream.last != slot;
+    if (buffer.options.scored()) {
+      summary.score = buffer.columns[buffer.options.score_column].get<double>(table.row(slot));
+    }
+    summaries.push_back(summary);
+  }
+  return summaries;
+}
+
+}  // namespace ecore::replay

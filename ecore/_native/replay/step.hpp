@@ -1,0 +1,53 @@
+// The header that every stored row carries, and the state of a stream of such rows.
+//
+// Invariants of the links, which join consecutive steps of one stream, across episodes too:
+//   - a.next == b exactly when b.previous == a, and then a.serial < b.serial;
+//   - a step that ends its episode is followed by one marked kFirst;
+//   - kContinues is set exactly when there is a next step and it is not marked kFirst.
+#pragma once
+
+#include <cstdint>
+
+namespace ecore::replay {
+
+// A row's place in the table.
+using Slot = uint32_t;
+inline constexpr Slot kNoSlot = UINT32_MAX;
+inline constexpr int64_t kNoHandle = -1;
+
+// The first four are part of the file format.
+enum Flag : uint32_t {
+  kTerminated = 1,
+  kTruncated = 2,
+  kFirst = 4,  // It does not follow the step before it in its stream.
+  kPinned = 8,
+  kContinues = 16,
+};
+
+// Packed, so that rows of float32 data need no padding.
+#pragma pack(push, 4)
+struct Step {
+  int64_t serial;       // Its order of arrival.
+  uint32_t generation;  // Tells it from the steps that had its slot before.
+  uint32_t stream;
+  Slot previous;
+  Slot next;
+  float reward;
+  uint32_t flags;
+
+  bool is(uint32_t flag) const { return (flags & flag) != 0; }
+  bool ends_episode() const { return is(kTerminated | kTruncated); }
+};
+#pragma pack(pop)
+
+// What an environment's next row will be, under next-step autoreset. Part of the file format.
+enum NextRow : uint8_t { kTransition = 0, kReset = 1, kResetIfClockWentBack = 2 };
+
+struct Stream {
+  int64_t clock = -1;    // The emulator's frame number at the last row, or -1 if none was given.
+  Slot last = kNoSlot;   // The newest stored step, unless it was evicted.
+  uint8_t open = false;  // Whether an episode is in progress.
+  uint8_t next_row = kTransition;
+};
+
+}  // namespace ecore::replay

@@ -1,0 +1,128 @@
+// The rows of a buffer, the handles that name them, and the links between them.
+//
+// Layout: size() rows of one stride, with no holes: a row is only ever removed to make way for
+// another. A handle is (generation << slot_bits) | slot.
+// Invariants: those of step.hpp. A slot's generation rises with each new step, and across clear().
+// Complexity: O(1), but for clear() and by_age().
+#pragma once
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "paged_array.hpp"
+#include "replay/step.hpp"
+
+namespace ecore::replay {
+
+class StepTable {
+ public:
+  StepTable(size_t capacity, size_t stride, size_t header)
+      : bytes_(checked_product(capacity, stride)),
+        capacity_(capacity),
+        stride_(stride),
+        header_(header) {
+    while ((size_t{1} << slot_bits_) < capacity) ++slot_bits_;
+  }
+
+  size_t size() const { return size_; }
+  size_t capacity() const { return capacity_; }
+  bool full() const { return size_ == capacity_; }
+  size_t nbytes() const { return bytes_.nbytes(); }
+
+  uint8_t* data() { return bytes_.data(); }
+  uint8_t* row(Slot slot) { return &bytes_[slot * stride_]; }
+  const uint8_t* row(Slot slot) const { return &bytes_[slot * stride_]; }
+  Step& operator[](Slot slot) { return *reinterpret_cast<Step*>(row(slot) + header_); }
+  const Step& operator[](Slot slot) const {
+    return *reinterpret_cast<const Step*>(row(slot) + header_);
+  }
+
+  int64_t handle(Slot slot) const { return handle(slot, (*this)[slot]); }
+  int64_t handle(Slot slot, const Step& step) const {
+    return static_cast<int64_t>(step.generation) << slot_bits_ | slot;
+  }
+
+  // The slot that a handle would name, whether or not it is live.
+  size_t slot_of(int64_t handle) const { return handle & ((int64_t{1} << slot_bits_) - 1); }
+
+  // kNoSlot for a stale handle, or any other number.
+  Slot find(int64_t handle) const {
+    const size_t slot = slot_of(handle);
+    return slot < size_ && this->handle(slot) == handle ? slot : kNoSlot;
+  }
+
+  Slot find_live(int64_t handle) const {
+    const Slot slot = find(handle);
+    if (slot != kNoSlot) return slot;
+    throw std::out_of_range("handles must name stored steps, got " + std::to_string(handle) +
+                            ", which was evicted or never stored");
+  }
+
+  void resize(size_t size) {
+    bytes_.grow(size * stride_);
+    size_ = size;
+  }
+
+  void link(Slot before, Slot after) {
+    (*this)[before].next = after;
+    (*this)[after].previous = before;
+    if (!(*this)[after].is(kFirst)) (*this)[before].flags |= kContinues;
+  }
+
+  void unlink(Slot slot) {
+    Step& step = (*this)[slot];
+    if (step.next != kNoSlot) (*this)[step.next].previous = kNoSlot;
+    if (step.previous != kNoSlot) {
+      (*this)[step.previous].next = kNoSlot;
+      (*this)[step.previous].flags &= ~kContinues;
+    }
+    step.previous = step.next = kNoSlot;
+    step.flags &= ~kContinues;
+  }
+
+  // The slots of the steps that pass a test, oldest first.
+  template <class Test>
+  std::vector<Slot> by_age(Test&& test) const {
+    std::vector<Slot> slots;
+    for (Slot slot = 0; slot < size_; ++slot) {
+      if (test((*this)[slot])) slots.push_back(slot);
+    }
+    const auto older = [this](Slot a, Slot b) { return (*this)[a].serial < (*this)[b].serial; };
+    // A plain ring needs only turning.
+    std::rotate(slots.begin(), std::is_sorted_until(slots.begin(), slots.end(), older),
+                slots.end());
+    if (!std::is_sorted(slots.begin(), slots.end(), older)) {
+      std::stable_sort(slots.begin(), slots.end(), older);
+    }
+    return slots;
+  }
+
+  void clear() {
+    for (Slot slot = 0; slot < size_; ++slot) {
+      first_generation = std::max(first_generation, (*this)[slot].generation + 1);
+    }
+    bytes_.clear();
+    size_ = 0;
+  }
+
+  uint32_t first_generation = 0;  // That of a slot's first step since the last clear().
+  int64_t next_serial = 0;
+
+ private:
+  static size_t checked_product(size_t a, size_t b) {
+    if (b > SIZE_MAX / a) throw std::bad_alloc();
+    return a * b;
+  }
+
+  PagedArray<uint8_t> bytes_;
+  size_t capacity_;
+  size_t stride_;
+  size_t header_;
+  size_t size_ = 0;
+  int slot_bits_ = 0;
+};
+
+}  // namespace ecore::replay

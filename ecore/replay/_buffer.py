@@ -1,0 +1,448 @@
+"""ReplayBuffer: the public face of the one engine."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ecore._persistent import Persistent
+from ecore._runtime import Lock
+from ecore._state import Source, State
+from ecore.replay import _saving
+from ecore.replay._config import Config
+from ecore.replay._engine import Engine
+from ecore.replay._hindsight import Relabeler
+from ecore.replay._judge import Judge
+from ecore.replay._layout import Layout
+from ecore.replay._policies import (
+    Demonstrations,
+    Hindsight,
+    InsertLimit,
+    LinearSchedule,
+    PrioritizedEviction,
+    Sampler,
+    WholeEpisodes,
+)
+from ecore.replay._reader import Reader
+from ecore.replay._spaces import env_options
+from ecore.replay._writer import Writer
+
+Batch = dict[str, Any]
+
+
+def _option(name: str, doc: str) -> Any:
+    """A read-only attribute. Dicts are copied, so that the caller cannot change the config."""
+
+    def get(self: ReplayBuffer) -> Any:
+        value = getattr(self._config, name)
+        if name == "sampler":
+            return copy.copy(value) if isinstance(value, dict) else value
+        return copy.deepcopy(value) if isinstance(value, dict | tuple) else value
+
+    return property(get, doc=doc)
+
+
+class ReplayBuffer(Persistent, kind="ReplayBuffer"):
+    """Stores steps, and draws n-step windows or sequences of them.
+
+    `capacity` counts steps over all environments together. `obs`, `action` and `extras` are each a
+    Field, a Frames, a Gymnasium space, or a nested dict or tuple of them.
+
+    `sampler` is Uniform() (the default), Prioritized() or EpisodePrioritized(score), or a dict of
+    them: named channels over the same steps. `n_step` and `gamma` define the windows; `gamma` is
+    required when n_step > 1, and is 0.99 otherwise. With `durations`, a step of duration d
+    discounts by gamma**d. With `snapshots`, each step may carry some bytes.
+
+    With `num_envs`, arguments have an environment axis and each environment is its own stream.
+    `autoreset` is Gymnasium's mode ("next_step", "same_step" or "disabled"); None means that every
+    row is a real transition. The remaining options are described by their classes.
+
+    Raises ValueError or TypeError for a bad option, for options that cannot work together, and
+    for uncompressed storage that could never fit in this machine's memory.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        obs: Any,
+        action: Any,
+        extras: Any = None,
+        sampler: Sampler | Mapping[str, Sampler] | None = None,
+        n_step: int = 1,
+        gamma: float | None = None,
+        num_envs: int | None = None,
+        autoreset: str | None = None,
+        durations: bool = False,
+        snapshots: bool = False,
+        demonstrations: Demonstrations | None = None,
+        hindsight: Hindsight | None = None,
+        admission: WholeEpisodes | None = None,
+        eviction: PrioritizedEviction | None = None,
+        insert_limit: InsertLimit | None = None,
+        seed: int | None = None,
+    ) -> None:
+        self._config = config = Config(
+            capacity, obs, action, extras, sampler, n_step, gamma, num_envs, autoreset, durations,
+            snapshots, demonstrations, hindsight, admission, eviction, insert_limit,
+        )  # fmt: skip
+        self._layout = layout = Layout(config)
+        self._engine = Engine(config, layout, seed)
+        judge = Judge(config, layout) if config.whole_episodes else None
+        relabeler = None if hindsight is None else Relabeler(hindsight, layout)
+        self._writer = Writer(self._engine, config, layout, judge)
+        self._reader = Reader(self._engine, config, layout, relabeler)
+
+    @classmethod
+    def for_env(cls, env: Any, capacity: int, **options: Any) -> ReplayBuffer:
+        """A buffer for a Gymnasium environment or vector environment.
+
+        It reads the spaces, `num_envs` and the autoreset mode, and stores uint8 images as
+        compressed Frames. `options` override any of that; `obs=` does so by key for a Dict space.
+        """
+        return cls(capacity, **env_options(env, options))
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any = False,
+        *,
+        extras: Any = None,
+        info: Any = None,
+        env_ids: ArrayLike | None = None,
+        episode_end: Any = None,
+        priority: Any = None,
+        duration: Any = None,
+        pinned: bool = False,
+        bootstrap: Any = None,
+        snapshot: Any = None,
+        evict: ArrayLike | None = None,
+    ) -> Any:
+        """Stores one step of each environment, and returns its handle or their (n,) int64 handles.
+
+        A handle is -1 for a row that only reset its environment, or that waits for its episode.
+        `env_ids` names a subset of the environments; with one integer, the arguments have no
+        environment axis. `info` is what the environment's step returned: same-step autoreset
+        needs its "final_obs". `episode_end` tells which environments really reset, if not just
+        those that terminated or were truncated; ale-py's `info` tells that by itself.
+
+        `priority` serves every channel, or is a dict by channel. `bootstrap` is the value of
+        `next_obs`, for the returns of an episode that ends here without terminating. `snapshot`
+        is bytes, or a list of them. `evict` gives the handle whose place each step takes.
+
+        Raises ValueError, TypeError or IndexError, and changes nothing, if any argument is bad.
+        """
+        return self._writer.add(
+            obs, action, reward, next_obs, terminated, truncated, extras, info, env_ids,
+            episode_end, priority, duration, pinned, bootstrap, snapshot, evict,
+        )  # fmt: skip
+
+    def extend(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any = False,
+        *,
+        extras: Any = None,
+        env_ids: ArrayLike | None = None,
+        priority: Any = None,
+        duration: Any = None,
+        pinned: bool = False,
+        bootstrap: Any = None,
+        snapshot: Any = None,
+    ) -> Any:
+        """As `add`, with a leading time axis. Returns (T,) or (T, n) int64 handles.
+
+        Every row is a real transition, whatever `autoreset` is. If there are more rows than the
+        buffer holds, the earliest handles are stale already.
+        """
+        return self._writer.extend(
+            obs, action, reward, next_obs, terminated, truncated, extras, env_ids, priority,
+            duration, pinned, bootstrap, snapshot, None,
+        )  # fmt: skip
+
+    def end_episodes(self, env_ids: ArrayLike | None = None, *, bootstrap: Any = None) -> None:
+        """Ends the episodes in progress, as before a manual reset, and expects no reset row.
+
+        Their last steps still bootstrap. `bootstrap` gives one value for each environment.
+        """
+        self._writer.end_episodes(env_ids, bootstrap)
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        beta: float | LinearSchedule | None = None,
+        n_step: int | None = None,
+        gamma: float | None = None,
+        channel: str | None = None,
+        step: int | None = None,
+        pinned_only: bool = False,
+        fields: Iterable[str] | None = None,
+        out: Mapping[str, Any] | None = None,
+    ) -> Batch:
+        """Draws n-step windows, as a dict of `batch_keys` with a leading axis of `batch_size`.
+
+        The target is always `reward + discount * Q(next_obs)`: `reward` is the discounted sum over
+        the window's `steps`, and `discount` is gamma**steps, or 0 after termination. Those and
+        `weight` are float32. `n_step` and `gamma` override the buffer's for this call.
+
+        `beta` defaults to the sampler's (0.4). A schedule is read at `step`, or else at the number
+        of batches drawn from the channel. `fields` picks keys, and may also name "priority",
+        "step_rewards" (B, n_step) and "one_step" (a dict of the same rows' one-step targets).
+        `out` holds arrays or CPU tensors to fill, nested like the batch; others are fresh.
+
+        Raises ValueError if there is nothing to draw.
+        """
+        return self._reader.sample(
+            batch_size, beta, n_step, gamma, channel, step, pinned_only, fields, out
+        )
+
+    def sample_sequences(
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        burn_in: int = 0,
+        cross_episodes: bool = False,
+        beta: float | LinearSchedule | None = None,
+        channel: str | None = None,
+        step: int | None = None,
+        pinned_only: bool = False,
+        fields: Iterable[str] | None = None,
+        out: Mapping[str, Any] | None = None,
+    ) -> Batch:
+        """Draws steps as `sample` does, each with `burn_in` steps before it and length - 1 after.
+
+        Arrays are (B, burn_in + length, ...), but for `weight` and `handle`, which are (B,).
+        Rewards are per step. Beyond the episode, or the stored steps, `valid` is False, all fields
+        are zero and `step_handle` is -1. With `cross_episodes` a sequence runs on through its
+        stream's episodes, and `first` marks their opening steps.
+        """
+        return self._reader.sample_sequences(
+            batch_size, length, burn_in, cross_episodes, beta, channel, step, pinned_only, fields,
+            out,
+        )  # fmt: skip
+
+    def get(
+        self,
+        handles: ArrayLike,
+        *,
+        n_step: int | None = None,
+        gamma: float | None = None,
+        length: int | None = None,
+        burn_in: int = 0,
+        cross_episodes: bool = False,
+        channel: str | None = None,
+        fields: Iterable[str] | None = None,
+        out: Mapping[str, Any] | None = None,
+    ) -> Batch:
+        """The windows that start at these steps, or with `length` their sequences.
+
+        Weights are ones and no goal is relabelled. One handle gives no batch axis. Raises
+        IndexError for a handle that is stale.
+        """
+        return self._reader.get(
+            handles, n_step, gamma, length, burn_in, cross_episodes, channel, fields, out
+        )
+
+    def update_priorities(
+        self, handles: ArrayLike, priorities: Any, *, channel: str | None = None
+    ) -> int:
+        """Sets one priority for each handle, skips the stale, and returns how many were live.
+
+        The last duplicate wins. A channel without priorities only checks the input. Raises
+        ValueError, and changes none, if any is negative or not finite.
+        """
+        return self._writer.update_priorities(handles, priorities, channel)
+
+    def get_priorities(self, handles: ArrayLike, *, channel: str | None = None) -> Any:
+        """The float64 priorities p, with epsilon and bonus. Raises IndexError for stale handles."""
+        return self._engine.priorities(handles, channel)
+
+    def set_extras(self, handles: ArrayLike, extras: Any) -> int:
+        """Overwrites some or all of these steps' extras, and returns how many handles were live."""
+        return self._writer.set_extras(handles, extras)
+
+    def handles(self) -> NDArray[np.int64]:
+        """The handles of all stored steps, oldest first."""
+        return self._engine.handles()
+
+    def is_live(self, handles: ArrayLike) -> Any:
+        """Whether each handle still names a stored step."""
+        return self._engine.is_live(handles)
+
+    def episodes(self) -> dict[str, NDArray[Any]]:
+        """One entry for each unbroken run of an episode's stored steps, oldest first.
+
+        The arrays are "handle" (of its first step), "length", "total_reward" (undiscounted),
+        "finished", and under EpisodePrioritized "score".
+        """
+        return self._engine.episodes()
+
+    def eviction_candidates(self, count: int | None = None) -> NDArray[np.int64]:
+        """Draws distinct unpinned steps as PrioritizedEviction would, by default as many."""
+        return self._engine.eviction_candidates(count)
+
+    def get_snapshots(self, handles: ArrayLike) -> Any:
+        """A list of these steps' snapshots, or the bytes for one handle; b"" if none was given."""
+        return self._engine.snapshots(handles)
+
+    def replace(
+        self,
+        handles: ArrayLike,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any = False,
+        *,
+        extras: Any = None,
+        priority: Any = None,
+        duration: Any = None,
+    ) -> Any:
+        """Gives stored steps a new action and outcome, and returns their new handles.
+
+        Each keeps its `obs`, its snapshot and the extras not given, and becomes the newest step,
+        with no predecessor or successor. A stale handle is skipped, and gives -1. Needs
+        PrioritizedEviction, and raises ValueError for a pinned step.
+        """
+        return self._writer.replace(
+            handles, action, reward, next_obs, terminated, truncated, extras, priority, duration
+        )
+
+    def clear(self) -> None:
+        """Forgets every step and priority, and frees their memory. All handles become stale."""
+        self._engine.clear()
+
+    def __len__(self) -> int:
+        return len(self._engine)
+
+    def __repr__(self) -> str:
+        shown = [
+            f"{name}={value!r}"
+            for name, value in self._config.options().items()
+            if value is not None and value is not False and name != "capacity"
+        ]
+        return f"ReplayBuffer({len(self):,} of {self.capacity:,} steps, {', '.join(shown)})"
+
+    @property
+    def nbytes(self) -> int:
+        """The memory committed so far, in bytes."""
+        return self._engine.nbytes
+
+    @property
+    def num_pinned(self) -> int:
+        """How many of the stored steps are pinned."""
+        return self._engine.num_pinned
+
+    @property
+    def num_waiting(self) -> int:
+        """How many steps wait for their episode's end. They do not count in len()."""
+        return self._engine.num_waiting
+
+    @property
+    def num_cuts(self) -> int:
+        """How many steps came in mid-episode with an `obs` that was not the last `next_obs`."""
+        return self._engine.num_cuts
+
+    @property
+    def batch_keys(self) -> tuple[str, ...]:
+        """The keys that `sample` gives when `fields` is None."""
+        return self._layout.window_keys
+
+    capacity = _option("capacity", "The most steps that it holds.")
+    obs_spec = _option("obs", "The declaration of observations, as Field and Frames.")
+    action_spec = _option("action", "The declaration of actions.")
+    extras_spec = _option("extras", "The declaration of extras, or None.")
+    sampler = _option("sampler", "The sampler, or the dict of channels.")
+    n_step = _option("n_step", "The default length of a window.")
+    gamma = _option("gamma", "The default discount.")
+    num_envs = _option("num_envs", "The length of the environment axis, or None.")
+    autoreset = _option("autoreset", "The autoreset mode, or None.")
+    durations = _option("durations", "Whether steps have durations.")
+    snapshots = _option("snapshots", "Whether steps may carry snapshots.")
+    demonstrations = _option("demonstrations", "The Demonstrations option, or None.")
+    hindsight = _option("hindsight", "The Hindsight option, or None.")
+    admission = _option("admission", "The WholeEpisodes option, or None.")
+    eviction = _option("eviction", "The PrioritizedEviction option, or None.")
+    insert_limit = _option("insert_limit", "The InsertLimit option, or None.")
+
+    # For ecore's own adapters. Without pinning or prioritized eviction, the i-th step added is at
+    # position i % capacity.
+
+    @property
+    def _lock(self) -> Lock:
+        return self._engine.lock
+
+    @property
+    def _cursor(self) -> int:
+        return self._engine.cursor
+
+    def _handles_at(self, positions: ArrayLike) -> Any:
+        return self._engine.handles_at(positions)
+
+    def _positions_of(self, handles: ArrayLike) -> Any:
+        return self._engine.positions_of(handles)
+
+    def _priority_stats(
+        self, channel: str | None = None, pinned_only: bool = False
+    ) -> tuple[int, float, float, float]:
+        """The number of steps, their total mass, their least positive p, and the most seen."""
+        return self._engine.priority_stats(channel, pinned_only)
+
+    def _raise_max_priority(self, priority: float, channel: str | None = None) -> None:
+        self._engine.raise_max_priority(priority, channel)
+
+    def _extend_linked(
+        self,
+        first: Any,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any = False,
+        *,
+        extras: Any = None,
+        duration: Any = None,
+    ) -> Any:
+        """As `extend`, but the flags `first` say where episodes open, not the observations."""
+        return self._writer.extend(
+            obs, action, reward, next_obs, terminated, truncated, extras, None, None, duration,
+            False, None, None, first,
+        )  # fmt: skip
+
+    def _state(self) -> State:
+        return _saving.describe(self._config, self._layout, self._engine)
+
+    @classmethod
+    def _restore(
+        cls,
+        source: Source,
+        *,
+        compute_reward: Callable[..., Any] | None = None,
+        compute_terminated: Callable[..., Any] | None = None,
+        score: Callable[..., Any] | None = None,
+        admit: Callable[..., Any] | None = None,
+    ) -> ReplayBuffer:
+        callbacks = {
+            "compute_reward": compute_reward,
+            "compute_terminated": compute_terminated,
+            "score": score,
+            "admit": admit,
+        }
+        buffer = cls(**_saving.saved_options(source, callbacks))
+        _saving.restore(source, buffer._config, buffer._layout, buffer._engine)
+        return buffer

@@ -1,0 +1,247 @@
+"""A ReplayBuffer's options: checked, held against each other, and written as JSON and back."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ecore._options import as_choice, as_flag, as_float, as_int
+from ecore.replay._energy import TrajectoryEnergy
+from ecore.replay._fields import Field, Frames
+from ecore.replay._policies import (
+    Demonstrations,
+    EpisodePrioritized,
+    Hindsight,
+    InsertLimit,
+    LinearSchedule,
+    Prioritized,
+    PrioritizedEviction,
+    Sampler,
+    Uniform,
+    WholeEpisodes,
+)
+from ecore.replay._spaces import from_space, is_space
+
+#: A Field, a Frames, or a dict or tuple of specs.
+Spec = Any
+
+MAX_CAPACITY = 2**31 - 1
+_MAX_DEPTH = 16
+_POLICIES = {
+    "demonstrations": Demonstrations,
+    "hindsight": Hindsight,
+    "admission": WholeEpisodes,
+    "eviction": PrioritizedEviction,
+    "insert_limit": InsertLimit,
+}
+_SAVED_CLASSES: dict[str, Any] = {
+    cls.__name__: cls
+    for cls in (
+        *(Field, Frames, Uniform, Prioritized, EpisodePrioritized),
+        *(LinearSchedule, TrajectoryEnergy, *_POLICIES.values()),
+    )
+}
+
+
+def as_spec(value: Any, name: str, depth: int = 0) -> Spec:
+    """A declaration as plain dicts and tuples of Field and Frames."""
+    if isinstance(value, Field | Frames):
+        return value
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"{name} must nest at most {_MAX_DEPTH} deep")
+    if is_space(value):
+        return as_spec(from_space(value), name, depth)
+    if isinstance(value, Mapping):
+        if strange := [key for key in value if not isinstance(key, str)]:
+            raise TypeError(f"the keys of {name} must be strings, got {strange[0]!r}")
+        return {key: as_spec(part, f"{name}[{key!r}]", depth + 1) for key, part in value.items()}
+    if isinstance(value, tuple):
+        return tuple(as_spec(part, f"{name}[{i}]", depth + 1) for i, part in enumerate(value))
+    raise TypeError(
+        f"{name} must be a Field, Frames, a Gymnasium space, or a dict or tuple of them, "
+        f"got {value!r}"
+    )
+
+
+def _as_sampler(sampler: Any) -> Sampler | dict[str, Sampler]:
+    if sampler is None:
+        return Uniform()
+    if isinstance(sampler, Sampler):
+        return sampler
+    if isinstance(sampler, Mapping) and sampler:
+        channels = dict(sampler)
+        if all(isinstance(k, str) and isinstance(v, Sampler) for k, v in channels.items()):
+            return channels
+    raise TypeError(
+        "sampler must be Uniform(), Prioritized(), EpisodePrioritized(score), or a dict from "
+        f"channel names to them, got {sampler!r}"
+    )
+
+
+@dataclass
+class Config:
+    """ReplayBuffer's arguments, but for the seed. It is never changed once made."""
+
+    capacity: int
+    obs: Spec
+    action: Spec
+    extras: Spec | None
+    sampler: Any
+    n_step: int
+    gamma: Any
+    num_envs: int | None
+    autoreset: str | None
+    durations: bool
+    snapshots: bool
+    demonstrations: Demonstrations | None
+    hindsight: Hindsight | None
+    admission: WholeEpisodes | None
+    eviction: PrioritizedEviction | None
+    insert_limit: InsertLimit | None
+
+    def __post_init__(self) -> None:
+        self.capacity = as_int(self.capacity, "capacity", 1, MAX_CAPACITY)
+        self.obs, self.action = as_spec(self.obs, "obs"), as_spec(self.action, "action")
+        if self.extras is not None:
+            self.extras = as_spec(self.extras, "extras")
+        self.sampler = _as_sampler(self.sampler)
+        self.n_step = as_int(self.n_step, "n_step", 1, MAX_CAPACITY)
+        if self.gamma is None and self.n_step > 1:
+            raise ValueError(f"gamma must be given with n_step={self.n_step}")
+        self.gamma = 0.99 if self.gamma is None else as_float(self.gamma, "gamma", 0, 1)
+        if self.num_envs is not None:
+            self.num_envs = as_int(self.num_envs, "num_envs", 1, 2**20)
+        if self.autoreset is not None:
+            as_choice(self.autoreset, "autoreset", ("next_step", "same_step", "disabled"))
+        self.durations = as_flag(self.durations, "durations")
+        self.snapshots = as_flag(self.snapshots, "snapshots")
+        for name, cls in _POLICIES.items():
+            if not isinstance(getattr(self, name), cls | None):
+                raise TypeError(f"{name} must be a {cls.__name__}, got {getattr(self, name)!r}")
+        self._check_priorities()
+        self._check_episodes()
+        if self.hindsight is not None:
+            self._check_goals(self.hindsight)
+
+    @property
+    def channels(self) -> dict[str | None, Sampler]:
+        """The samplers by name. A lone sampler is named None."""
+        return dict(self.sampler) if isinstance(self.sampler, dict) else {None: self.sampler}
+
+    @property
+    def episode_sampler(self) -> EpisodePrioritized | None:
+        found = (one for one in self.channels.values() if isinstance(one, EpisodePrioritized))
+        return next(found, None)
+
+    @property
+    def whole_episodes(self) -> bool:
+        """Whether steps wait until their episode ends."""
+        return self.admission is not None or self.episode_sampler is not None
+
+    @property
+    def num_streams(self) -> int:
+        return (self.num_envs or 1) * (1 if self.demonstrations is None else 2)
+
+    def prioritized_channels(self) -> list[str | None]:
+        return [name for name, one in self.channels.items() if isinstance(one, Prioritized)]
+
+    def eviction_channel(self) -> str | None:
+        """The channel whose priorities decide what is evicted."""
+        assert self.eviction is not None
+        names, chosen = self.prioritized_channels(), self.eviction.channel
+        if not names:
+            raise ValueError("PrioritizedEviction needs priorities: use sampler=Prioritized()")
+        if chosen is None and len(names) == 1:
+            return names[0]
+        if chosen not in names:
+            raise ValueError(f"the eviction's channel must be one of {names}, got {chosen!r}")
+        return chosen
+
+    def _check_priorities(self) -> None:
+        if self.eviction is not None:
+            self.eviction_channel()
+        if self.demonstrations and self.demonstrations.bonus and not self.prioritized_channels():
+            raise ValueError("a demonstration bonus needs priorities: use sampler=Prioritized()")
+
+    def _check_episodes(self) -> None:
+        if sum(isinstance(one, EpisodePrioritized) for one in self.channels.values()) > 1:
+            raise ValueError("only one channel may be EpisodePrioritized: an episode has one score")
+        if self.snapshots and self.whole_episodes:
+            raise ValueError(
+                "snapshots do not combine with WholeEpisodes or EpisodePrioritized: they serve to "
+                "replace single steps, which would falsify an episode's returns and score"
+            )
+        if self.episode_sampler and isinstance(
+            energy := self.episode_sampler.score, TrajectoryEnergy
+        ):
+            needed = 1 + max((*energy.position, *energy.angles, energy.height or 0))
+            shape = self._obs_leaf(energy.key, "TrajectoryEnergy").shape
+            if len(shape) != 1 or shape[0] < needed:
+                raise ValueError(
+                    f"TrajectoryEnergy needs obs[{energy.key!r}] to be a vector of at least "
+                    f"{needed} numbers, got the shape {shape}"
+                )
+
+    def _check_goals(self, hindsight: Hindsight) -> None:
+        achieved = self._obs_leaf(hindsight.achieved_key, "hindsight")
+        desired = self._obs_leaf(hindsight.desired_key, "hindsight")
+        if (achieved.shape, achieved.dtype) != (desired.shape, desired.dtype):
+            raise ValueError(
+                f"hindsight needs goals of one shape and dtype, got {achieved} and {desired}"
+            )
+        if self.admission is not None:
+            raise ValueError(
+                "hindsight does not combine with WholeEpisodes: the stored returns are for the "
+                "original goals"
+            )
+
+    def _obs_leaf(self, key: str, user: str) -> Field | Frames:
+        leaf = self.obs.get(key) if isinstance(self.obs, dict) else None
+        if not isinstance(leaf, Field | Frames):
+            raise ValueError(
+                f"{user} needs obs to be a dict with the array {key!r}, got {self.obs}"
+            )
+        return leaf
+
+    def options(self) -> dict[str, Any]:
+        """The constructor's arguments."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+
+def encode(value: Any, name: str, callbacks: dict[str, Any]) -> Any:
+    """An option as JSON. Users' functions go into `callbacks`, under their options' names."""
+    if isinstance(value, dict):
+        return {"dict": [[key, encode(part, key, callbacks)] for key, part in value.items()]}
+    if isinstance(value, tuple):
+        return [encode(part, name, callbacks) for part in value]
+    if isinstance(value, float) and math.isinf(value):
+        return {"float": "inf"}
+    # A user's subclass of a callable one is a function like any other.
+    for cls in (type(value),) if callable(value) and name != "beta" else type(value).__mro__:
+        if _SAVED_CLASSES.get(cls.__name__) is cls:
+            names = [field.name for field in dataclasses.fields(cls)]
+            return {cls.__name__: {n: encode(getattr(value, n), n, callbacks) for n in names}}
+    if callable(value):
+        callbacks[name] = value
+        return {"function": name}
+    return value.name if name == "dtype" else value
+
+
+def decode(value: Any, callback: Callable[[str], Any], depth: int = 0) -> Any:
+    """Undoes `encode`, asking `callback` for each function by name."""
+    if depth > 2 * _MAX_DEPTH:
+        raise ValueError("the options nest too deep")
+    if isinstance(value, list):
+        return tuple(decode(part, callback, depth + 1) for part in value)
+    if not isinstance(value, dict):
+        return value
+    ((kind, content),) = value.items()
+    if kind == "function":
+        return callback(content)
+    if kind == "float":
+        return float(content)
+    parts = {key: decode(part, callback, depth + 1) for key, part in dict(content).items()}
+    return parts if kind == "dict" else _SAVED_CLASSES[kind](**parts)

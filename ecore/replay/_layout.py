@@ -1,0 +1,163 @@
+"""Numbers a buffer's arrays as native columns, and plans which of them each batch holds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from ecore._options import require_fit
+from ecore.replay._config import Config, Spec
+from ecore.replay._fields import Field, Frames
+from ecore.replay._nest import OUTPUTS, Nest
+
+_STEP_KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+_ONE_STEP_KEYS = ("reward", "next_obs", "terminated", "truncated", "discount")
+_UNTIMED_KEYS = ("weight", "handle", "priority")
+_HEADER_BYTES = 32
+_MAX_ROW_BYTES = 1 << 30
+_MAX_PLANS = 256
+
+
+class Column(NamedTuple):
+    group: str  # The batch key that it belongs to.
+    number: int  # Its place within the group.
+    spec: Field | Frames
+
+    @property
+    def value_bytes(self) -> int:
+        return math.prod(self.spec.shape) * self.spec.dtype.itemsize
+
+    @property
+    def row_bytes(self) -> int:
+        return 4 * self.spec.stack if isinstance(self.spec, Frames) else self.value_bytes
+
+
+def _nest(tree: Any, name: str, leaf: Callable[[str, int], Nest]) -> Nest:
+    if isinstance(tree, dict):
+        return Nest.branch(name, {k: _nest(v, f"{name}[{k!r}]", leaf) for k, v in tree.items()})
+    if isinstance(tree, tuple):
+        return Nest.branch(name, tuple(_nest(v, f"{name}[{i}]", leaf) for i, v in enumerate(tree)))
+    return leaf(name, tree)
+
+
+class Layout:
+    """`groups` maps each stored batch key to its declaration, with column numbers for leaves."""
+
+    def __init__(self, config: Config) -> None:
+        specs = {
+            "obs": config.obs,
+            "next_obs": config.obs,
+            "action": config.action,
+            "extras": config.extras,
+            "duration": Field() if config.durations else None,
+            "return": Field() if config.admission else None,
+            "score": Field((), "float64") if config.episode_sampler else None,
+        }
+        self.columns: list[Column] = []
+        self.groups = {
+            key: self._number(spec, key, len(self.columns))
+            for key, spec in specs.items()
+            if spec is not None
+        }
+        self.num_outputs = len(OUTPUTS) + len(self.columns)
+        self.value_bytes = sum(column.value_bytes for column in self.columns)
+        self._require_fit(config)
+
+        declared = [key for key in ("extras", "duration") if key in self.groups]
+        self.episode_keys = (*_STEP_KEYS, *declared)
+        declared += ["pinned"] * bool(config.demonstrations) + ["return"] * bool(config.admission)
+        self.sequence_keys = (*_STEP_KEYS, "first", "valid", "step_handle", "weight", "handle")
+        self.sequence_keys += tuple(declared)
+        declared += ["relabeled"] * bool(config.hindsight)
+        self.window_keys = (*_STEP_KEYS, "steps", "discount", "weight", "handle", *declared)
+        self._plans: dict[tuple[bool, tuple[str, ...]], Nest] = {}
+
+    def _number(self, spec: Spec, group: str, first: int) -> Any:
+        if isinstance(spec, dict):
+            return {key: self._number(part, group, first) for key, part in spec.items()}
+        if isinstance(spec, tuple):
+            return tuple(self._number(part, group, first) for part in spec)
+        self.columns.append(Column(group, len(self.columns) - first, spec))
+        return len(self.columns) - 1
+
+    def _require_fit(self, config: Config) -> None:
+        row = _HEADER_BYTES + sum(column.row_bytes for column in self.columns)
+        frames = sum(
+            column.value_bytes // column.spec.stack
+            for column in self.columns
+            if isinstance(column.spec, Frames)
+            and column.group != "next_obs"
+            and not column.spec.compress
+        )
+        priorities = 18 * len(config.prioritized_channels())
+        require_fit(
+            config.capacity * (row + frames + priorities),
+            f"a buffer of {config.capacity:,} such steps",
+            "lower the capacity, or declare images as Frames(..., compress=True)",
+        )
+        if self.value_bytes > _MAX_ROW_BYTES:
+            raise ValueError(f"one step must take at most 1 GiB, got {self.value_bytes:,} bytes")
+
+    def index_of(self, group: str) -> int:
+        """The column of a group that is one array, or -1."""
+        return int(self.groups.get(group, -1))
+
+    def input(self, group: str) -> Nest | None:
+        """How the argument for this group is read, if the buffer has it."""
+
+        def leaf(name: str, index: int) -> Nest:
+            spec = self.columns[index].spec
+            broadcast = group in ("action", "duration", "return")
+            return Nest.leaf(name, index, spec.dtype, spec.shape, broadcast=broadcast)
+
+        name = "bootstrap" if group == "return" else group
+        return _nest(self.groups[group], name, leaf) if group in self.groups else None
+
+    def output(self, key: str, *, timed: bool = False, offset: int = 0, part: Any = None) -> Nest:
+        """The plan of one batch key, or of one `part` of it."""
+        if key in OUTPUTS:
+            index, dtype = OUTPUTS[key]
+            return Nest.leaf(key, offset + index, dtype, timed=timed or key == "step_rewards")
+        if key == "one_step":
+            second = {key: self.output(key, offset=self.num_outputs) for key in _ONE_STEP_KEYS}
+            return Nest.branch("one_step", second)
+
+        def leaf(name: str, index: int) -> Nest:
+            spec = self.columns[index].spec
+            return Nest.leaf(
+                name, offset + len(OUTPUTS) + index, spec.dtype, spec.shape, timed=timed
+            )
+
+        tree = self.groups[key]
+        return _nest(tree if part is None else {part: tree[part]}, key, leaf)
+
+    def plan(self, keys: Iterable[str], *, timed: bool = False) -> Nest:
+        return Nest.branch(
+            "the batch",
+            {key: self.output(key, timed=timed and key not in _UNTIMED_KEYS) for key in keys},
+        )
+
+    def window_plan(self, fields: Any) -> Nest:
+        return self._chosen_plan(fields, False)
+
+    def sequence_plan(self, fields: Any) -> Nest:
+        return self._chosen_plan(fields, True)
+
+    def _chosen_plan(self, fields: Any, timed: bool) -> Nest:
+        usual = self.sequence_keys if timed else self.window_keys
+        try:
+            keys = usual if fields is None else (fields,) if isinstance(fields, str) else (*fields,)
+            plan = self._plans.get((timed, keys))
+        except TypeError:
+            raise TypeError(f"fields must be a list of batch keys, got {fields!r}") from None
+        if plan is None:
+            known = (
+                (*usual, "priority") if timed else (*usual, "priority", "step_rewards", "one_step")
+            )
+            if unknown := [key for key in keys if key not in known]:
+                raise ValueError(f"fields must be among {list(known)}, got {unknown[0]!r}")
+            plan = self.plan(keys, timed=timed)
+            if len(self._plans) < _MAX_PLANS:
+                self._plans[timed, keys] = plan
+        return plan

@@ -1,0 +1,60 @@
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport uint8_t, uint64_t
+from libcpp.vector cimport vector
+
+from ecore.replay._native cimport Input, Outputs
+
+cdef enum:
+    MAX_AXES = 20
+    MAX_SCALARS = 12
+
+
+@cython.final
+cdef class Nest:
+    cdef str name
+    cdef tuple children  # None for a leaf
+    cdef tuple keys  # None for a leaf or a tuple
+    cdef dict template
+    cdef Py_ssize_t index
+    cdef cnp.dtype dtype
+    cdef tuple shape
+    cdef int ndim
+    cdef cnp.npy_intp dims[MAX_AXES]
+    cdef size_t nbytes
+    cdef bint timed, broadcast
+
+
+@cython.final
+cdef class Inputs:
+    cdef int ndim
+    cdef cnp.npy_intp dims[2]
+    cdef size_t count
+    cdef vector[Input] columns
+    cdef list kept
+    cdef uint64_t scalars[MAX_SCALARS]
+    cdef int num_scalars
+
+    cdef int add_axis(self, Py_ssize_t length) except -1
+    cdef tuple lead(self)
+    cdef int take(self, Nest nest, object value, bint partial=*) except -1
+    cdef int take_leaf(self, Nest leaf, object value, Input* into) except -1
+    cdef bint _fits(self, Nest leaf, cnp.ndarray array) noexcept
+
+
+@cython.final
+cdef class Batch:
+    cdef Py_ssize_t count  # -1 for no batch axis
+    cdef Py_ssize_t time
+    cdef size_t nbytes
+    cdef vector[uint8_t*] pointers
+    cdef dict arrays
+
+    cdef Outputs outputs(self, size_t offset) noexcept
+    cdef object _build(self, Nest nest, object out)
+    cdef cnp.ndarray _leaf(self, Nest leaf, object out)
+
+
+cdef Inputs new_inputs(size_t num_columns)
+cdef Batch new_batch(Nest plan, size_t num_outputs, Py_ssize_t count, Py_ssize_t time, object out)
+cdef object with_callers_objects(object arrays, object out)

@@ -1,0 +1,188 @@
+"""A ReplayBuffer's state as the config and arrays that docs/formats/replay.md describes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ecore._options import as_int
+from ecore._state import CHUNK_BYTES, Chunks, Source, State, rows_per_chunk, spans
+from ecore.replay._config import Config, decode, encode
+from ecore.replay._engine import Engine
+from ecore.replay._fields import Frames
+from ecore.replay._layout import Column, Layout
+from ecore.replay._policies import Prioritized
+from ecore.replay._storage import STEP, STREAM, Storage
+
+Arrays = dict[str, NDArray[Any] | Chunks]
+
+_WAITING_HEADER = ("stream", "reward", "flags")
+_STORED_HEADER = (*_WAITING_HEADER, "serial", "generation", "next")
+_SAVED_FLAGS = 0b1111  # The others are derived.
+
+
+def _name(column: Column) -> str:
+    return f"{column.group}.{column.number}"
+
+
+def _row_dtype(storage: Storage, layout: Layout) -> np.dtype[Any]:
+    return storage.row_dtype(
+        (_name(column), np.uint32, (column.spec.stack,))
+        if isinstance(column.spec, Frames)
+        else (_name(column), column.spec.dtype, column.spec.shape)
+        for column in layout.columns
+    )
+
+
+def _frame_stores(layout: Layout) -> Iterator[tuple[int, str]]:
+    """Each store's column, and the prefix of its arrays."""
+    for index, column in enumerate(layout.columns):
+        if isinstance(column.spec, Frames) and column.group != "next_obs":
+            yield index, f"frames.{_name(column)}."
+
+
+def _prioritized(config: Config) -> list[int]:
+    return [i for i, one in enumerate(config.channels.values()) if isinstance(one, Prioritized)]
+
+
+def _has_episodes(config: Config) -> bool:
+    return config.hindsight is not None or config.episode_sampler is not None
+
+
+def _row_arrays(prefix: str, rows: NDArray[Any], names: list[str]) -> Arrays:
+    arrays: Arrays = {f"{prefix}.{name}": rows[name] for name in names}
+    flags = (rows["flags"][a:b] & _SAVED_FLAGS for a, b in spans(np.uint32, rows.shape))
+    arrays[f"{prefix}.flags"] = Chunks(np.uint32, rows.shape, flags)
+    return arrays
+
+
+def _snapshot_arrays(storage: Storage) -> Arrays:
+    sizes = storage.snapshot_sizes()
+
+    def parts() -> Iterator[NDArray[Any]]:
+        slot = 0
+        while slot < len(sizes):
+            part, slot = storage.snapshot_bytes(slot, CHUNK_BYTES)
+            yield part
+
+    joined = Chunks(np.uint8, (int(sizes.sum()),), parts())
+    return {"snapshots.size": sizes, "snapshots.bytes": joined}
+
+
+def describe(config: Config, layout: Layout, engine: Engine) -> State:
+    """The state, mostly as views of the engine, whose lock the caller holds."""
+    storage, callbacks = Storage(engine), dict[str, Any]()
+    dtype, columns = _row_dtype(storage, layout), [_name(column) for column in layout.columns]
+    rows, streams = storage.rows_view(dtype), storage.streams_view()
+    arrays: Arrays = {"random": storage.random_view()}
+    arrays |= {f"streams.{name}": streams[name] for name in STREAM.names or ()}
+    arrays |= _row_arrays("steps", rows, [*_STORED_HEADER, *columns])
+    if config.whole_episodes:
+        arrays |= _row_arrays("waiting", storage.waiting_rows(dtype), [*_WAITING_HEADER, *columns])
+    if _has_episodes(config):
+        labels = (storage.episode_labels(a, b) for a, b in spans(np.uint32, rows.shape))
+        arrays["steps.episode"] = Chunks(np.uint32, rows.shape, labels)
+    for channel in _prioritized(config):
+        priorities, masses = storage.priority_views(channel)
+        arrays |= {f"channel.{channel}.priority": priorities, f"channel.{channel}.mass": masses}
+    if config.snapshots:
+        arrays |= _snapshot_arrays(storage)
+    for index, prefix in _frame_stores(layout):
+        arrays |= storage.frames(index, prefix)
+    options = {name: encode(value, name, callbacks) for name, value in config.options().items()}
+    return State({**options, "counters": storage.counters()}, arrays, callbacks)
+
+
+def saved_options(source: Source, callbacks: Mapping[str, Any]) -> dict[str, Any]:
+    """The constructor's arguments, with the caller's functions in their places."""
+    asked = set()
+
+    def callback(name: str) -> Any:
+        asked.add(name)
+        return source.argument(name, callbacks[name])
+
+    saved = {name: value for name, value in source.config.items() if name != "counters"}
+    options = {name: decode(value, callback) for name, value in saved.items()}
+    if unused := [name for name in callbacks if callbacks[name] is not None and name not in asked]:
+        raise TypeError(f"this buffer was saved with no function for {unused[0]}")
+    # Streams take memory at construction, so the file must show that it has that many.
+    source.shape("streams.clock", np.int64, (Config(**options).num_streams,))
+    return options
+
+
+def _count_rows(source: Source, prefix: str, dtype: np.dtype[Any], names: list[str]) -> int:
+    """How many rows there are, once the file is seen to hold all their bytes."""
+    (count,) = source.shape(f"{prefix}.reward", STEP["reward"], (None,))
+    for name in names:
+        source.shape(f"{prefix}.{name}", dtype[name].base, (count, *dtype[name].shape))
+    return count
+
+
+def _load_counters(source: Source, storage: Storage) -> None:
+    counters = dict(source.config["counters"])
+    for name in (
+        "cursor",
+        "first_generation",
+        "next_serial",
+        "inserts",
+        "samples",
+        "cuts",
+        "joins",
+    ):
+        counters[name] = as_int(counters[name], name, 0, 2**61)
+    counters["batches"] = [as_int(count, "batches", 0, 2**61) for count in counters["batches"]]
+    storage.load_counters(counters)
+    source.read_into("random", storage.random_view())
+    source.require(storage.random_view().any(), "the random stream is all zeros")
+
+
+def _load_rows(source: Source, config: Config, layout: Layout, storage: Storage) -> int:
+    dtype, columns = _row_dtype(storage, layout), [_name(column) for column in layout.columns]
+    if config.whole_episodes:
+        names = [*_WAITING_HEADER, *columns]
+        waiting = np.zeros(_count_rows(source, "waiting", dtype, names), dtype)
+        for name in names:
+            source.read_into(f"waiting.{name}", waiting[name])
+        storage.load_waiting(waiting)
+    names = [*_STORED_HEADER, *columns]
+    size = _count_rows(source, "steps", dtype, names)
+    source.require(size <= config.capacity, "there are more steps than the capacity")
+    storage.resize(size)
+    for name in names:
+        source.read_into(f"steps.{name}", storage.rows_view(dtype)[name])
+    storage.load_steps()
+    return size
+
+
+def _load_snapshots(source: Source, storage: Storage, size: int) -> None:
+    sizes = source.read("snapshots.size", np.int64, (size,))
+    (total,) = source.shape("snapshots.bytes", np.uint8, (None,))
+    # Sizes within the total cannot make their running sum wrap before it passes the total.
+    ends = sizes.cumsum()
+    in_range = ((sizes >= 0) & (sizes <= total) & (ends <= total)).all()
+    source.require(in_range and sizes.sum() == total, "the snapshots' sizes do not add up")
+    storage.load_snapshots(sizes, source.chunks("snapshots.bytes", np.uint8, (total,)))
+
+
+def restore(source: Source, config: Config, layout: Layout, engine: Engine) -> None:
+    """Fills a new engine. After an error it must be thrown away."""
+    storage = Storage(engine)
+    _load_counters(source, storage)
+    for name in STREAM.names or ():
+        source.read_into(f"streams.{name}", storage.streams_view()[name])
+    for index, prefix in _frame_stores(layout):
+        storage.load_frames(index, prefix, source)
+    size = _load_rows(source, config, layout, storage)
+    if _has_episodes(config):
+        storage.load_episodes(source.read("steps.episode", np.uint32, (size,)))
+    rows = rows_per_chunk(np.float64, (size,))
+    for channel in _prioritized(config):
+        priorities = source.chunks(f"channel.{channel}.priority", np.float64, (size,), rows=rows)
+        masses = source.chunks(f"channel.{channel}.mass", np.float64, (size,), rows=rows)
+        for (first, some), (_, their_masses) in zip(priorities, masses, strict=True):
+            storage.load_priorities(channel, first, some, their_masses)
+    if config.snapshots:
+        _load_snapshots(source, storage, size)
