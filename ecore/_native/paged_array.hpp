@@ -26,7 +26,10 @@ constexpr size_t round_up(size_t n, size_t multiple) {
   return (n + multiple - 1) / multiple * multiple;
 }
 
-inline void prefetch(const void* address) { __builtin_prefetch(address); }
+inline void prefetch(const void* address) {
+  __builtin_prefetch(address);
+  asm volatile("");  // Or GCC deems a function that only prefetches pure, and drops calls to it.
+}
 
 // The untyped memory under a PagedArray.
 class Pages {
