@@ -179,7 +179,7 @@ cdef class Storage:
             while snapshot.size() < <size_t>sizes[slot]:
                 if used == <size_t>chunk.shape[0]:
                     chunk, used = next(chunks)[1], 0
-                part = min(sizes[slot] - snapshot.size(), chunk.shape[0] - used)
+                part = min(<size_t>sizes[slot] - snapshot.size(), <size_t>chunk.shape[0] - used)
                 snapshot.append(chunk.data + used, part)
                 used += part
             self.buffer.set_snapshot(slot, snapshot)

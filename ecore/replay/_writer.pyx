@@ -339,12 +339,12 @@ cdef class Writer:
 
     cdef bint was_reset(self, native.Steps& steps, size_t row) noexcept:
         """Whether, under same-step autoreset, the row's next_obs is from the next episode."""
-        if steps.episode_end.data:
+        if steps.episode_end.data != NULL:
             return steps.episode_end.flag(row)
         if steps.truncated.flag(row):
             return True
         cdef int64_t before = self.buffer.streams[steps.stream(self.buffer[0], row)].clock
-        lost_a_life = steps.clock.data and 0 <= before < steps.clock.integer(row)
+        cdef bint lost_a_life = steps.clock.data != NULL and 0 <= before < steps.clock.integer(row)
         return steps.terminated.flag(row) and not lost_a_life
 
     cdef int take_final_observations(self, Call call, info, list rows) except -1:
