@@ -12,6 +12,8 @@ import sys
 BENCHMARKS: list[str] = [
     "episodic",
     "backends",
+    "replay",
+    "replay_frames",
     "files",
     "graph",
 ]
