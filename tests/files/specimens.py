@@ -1,0 +1,239 @@
+"""One small object of every kind, with a way to exercise it. Together they use every array."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+import ecore
+
+
+class Specimen(NamedTuple):
+    build: Callable
+    #: Makes a few random calls, and returns all that they gave.
+    step: Callable
+    callbacks: dict = {}  # noqa: RUF012
+
+    def used(self, steps=40):
+        thing, rng = self.build(), np.random.default_rng(0)
+        for _ in range(steps):
+            self.step(thing, rng)
+        return thing
+
+
+def flattened(value, name="x"):
+    """Nested results as a flat dict of arrays."""
+    if isinstance(value, dict | tuple | list):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return {k: v for key, item in items for k, v in flattened(item, f"{name}.{key}").items()}
+    return {} if value is None else {name: np.asarray(value)}
+
+
+def assert_identical(ours, theirs):
+    ours, theirs = flattened(ours), flattened(theirs)
+    assert ours.keys() == theirs.keys()
+    for name, array in ours.items():
+        other = theirs[name]
+        assert (name, array.dtype, array.shape) == (name, other.dtype, other.shape)
+        assert array.tobytes() == other.tobytes(), f"{name}: {array} != {other}"
+
+
+def contents(thing):
+    """What a user can read back, without changing anything."""
+    if isinstance(thing, ecore.RandomProjection):
+        return thing(np.eye(12).reshape(12, 3, 4))
+    if not hasattr(thing, "handles"):
+        return thing[np.arange(len(thing))]
+    handles = thing.handles()
+    found = {"handles": handles, "entries": thing.get(handles)}
+    if isinstance(thing, ecore.GraphMemory):
+        found["edges"] = thing.edges()
+    if isinstance(thing, ecore.ReplayBuffer):
+        channels = thing.sampler if isinstance(thing.sampler, dict) else [None]
+        found["priorities"] = [thing.get_priorities(handles, channel=name) for name in channels]
+        found["episodes"] = thing.episodes()
+    return found
+
+
+def step_tree(tree, rng):
+    tree[rng.integers(len(tree), size=3)] = rng.random(3)
+    return tree.reduce(1, -1)
+
+
+def some_keys(rng, count=3):
+    """Keys on a small grid, so that they often repeat."""
+    return rng.integers(4, size=(count, 3))
+
+
+def step_episodic(memory, rng):
+    written = memory.write(some_keys(rng), rng.random(3), rng.integers(2, size=3))
+    return written, memory.read(some_keys(rng)), memory.query(some_keys(rng))
+
+
+def step_counts(memory, rng):
+    written = memory.write(some_keys(rng), rng.random(3), rng.random(3), rng.integers(2, size=3))
+    return written, memory.estimate(some_keys(rng))
+
+
+def step_dictionary(memory, rng):
+    actions, ids = rng.integers(2, size=3), rng.integers(30, size=3)
+    written = memory.write(rng.random((3, 3)), rng.random(3), actions, ids, payloads=some_keys(rng))
+    forward = memory.forward(rng.random((3, 3)), actions)
+    gradients = memory.backward(forward, rng.random(3))
+    memory.apply_gradients(gradients.handles, gradients.keys, gradients.values, learning_rate=0.01)
+    return written, forward.values, memory.sample_keys(2)
+
+
+def step_graph(memory, rng):
+    keys = some_keys(rng, 4)
+    actions, ends = rng.integers(2, size=3), rng.random(3) < 0.2
+    added = memory.add(keys[:-1], actions, rng.random(3), keys[1:], ends)
+    return added, memory.sweep(1), memory.pending, memory.read(some_keys(rng))
+
+
+def step_novelty(memory, rng):
+    return memory.observe(some_keys(rng, 2), rng.random(2) < 0.1)
+
+
+def walk(buffer, rng, observe, ends=0.2):
+    """Two steps of each environment. There are so few states that calls often join up."""
+    shape = (2, buffer.num_envs)
+    states = rng.integers(2, size=(3, buffer.num_envs))
+    terminated, truncated = rng.random((2, *shape)) < ends / 2
+    actions, rewards = rng.integers(3, size=shape), rng.random(shape)
+    return [
+        (
+            observe(states[t]),
+            actions[t],
+            rewards[t],
+            observe(states[t + 1]),
+            terminated[t],
+            truncated[t],
+        )
+        for t in range(2)
+    ]
+
+
+def learn(buffer, rng, channel=None):
+    if not len(buffer):
+        return None
+    batch = buffer.sample(4, channel=channel)
+    return batch, buffer.update_priorities(batch["handle"], rng.random(4), channel=channel)
+
+
+def pictures(states):
+    stacks = np.tile(np.arange(2 * 16 * 16).reshape(2, 16, 16) % 7, (len(states), 1, 1, 1))
+    stacks[:, 1, 3, 3] = states
+    return stacks
+
+
+def build_atari_like():
+    return ecore.ReplayBuffer(
+        20,
+        obs=ecore.Frames((2, 16, 16), stack=2, compress=True),
+        action=ecore.Field((), "int64"),
+        extras={"state": ecore.Field((2,), "float16")},
+        sampler={"actor": ecore.Prioritized(), "critic": ecore.Prioritized(alpha=1)},
+        n_step=3,
+        gamma=0.9,
+        num_envs=2,
+        autoreset="next_step",
+        durations=True,
+        seed=1,
+    )
+
+
+def step_atari_like(buffer, rng):
+    added = [
+        buffer.add(*row, extras={"state": rng.random((2, 2))}, duration=rng.integers(1, 4, size=2))
+        for row in walk(buffer, rng, pictures)
+    ]
+    sequences = buffer.sample_sequences(2, 3, burn_in=1, cross_episodes=True, channel="critic")
+    return added, sequences, learn(buffer, rng, "actor")
+
+
+def build_recycling():
+    return ecore.ReplayBuffer(
+        20,
+        obs=ecore.Frames((2, 16, 16), stack=2),
+        action=ecore.Field((), "uint8"),
+        sampler=ecore.Prioritized(),
+        n_step=2,
+        gamma=0.9,
+        num_envs=1,
+        snapshots=True,
+        demonstrations=ecore.Demonstrations(bonus=0.1),
+        eviction=ecore.PrioritizedEviction(candidates=4),
+        seed=2,
+    )
+
+
+def step_recycling(buffer, rng):
+    pinned = bool(rng.random() < 0.2) and buffer.num_pinned < 6
+    added = [
+        buffer.add(*row, pinned=pinned, snapshot=[rng.bytes(rng.integers(9))])
+        for row in walk(buffer, rng, pictures)
+    ]
+    return added, buffer.get_snapshots(buffer.handles()[-1:]), learn(buffer, rng)
+
+
+def reached(achieved, desired, info):
+    return (achieved == desired).all(axis=-1) - 1.0
+
+
+def goals(states):
+    goal = np.outer(states, [1, 2, 3])
+    return {"achieved_goal": goal, "desired_goal": np.ones_like(goal)}
+
+
+def build_goals(**options):
+    obs = {"achieved_goal": ecore.Field((3,)), "desired_goal": ecore.Field((3,))}
+    return ecore.ReplayBuffer(20, obs=obs, action=ecore.Field(), num_envs=2, seed=3, **options)
+
+
+def step_goals(buffer, rng):
+    added = [buffer.add(*row) for row in walk(buffer, rng, goals)]
+    return added, learn(buffer, rng), buffer.num_waiting
+
+
+KDTREE = {"backend": "kdtree"}
+
+SPECIMENS = {
+    "sum_tree": Specimen(lambda: ecore.SumSegmentTree(20), step_tree),
+    "min_tree": Specimen(lambda: ecore.MinSegmentTree(20), step_tree),
+    "max_tree": Specimen(lambda: ecore.MaxSegmentTree(20), step_tree),
+    "projection": Specimen(
+        lambda: ecore.RandomProjection((3, 4), 5, seed=0),
+        lambda project, rng: project(rng.integers(256, size=(3, 4), dtype=np.uint8)),
+    ),
+    "episodic": Specimen(
+        lambda: ecore.EpisodicMemory(24, 3, k=3, update="mean", best_actions=2, **KDTREE),
+        step_episodic,
+    ),
+    "counts": Specimen(lambda: ecore.CountBasedMemory(12, 3, 2, k=3, **KDTREE), step_counts),
+    "dictionary": Specimen(
+        lambda: ecore.DifferentiableDictionary(
+            12, 3, 2, k=3, payload_shape=(3,), payload_dtype="int16", seed=0, **KDTREE
+        ),
+        step_dictionary,
+    ),
+    "graph_max": Specimen(lambda: ecore.GraphMemory(24, 3, 2, budget=1, **KDTREE), step_graph),
+    "graph_expected": Specimen(
+        lambda: ecore.GraphMemory(24, 3, 2, backup="expected", budget=1, **KDTREE), step_graph
+    ),
+    "novelty": Specimen(lambda: ecore.EpisodicNovelty(8, 3, 2, k=3, **KDTREE), step_novelty),
+    "replay_frames": Specimen(build_atari_like, step_atari_like),
+    "replay_recycling": Specimen(build_recycling, step_recycling),
+    "replay_hindsight": Specimen(
+        lambda: build_goals(
+            hindsight=ecore.Hindsight(reached),
+            sampler=ecore.EpisodePrioritized(ecore.TrajectoryEnergy()),
+        ),
+        step_goals,
+        {"compute_reward": reached},
+    ),
+    "replay_episodes": Specimen(
+        lambda: build_goals(admission=ecore.WholeEpisodes(), sampler=ecore.Prioritized()),
+        step_goals,
+    ),
+}
