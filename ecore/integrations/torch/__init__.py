@@ -1,5 +1,7 @@
 """ecore's memories in torch programs."""
 
 from ecore.integrations.torch._dictionary import DictionaryModule
+from ecore.integrations.torch._prefetcher import Prefetcher
+from ecore.integrations.torch._tensors import to_tensors
 
-__all__ = ["DictionaryModule"]
+__all__ = ["DictionaryModule", "Prefetcher", "to_tensors"]
