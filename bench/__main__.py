@@ -16,6 +16,7 @@ BENCHMARKS: list[str] = [
     "replay_frames",
     "files",
     "graph",
+    "sb3",
 ]
 
 ONE_THREAD = ["ECORE", "OMP", "OPENBLAS", "MKL", "NUMBA"]

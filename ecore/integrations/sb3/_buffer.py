@@ -1,0 +1,194 @@
+"""Stable-Baselines3's replay buffer interface, on an ecore.ReplayBuffer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from numpy.typing import ArrayLike, NDArray
+from stable_baselines3.common import buffers
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.vec_env import VecNormalize
+
+from ecore import replay
+from ecore._options import as_flag, as_float, as_int
+from ecore.integrations.sb3._observations import Declaration, declare, restack
+from ecore.integrations.sb3._owner import check_owner
+from ecore.integrations.torch._tensors import to_tensors
+
+Samples = ReplayBufferSamples | DictReplayBufferSamples
+
+_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "steps")
+
+
+class WeightedSamples(NamedTuple):
+    """SB3's `samples`, their float32 (B, 1) importance `weights`, and int64 (B,) `handles`."""
+
+    samples: Samples
+    weights: torch.Tensor
+    handles: NDArray[np.int64]
+
+
+class ReplayBuffer(buffers.ReplayBuffer):
+    """A `replay_buffer_class` for DQN, SAC and TD3, for array and dict observations alike.
+
+    The options after `optimize_memory_usage` go in `replay_buffer_kwargs`:
+
+    - `handle_timeout_termination=False` makes a time limit end bootstrapping too.
+    - `n_steps` above 1 gives n-step targets, and needs the algorithm's `gamma`.
+    - `obs` is a Field or Frames, or a dict of them for some keys. Without it, uint8 images are
+      kept as compressed frames, whose stacking is read from the first step.
+    - `sampler` is an ecore.Uniform, or an ecore.Prioritized for a `train` that calls
+      `sample_weighted` and `update_priorities`.
+    - `seed` by default comes from NumPy's global stream, which the algorithm's `seed` sets.
+
+    `memory` is the ecore.ReplayBuffer that holds the steps; the first `add` may replace it. There
+    are no `observations` or `rewards` arrays: read `memory.get(memory.handles())`.
+
+    Raises ValueError for `optimize_memory_usage=True`, and if the algorithm that builds the buffer
+    has another `n_steps` or `gamma`, or would ignore its priorities.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        device: torch.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        *,
+        handle_timeout_termination: bool = True,
+        n_steps: int = 1,
+        gamma: float | None = None,
+        obs: Declaration | None = None,
+        sampler: replay.Uniform | replay.Prioritized | None = None,
+        seed: int | None = None,
+    ) -> None:
+        if optimize_memory_usage:
+            raise ValueError(
+                "optimize_memory_usage must be False, got True: this buffer already stores each "
+                "frame once, and lacks the arrays that SB3 edits under that option"
+            )
+        if not isinstance(sampler, replay.Uniform | replay.Prioritized | None):
+            raise TypeError(f"sampler must be an ecore.Uniform or Prioritized, got {sampler!r}")
+        self.optimize_memory_usage = False
+        self.handle_timeout_termination = as_flag(
+            handle_timeout_termination, "handle_timeout_termination"
+        )
+        self.n_steps = as_int(n_steps, "n_steps", 1)
+        self.gamma = None if gamma is None else as_float(gamma, "gamma", 0, 1)
+        if self.n_steps > 1 and gamma is None:
+            raise ValueError(
+                f"n_steps={n_steps} needs the algorithm's gamma in replay_buffer_kwargs too, "
+                "as SB3 does not forward it"
+            )
+        prioritized = isinstance(sampler, replay.Prioritized)
+        check_owner(n_steps=self.n_steps, gamma=self.gamma, prioritized=prioritized)
+
+        # The direct parent would allocate SB3's own arrays. SB3 counts sizes per environment.
+        n_envs = as_int(n_envs, "n_envs", 1)
+        rows = max(as_int(buffer_size, "buffer_size", 1) // n_envs, 1)
+        buffers.BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
+        self._obs_override = obs
+        self._seed = np.random.randint(2**31) if seed is None else seed  # noqa: NPY002
+        self.memory = self._new_memory(declare(observation_space, obs), sampler)
+
+    def _new_memory(self, obs: Declaration, sampler: Any) -> replay.ReplayBuffer:
+        dtype = np.dtype(self.action_space.dtype)
+        return replay.ReplayBuffer(
+            self.buffer_size * self.n_envs,
+            obs=obs,
+            action=replay.Field(self.action_dim, np.float32 if dtype == np.float64 else dtype),
+            sampler=sampler,
+            n_step=self.n_steps,
+            gamma=self.gamma,
+            num_envs=self.n_envs,
+            seed=self._seed,
+        )
+
+    def add(
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: NDArray[Any],
+        reward: NDArray[Any],
+        done: NDArray[Any],
+        infos: Sequence[dict[str, Any]],
+    ) -> None:
+        """Stores one step of every environment. Each argument has the environment axis first."""
+        done = np.asarray(done, bool).reshape(self.n_envs)
+        terminated, truncated = done, np.zeros(self.n_envs, bool)
+        if self.handle_timeout_termination and done.any():
+            truncated = done & [bool(info.get("TimeLimit.truncated")) for info in infos]
+            terminated = done & ~truncated
+        memory = self.memory if len(self.memory) else self._memory_fitting(obs, next_obs)
+        action = np.reshape(action, (self.n_envs, self.action_dim))
+        memory.add(obs, action, reward, next_obs, terminated, truncated)
+        self.memory = memory
+        self.pos = (self.pos + 1) % self.buffer_size
+        self.full = self.full or self.pos == 0
+
+    def _memory_fitting(self, obs: Any, next_obs: Any) -> replay.ReplayBuffer:
+        """The empty memory, or a new one if this first step shows that frames stack otherwise."""
+        try:
+            declared = restack(self.memory.obs_spec, self._obs_override, obs, next_obs)
+        except (LookupError, TypeError, ValueError):
+            return self.memory  # Its own add explains what is wrong with the step.
+        if declared == self.memory.obs_spec:
+            return self.memory
+        return self._new_memory(declared, self.memory.sampler)
+
+    def reset(self) -> None:
+        """Forgets every step."""
+        super().reset()
+        self.memory.clear()
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Samples:  # type: ignore[override]
+        """Draws SB3's samples tuple, on `device`, normalised by `env` if there is one.
+
+        Actions are (B, action_dim). Rewards, dones and discounts are float32 (B, 1). Dones leave
+        out time limits. `discounts` is None at one step, so the algorithm's own gamma applies.
+        """
+        return self._as_samples(self.memory.sample(batch_size, fields=self._fields(env)), env)
+
+    def sample_weighted(
+        self, batch_size: int, env: VecNormalize | None = None, *, beta: float | None = None
+    ) -> WeightedSamples:
+        """Draws as `sample` does, with weights at exponent `beta` (the sampler's own if None)."""
+        fields = (*self._fields(env), "weight", "handle")
+        batch = self.memory.sample(batch_size, beta=beta, fields=fields)
+        weights = to_tensors(batch["weight"][:, None], self.device)
+        return WeightedSamples(self._as_samples(batch, env), weights, batch["handle"])
+
+    def update_priorities(self, handles: ArrayLike, priorities: ArrayLike | torch.Tensor) -> int:
+        """Sets the drawn steps' priorities, (B,) or (B, 1). Returns how many were still stored."""
+        return self.memory.update_priorities(handles, priorities)
+
+    def _get_samples(self, batch_inds: NDArray[Any], env: VecNormalize | None = None) -> Samples:  # type: ignore[override]
+        """SB3's hook for subclasses that choose rows themselves: each in a random environment."""
+        envs = np.random.randint(self.n_envs, size=len(batch_inds))  # noqa: NPY002
+        handles = self.memory._handles_at(np.asarray(batch_inds) * self.n_envs + envs)
+        return self._as_samples(self.memory.get(handles, fields=self._fields(env)), env)
+
+    @staticmethod
+    def _fields(env: VecNormalize | None) -> tuple[str, ...]:
+        return _FIELDS if env is None else (*_FIELDS, "step_rewards")
+
+    def _as_samples(self, batch: dict[str, Any], env: VecNormalize | None) -> Samples:
+        obs, next_obs, reward = batch["obs"], batch["next_obs"], batch["reward"]
+        gamma = self.memory.gamma
+        if env is not None:
+            obs, next_obs = env.normalize_obs(obs), env.normalize_obs(next_obs)
+            # Normalising clips, so it must come before the sum. It keeps the padding at zero.
+            powers = (gamma ** np.arange(self.n_steps)).astype(np.float32)
+            reward = env.normalize_reward(batch["step_rewards"]) @ powers
+        columns = [batch["terminated"], reward]
+        if self.n_steps > 1:
+            columns.append(gamma ** batch["steps"])
+        columns = [column.astype(np.float32, copy=False)[:, None] for column in columns]
+        kind = DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples
+        return kind(*to_tensors((obs, batch["action"], next_obs, *columns), self.device))

@@ -1,0 +1,124 @@
+"""What the prioritized algorithms share: their buffer, its options, and beta's schedule."""
+
+from __future__ import annotations
+
+import io
+import pathlib
+import warnings
+from typing import Any
+
+import torch
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from ecore._options import as_float
+from ecore.integrations.sb3._buffer import ReplayBuffer, Samples, WeightedSamples
+from ecore.replay import LinearSchedule, Prioritized
+
+
+class PrioritizedAlgorithm(OffPolicyAlgorithm):
+    """Goes before an SB3 algorithm among the bases, and leaves `train` to the subclass."""
+
+    replay_buffer: ReplayBuffer
+
+    def __init__(
+        self,
+        policy: Any,
+        env: Any,
+        *args: Any,
+        sampler: Prioritized | None = None,
+        final_beta: float | None = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        self.sampler = Prioritized() if sampler is None else sampler
+        self.final_beta = final_beta
+        super().__init__(policy, env, *args, **kwargs)
+
+    def _setup_model(self) -> None:
+        # SB3's `load` sets attributes and then calls this, so the options are checked here.
+        self.replay_buffer_class = self.replay_buffer_class or ReplayBuffer
+        self._check_options(self.replay_buffer_class)
+        given = self.replay_buffer_kwargs
+        forwarded = {"n_steps": self.n_steps, "gamma": self.gamma, "sampler": self.sampler}
+        self.replay_buffer_kwargs = forwarded | given
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", r"`n_steps=\d+` is ignored")  # Here it is not.
+                super()._setup_model()
+        finally:
+            self.replay_buffer_kwargs = given  # A saved copy would outlive a change of gamma.
+
+    def _check_options(self, buffer_class: type) -> None:
+        if not issubclass(buffer_class, ReplayBuffer):
+            raise TypeError(
+                "replay_buffer_class must be None, ecore.integrations.sb3.ReplayBuffer or a "
+                f"subclass, got {buffer_class!r}"
+            )
+        if "sampler" in self.replay_buffer_kwargs:
+            raise ValueError("sampler must be given to the algorithm, not in replay_buffer_kwargs")
+        if not isinstance(self.sampler, Prioritized):
+            raise TypeError(f"sampler must be an ecore.Prioritized, got {self.sampler!r}")
+        if self.final_beta is not None:
+            self.final_beta = as_float(self.final_beta, "final_beta", 0)
+            if isinstance(self.sampler.beta, LinearSchedule):
+                raise ValueError(
+                    "final_beta must be None when the sampler's beta is a schedule, "
+                    f"got {self.final_beta}"
+                )
+
+    def load_replay_buffer(
+        self, path: str | pathlib.Path | io.BufferedIOBase, truncate_last_traj: bool = True
+    ) -> None:
+        """Loads a saved buffer with its priorities.
+
+        Raises ValueError, and keeps the present buffer, if the saved one is not ecore's or has
+        another `sampler`, `n_steps` or `gamma`.
+        """
+        present = self.replay_buffer
+        try:
+            super().load_replay_buffer(path, truncate_last_traj)
+            _require_alike(self.replay_buffer, present)
+        except BaseException:
+            self.replay_buffer = present
+            raise
+
+    def _beta(self) -> float:
+        start = self.sampler.beta
+        if isinstance(start, LinearSchedule):
+            return start(self.num_timesteps)
+        if self.final_beta is None:
+            return start
+        remaining = max(self._current_progress_remaining, 0.0)  # The last rollout may overshoot.
+        return self.final_beta + remaining * (start - self.final_beta)
+
+    def _draw(self, batch_size: int) -> WeightedSamples:
+        beta = self._beta()
+        self.logger.record("train/beta", beta)
+        return self.replay_buffer.sample_weighted(batch_size, self._vec_normalize_env, beta=beta)
+
+    def _target(self, samples: Samples, next_value: torch.Tensor) -> torch.Tensor:
+        """The (B, 1) TD target, given the (B, 1) value of the windows' last observations."""
+        discount = self.gamma if samples.discounts is None else samples.discounts
+        return samples.rewards + torch.where(samples.dones.bool(), 0.0, discount * next_value)
+
+    def _record_means(self, steps: list[dict[str, torch.Tensor]]) -> None:
+        """Logs each figure's mean over the gradient steps of one `train` call."""
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        for name in steps[0] if steps else ():
+            mean = torch.stack([figures[name] for figures in steps]).mean()
+            self.logger.record(f"train/{name}", mean.item())
+
+
+def _require_alike(loaded: object, present: ReplayBuffer) -> None:
+    if not isinstance(loaded, ReplayBuffer):
+        raise ValueError(
+            f"the saved buffer must be ecore's, to hold priorities, got {type(loaded)}"
+        )
+    pairs = {
+        "sampler": (present.memory.sampler, loaded.memory.sampler),
+        "n_steps": (present.n_steps, loaded.n_steps),
+    }
+    if present.n_steps > 1:
+        pairs["gamma"] = (present.gamma, loaded.gamma)
+    for name, (expected, found) in pairs.items():
+        if found != expected:
+            raise ValueError(f"the saved buffer's {name} must be {expected}, got {found}")
