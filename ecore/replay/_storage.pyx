@@ -116,7 +116,7 @@ cdef class Storage:
         restore_frames(self.buffer.columns[column].frames, prefix, source)
 
     def waiting_rows(self, dtype):
-        """A copy of the rows that wait, stream by stream."""
+        """A copy of the rows that wait, in their order of arrival."""
         cdef native.WaitingRoom* room = &self.buffer.waiting.value()
         cdef size_t stream, done = 0, stride = self.buffer.columns.stride()
         cdef cnp.ndarray rows = new_vector(self.buffer.num_waiting() * stride, cnp.NPY_UINT8)
@@ -124,7 +124,8 @@ cdef class Storage:
             if room.size(stream):
                 memcpy(rows.data + done, room.row(stream, 0), room.size(stream) * stride)
                 done += room.size(stream) * stride
-        return rows.view(dtype)
+        packed = rows.view(dtype)
+        return packed[np.argsort(packed["serial"])]
 
     def load_waiting(self, cnp.ndarray rows not None):
         native.load_waiting(self.buffer[0], <uint8_t*>rows.data, rows.shape[0])
