@@ -155,6 +155,16 @@ def test_options_and_priorities_survive_saving(algorithm, tmp_path):
     assert algorithm.load(tmp_path / "model", gamma=0.5).replay_buffer.gamma == 0.5
 
 
+def test_training_goes_on_from_a_plain_dqns_file(tmp_path):
+    plain = build(DQN, n_steps=3, learning_starts=0).learn(16)
+    plain.save(tmp_path / "model")
+    model = PrioritizedDQN.load(tmp_path / "model", environment(DQN), replay_buffer_class=None)
+    torch.testing.assert_close(model.policy.state_dict(), plain.policy.state_dict())
+    memory = model.learn(16).replay_buffer.memory
+    assert memory.n_step == 3
+    assert len(set(memory.get_priorities(memory.handles()))) > 1
+
+
 @pytest.mark.parametrize(
     ("algorithm", "options", "message"),
     [

@@ -1,4 +1,7 @@
-"""Stable-Baselines3's replay buffer interface, on an ecore.ReplayBuffer."""
+"""Stable-Baselines3's replay buffer interface, on an ecore.ReplayBuffer.
+
+SB3's files are pickles that name this module and the class's attributes, so those names stay.
+"""
 
 from __future__ import annotations
 
