@@ -16,6 +16,8 @@ settings.load_profile("long" if os.environ.get("ECORE_LONG_TESTS") else "quick")
 
 if os.environ.get("ECORE_SANITIZE"):
     assert "sanitized" in _runtime.__file__, "the tests found the ordinary build"
+    # These import torch as they are collected, before their marker can leave them out.
+    collect_ignore_glob = ["integrations/test_sb3_*.py", "integrations/test_torch_batches.py"]
 
 
 def pytest_runtest_setup(item):
