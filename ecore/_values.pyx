@@ -14,7 +14,7 @@ import math
 
 import numpy as np
 
-from ecore._options import as_flag
+from ecore._options import as_flag, require_fit
 
 cnp.import_array()
 share_runtime()
@@ -244,6 +244,10 @@ cdef class Values:
         cdef Batch batch = self.tables.batch(keys, actions, None)
         cdef bint touching = flag(touch, "touch")
         cdef Py_ssize_t count = batch.rows.count
+        cdef double place_bytes = 24 + 4 * self.tables.dim + self.rules.payload_bytes
+        if place_bytes * count * k > 1e8:  # Lesser results are spared the check's cost.
+            what = f"the result for {count:,} keys and k={k:,}"
+            require_fit(int(place_bytes * count * k), what, "lower k, or query fewer keys at once")
         found_keys = np.empty((count, k, self.tables.dim), np.float32)
         distances = new_matrix(count, k, cnp.NPY_FLOAT64)
         handles = new_matrix(count, k, cnp.NPY_INT64)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ecore._convert import as_keys, as_shaped, require_finite
-from ecore._options import as_flag, as_float, as_int, random_state
+from ecore._options import as_flag, as_float, as_int, random_state, require_fit
 from ecore._state import Source, State
 from ecore.episodic._keyed import Backend, Handles
 from ecore.episodic._valued import (
@@ -216,7 +216,8 @@ class DifferentiableDictionary(ValuedMemory, kind="DifferentiableDictionary"):
         With `balanced`, the actions that hold any key give equal shares, however many they hold.
         Raises ValueError if the dictionary is empty.
         """
-        count, balanced = as_int(count, "count", 0, 2**31), as_flag(balanced, "balanced")
+        count, balanced = as_int(count, "count"), as_flag(balanced, "balanced")
+        require_fit(count * (8 + 4 * self.dim), f"a sample of {count:,} keys", "lower the count")
         with self._lock:
             return self._tables.keys(self._tables.draw(self._random_state, count, balanced))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -117,11 +116,8 @@ class KeyedMemory(Persistent):
     def _table_state(self, options: Mapping[str, Any] | None = None) -> State:
         """The tables' arrays, with the constructor's other `options` in the config."""
         tables = self._tables
-        config = {"capacity": self.capacity, "dim": self.dim, **(options or {})}
-        if math.isinf(config.get("default", 0)):
-            config["default"] = str(config["default"])  # JSON has no infinity.
         state = State(
-            config,
+            {"capacity": self.capacity, "dim": self.dim, **(options or {})},
             {
                 "sizes": tables.sizes(),
                 "first_generations": np.array(tables.first_generations(), np.int64),
@@ -153,8 +149,6 @@ class KeyedMemory(Persistent):
         """Builds the memory whose constructor's arguments are the config, and fills its tables."""
         source.shape("sizes", np.int64, (as_int(num_tables, "the number of tables"),))
         config = dict(source.config)
-        if config.get("default") in ("inf", "-inf"):
-            config["default"] = float(config["default"])
         saved = config.pop("backend", None)
         if backend is None:
             backend = source.argument("backend", saved)
@@ -188,8 +182,8 @@ class KeyedMemory(Persistent):
         order = source.read("lru_order", np.int32, (count,))
         for table, slots in enumerate(np.split(order, ends[:-1])):
             source.require(_is_permutation(slots), "an LRU order must list each slot once")
-            for start in range(0, len(slots), step):
-                tables.touch(tables.handles_at(table, slots[start : start + step]))
+            for start, stop in spans(np.int64, slots.shape):
+                tables.touch(tables.handles_at(table, slots[start:stop]))
 
 
 def _is_json(value: object) -> bool:

@@ -153,3 +153,5 @@ def test_sampling_needs_keys_and_a_scale_needs_their_spread():
     assert dictionary.kernel_scale(5) == -math.inf
     with pytest.raises(ValueError, match="count must be at least 2"):
         dictionary.kernel_scale(1)
+    with pytest.raises(ValueError, match="lower the count"):
+        dictionary.sample_keys(10**15)

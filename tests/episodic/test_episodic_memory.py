@@ -175,6 +175,7 @@ def test_inputs_are_copied_and_outputs_are_fresh():
         (ValueError, "written without ids", lambda m: m.estimate([0, 1], ids=3)),
         (ValueError, "keys must be finite", lambda m: m.estimate([[1, 0], [0, math.nan]])),
         (ValueError, "k must be at least 1", lambda m: m.query([0, 1], 0, k=0)),
+        (ValueError, "lower k", lambda m: m.query(np.zeros((1000, 2)), 0, k=2**31 - 1)),
         (TypeError, "touch must be True or False", lambda m: m.estimate([1, 0], touch="no")),
     ],
 )

@@ -32,10 +32,10 @@ struct Host {
   int (*check_signals)();
 };
 
-enum class Seek { match, match_or_neighbors, match_and_neighbors, neighbors };
+enum class Seek { match, match_or_neighbors, neighbors };
 
-// `replaced` is an insertion into the slot of an entry that it evicted.
-enum class Placement { matched, inserted, replaced };
+// An insertion into a slot that was in use has evicted its entry.
+enum class Placement { matched, inserted };
 
 class KeyedTables {
  public:
@@ -80,12 +80,11 @@ class KeyedTables {
     return this->handle(entry) == handle ? entry : Entry{0, kNoSlot};
   }
 
-  // Each row's match, its k nearest neighbours, or both. Changes nothing.
+  // Each row's match or its k nearest neighbours, as `seek` says. Changes nothing.
   Found find(const Rows& rows, Seek seek, size_t k) {
-    if (rows.ids && size_ > 0 && !has_ids_) {
-      throw std::invalid_argument("ids must be None: this memory was written without ids");
-    }
+    if (rows.ids) require_same_identity(rows);
     const bool wants_match = seek != Seek::neighbors;
+    // Tables with ids hash only those, so a key alone finds its match by a search.
     const bool by_hash = wants_match && (rows.ids || !has_ids());
     const bool by_distance = wants_match && !rows.ids && (threshold_ > 0 || has_ids());
 
@@ -94,25 +93,22 @@ class KeyedTables {
     std::vector<size_t> searched;
     for (size_t row = 0; row < rows.count; ++row) {
       if (by_hash) found.rows_[row].match = hashed_match(rows, row);
-      const bool settled = found.match(row) != kNoSlot ? seek != Seek::match_and_neighbors
-                                                       : seek == Seek::match && !by_distance;
-      if (!settled && tables_[rows.table_of(row)].size() > 0) searched.push_back(row);
+      const bool open = found.match(row) == kNoSlot && (by_distance || seek != Seek::match);
+      if (open && tables_[rows.table_of(row)].size() > 0) searched.push_back(row);
     }
     search_rows(rows, searched, seek == Seek::match ? 1 : k, found);
 
     for (const size_t row : searched) {
       Found::Row& result = found.rows_[row];
-      if (by_distance && result.match == kNoSlot && result.count > 0 &&
-          within_threshold(found.distances(row)[0])) {
+      if (by_distance && result.count > 0 && within_threshold(found.distances(row)[0])) {
         result.match = static_cast<Slot>(found.slots(row)[0]);
       }
-      const bool match_suffices = seek == Seek::match_or_neighbors && result.match != kNoSlot;
-      if (seek == Seek::match || match_suffices) result.count = 0;
+      if (seek == Seek::match || result.match != kNoSlot) result.count = 0;
     }
     return found;
   }
 
-  // Counts what a row found as used: its neighbours, the nearest last, and then its match.
+  // Counts what a row found as used: its match, or its neighbours with the nearest last.
   void touch(const Rows& rows, const Found& found, size_t row) {
     KeyedTable& table = tables_[rows.table_of(row)];
     for (size_t j = found.count(row); j-- > 0;) table.touch(static_cast<Slot>(found.slots(row)[j]));
@@ -123,11 +119,7 @@ class KeyedTables {
   // columns still hold an evicted entry's data at that point. Without `merge`, all rows insert.
   template <class OnRow>
   void write(const Rows& rows, bool merge, OnRow on_row) {
-    if (rows.count > 0 && size_ > 0 && has_ids_ != (rows.ids != nullptr)) {
-      throw std::invalid_argument(has_ids_
-                                      ? "ids are required: this memory was written with ids"
-                                      : "ids must be None: this memory was written without ids");
-    }
+    require_same_identity(rows);
     const bool searches = merge && !rows.ids && threshold_ > 0;
     const size_t length = searches ? kSearchedWriteRows : kHashedWriteRows;
     for_each_chunk(rows, length, [&](size_t start, const Rows& chunk) {
@@ -198,6 +190,12 @@ class KeyedTables {
     return bits;
   }
 
+  void require_same_identity(const Rows& rows) const {
+    if (rows.count == 0 || size_ == 0 || has_ids_ == (rows.ids != nullptr)) return;
+    throw std::invalid_argument(has_ids_ ? "ids are required: this memory was written with ids"
+                                         : "ids must be None: this memory was written without ids");
+  }
+
   bool within_threshold(double squared) const { return std::sqrt(squared) <= threshold_; }
 
   // Foreign code runs here. Had it changed the tables, the slots in hand would be wrong.
@@ -245,7 +243,7 @@ class KeyedTables {
     const Slot slot = table.insert(key, rows.ids ? rows.ids + row : nullptr);
     has_ids_ = rows.ids != nullptr;
     size_ += !full;
-    return {{index, slot}, full ? Placement::replaced : Placement::inserted};
+    return {{index, slot}, Placement::inserted};
   }
 
   // Searches for the listed rows, in one batch per table.
