@@ -22,7 +22,7 @@ namespace ecore {
 class RecordLog {
  public:
   RecordLog(size_t max_records, size_t max_record_bytes, size_t max_bytes)
-      : segment_bytes_(std::max(kMinSegmentBytes, 32 * (sizeof(Header) + max_record_bytes))),
+      : segment_bytes_(std::max(kMinSegmentBytes, 8 * (sizeof(Header) + max_record_bytes))),
         places_(max_records),
         bytes_(max_records ? max_bytes + 2 * segment_bytes_ : 0) {}
 
