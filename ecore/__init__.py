@@ -1,6 +1,6 @@
 """Replay buffers and episodic memories for reinforcement learning."""
 
-from ecore import backends
+from ecore import backends, compat
 from ecore._persistent import load
 from ecore._runtime import get_num_threads, set_num_threads
 from ecore._state import CheckpointError
@@ -58,6 +58,7 @@ __all__ = [
     "WholeEpisodes",
     "__version__",
     "backends",
+    "compat",
     "get_num_threads",
     "load",
     "set_num_threads",

@@ -1,0 +1,92 @@
+"""The two replay buffers of OpenAI Baselines."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ecore import replay
+from ecore._options import as_float, as_int
+from ecore._state import Source, State
+from ecore.compat._replay_adapter import TRANSITION, ReplayAdapter, like_first
+from ecore.replay._spaces import observation_field
+
+
+def _declare(value: Any, name: str) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _declare(part, f"{name}[{key!r}]") for key, part in value.items()}
+    array = like_first(value, name)
+    return observation_field(array.shape, array.dtype)
+
+
+class ReplayBuffer(ReplayAdapter, kind="compat.ReplayBuffer"):
+    """A ring of `size` steps, sampled uniformly.
+
+    The first step fixes the shapes and dtypes; a later one that does not fit them raises
+    ValueError. Images of uint8 are stored as compressed frames.
+    """
+
+    def __init__(self, size: int, *, seed: int | None = None) -> None:
+        size = as_int(size, "size", 1)
+        super().__init__(size, seed, {"size": size})
+        self._sampler: replay.Uniform | replay.Prioritized = replay.Uniform()
+        self._done_dtype = np.dtype(np.bool_)
+
+    def add(self, obs_t: Any, action: Any, reward: Any, obs_tp1: Any, done: Any) -> None:
+        """Stores one step, over the oldest if the buffer is full."""
+
+        def build() -> replay.ReplayBuffer:
+            self._done_dtype = like_first(done, "done").dtype
+            fields = {"obs": _declare(obs_t, "obs_t"), "action": _declare(action, "action")}
+            return self._new_engine(**fields, sampler=self._sampler)
+
+        self._write(build, lambda engine: engine.add(obs_t, action, reward, obs_tp1, done))
+
+    def sample(self, batch_size: int) -> tuple[Any, ...]:
+        """Returns (obs, actions, rewards, next_obs, dones). Rewards are float32."""
+        with self._lock:
+            return self._transitions(self._filled().sample(batch_size, fields=TRANSITION))
+
+    def _transitions(self, batch: dict[str, Any]) -> tuple[Any, ...]:
+        dones = batch["terminated"].astype(self._done_dtype, copy=False)
+        return batch["obs"], batch["action"], batch["reward"], batch["next_obs"], dones
+
+    def _state(self) -> State:
+        state = super()._state()
+        state.config["done_dtype"] = self._done_dtype.name
+        return state
+
+    @classmethod
+    def _restore(cls, source: Source) -> Any:
+        buffer = super()._restore(source)
+        buffer._done_dtype = np.dtype(source.config["done_dtype"])
+        source.require(buffer._done_dtype.kind in "biuf", "dones must be numbers")
+        return buffer
+
+
+class PrioritizedReplayBuffer(ReplayBuffer, kind="compat.PrioritizedReplayBuffer"):
+    """A ring of `size` steps, drawn in proportion to priority ** alpha.
+
+    A new step gets the largest priority seen so far. Nothing is added to the priorities given.
+    """
+
+    def __init__(self, size: int, alpha: float, *, seed: int | None = None) -> None:
+        super().__init__(size, seed=seed)
+        self._arguments["alpha"] = alpha = as_float(alpha, "alpha", 0)
+        self._sampler = replay.Prioritized(alpha=alpha, epsilon=0.0)
+
+    def sample(self, batch_size: int, beta: float = 0.4) -> tuple[Any, ...]:
+        """Returns (obs, actions, rewards, next_obs, dones, weights, idxes).
+
+        `idxes` are ring positions, so one that is overwritten before its update names the new step.
+        """
+        with self._lock:
+            engine = self._filled()
+            batch = engine.sample(batch_size, beta=beta, fields=(*TRANSITION, "weight", "handle"))
+            return *self._transitions(batch), batch["weight"], engine._positions_of(batch["handle"])
+
+    def update_priorities(self, idxes: Any, priorities: Any) -> None:
+        """Raises IndexError for an unfilled position, and ValueError for a bad priority."""
+        self._update_priorities(idxes, priorities)

@@ -1,0 +1,226 @@
+"""Buffers that take dicts of consecutive steps and give masked windows of them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ecore import replay
+from ecore._convert import as_array, as_shaped
+from ecore._options import as_flag, as_int
+from ecore.compat._replay_adapter import TRANSITION, ReplayAdapter
+
+Arrays = dict[str, NDArray[Any]]
+
+_DTYPES = {
+    **dict.fromkeys(("obs", "nobs", "act", "rew", "don"), np.dtype(np.float32)),
+    "first": np.dtype(np.bool_),
+    "ims": np.dtype(np.uint8),
+    "reps": np.dtype(np.int32),
+}
+
+
+class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
+    """A ring of `buffer_size` steps, given and returned as dicts of arrays.
+
+    A step has float32 `obs`, `nobs`, `act`, `rew` and `don` (true termination only), and bool
+    `first` (it opens an episode). With `visual_data` it also has uint8 `ims`, whose last axis holds
+    two overlapping stacks of `stacked_frames * ims_channels` channels. `initial_data`, or else the
+    first step, fixes the shapes; `initial_data` is not stored.
+
+    Indices are ring positions; an unfilled one raises IndexError. A window's `mask` (float32) is 1
+    up to its episode's end or the newest step, and from there it and every field are 0.
+    """
+
+    _EXTRAS: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(
+        self,
+        buffer_size: int,
+        initial_data: Mapping[str, Any] | None = None,
+        visual_data: bool = True,
+        stacked_frames: int = 3,
+        ims_channels: int = 3,
+        *,
+        seed: int | None = None,
+    ) -> None:
+        self.buffer_size = as_int(buffer_size, "buffer_size", 1)
+        self.visual_data = as_flag(visual_data, "visual_data")
+        self.stacked_frames = as_int(stacked_frames, "stacked_frames", 1)
+        self.ims_channels = as_int(ims_channels, "ims_channels", 1)
+        names = ("buffer_size", "visual_data", "stacked_frames", "ims_channels")
+        super().__init__(self.buffer_size, seed, {name: getattr(self, name) for name in names})
+        self._keys = ("obs", "nobs", "act", "rew", "don", "first", *self._EXTRAS)
+        self._keys += ("ims",) * self.visual_data
+        if initial_data:
+            example = self._arrays(initial_data, [key for key in self._keys if key != "first"])
+            self._engine = self._build(
+                example, batched="n" in initial_data or example["rew"].ndim > 0
+            )
+
+    @property
+    def index(self) -> int:
+        """The position that the next step is written to."""
+        return 0 if self._engine is None else self._engine._cursor
+
+    @property
+    def full(self) -> bool:
+        """Whether the write position has wrapped round."""
+        return len(self) == self.buffer_size
+
+    def add(self, data: Mapping[str, Any]) -> None:
+        """Stores `data["n"]` consecutive steps, each field with a leading axis of that length."""
+        steps = self._arrays(data, self._keys)
+        if "n" not in data:
+            raise ValueError("data must have 'n', its number of steps")
+        count = as_int(data["n"], "data['n']")
+        for key, array in steps.items():
+            if array.shape[:1] != (count,):
+                raise ValueError(f"data[{key!r}] must hold {count} steps, got shape {array.shape}")
+        if count:
+            self._write(
+                lambda: self._build(steps, batched=True), lambda to: self._extend(to, steps)
+            )
+
+    def add_frame(self, data: Mapping[str, Any]) -> None:
+        """Stores one step, whose fields have no leading axis."""
+        self.add({"n": 1, **{key: x[None] for key, x in self._arrays(data, self._keys).items()}})
+
+    def gather_indices(self, indices: Any) -> Arrays:
+        """`obs`, `nobs`, `act`, `rew` and `don` of these positions, each (B, ...)."""
+        with self._lock:
+            return self._steps(self._handles_at(indices))
+
+    def get_random_batch(self, batch_size: int) -> Arrays:
+        """As `gather_indices`, at uniformly drawn positions."""
+        with self._lock:
+            return self._steps(self._draw(batch_size))
+
+    def gather_n_steps_indices(self, indices: Any, n: int) -> Arrays:
+        """The starting `obs` (and `ims`), and `nobses acts rews dones mask` (and `nimses`).
+
+        The windows are (B, n, ...).
+        """
+        with self._lock:
+            return self._windows(self._handles_at(indices), n)
+
+    def get_n_steps_random_batch(self, batch_size: int, n: int) -> Arrays:
+        """As `gather_n_steps_indices`, at uniformly drawn positions."""
+        with self._lock:
+            return self._windows(self._draw(batch_size, n), n)
+
+    def gather_n_steps_actions(self, indices: Any, n: int) -> Arrays:
+        """The windows' `acts` and `mask`, each (B, n, ...)."""
+        with self._lock:
+            return self._actions(self._handles_at(indices), n)
+
+    def get_n_steps_random_actions_batch(self, batch_size: int, n: int) -> Arrays:
+        """As `gather_n_steps_actions`, at uniformly drawn positions."""
+        with self._lock:
+            return self._actions(self._draw(batch_size, n), n)
+
+    def gather_n_steps_indices_for_representations(self, indices: Any, n: int) -> Arrays:
+        """`obs nobs act rew done ims nims` of the starts, and `acts nimses mask` of the windows."""
+        batch = self.gather_n_steps_indices(indices, n)
+        firsts = {"nobs": "nobses", "act": "acts", "rew": "rews", "done": "dones", "nims": "nimses"}
+        batch |= {key: batch[of][:, 0].copy() for key, of in firsts.items() if of in batch}
+        return {key: x for key, x in batch.items() if key not in ("nobses", "rews", "dones")}
+
+    def _arrays(self, data: Mapping[str, Any], keys: Any) -> Arrays:
+        if not isinstance(data, Mapping):
+            raise TypeError(f"data must be a dict, got {type(data).__name__}")
+        if missing := [key for key in keys if key not in data]:
+            raise ValueError(f"data must have the keys {list(keys)}, but lacks {missing}")
+        return {key: as_array(data[key], _DTYPES[key], f"data[{key!r}]") for key in keys}
+
+    def _build(self, example: Arrays, *, batched: bool) -> replay.ReplayBuffer:
+        fields = {key: replay.Field(x.shape[batched:], x.dtype) for key, x in example.items()}
+        obs: dict[str, replay.Field | replay.Frames] = {"obs": fields["obs"]}
+        if self.visual_data:
+            shape = self._stacks(example["ims"])[0].shape[batched:]
+            obs["ims"] = replay.Frames(shape, stack=self.stacked_frames, axis=-1, compress=True)
+        extras = {key: fields[key] for key in self._EXTRAS} or None
+        return self._new_engine(obs=obs, action=fields["act"], extras=extras)
+
+    def _stacks(self, ims: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        channels = self.stacked_frames * self.ims_channels
+        if ims.ndim < 2 or not channels <= ims.shape[-1] <= 2 * channels:
+            raise ValueError(
+                f"data['ims'] must hold two overlapping stacks of {channels} channels on its last "
+                f"axis, got shape {ims.shape}"
+            )
+        return ims[..., :channels], ims[..., -channels:]
+
+    def _extend(self, engine: replay.ReplayBuffer, steps: Arrays) -> None:
+        obs, next_obs = {"obs": steps["obs"]}, {"obs": steps["nobs"]}
+        if self.visual_data:
+            obs["ims"], next_obs["ims"] = self._stacks(steps["ims"])
+        first = as_shaped(steps["first"], _DTYPES["first"], (len(steps["obs"]),), "data['first']")
+        extras = {key: steps[key] for key in self._EXTRAS} or None
+        engine._extend_linked(
+            first, obs, steps["act"], steps["rew"], next_obs, steps["don"], extras=extras
+        )
+
+    def _handles_at(self, indices: Any) -> NDArray[np.int64]:
+        return np.atleast_1d(self._filled()._handles_at(indices))
+
+    def _draw(self, batch_size: int, n: int = 1) -> Any:
+        as_int(n, "n", 1)  # before the draw, so that a refused call leaves the random stream alone
+        return self._filled().sample(batch_size, fields=("handle",))["handle"]
+
+    def _read(self, handles: Any, fields: tuple[str, ...], n: int | None = None) -> dict[str, Any]:
+        """The engine's batch, with its extras among the other keys."""
+        fields += ("extras",) if self._EXTRAS else ()
+        batch = self._filled().get(handles, length=n, fields=fields)
+        batch["extras"] = batch.get("extras", {})
+        return batch
+
+    def _steps(self, handles: Any) -> Arrays:
+        batch = self._read(handles, TRANSITION)
+        return {
+            "obs": batch["obs"]["obs"],
+            "nobs": batch["next_obs"]["obs"],
+            "act": batch["action"],
+            "rew": batch["reward"],
+            "don": batch["terminated"].astype(np.float32),
+            **batch["extras"],
+        }
+
+    def _actions(self, handles: Any, n: int) -> Arrays:
+        batch = self._read(handles, ("action", "valid"), as_int(n, "n", 1))
+        mask = batch["valid"].astype(np.float32)
+        return {"acts": batch["action"], "mask": mask, **batch["extras"]}
+
+    def _windows(self, handles: Any, n: int) -> Arrays:
+        actions = self._actions(handles, n)
+        batch = self._read(handles, ("reward", "next_obs", "terminated"), n)
+        return {
+            **self._read(handles, ("obs",))["obs"],
+            "nobses": batch["next_obs"]["obs"],
+            "rews": batch["reward"],
+            "dones": batch["terminated"].astype(np.float32),
+            **actions,
+            **({"nimses": batch["next_obs"]["ims"]} if self.visual_data else {}),
+        }
+
+
+class FiGARReplayBuffer(FastReplayBuffer, kind="compat.FiGARReplayBuffer"):
+    """A FastReplayBuffer without images, whose steps also have int32 `reps`.
+
+    Every result has `reps`: (B, ...) with single steps, and (B, n, ...) with windows.
+    """
+
+    _EXTRAS = ("reps",)
+
+    def __init__(
+        self,
+        buffer_size: int,
+        initial_data: Mapping[str, Any] | None = None,
+        *,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(buffer_size, initial_data, visual_data=False, seed=seed)
+        self._arguments = {"buffer_size": self.buffer_size}
