@@ -15,6 +15,7 @@ BENCHMARKS: list[str] = [
     "replay",
     "replay_frames",
     "files",
+    "ray_replay",
     "graph",
     "sb3",
 ]

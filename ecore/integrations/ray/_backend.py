@@ -24,7 +24,7 @@ from ecore.integrations.ray._shards import ShardError, Shards
 class KnnShard:
     """The actor: one part of each of several indexes."""
 
-    def __init__(self) -> None:
+    def __init__(self, shard: int) -> None:
         self._indexes: dict[int, backends.KnnBackend] = {}
         if os.environ.get("ECORE_BACKEND") == "ray":  # Inherited, and meant for the driver.
             del os.environ["ECORE_BACKEND"]

@@ -27,15 +27,15 @@ class ShardError(RuntimeError):
 
 
 def import_ray() -> Any:
-    try:
-        return importlib.import_module("ray")
-    except ImportError as error:
-        raise ImportError(f"Ray is needed: install ecore's `ray` extra ({error})") from error
+    return importlib.import_module("ray")
 
 
 def connect() -> str:
     """Joins the cluster at RAY_ADDRESS or starts a local one, if need be. Names the connection."""
-    ray = import_ray()
+    try:
+        ray = import_ray()
+    except ImportError as error:
+        raise ImportError(f"{error}: install ecore's `ray` extra, or `pip install ray`") from error
     if not ray.is_initialized():
         ray.init(address=os.environ.get("RAY_ADDRESS") or "local", include_dashboard=False)
     return _connection(ray)
@@ -47,7 +47,7 @@ def _connection(ray: Any) -> str:
 
 
 class Shards:
-    """Actors of one class. Pickling gives another process the same actors.
+    """Actors of one class, each made with its number. A pickled copy reaches the same actors.
 
     They live while some process holds this object, and at most as long as the one that made them.
     Each has a name in the cluster, by which other processes find its replacement.
@@ -91,6 +91,14 @@ class Shards:
     def call_all(self, method: str, *arguments: Any) -> list[Any]:
         return list(self.call(method, dict.fromkeys(range(len(self)), arguments)).values())
 
+    def call_living(self, method: str, *arguments: Any) -> list[Any]:
+        """As `call_all`, but leaves out the dead."""
+        results: list[Any] = []
+        for shard in range(len(self)):
+            with contextlib.suppress(ShardError):
+                results += self.call(method, {shard: arguments}).values()
+        return results
+
     def submit(self, shard: int, method: str, *arguments: Any) -> Any:
         """Starts a call. One process's calls to a shard run in order."""
         ray = import_ray()
@@ -122,7 +130,7 @@ class Shards:
     def _start(self, shard: int) -> Any:
         actor = import_ray().remote(self._cls)
         name = f"{self._prefix}-{shard}"
-        return actor.options(name=name, namespace=_NAMESPACE, **self._options).remote()
+        return actor.options(name=name, namespace=_NAMESPACE, **self._options).remote(shard)
 
     def _await_start(self, shards: Any) -> None:
         replies = {shard: self.submit(shard, "__ray_ready__") for shard in shards}

@@ -1,16 +1,18 @@
 """A local Ray cluster of several nodes. Only tests marked `ray` may use it."""
 
+import os
+
 import pytest
 
 NODE = {"num_cpus": 1, "object_store_memory": 100 << 20}
 
 
-@pytest.fixture(scope="module")
-def cluster(request):
+@pytest.fixture(scope="session")
+def cluster():
     ray = pytest.importorskip("ray")
     from ray.cluster_utils import Cluster
 
-    assert request.node.get_closest_marker("ray"), "only that marker keeps Ray on loopback"
+    assert "ECORE_LOOPBACK_ONLY" in os.environ, "a test that starts Ray needs the `ray` marker"
     cluster = Cluster()
     try:
         cluster.add_node(**NODE, resources={"TPU": 0}, include_dashboard=False)

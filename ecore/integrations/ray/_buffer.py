@@ -1,0 +1,402 @@
+"""A replay buffer whose streams are spread over Ray actors."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import os
+import secrets
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ecore._convert import as_column, as_indices
+from ecore._options import as_float, as_int
+from ecore._state import CheckpointError
+from ecore.integrations.ray._drawing import delivered, global_handles, merged, owners_of_draws
+from ecore.integrations.ray._folder import Manifest
+from ecore.integrations.ray._replay_shard import ReplayShard, take
+from ecore.integrations.ray._shards import ShardError, Shards
+from ecore.integrations.ray._writing import ShardWriter, StepReader, cleaned, share_maxima, split
+from ecore.replay import EpisodePrioritized, LinearSchedule, Prioritized, ReplayBuffer
+from ecore.replay._config import MAX_CAPACITY, Config, encode
+from ecore.replay._spaces import env_options
+
+Batch = dict[str, Any]
+
+_ADVICE = "restore_shard() brings it back"
+
+
+def _refuse_what_cannot_be_sharded(config: Config) -> None:
+    samplers = config.channels.values()
+    prioritized = [one for one in samplers if isinstance(one, Prioritized)]
+    reasons = {
+        "eviction and snapshots: they choose among all steps": config.eviction or config.snapshots,
+        "insert_limit: it would stall a shard": config.insert_limit,
+        "EpisodePrioritized: shards do not report their episodes' scores": any(
+            isinstance(one, EpisodePrioritized) for one in samplers
+        ),
+        "Prioritized(draw='distinct'): each draw would change every shard's share": any(
+            one.draw == "distinct" for one in prioritized
+        ),
+        "Prioritized(initial='max_stored'): each add would have to ask every shard": any(
+            one.initial == "max_stored" for one in prioritized
+        ),
+        "Demonstrations(relative=True): a shard sees only its part of an update": (
+            config.demonstrations and config.demonstrations.relative
+        ),
+    }
+    for reason, applies in reasons.items():
+        if applies:
+            raise ValueError(f"a sharded buffer cannot have {reason}")
+
+
+def _as_locally(name: str) -> Any:
+    """An attribute that needs no shard."""
+    doc = getattr(ReplayBuffer, name).__doc__
+    return property(lambda self: getattr(self._template, name), doc=doc)
+
+
+def _summed(name: str) -> Any:
+    doc = f"{getattr(ReplayBuffer, name).__doc__} Over all shards."
+    return property(lambda self: sum(self._shards.call_all("attribute", name)), doc=doc)
+
+
+class ShardedReplayBuffer:
+    """A `ReplayBuffer` over several Ray actors, with draws and weights as if it were one.
+
+    `options` are the local buffer's. Environment e's stream stays on shard e mod `shards`, so
+    `num_envs` must be at least `shards`. Each shard holds its streams' share of `capacity`, and
+    evicts its own oldest steps. `actor_options` go to Ray. If Ray is not running yet, this joins
+    the cluster at RAY_ADDRESS, or else starts a local one.
+
+    Passing the buffer to a Ray task or actor shares it: copies reach the same shards. Those live
+    until `close`, until no copy is left, or until the process that made them ends. Any call that
+    needs a dead shard raises `ShardError`.
+
+    Raises ValueError for an option that cannot work across shards, before Ray starts.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        shards: int = 2,
+        actor_options: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+        **options: Any,
+    ) -> None:
+        count = as_int(shards, "shards", 1, 4096)
+        entropy = secrets.randbits(128) if seed is None else as_int(seed, "seed", 0, 2**128)
+        self._configure(capacity, options, count, entropy)
+        self._shards = Shards(ReplayShard, count, actor_options, _ADVICE)
+        self._shards.call("open", {shard: self._opening(shard) for shard in range(count)})
+
+    def _configure(self, capacity: int, options: dict[str, Any], count: int, entropy: int) -> None:
+        self._template = ReplayBuffer(1, **options)  # Holds the options, and no steps.
+        _refuse_what_cannot_be_sharded(self._template._config)
+        streams = self._template.num_envs or 1
+        if streams < count:
+            raise ValueError(
+                f"num_envs must be at least shards={count}, as each stream stays on one shard, "
+                f"got {self._template.num_envs}"
+            )
+        capacity = as_int(capacity, "capacity", streams, MAX_CAPACITY)
+        self._config = dataclasses.replace(self._template._config, capacity=capacity)
+        self._count, self._entropy = count, entropy
+        self._batches = dict.fromkeys(self._config.channels, 0)
+        self._reader = StepReader(self._config)
+
+    def _opening(self, shard: int) -> tuple[dict[str, Any], int]:
+        """A shard's options and seed."""
+        streams = self.num_envs or 1
+        shares = np.bincount(np.arange(streams) % self._count).tolist()
+        start, stop = (self.capacity * sum(shares[:i]) // streams for i in (shard, shard + 1))
+        options = self._config.options() | {"capacity": stop - start, "num_envs": shares[shard]}
+        return options, int(self._random(0, shard).integers(2**62))
+
+    def _random(self, *purpose: int) -> np.random.Generator:
+        return np.random.default_rng(np.random.SeedSequence(self._entropy, spawn_key=purpose))
+
+    @classmethod
+    def for_env(cls, env: Any, capacity: int, **options: Any) -> ShardedReplayBuffer:
+        """As `ReplayBuffer.for_env`."""
+        return cls(capacity, **env_options(env, options))
+
+    def add(self, *arguments: Any, **options: Any) -> Any:
+        """As `ReplayBuffer.add`. It waits for the shards, so collectors should use `writer`."""
+        return self._write("add", arguments, options)
+
+    def extend(self, *arguments: Any, **options: Any) -> Any:
+        """As `ReplayBuffer.extend`: one call to each shard concerned."""
+        return self._write("extend", arguments, options)
+
+    def writer(self, *, batch_size: int = 1024, max_pending: int = 4) -> ShardWriter:
+        """A fast `add` and `extend` that give no handles. Use it in a `with` block.
+
+        It sends steps once it has `batch_size` of them, and waits only when a shard already has
+        `max_pending` of its messages to store.
+        """
+        return ShardWriter(self._shards, self._config, batch_size, max_pending)
+
+    def _write(self, method: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        steps, shape = self._reader.read(method, *arguments, **options)
+        parts = {shard: ([part],) for shard, part in split(steps, self._count).items()}
+        replies = self._shards.call("write", parts)
+        share_maxima(self._shards, (maxima for _, maxima in replies.values()))
+        handles = np.empty(steps.arrays["reward"].shape, np.int64)
+        for shard, (own, _) in replies.items():
+            lanes = steps.env_ids % self._count == shard
+            handles[:, lanes] = global_handles(own, shard, self._count)
+        return handles.reshape(shape) if shape else handles.item()
+
+    def end_episodes(self, env_ids: ArrayLike | None = None, *, bootstrap: Any = None) -> None:
+        """As `ReplayBuffer.end_episodes`. Flush any writer of these environments first."""
+        self._reader.checker.end_episodes(env_ids, bootstrap=bootstrap)
+        ids = self._reader.env_ids(env_ids)
+        if bootstrap is not None:
+            bootstrap = as_column(bootstrap, np.dtype(np.float32), len(ids), "bootstrap", True)
+        calls = {}
+        for shard, (own, rows) in self._route(ids).items():
+            values = None if bootstrap is None else bootstrap[rows]
+            calls[shard] = "end_episodes", (own,), {"bootstrap": values}
+        self._shards.call("call", calls)
+
+    def sample(self, batch_size: int, **options: Any) -> Batch:
+        """As `ReplayBuffer.sample`, with probabilities and weights over all shards."""
+        return self._draw("sample", batch_size, self._template.batch_keys, **options)
+
+    def sample_sequences(self, batch_size: int, length: int, **options: Any) -> Batch:
+        """As `ReplayBuffer.sample_sequences`, with probabilities and weights over all shards."""
+        keys = self._template._layout.sequence_keys
+        return self._draw("sample_sequences", batch_size, keys, length=length, **options)
+
+    def _draw(
+        self,
+        method: str,
+        batch_size: int,
+        usual: tuple[str, ...],
+        /,
+        *,
+        beta: float | LinearSchedule | None = None,
+        step: int | None = None,
+        fields: Iterable[str] | None = None,
+        out: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Batch:
+        count = as_int(batch_size, "batch_size", 0, MAX_CAPACITY)
+        name = self._channel(options.get("channel"))
+        sampler: Any = self._config.channels[name]
+        step = self._batches[name] if step is None else as_int(step, "step")
+        beta = getattr(sampler, "beta", 0.0) if beta is None else beta
+        power = beta(step) if isinstance(beta, LinearSchedule) else as_float(beta, "beta", 0)
+        keys = usual if fields is None else (fields,) if isinstance(fields, str) else (*fields,)
+        weighted = isinstance(sampler, Prioritized) and "weight" in keys
+        options["fields"] = (*keys, "priority") if weighted else keys
+
+        stats = self._everywhere("_priority_stats", name, options.get("pinned_only", False))
+        _, masses, least, _ = np.array(stats).T
+        if not masses.any():
+            raise ValueError("there is nothing to draw: no shard has a step of positive priority")
+        random = self._random(1, sum(self._batches.values()))
+        owners = owners_of_draws(random, sampler.draw, masses, count)
+        counts = collections.Counter(owners.tolist()) or {int(masses.argmax()): 0}
+        calls = {shard: (method, (rows,), options) for shard, rows in counts.items()}
+        batch = merged(self._shards.call("call", calls), owners, self._count)
+
+        if weighted:
+            priorities = batch["priority"] if "priority" in keys else batch.pop("priority")
+            # The batch's own count too: another process may have lowered them since the totals.
+            smallest = priorities.min(
+                initial=least.min() if sampler.normalize == "buffer" else np.inf
+            )
+            batch["weight"][:] = (smallest / priorities) ** (sampler.alpha * power)
+        result: Batch = delivered(batch, out)
+        self._batches[name] += 1
+        return result
+
+    def _channel(self, name: str | None) -> str | None:
+        self._template._priority_stats(name)  # Raises for an unknown one.
+        return next(iter(self._config.channels)) if name is None else name
+
+    def get(self, handles: ArrayLike, *, out: Any = None, **options: Any) -> Batch:
+        """As `ReplayBuffer.get`."""
+        batch: Batch = delivered(self._read("get", handles, options), out)
+        return batch
+
+    def get_priorities(self, handles: ArrayLike, *, channel: str | None = None) -> Any:
+        """As `ReplayBuffer.get_priorities`."""
+        return self._read("get_priorities", handles, {"channel": channel})
+
+    def is_live(self, handles: ArrayLike) -> Any:
+        """Whether each handle still names a stored step."""
+        return self._read("is_live", handles, {})
+
+    def _read(self, method: str, handles: ArrayLike, options: dict[str, Any]) -> Any:
+        given, single = as_indices(handles, None, "handles")
+        calls = {shard: (method, (own,), options) for shard, (own, _) in self._route(given).items()}
+        try:
+            parts = self._shards.call("call", calls or {0: (method, (given,), options)})
+        except IndexError:  # The shard's message would give its own number for the handle.
+            stale = given[~self.is_live(given)]
+            raise IndexError(f"handles must be live, but {stale[0]} is stale") from None
+        result = merged(parts, given % self._count, self._count)
+        if not single:
+            return result
+        return take(result, np.s_[0, ...]) if isinstance(result, dict) else result.item()
+
+    def update_priorities(
+        self, handles: ArrayLike, priorities: Any, *, channel: str | None = None
+    ) -> int:
+        """As `ReplayBuffer.update_priorities`."""
+        given = as_indices(handles, None, "handles")[0]
+        self._template.update_priorities(given, priorities, channel=channel)
+        values = as_column(priorities, np.dtype(np.float64), len(given), "priorities")
+        calls = {s: (own, values[rows], channel) for s, (own, rows) in self._route(given).items()}
+        replies = self._shards.call("update", calls).values()
+        share_maxima(self._shards, (maxima for _, maxima in replies))
+        return int(sum(live for live, _ in replies))
+
+    def set_extras(self, handles: ArrayLike, extras: Any) -> int:
+        """As `ReplayBuffer.set_extras`."""
+        self._template.set_extras(handles, extras)
+        given, spec = as_indices(handles, None, "handles")[0], self._config.extras
+        if isinstance(spec, dict):
+            spec = {name: spec[name] for name in extras}
+        values = cleaned(spec, extras, given.shape)
+        calls: dict[int, Any] = {
+            shard: ("set_extras", (own, take(values, rows)), {})
+            for shard, (own, rows) in self._route(given).items()
+        }
+        return int(sum(self._shards.call("call", calls).values()))
+
+    def handles(self) -> NDArray[np.int64]:
+        """The handles of all stored steps: shard by shard, and oldest first within each."""
+        parts = enumerate(self._everywhere("handles"))
+        return np.concatenate([global_handles(own, shard, self._count) for shard, own in parts])
+
+    def episodes(self) -> dict[str, NDArray[Any]]:
+        """As `ReplayBuffer.episodes`, shard by shard."""
+        parts = self._everywhere("episodes")
+        owners = np.repeat(np.arange(self._count), [len(part["handle"]) for part in parts])
+        return dict(merged(dict(enumerate(parts)), owners, self._count))
+
+    def clear(self) -> None:
+        """Forgets every step and priority. All handles become stale."""
+        self._shards.call_all("clear")
+        self._batches = dict.fromkeys(self._batches, 0)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Has each shard write its own file. Every node must see `folder` at the same path.
+
+        The folder holds the old save until all of the new one is written. Flush writers first.
+        """
+        folder = Path(folder).absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+        batches = list(self._batches.values())
+        manifest = Manifest(
+            secrets.token_hex(8), self._count, self.num_envs, self._entropy, batches
+        )
+        calls: dict[int, Any] = {
+            s: ("save", (manifest.path(folder, s),), {}) for s in range(self._count)
+        }
+        self._shards.call("call", calls)
+        manifest.write(folder)
+
+    @classmethod
+    def load(
+        cls,
+        folder: str | os.PathLike[str],
+        *,
+        actor_options: Mapping[str, Any] | None = None,
+        **callbacks: Any,
+    ) -> ShardedReplayBuffer:
+        """Starts new shards from a save. `callbacks` are as for `ecore.load`, as are the errors."""
+        folder = Path(folder).absolute()
+        saved = Manifest.read(folder)
+        buffer = cls.__new__(cls)
+        buffer._shards = Shards(ReplayShard, saved.shards, actor_options, _ADVICE)
+        calls = {s: (saved.path(folder, s), callbacks, None) for s in range(saved.shards)}
+        parts = list(buffer._shards.call("load", calls).values())
+        options = parts[0] | {"num_envs": saved.num_envs}
+        del options["capacity"]
+        capacity = sum(part["capacity"] for part in parts)
+        buffer._configure(capacity, options, saved.shards, saved.entropy)
+        expected = tuple(buffer._opening(shard)[0] for shard in range(saved.shards))
+        alike = encode(tuple(parts), "", {}) == encode(expected, "", {})
+        if not alike or len(saved.batches) != len(buffer._batches):
+            raise CheckpointError(f"the files in {folder} are not the shards of one buffer")
+        buffer._batches = dict(zip(buffer._batches, saved.batches, strict=True))
+        return buffer
+
+    def restore_shard(self, shard: int, folder: str | os.PathLike[str] | None = None) -> None:
+        """Restarts a shard if it is dead, and fills it from a save, or with no folder empties it.
+
+        The other shards keep their steps, and other copies of the buffer find the new actor.
+        Handles that the shard gave out after that save may be given out again, so drop them.
+        """
+        shard = as_int(shard, "shard", 0, self._count - 1)
+        options, seed = self._opening(shard)
+        method, arguments = "open", tuple[Any, ...]((options, seed))
+        if folder is not None:
+            folder, callbacks = Path(folder).absolute(), dict[str, Any]()
+            encode(options, "", callbacks)
+            method, arguments = (
+                "load",
+                (Manifest.read(folder).path(folder, shard), callbacks, options),
+            )
+        try:
+            self._shards.call("__ray_ready__", {shard: ()})
+        except ShardError:
+            self._shards.replace(shard)
+        self._shards.call(method, {shard: arguments})
+        share_maxima(self._shards, self._shards.call_living("maxima"))
+
+    def close(self) -> None:
+        """Ends the shards, for every copy of the buffer. What is not saved is lost."""
+        self._shards.close()
+
+    def _route(self, numbers: NDArray[np.int64]) -> dict[int, tuple[Any, Any]]:
+        """For handles or environments: each shard's own numbers for them, and which rows."""
+        own, owners = np.divmod(numbers, self._count)
+        return {s: (own[owners == s], owners == s) for s in np.unique(owners).tolist()}
+
+    def _everywhere(self, method: str, *arguments: Any) -> list[Any]:
+        return self._shards.call_all("call", method, arguments, {})
+
+    def __len__(self) -> int:
+        return int(sum(self._everywhere("__len__")))
+
+    def __repr__(self) -> str:
+        return f"ShardedReplayBuffer(capacity={self.capacity}, shards={self._count})"
+
+    @property
+    def capacity(self) -> int:
+        """The most steps that all shards hold together."""
+        return self._config.capacity
+
+    @property
+    def shards(self) -> int:
+        """The number of shards."""
+        return self._count
+
+    nbytes = _summed("nbytes")
+    num_pinned = _summed("num_pinned")
+    num_waiting = _summed("num_waiting")
+    num_cuts = _summed("num_cuts")
+    batch_keys = _as_locally("batch_keys")
+    obs_spec = _as_locally("obs_spec")
+    action_spec = _as_locally("action_spec")
+    extras_spec = _as_locally("extras_spec")
+    sampler = _as_locally("sampler")
+    n_step = _as_locally("n_step")
+    gamma = _as_locally("gamma")
+    num_envs = _as_locally("num_envs")
+    autoreset = _as_locally("autoreset")
+    durations = _as_locally("durations")
+    demonstrations = _as_locally("demonstrations")
+    hindsight = _as_locally("hindsight")
+    admission = _as_locally("admission")

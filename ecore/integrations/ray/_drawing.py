@@ -1,0 +1,82 @@
+"""Splits a draw over shards so that it follows the whole buffer's distribution."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ecore.integrations.ray._replay_shard import map_leaves
+
+
+def owners_of_draws(
+    random: np.random.Generator, draw: str, masses: NDArray[np.float64], count: int
+) -> NDArray[np.int64]:
+    """The shard of each of `count` draws, given each shard's total mass. Some mass is positive."""
+    if draw == "distinct":  # Uniform only, so a mass is a number of steps.
+        if count > masses.sum():
+            raise ValueError(
+                f"batch_size must be at most the {masses.sum():.0f} steps that can be drawn "
+                f"without replacement, got {count}"
+            )
+        points = random.choice(int(masses.sum()), count, replace=False)
+        return np.searchsorted(masses.cumsum(), points, side="right")
+    shares = random.random(count)
+    if draw == "stratified":
+        shares = (np.arange(count) + shares) / count
+    edges = (masses / masses.max()).cumsum()
+    owners = np.searchsorted(edges, shares * edges[-1], side="right")
+    return np.asarray(np.minimum(owners, np.flatnonzero(masses)[-1]))  # Rounding may overshoot.
+
+
+def global_handles(handles: Any, shard: int, count: int) -> NDArray[np.int64]:
+    """A handle is its shard's own times the number of shards, plus the shard. -1 stays -1."""
+    return np.where(handles < 0, -1, handles * count + shard)
+
+
+def merged(parts: dict[int, Any], owners: NDArray[np.int64], count: int) -> Any:
+    """Fresh arrays in which row i is the next unused row of the part `owners[i]`."""
+    for shard, part in parts.items():
+        for key in {"handle", "step_handle"}.intersection(part if isinstance(part, dict) else ()):
+            part[key] = global_handles(part[key], shard, count)
+    places = [np.flatnonzero(owners == shard) for shard in parts]
+
+    def merge(*arrays: NDArray[Any]) -> NDArray[Any]:
+        whole = np.empty((len(owners), *arrays[0].shape[1:]), arrays[0].dtype)
+        for rows, array in zip(places, arrays, strict=True):
+            whole[rows] = array
+        return whole
+
+    return map_leaves(merge, *parts.values())
+
+
+def delivered(batch: Any, out: Any) -> Any:
+    """The batch, copied into those of the caller's arrays or CPU tensors that `out` has."""
+    copies: list[tuple[Any, Any]] = []
+
+    def visit(part: Any, given: Any, name: str) -> Any:
+        if given is None:
+            return part
+        if isinstance(part, dict):
+            if not isinstance(given, dict) or not given.keys() <= part.keys():
+                raise ValueError(f"{name} must be a dict with keys among {list(part)}")
+            return {key: visit(part[key], given.get(key), f"{name}[{key!r}]") for key in part}
+        if isinstance(part, tuple):
+            return tuple(visit(*pair, name) for pair in zip(part, given, strict=True))
+        target = given.numpy() if hasattr(given, "numpy") else given
+        wanted = part.dtype, part.shape, True
+        if not isinstance(target, np.ndarray):
+            raise TypeError(f"{name} must be an array or a CPU tensor, got {type(given).__name__}")
+        if (target.dtype, target.shape, target.flags.writeable) != wanted:
+            raise ValueError(
+                f"{name} must be writable {part.dtype} of shape {part.shape}, "
+                f"got {target.dtype} {target.shape}"
+            )
+        copies.append((target, part))
+        return given
+
+    result = visit(batch, out, "out")
+    for target, part in copies:
+        np.copyto(target, part)
+    return result

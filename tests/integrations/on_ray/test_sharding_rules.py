@@ -1,0 +1,45 @@
+"""What the sharded buffer decides before Ray starts, so these run anywhere."""
+
+import numpy as np
+import pytest
+
+import ecore
+from ecore.integrations.ray import ShardedReplayBuffer
+from ecore.integrations.ray._drawing import owners_of_draws
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"num_envs": None}, "num_envs must be at least shards=2"),
+        ({"shards": 0}, "shards must be at least 1"),
+        ({"num_envs": 200}, "capacity must be at least 200"),
+        ({"n_step": 3}, "gamma must be given"),
+        ({"sampler": ecore.Prioritized(), "eviction": ecore.PrioritizedEviction()}, "eviction"),
+        ({"snapshots": True}, "snapshots"),
+        ({"insert_limit": ecore.InsertLimit(1)}, "insert_limit"),
+        ({"sampler": ecore.EpisodePrioritized(len)}, "EpisodePrioritized"),
+        ({"sampler": {"a": ecore.Prioritized(draw="distinct")}}, "distinct"),
+        ({"sampler": ecore.Prioritized(initial="max_stored")}, "max_stored"),
+        ({"demonstrations": ecore.Demonstrations(relative=True)}, "relative"),
+    ],
+)
+def test_an_option_that_cannot_work_is_refused_by_name(options, message):
+    with pytest.raises(ValueError, match=message):
+        ShardedReplayBuffer(
+            100, obs=ecore.Field(), action=ecore.Field(), **{"num_envs": 2} | options
+        )
+
+
+def test_it_has_the_local_buffers_methods_but_those_for_refused_options():
+    missing = {name for name in dir(ecore.ReplayBuffer) if not hasattr(ShardedReplayBuffer, name)}
+    refused = {"eviction", "eviction_candidates", "replace", "snapshots", "get_snapshots"}
+    assert {name for name in missing if name[0] != "_"} == refused | {"insert_limit"}
+
+
+@pytest.mark.parametrize("draw", ["stratified", "independent", "distinct"])
+def test_single_draws_follow_the_masses_and_skip_empty_shards(draw):
+    random, masses = np.random.default_rng(0), np.array([0.0, 1, 0, 9, 0])
+    owners = np.concatenate([owners_of_draws(random, draw, masses, 1) for _ in range(2000)])
+    assert set(owners) == {1, 3}
+    assert np.mean(owners == 1) == pytest.approx(0.1, abs=0.02)
