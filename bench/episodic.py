@@ -24,7 +24,7 @@ def fill(memory, keys, values) -> None:
             memory.write(episode, values[start : start + len(episode)])
 
 
-def stored_key_lookup(report: Report, size: int) -> None:
+def stored_key_lookup(report: Report, size: int, target: float | None) -> None:
     rng = np.random.default_rng(0)
     keys, values = rng.standard_normal((size, 64), np.float32), rng.random(size)
     memory = ecore.EpisodicMemory(size, 64, backend="kdtree")
@@ -39,7 +39,7 @@ def stored_key_lookup(report: Report, size: int) -> None:
         f"Look up a stored key among {size:,}",
         lambda: memory.lookup(next(queries)),
         {"faiss": lambda: flat.search(next(queries)[None], 1)},
-        target=500,
+        target=target,
     )
 
 
@@ -67,7 +67,7 @@ def torch_step(keys, values, queries, targets):
     return q.numpy()
 
 
-def training_step(report: Report, size: int) -> None:
+def training_step(report: Report, size: int, target: float | None) -> None:
     rng = np.random.default_rng(0)
     keys, values = rng.standard_normal((size, 128), np.float32), rng.random(size, np.float32)
     dictionary = ecore.DifferentiableDictionary(size, 128, k=K, delta=DELTA, backend="kdtree")
@@ -87,12 +87,12 @@ def training_step(report: Report, size: int) -> None:
         f"Dictionary training step, {BATCH} queries, k={K}, {size:,}×128",
         lambda: dictionary_step(dictionary, *next(batches)),
         {"torch": lambda: torch_step(*tensors, *next(batches))},
-        target=2,
+        target=target,
         seconds=size / 50_000,
     )
 
 
 def run(report: Report, quick: bool) -> None:
     report.section("Episodic memories, on Gaussian keys")
-    stored_key_lookup(report, 2_000 if quick else 200_000)
-    training_step(report, 2_000 if quick else 100_000)
+    stored_key_lookup(report, *((2_000, None) if quick else (200_000, 500)))
+    training_step(report, *((2_000, None) if quick else (100_000, 2)))
