@@ -1,3 +1,9 @@
+from typing import final
+
 from ecore._keys import Keys
 
-def attach(keys: Keys) -> None: ...
+@final
+class KdTree:
+    def __init__(self, keys: Keys) -> None: ...
+    @property
+    def bytes_read(self) -> int: ...

@@ -14,4 +14,4 @@ class KdTreeBackend(KnnBackend):
 
     def __init__(self, capacity: int, dim: int) -> None:
         super().__init__(capacity, dim)
-        _kdtree.attach(self._keys)
+        self._tree = _kdtree.KdTree(self._keys)

@@ -9,6 +9,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <utility>
@@ -26,7 +27,7 @@ class Index final : public KeyIndex {
  public:
   // Needs a capacity below 2^32.
   explicit Index(const KeyStore& store)
-      : store_(store), shape_(store.dim()), leaves_(shape_, store.capacity()) {}
+      : store_(store), shape_(store.capacity(), store.dim()), leaves_(shape_, store.capacity()) {}
 
   void update(const int64_t* slots, size_t count) override {
     change([&] {
@@ -40,7 +41,7 @@ class Index final : public KeyIndex {
 
   void search(const float* queries, size_t count, size_t k, double* distances,
               int64_t* slots) override {
-    if (old_ || !tree_) change([&] { migrate(count * kMovesPerWrite); });
+    if (old_ || !tree_) change([&] { migrate(count * kMovesPerQuery); });
     const Call call{queries, k, distances, slots};
     const size_t threads = worth_threads(count, k) ? num_threads() : 1;
     if (count < threads) return answer_sharing_each(call, count);
@@ -63,8 +64,12 @@ class Index final : public KeyIndex {
     return leaves_.nbytes() + (tree_ ? tree_->nbytes() : 0) + (old_ ? old_->nbytes() : 0);
   }
 
+  // By all searches so far. It shows how well they prune, without a clock.
+  uint64_t bytes_read() const { return bytes_read_; }
+
  private:
-  static constexpr size_t kMovesPerWrite = 8;
+  static constexpr size_t kMovesPerWrite = 24;
+  static constexpr size_t kMovesPerQuery = 8;
   static constexpr size_t kFirstReview = 2048;  // Smaller tables are read faster than turned.
   static constexpr size_t kGrowth = 4;
   static constexpr size_t kFewestWritesBetweenReviews = 16384;
@@ -101,7 +106,8 @@ class Index final : public KeyIndex {
   void erase(Slot slot, std::vector<Slot>& orphans) {
     const Leaves::Place place = leaves_.place(slot);
     if (!place.held) return;
-    if (leaves_[place.leaf].tree == tree_->tag()) return tree_->erase(slot, kFewestKeys, orphans);
+    if (leaves_[place.leaf].tree == tree_->tag())
+      return tree_->erase(slot, fewest_keys(shape_), orphans);
     old_->erase(slot, 1, orphans);
     if (old_->size() == 0) old_.reset();
   }
@@ -183,7 +189,7 @@ class Index final : public KeyIndex {
   }
 
   void answer(const Call& call, size_t begin, size_t end) const {
-    Search search(store_, leaves_, call.k);
+    Search search(store_, leaves_, call.k, bytes_read_);
     if (end - begin > 1 && reads_widely()) {
       std::vector<Query> group(end - begin);
       for (size_t row = begin; row < end; ++row) start(call, row, group[row - begin]);
@@ -200,7 +206,7 @@ class Index final : public KeyIndex {
   }
 
   void answer_sharing_each(const Call& call, size_t count) const {
-    Search search(store_, leaves_, call.k);
+    Search search(store_, leaves_, call.k, bytes_read_);
     Query query;
     for (size_t row = 0; row < count; ++row) {
       start(call, row, query);
@@ -215,6 +221,7 @@ class Index final : public KeyIndex {
   std::unique_ptr<Tree> tree_, old_;  // No tree_: the store has not been indexed yet.
   Schedule schedule_;
   Random random_;
+  mutable std::atomic<uint64_t> bytes_read_{0};
 };
 
 }  // namespace ecore::kdtree

@@ -43,7 +43,6 @@ class Nodes {
 
   // The squared distance from a point to a node's box, in float32.
   float gap(NodeId id, const float* point) const {
-    using namespace portable;
     const float* low = &boxes_[id * 2 * axes_];
     Float4 sum{};
     for (size_t axis = 0; axis < axes_; axis += 4) {
@@ -51,7 +50,7 @@ class Nodes {
       const Float4 offset = x - min4(max4(x, load4(low + axis)), load4(low + axes_ + axis));
       sum += offset * offset;
     }
-    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+    return sum4(sum);
   }
 
   // The first node on the point's route that has at most this many leaves.
@@ -149,7 +148,6 @@ class Nodes {
   }
 
   void widen(float* box, const float* low, const float* high) const {
-    using namespace portable;
     for (size_t axis = 0; axis < axes_; axis += 4) {
       store4(box + axis, min4(load4(box + axis), load4(low + axis)));
       store4(box + axes_ + axis, max4(load4(box + axes_ + axis), load4(high + axis)));

@@ -65,15 +65,9 @@ class Query {
     return std::sqrt(squared_distance) > (radius + reach_) * (1 + kSpare);
   }
 
-  // The largest sum of squared code differences, over some axes of a grid, that a key within reach
-  // can have. Rounding moves the query's code and the key's by half a step each along each axis.
-  int32_t code_limit(float scale, float rounding) const {
-    const double steps = reach_ * scale + rounding;
-    return static_cast<int32_t>(std::min(double{INT32_MAX}, steps * steps));
-  }
-
-  // The extra 0.002 covers the float32 error in an unclipped code: under 4096 * 2^-22 for both.
-  static float rounding(size_t axes) { return 1.002f * std::sqrt(static_cast<float>(axes)); }
+  // The most steps of a grid that can lie between this query's codes and those of a key within
+  // reach, if rounding moved the two by `error` steps in all.
+  double steps_within_reach(float scale, double error) const { return reach_ * scale + error; }
 
  private:
   static constexpr double kInfinity = std::numeric_limits<double>::infinity();

@@ -57,7 +57,7 @@ class Sample {
  private:
   static constexpr size_t kAxes = Basis::kAxes;
   static constexpr size_t kHeldOut = 256;
-  static constexpr size_t kIterations = 5;
+  static constexpr size_t kIterations = 6;
 
   double* row(size_t i) { return &rows_[i * shape_.stride]; }
 

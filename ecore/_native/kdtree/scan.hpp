@@ -1,14 +1,18 @@
 // Searches one leaf: filters its keys by their codes, and scores the few that remain exactly.
 //
 // Codes are compared 16 axes at a time, and a block of 16 keys is dropped as soon as all of them
-// are out of reach. Complexity: O(keys dim) at worst, and often only the first stage of that.
+// are out of reach. With c a key's codes and q the rounded query, over the axes so far, a key's sum
+// is at most 4 (|c - q|^2 - |q|^2), in exact integer arithmetic.
+// Complexity: O(keys dim) at worst, and often only the first stage of that.
 #pragma once
 
 #include <algorithm>
-#include <array>
+#include <cmath>
 #include <cstdint>
+#include <cstring>
 
 #include "distance.hpp"
+#include "kernels.hpp"
 #include "key_store.hpp"
 #include "leaves.hpp"
 #include "query.hpp"
@@ -18,36 +22,40 @@ namespace ecore::kdtree {
 class LeafScan {
  public:
   LeafScan(const KeyStore& store, const Leaves& leaves, size_t k)
-      : store_(store), shape_(store.dim()), leaves_(leaves), k_(k) {}
+      : store_(store), shape_(leaves.shape()), leaves_(leaves), k_(k) {}
 
-  // `next` is a leaf whose codes will be wanted soon, or null.
-  void operator()(Query& query, LeafId id, const Leaf* next) {
+  size_t bytes_read() const { return bytes_read_; }
+
+  // A leaf is `cold` unless it is known to be in the cache.
+  void operator()(Query& query, LeafId id, bool cold) {
     const Leaf& leaf = leaves_[id];
-    const BlockSet blocks = filter(query, id, next);
+    const BlockSet blocks = filter(query, id, cold);
     if (blocks == 0) return;
 
-    KeySet keys[kLeafBlocks] = {}, scored[kLeafBlocks] = {};
-    const int32_t limit = query.code_limit(leaf.scale, rounding_);
-    if (kernels_.select(sums_, blocks, limit, keys) > enough()) {
-      // Codes say little about a leaf that is tiny beside its distance, or that has clipped keys.
+    Selection near{};
+    if (kernels_.select(sums_, blocks, limit(query, leaf), near.keys) > enough()) {
+      // Codes say little about a leaf that is tiny beside its distance, or that has outliers.
       if (query.bounded() && query.excludes_ball(distance_to_origin(query, id), leaf.radius))
         return;
       // The likeliest keys go first, and their distances rule out most of the others.
-      select_likeliest(leaf, blocks, limit, scored);
-      score(query, leaf, blocks, scored);
-      kernels_.select(sums_, blocks, query.code_limit(leaf.scale, rounding_), keys);
-      for (size_t block = 0; block < kLeafBlocks; ++block) keys[block] &= ~scored[block];
+      const Selection likeliest = select_likeliest(blocks, limit(query, leaf));
+      score(query, leaf, blocks, likeliest);
+      kernels_.select(sums_, blocks, limit(query, leaf), near.keys);
+      for (size_t i = 0; i < kMostBlocks; ++i) near.keys[i] &= ~likeliest.keys[i];
     }
-    score(query, leaf, blocks, keys);
+    score(query, leaf, blocks, near);
   }
 
  private:
-  // Sums start here: at zero for a leaf's keys, and out of reach for the rest of their last block.
-  static constexpr auto kFirstSums = [] {
-    std::array<int32_t, kLeafKeys + kBlockKeys> sums{};
-    for (size_t i = kLeafKeys; i < sums.size(); ++i) sums[i] = 1 << 30;
-    return sums;
-  }();
+  static constexpr size_t kMostBlocks = kMostLeafKeys / kBlockKeys;
+  static constexpr size_t kPrefetchedBlocks = 4;
+  static constexpr int32_t kZeros[kMostLeafKeys] = {};
+  // Sums are at least -4 |q|^2, less a little. Filtering stops before that could wrap around.
+  static constexpr double kLongestQuery = 1 << 28;
+
+  struct Selection {
+    KeySet keys[kMostBlocks];
+  };
 
   size_t enough() const { return k_ + k_ / 4 + 2; }
 
@@ -55,79 +63,86 @@ class LeafScan {
     return distance_(query.point(), leaves_.origin(id), shape_.width);
   }
 
+  // The largest sum that a key within reach can have.
+  int32_t limit(const Query& query, const Leaf& leaf) const {
+    const double steps = query.steps_within_reach(leaf.scale, error_);
+    return static_cast<int32_t>(std::min(double{INT32_MAX}, 4 * (steps * steps - length_) + 1));
+  }
+
   // Returns the blocks that survive every stage, with their keys' sums in sums_.
-  BlockSet filter(const Query& query, LeafId id, const Leaf* next) {
+  BlockSet filter(const Query& query, LeafId id, bool cold) {
     const Leaf& leaf = leaves_[id];
-    // Clipping brings two numbers closer only if both are clipped alike.
-    const float clip = leaf.clipped ? kKeyCodeLimit : kQueryCodeLimit;
-    QueryCodes codes;
-    Stage stage{leaf.chunks, &codes, 0, 0, &kFirstSums[kLeafKeys - leaf.count], sums_};
-    BlockSet blocks = (1u << (leaf.count + kBlockKeys - 1) / kBlockKeys) - 1;
-    for (size_t axis = 0; axis < shape_.width && blocks; axis += kStageAxes) {
-      if (axis % QueryCodes::kAxes == 0) {
-        const size_t axes = std::min(QueryCodes::kAxes, shape_.stride - axis);
-        kernels_.quantise(query.point() + axis, leaves_.origin(id) + axis, leaf.scale, clip, axes,
-                          codes);
+    BlockSet blocks = UINT64_MAX >> (kMostBlocks - (leaf.count + kBlockKeys - 1) / kBlockKeys);
+    Stage stage{leaf.chunks, shape_.chunk_shift - 4, 0, 0, 0, kZeros, sums_};
+    RoundedQuery rounded;
+    double squared_error = 0;
+    length_ = 0;
+    for (size_t index = 0; index < shape_.stages && blocks; ++index) {
+      stage.offset = shape_.offset(index);
+      stage.rows = shape_.rows(index);
+      stage.cold = cold ? blocks : 0;
+      for (size_t i = 0; i < kPrefetchedBlocks && stage.cold; ++i) stage.prefetch_next();
+      const size_t lane = index % kRoundedStages;
+      if (lane == 0) {
+        rounded.round(shape_, index, query.point(), leaves_.origin(id), leaf.scale, leaf.outliers);
       }
-      stage.first_axis = axis;
-      stage.rows = shape_.rows(axis);
-      if (next && 2 * kBlockKeys * __builtin_popcount(blocks) >= leaf.count) {
-        prefetch_stage(*next, axis, stage.rows);
-      }
-      const float rounding = Query::rounding(std::min(axis + kStageAxes, shape_.dim));
-      blocks = kernels_.add_stage(stage, blocks, query.code_limit(leaf.scale, rounding));
+      if (length_ + rounded.squared_length(lane) > kLongestQuery && index > 0) break;
+      length_ += rounded.squared_length(lane);
+      squared_error += rounded.squared_error(lane);
+      error_ = rounding_error(leaf, index + 1, squared_error);
+      bytes_read_ += block_bytes(stage.rows) * count_of(blocks);
+      blocks = kernels_.add_stage(stage, rounded.codes(lane), blocks, limit(query, leaf));
       stage.before = sums_;
     }
     return blocks;
   }
 
-  static void prefetch_stage(const Leaf& leaf, size_t axis, size_t rows) {
-    for (size_t first = 0; first < leaf.count; first += kChunkKeys) {
-      const int8_t* codes = leaf.chunks[first / kChunkKeys] + axis * kChunkKeys;
-      const size_t keys = std::min(round_up(leaf.count - first, kBlockKeys), kChunkKeys);
-      for (size_t at = 0; at < keys * 2 * rows; at += kCacheLine) prefetch(codes + at);
-    }
+  // How far rounding can have moved the query and a key, together, over some stages. In float32,
+  // each of 16 axes is off by under 4096 * 2^-21 steps, and each measured error by under 2^-20 of
+  // itself, which is at most 2 * 187 steps a stage: 0.01 for each stage covers both.
+  static double rounding_error(const Leaf& leaf, size_t stages, double query_squared_error) {
+    const float root = std::sqrt(static_cast<float>(stages));
+    return std::sqrt(query_squared_error) + std::min(leaf.error, 2 * root) + 0.01f * root;
   }
 
   // Marks k keys or a few more, those with the least sums, by bisecting the limit.
-  void select_likeliest(const Leaf& leaf, BlockSet blocks, int32_t limit, KeySet* keys) const {
-    int32_t any_bit = 0;
-    for (size_t i = 0; i < leaf.count; ++i) any_bit |= sums_[i];
-    int32_t low = 0, high = std::min(limit, any_bit & INT32_MAX);
+  Selection select_likeliest(BlockSet blocks, int32_t limit) const {
+    Selection chosen{};
+    const double farthest = std::sqrt(length_) + 100 * std::sqrt(static_cast<double>(shape_.dim));
+    auto low = static_cast<int64_t>(-4 * length_);
+    auto high = std::min<int64_t>(limit, static_cast<int64_t>(4 * (farthest * farthest - length_)));
     for (;;) {
-      const int32_t middle = low + (high - low) / 2;
-      const size_t count = kernels_.select(sums_, blocks, middle, keys);
-      if (low >= high || count - k_ <= enough() - k_) return;
-      low = count < k_ ? middle + 1 : low;
+      const auto middle = static_cast<int32_t>(low + (high - low) / 2);
+      const size_t count = kernels_.select(sums_, blocks, middle, chosen.keys);
+      if (low >= high || count - k_ <= enough() - k_) return chosen;
+      low = count < k_ ? middle + int64_t{1} : low;
       high = count < k_ ? high : middle;
     }
   }
 
-  void score(Query& query, const Leaf& leaf, BlockSet blocks, const KeySet* keys) const {
-    Slot slots[kLeafKeys];
+  void score(Query& query, const Leaf& leaf, BlockSet blocks, const Selection& chosen) {
+    Slot slots[kMostLeafKeys];
     size_t count = 0;
-    for (size_t first = 0; first < leaf.count; first += kChunkKeys) {
-      for (uint64_t set = keys_of_chunk(leaf, first, blocks, keys); set; set &= set - 1) {
-        slots[count] = leaves_.slot(leaf, first + static_cast<size_t>(__builtin_ctzll(set)));
+    while (blocks) {
+      // Four blocks at a time, for fewer unpredictable branches.
+      const size_t block = lowest(blocks) / 4 * 4, first = block * kBlockKeys;
+      blocks &= ~(BlockSet{0xF} << block);
+      uint64_t set = 0;
+      for (size_t i = 0; i < 4; ++i) set |= uint64_t{chosen.keys[block + i]} << (i * kBlockKeys);
+      set &= UINT64_MAX >> (64 - std::min<size_t>(leaf.count - first, 64));
+      for (; set; set &= set - 1) {
+        slots[count] = leaves_.slot(leaf, first + lowest(set));
         prefetch_key(slots[count++]);
       }
     }
     if (count == 0) return;
-    double distances[kLeafKeys];
+    bytes_read_ += count * shape_.dim * sizeof(float);
+    double distances[kMostLeafKeys];
     for (size_t i = 0; i < count; ++i) {
       distances[i] = distance_(query.key(), store_.key(slots[i]), shape_.dim);
     }
     for (size_t i = 0; i < count; ++i) query.nearest().offer(distances[i], slots[i]);
     query.tighten();
-  }
-
-  static uint64_t keys_of_chunk(const Leaf& leaf, size_t first, BlockSet blocks,
-                                const KeySet* keys) {
-    uint64_t set = 0;
-    for (size_t i = 0, block = first / kBlockKeys; i < kChunkBlocks; ++i, ++block) {
-      set |= uint64_t{keys[block]} * (blocks >> block & 1) << (i * kBlockKeys);
-    }
-    return set & UINT64_MAX >> (kChunkKeys - std::min(leaf.count - first, kChunkKeys));
   }
 
   void prefetch_key(Slot slot) const {
@@ -142,8 +157,13 @@ class LeafScan {
   const size_t k_;
   const Kernels& kernels_ = kernels();
   const DistanceKernel distance_ = distance_kernel();
-  const float rounding_ = Query::rounding(shape_.dim);
-  alignas(kCacheLine) int32_t sums_[kLeafKeys];
+
+  size_t bytes_read_ = 0;
+
+  // Of the last leaf filtered, over the stages that were read.
+  double length_ = 0;  // |q|^2
+  double error_ = 0;
+  alignas(kCacheLine) int32_t sums_[kMostLeafKeys];
 };
 
 }  // namespace ecore::kdtree

@@ -8,8 +8,8 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
-#include <numeric>
 #include <vector>
 
 #include "query.hpp"
@@ -22,9 +22,20 @@ class Search {
  public:
   static constexpr size_t kCellBytes = 256 << 10;
 
-  Search(const KeyStore& store, const Leaves& leaves, size_t k)
-      : store_(store), shape_(store.dim()), leaves_(leaves), k_(k), scan_(store, leaves, k) {
+  // Adds the bytes of boxes, codes and keys that it reads to `tally`.
+  Search(const KeyStore& store, const Leaves& leaves, size_t k, std::atomic<uint64_t>& tally)
+      : store_(store),
+        shape_(leaves.shape()),
+        leaves_(leaves),
+        k_(k),
+        tally_(tally),
+        scan_(store, leaves, k) {
     stack_.reserve(64);
+  }
+
+  ~Search() {
+    const size_t box_bytes = boxes_read_ * 2 * shape_.box_axes * sizeof(float);
+    tally_.fetch_add(box_bytes + scan_.bytes_read(), std::memory_order_relaxed);
   }
 
   void alone(const Tree& tree, Query& query) {
@@ -67,7 +78,7 @@ class Search {
     }
     std::vector<Query> helpers(parts, query.helper(k_));
     parallel_for(parts, [&](size_t part) {
-      Search search(store_, leaves_, k_);
+      Search search(store_, leaves_, k_, tally_);
       for (size_t i = part; i < cells.size(); i += parts) search.stack_.push_back(cells[i]);
       search.walk(nodes, helpers[part], true);
     });
@@ -95,30 +106,14 @@ class Search {
   };
 
   size_t cell_leaves() const {
-    return std::max<size_t>(kCellBytes / (kLeafKeys * 3 / 4 * shape_.width), 1);
+    return std::max<size_t>(kCellBytes / (shape_.leaf_keys * 3 / 4 * shape_.code_bytes), 1);
   }
 
-  // Searches the subtrees on the stack. If they are `cold`, not in the cache, each leaf's successor
-  // is found early, so that it can be fetched during the scan.
+  // Searches the subtrees on the stack. They are `cold` unless they have just been read.
   void walk(const Nodes& nodes, Query& query, bool cold) {
-    Pending leaf = next_leaf(nodes, query);
-    while (leaf.node != kNone) {
-      const bool look_ahead = cold && query.bounded();
-      Pending next{kNone, 0};
-      if (look_ahead) next = next_leaf(nodes, query);
-      if (!query.excludes_box(leaf.gap)) {
-        scan_(query, nodes[leaf.node].link, next.node == kNone ? nullptr : fetch(nodes, next.node));
-      }
-      leaf = look_ahead ? next : next_leaf(nodes, query);
+    for (Pending leaf; (leaf = next_leaf(nodes, query)).node != kNone;) {
+      scan_(query, nodes[leaf.node].link, cold);
     }
-  }
-
-  const Leaf* fetch(const Nodes& nodes, NodeId node) const {
-    const LeafId id = nodes[node].link;
-    const size_t floats = std::min(shape_.stride, QueryCodes::kAxes);
-    for (size_t i = 0; i < floats; i += kCacheLine / sizeof(float))
-      prefetch(leaves_.origin(id) + i);
-    return &leaves_[id];
   }
 
   Pending next_leaf(const Nodes& nodes, const Query& query) {
@@ -130,6 +125,7 @@ class Search {
         if (node.is_leaf()) return near;
         const float first = nodes.gap(node.link, query.point());
         const float second = nodes.gap(node.link + 1, query.point());
+        boxes_read_ += 2;
         near = {node.link + (second < first), std::min(first, second)};
         stack_.push_back({near.node ^ 1, std::max(first, second)});
       }
@@ -168,6 +164,8 @@ class Search {
   const Shape shape_;
   const Leaves& leaves_;
   const size_t k_;
+  std::atomic<uint64_t>& tally_;
+  size_t boxes_read_ = 0;
   LeafScan scan_;
   std::vector<Pending> stack_;
   std::vector<double> scratch_;

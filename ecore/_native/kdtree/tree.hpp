@@ -2,7 +2,7 @@
 //
 // A full leaf splits, a thin one is dissolved into the others, and one whose keys have left its
 // grid is fitted again. Points are never stored: these steps derive them from the store's keys.
-// Complexity: O(log n + dim) for a write, and O(256 dim) for each of those steps.
+// Complexity: O(log n + dim) for a write, and O(leaf_keys dim) for each of those steps.
 #pragma once
 
 #include <algorithm>
@@ -22,7 +22,7 @@ class Tree {
   // `tag` marks its leaves, which share a pool with another tree's.
   Tree(const KeyStore& store, Leaves& leaves, Basis basis, uint8_t tag)
       : store_(store),
-        shape_(store.dim()),
+        shape_(leaves.shape()),
         leaves_(leaves),
         basis_(std::move(basis)),
         nodes_(shape_, leaves),
@@ -49,7 +49,7 @@ class Tree {
     }
     const NodeId node = nodes_.route(entry.point);
     const LeafId leaf = nodes_[node].link;
-    if (leaves_[leaf].count == kLeafKeys || leaves_[leaf].stale()) return refit(leaf, entry);
+    if (leaves_[leaf].count == shape_.leaf_keys || leaves_[leaf].stale()) return refit(leaf, entry);
     leaves_.append(leaf, entry);
     nodes_.include(node, entry.point);
   }
@@ -93,35 +93,53 @@ class Tree {
       basis_.place(store_.key(entries[i].slot), &points[i * shape_.stride], scratch_);
     }
     leaves_.empty(leaf);
-    if (count == kLeafKeys) return split(leaf, entries);
-    leaves_.fill(leaf, entries.data(), entries.size());
+    if (count == shape_.leaf_keys) return split(leaf, entries);
+    fill(leaf, entries.data(), entries.size());
     nodes_.fit_box(leaves_[leaf].node, entries.data(), entries.size());
   }
 
   // Cuts at the mean, which tends to fall between clusters, unless that would be lopsided.
   void split(LeafId leaf, std::vector<Entry>& entries) {
-    Plane plane = through_mean_of_widest_axis(entries);
+    Plane plane = through_mean_of_widest_axis(entries.data(), entries.size());
     const auto along = [axis = plane.axis](const Entry& entry) { return entry.point[axis]; };
     const auto cut = std::partition(entries.begin(), entries.end(),
                                     [&](const Entry& e) { return along(e) < plane.threshold; });
     const auto below = static_cast<size_t>(cut - entries.begin());
-    const size_t middle = std::clamp(below, kLeafKeys / 3, entries.size() - kLeafKeys / 3);
+    const size_t middle =
+        std::clamp(below, shape_.leaf_keys / 3, entries.size() - shape_.leaf_keys / 3);
     if (middle != below) {
       std::nth_element(entries.begin(), entries.begin() + middle, entries.end(),
                        [&](const Entry& a, const Entry& b) { return along(a) < along(b); });
       plane.threshold = along(entries[middle]);
     }
     const LeafId added = leaves_.create(tag_);
-    leaves_.fill(leaf, entries.data(), middle);
-    leaves_.fill(added, entries.data() + middle, entries.size() - middle);
+    fill(leaf, entries.data(), middle);
+    fill(added, entries.data() + middle, entries.size() - middle);
     nodes_.split(leaves_[leaf].node, plane, added, entries, middle);
   }
 
-  Plane through_mean_of_widest_axis(const std::vector<Entry>& entries) const {
+  void fill(LeafId leaf, Entry* entries, size_t count) {
+    if (basis_.rotates()) gather_into_blocks(entries, count);
+    leaves_.fill(leaf, entries, count);
+  }
+
+  // Puts similar keys in the same block, since a scan can only drop whole blocks.
+  void gather_into_blocks(Entry* entries, size_t count) const {
+    if (count <= kBlockKeys) return;
+    const size_t axis = through_mean_of_widest_axis(entries, count).axis;
+    const size_t middle = round_up(count / 2, kBlockKeys);
+    std::nth_element(entries, entries + middle, entries + count,
+                     [&](const Entry& a, const Entry& b) { return a.point[axis] < b.point[axis]; });
+    gather_into_blocks(entries, middle);
+    gather_into_blocks(entries + middle, count - middle);
+  }
+
+  Plane through_mean_of_widest_axis(const Entry* entries, size_t size) const {
     const float* first = entries[0].point;
-    const auto count = static_cast<double>(entries.size());
+    const auto count = static_cast<double>(size);
     double sums[kBoxAxes] = {}, scatter[kBoxAxes] = {};
-    for (const Entry& entry : entries) {
+    for (size_t i = 0; i < size; ++i) {
+      const Entry& entry = entries[i];
       for (size_t axis = 0; axis < kBoxAxes; ++axis) {
         const double offset = entry.point[axis] - first[axis];
         sums[axis] += offset;
