@@ -124,8 +124,7 @@ class EpisodicNovelty(KeyedMemory, kind="EpisodicNovelty"):
         )
 
     def _state(self) -> State:
-        state = self._table_state()
-        state.config |= {"num_envs": self.num_envs, **self._options}
+        state = self._table_state({"num_envs": self.num_envs, **self._options})
         total, count = self._novelty.distances_seen
         state.arrays["distance_sum"] = np.array(total, np.float64)
         state.arrays["distance_count"] = np.array(count, np.int64)

@@ -15,7 +15,7 @@ from ecore._options import as_choice, as_flag, as_float, as_int
 from ecore._state import Chunks, Source, State, rows_per_chunk, spans
 from ecore.episodic._keyed import MAX_TABLES, Backend, KeyedMemory
 
-_STATE_BYTES = 180  # With one edge, as every state but an episode's first has.
+_STATE_BYTES = 124  # With one edge, as every state but an episode's first has.
 _ACTION_BYTES = 20
 
 
@@ -254,11 +254,8 @@ class GraphMemory(KeyedMemory, kind="GraphMemory"):
         )
 
     def _state(self) -> State:
-        state, graph = self._table_state(), self._graph
-        state.config |= {"num_actions": self._num_actions, "threshold": self._threshold}
-        state.config |= self._options
-        if math.isinf(self._options["default"]):  # JSON has no infinity.
-            state.config["default"] = str(self._options["default"])
+        options = {"num_actions": self._num_actions, "threshold": self._threshold, **self._options}
+        state, graph = self._table_state(options), self._graph
         state.arrays |= {
             "values": self._column(
                 np.float64, (self._num_actions,), lambda handles: graph.describe(handles)[0]
@@ -282,7 +279,6 @@ class GraphMemory(KeyedMemory, kind="GraphMemory"):
         backend: Backend | None = None,
         backend_options: Mapping[str, Any] | None = None,
     ) -> GraphMemory:
-        source.config["default"] = float(source.config["default"])
         memory = cls._from_config(source, 1, backend, backend_options)
         graph, states = memory._graph, len(memory)
         shape = source.shape("values", np.float64, (states, memory.num_actions))

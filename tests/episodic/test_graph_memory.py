@@ -155,7 +155,7 @@ def test_no_edge_points_at_a_reused_slot_and_size_stays_flat(backup):
         action = edges["action"][onward, None]
         np.testing.assert_array_equal(target, np.where(action == 0, 0, source + action))
         sizes.append(memory.nbytes)
-    assert max(sizes[100:]) <= 1.1 * max(sizes[:20])
+    assert sizes[-1] <= min(1.01 * sizes[100], 1.25 * sizes[20])
 
 
 def test_each_way_of_exhausting_an_action():

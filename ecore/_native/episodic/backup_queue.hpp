@@ -6,7 +6,7 @@
 // the root names the winner without a descent, and the order owes nothing to the queue's history.
 //
 // Invariant: a node holds a ticket, perhaps an outdated one, of a state below it, and is at least
-// as large as each child. `set` therefore only ever raises nodes, which takes no branch; `pop`
+// as large as each child. `set` therefore only ever raises nodes, and mostly none; `pop`
 // repairs the outdated tickets that reach the root.
 //
 // Complexity: `set` is O(log n); `pop` is O(log n), amortised over the calls to `set`.
@@ -45,6 +45,9 @@ class BackupQueue {
 
   void remove(uint32_t slot) { put(slot, 0); }
 
+  // Probably the state that `pop` would give. The queue must not be empty.
+  uint32_t likely_next() const { return ~uint32_t(tickets_.back()); }
+
   // Takes out the state of highest priority. The queue must not be empty.
   uint32_t pop() {
     for (;;) {
@@ -78,8 +81,9 @@ class BackupQueue {
 
   void put(size_t slot, Ticket ticket) {
     Ticket* const tickets = tickets_.data();
-    size_ += size_t(ticket != 0) - size_t(tickets[slot] != 0);
+    size_ += uint32_t(ticket != 0) - uint32_t(tickets[slot] != 0);
     tickets[slot] = ticket;
+    if (ticket <= tickets[leaves_ + slot / kFanout]) return;
     for (const size_t start : level_starts_) {
       slot /= kFanout;
       tickets[start + slot] = std::max(tickets[start + slot], ticket);
@@ -101,9 +105,9 @@ class BackupQueue {
   }
 
   std::vector<Ticket> tickets_;
-  std::vector<size_t> level_starts_;  // Of the levels above the leaves; the last is the root.
+  std::vector<uint32_t> level_starts_;  // Of the levels above the leaves; the last is the root.
   size_t leaves_ = 0;
-  size_t size_ = 0;
+  uint32_t size_ = 0;
 };
 
 }  // namespace ecore

@@ -25,7 +25,7 @@ namespace ecore {
 inline size_t count_edges(const StateGraph& graph, const int64_t* states, size_t count) {
   size_t total = 0;
   for (size_t i = 0; i < count; ++i)
-    total += graph.edges().departures(states[i]).size() + graph.edges().endings(states[i]).size();
+    total += graph.edges().departures(states[i]).size + graph.edges().endings(states[i]).size;
   return total;
 }
 

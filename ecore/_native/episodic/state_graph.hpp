@@ -50,6 +50,7 @@ class StateGraph {
         gamma_(gamma),
         tolerance_(tolerance),
         records_(capacity * stride_),
+        edges_(capacity),
         frontier_(capacity, num_actions) {}
 
   size_t size() const { return size_; }
@@ -110,11 +111,12 @@ class StateGraph {
     size_t done = 0;
     for (size_t followed = 0; done < budget && followed < max_edges && pending() > 0; ++done) {
       const uint32_t state = queue_.pop();
+      prefetch_for(state);
       if (backup_ == Backup::maximum)
         back_up_maximum(state);
       else
         back_up_expected(state);
-      followed += 1 + edges_.arrivals(state).size();
+      followed += 1 + edges_.arrivals(state).size;
     }
     return done;
   }
@@ -122,7 +124,7 @@ class StateGraph {
   void clear() {
     records_.clear();
     frontier_.clear();
-    edges_ = EdgeLists();
+    edges_.clear();
     queue_ = BackupQueue();
     size_ = 0;
   }
@@ -162,6 +164,20 @@ class StateGraph {
   // The state must know an action.
   void requeue(uint32_t state) {
     queue_.set(state, std::abs(value(state) - passed(state)), tolerance_);
+  }
+
+  // A large graph's backups wait on memory: for this one's predecessors, and the next one's edges.
+  void prefetch_for(uint32_t state) const {
+    for (const Arrival& edge : edges_.arrivals(state)) {
+      prefetch(&records_[edge.source * stride_]);
+      prefetch(edges_.arrivals_address(edge.source));
+      prefetch(tries(edge.source) + edge.action);
+    }
+    if (pending() == 0) return;
+    const auto next = edges_.arrivals(queue_.likely_next());
+    for (size_t i = 0; i < std::min<size_t>(next.size, 16); i += kCacheLine / sizeof(Arrival))
+      prefetch(&next[i]);
+    prefetch(q(queue_.likely_next()));
   }
 
   void back_up_maximum(uint32_t state) {
