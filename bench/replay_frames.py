@@ -80,6 +80,9 @@ def full_buffer(game: str, count: int, compress: bool, seconds: float) -> dict[s
     # cpprb holds fewer steps, which can only flatter it: whole stacks would need 28 GB for 1M.
     shared = cpprb_buffer(game, count // 20, shared_frames=True)
     whole = cpprb_buffer(game, count // 80, shared_frames=False)
+    # Once glibc has freed a block this large it keeps smaller ones. Until then cpprb's batches are
+    # mapped afresh at every call, which makes it several times slower.
+    np.empty(16 << 20, np.uint8)
     out = np.empty((2, BATCH, *SHAPE), np.uint8)
     calls = {
         "ecore": lambda: buffer.sample(BATCH),

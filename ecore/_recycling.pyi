@@ -1,0 +1,1 @@
+"""This extension has a C interface only, declared in _recycling.pxd."""
