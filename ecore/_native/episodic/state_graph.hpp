@@ -197,8 +197,10 @@ class StateGraph {
     for (const Arrival& edge : edges_.arrivals(state)) {
       const double probability = edge.tally.count / tries(edge.source)[edge.action];
       writable_q(edge.source)[edge.action] += probability * change;
-      requeue(edge.source);
     }
+    // A pass of its own: a predecessor with several edges here is then ranked by its final value,
+    // and does not leave outdated tickets in the queue.
+    for (const Arrival& edge : edges_.arrivals(state)) requeue(edge.source);
   }
 
   // Each edge into the state becomes an ending of the same worth, so no Q changes.
