@@ -10,6 +10,8 @@ import sys
 
 #: Modules of this package, each with a `run(report, quick)`.
 BENCHMARKS: list[str] = [
+    "knn",
+    "knn_sweep",
     "episodic",
     "backends",
     "replay",

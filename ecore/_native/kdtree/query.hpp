@@ -2,7 +2,7 @@
 //
 // Every test that discards a key unseen is here, with its allowance for rounding. Each compares
 // with `reach`: any key that could still enter the result, even on a tie, has its stored point
-// within `reach` of the query's point, with a relative 2^-16 to spare for float32 arithmetic.
+// within `reach` of the query's point, with a relative 2^-15 to spare for float32 arithmetic.
 #pragma once
 
 #include <algorithm>

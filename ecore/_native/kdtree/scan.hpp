@@ -50,8 +50,8 @@ class LeafScan {
   static constexpr size_t kMostBlocks = kMostLeafKeys / kBlockKeys;
   static constexpr size_t kPrefetchedBlocks = 4;
   static constexpr int32_t kZeros[kMostLeafKeys] = {};
-  // Sums are at least -4 |q|^2, less a little. Filtering stops before that could wrap around.
-  static constexpr double kLongestQuery = 1 << 28;
+  // Sums are at least -8 |q|^2, less a little. Filtering stops before that could wrap around.
+  static constexpr double kLongestQuery = 1 << 27;
 
   struct Selection {
     KeySet keys[kMostBlocks];

@@ -92,7 +92,7 @@ class Search {
   }
 
  private:
-  static constexpr size_t kCellsPerThread = 16;
+  static constexpr size_t kCellsPerThread = 8;
   static constexpr NodeId kNone = UINT32_MAX;
 
   struct Pending {

@@ -1,0 +1,76 @@
+"""The KD-tree against the fastest exact peer over sizes, widths and batches: where does it lose?
+
+Keys are Gaussian, the hardest kind: they have no structure to prune by.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from bench.harness import Report
+from bench.knn_peers import PEERS, Keys, filled, race
+
+K = 11
+SIZES = 100, 1000, 10_000, 100_000, 1_000_000, 5_000_000
+WIDTHS = 2, 4, 8, 16, 32, 64, 128, 512
+WIDTHS_OF_MILLIONS = 2, 8, 64, 512
+BATCHES = 1, 32, 1024
+MOST_FLOATS = 2**29
+SECONDS = 0.03
+
+#: Seconds per batch, by peer, batch and then size.
+History = dict[tuple[str, int], dict[int, float]]
+
+
+def forecast(times: dict[int, float], size: int) -> float:
+    """A peer's time at this size, if it goes on growing as it did, and no faster than linearly."""
+    (small, early), (large, late) = list(times.items())[-2:]
+    exponent = np.clip(np.log(late / early) / np.log(large / small), 0, 1)
+    return float(late * (size / large) ** exponent)
+
+
+def contenders(history: History, size: int, batch: int) -> list[str]:
+    """The peers worth timing: all at first, then those that may yet be the fastest."""
+    if size <= 1000:
+        return list(PEERS)
+    expected = {name: forecast(history[name, batch], size) for name in PEERS}
+    margin = 4 if size < 1_000_000 else 1.25
+    return [name for name in PEERS if expected[name] <= margin * min(expected.values())]
+
+
+def measure(report: Report, keys: Keys, queries: Keys, history: History) -> list[float]:
+    size, dim = keys.shape
+    index = filled(keys, overwrite=0.25 if size < 1_000_000 else 0.02)
+    names = {batch: contenders(history, size, batch) for batch in BATCHES}
+    built = {name: PEERS[name](keys, K) for name in set().union(*names.values())}
+    ratios = []
+    for batch in BATCHES:
+        rows = max(batch, 8 if keys.size > 5e6 else 256)
+        searches = {name: built[name] for name in names[batch]}
+        searches["ecore"] = lambda rows: index.search(rows, K)
+        times = race(searches, np.split(queries[:rows], rows // batch), SECONDS)
+        ours = times.pop("ecore")
+        for name, time in times.items():
+            history.setdefault((name, batch), {})[size] = time
+        work = f"{size:,}×{dim}, batch {batch:,}"
+        ratios.append(report.speedup(work, ours, times, target=1))
+        if skipped := [name for name in PEERS if name not in times]:
+            print(f"    (skipped, as far behind at smaller sizes: {', '.join(skipped)})")
+    return ratios
+
+
+def run(report: Report, quick: bool) -> None:
+    sizes, widths = (SIZES[:3], (4,)) if quick else (SIZES, WIDTHS)
+    rng = np.random.default_rng(0)
+    pool = rng.standard_normal(min(MOST_FLOATS, sizes[-1] * widths[-1]), np.float32)
+    ratios = []
+    for dim in widths:
+        report.section(f"Gaussian keys of width {dim}, k={K}")
+        queries = rng.standard_normal((BATCHES[-1], dim), np.float32)
+        history: History = {}
+        for size in sizes:
+            if size * dim <= len(pool) and (size < 1_000_000 or dim in WIDTHS_OF_MILLIONS):
+                ratios += measure(report, pool[: size * dim].reshape(size, dim), queries, history)
+    report.section("The whole sweep")
+    report.figure(f"Cases lost, of {len(ratios)}", sum(r < 1 for r in ratios), "", at_most=0)
+    report.figure("The worst case", min(ratios), "×", at_least=1)

@@ -1,0 +1,29 @@
+// Two callers search KD-trees of their own through the shared pool, by each of the threaded routes,
+// and compare with a plain scan. For ThreadSanitizer.
+#include <thread>
+
+#include "kdtree_check.hpp"
+
+namespace {
+
+void search_and_write(size_t size, size_t dim, check::Kind kind) {
+  ecore::Random random;
+  check::Twins twins(size, dim);
+  twins.set(0, check::draw(random, kind, size, dim));
+  for (const size_t batch : {1, 2, 24, 1}) {
+    check::require(twins.agree(check::draw(random, kind, batch, dim), 11), "threaded search");
+    twins.set(random.below(size - 100), check::draw(random, kind, 100, dim));
+  }
+}
+
+}  // namespace
+
+int main() {
+  ecore::runtime().threads = 3;
+  // Large enough that threads share a lone query.
+  std::thread other(search_and_write, 14'000, 512, check::Kind::even);
+  // Just past the size at which one tree starts to replace another.
+  search_and_write(8'200, 96, check::Kind::correlated);
+  other.join();
+  std::puts("threaded KD-tree searches agree with a scan");
+}
