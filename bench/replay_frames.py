@@ -33,7 +33,7 @@ def play(game: str, steps: int) -> Iterator[Step]:
     frames = np.asarray(run.frames)
     actions, rewards, terminated, first = (column.tolist() for column in run[1:])
     obs, start = None, 0
-    for i in itertools.cycle(range(len(frames))):
+    for i in itertools.chain.from_iterable(itertools.repeat(range(len(frames)))):
         start = i if first[i] else start
         if i - start >= STACK - 1:
             next_obs = frames[i - STACK + 1 : i + 1]
