@@ -6,11 +6,12 @@ from libc.math cimport INFINITY, isnan
 from libc.stdint cimport int64_t
 
 from ecore._convert cimport FLOAT64, as_column, as_indices, as_rows, new_vector
-from ecore._runtime cimport Lock
+from ecore._runtime cimport Lock, share_runtime
 
 from ecore._options import as_int, require_fit
 
 cnp.import_array()
+share_runtime()
 
 cdef extern from "any_tree.hpp" namespace "ecore" nogil:
     cdef cppclass AnyTree:

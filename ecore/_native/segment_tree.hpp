@@ -16,8 +16,19 @@
 #include <vector>
 
 #include "paged_array.hpp"
+#include "runtime.hpp"
+
+#ifdef ECORE_X86
+#include <immintrin.h>
+#endif
 
 namespace ecore {
+
+// Brings a cache line in by reading it. A tight loop of these overlaps all their misses, whereas
+// some CPUs drop most of a burst of prefetches.
+inline void touch(const void* address) {
+  [[maybe_unused]] const char byte = *static_cast<const volatile char*>(address);
+}
 
 struct Sum {
   static constexpr double kNeutral = 0;
@@ -176,14 +187,22 @@ class SumTree : public SegmentTree<Sum> {
   void find(double* masses, int64_t* leaves, size_t count) const {
     std::fill_n(leaves, count, 0);
     for (size_t level = levels_.size() - 1; level-- > 0;) {
-      for (size_t i = 0; i < count; ++i) {
-        leaves[i] = descend(level, leaves[i], masses[i]);
-        if (level > 0) prefetch(levels_[level - 1].data() + leaves[i] * kWidth);
+      if (levels_[level].size() > kCachedNodes) {
+        const double* nodes = levels_[level].data();
+        for (size_t i = 0; i < count; ++i) touch(nodes + leaves[i] * kWidth);
       }
+      size_t i = 0;
+#ifdef ECORE_X86
+      if (use_avx2()) i = descend_fours(level, leaves, masses, count);
+#endif
+      for (; i < count; ++i) leaves[i] = descend(level, leaves[i], masses[i]);
     }
   }
 
  private:
+  // A larger level has probably left the CPU's nearer caches.
+  static constexpr size_t kCachedNodes = 1 << 15;
+
   // Picks among the children of `parent`, which lie on `level`, and takes the mass of those
   // passed over out of `mass`. Counting, rather than branching, keeps the pipeline full.
   size_t descend(size_t level, size_t parent, double& mass) const {
@@ -202,6 +221,40 @@ class SumTree : public SegmentTree<Sum> {
     }
     return parent * kWidth + child;
   }
+
+#ifdef ECORE_X86
+  // descend() with one search in each lane, and the same additions in the same order. Returns how
+  // many searches it advanced.
+  ECORE_TARGET_AVX2 size_t descend_fours(size_t level, int64_t* nodes, double* masses,
+                                         size_t count) const {
+    const double* children = levels_[level].data();
+    for (size_t i = 0; i + 4 <= count; i += 4) {
+      const double *a = children + nodes[i] * kWidth, *b = children + nodes[i + 1] * kWidth;
+      const double *c = children + nodes[i + 2] * kWidth, *d = children + nodes[i + 3] * kWidth;
+      const __m256d mass = _mm256_loadu_pd(masses + i);
+      __m256d sum = _mm256_setzero_pd(), passed = sum, is_passed = sum;
+      auto* lanes = reinterpret_cast<__m256i*>(nodes + i);
+      __m256i chosen = _mm256_slli_epi64(_mm256_loadu_si256(lanes), kShift);
+      for (size_t k = 0; k < kWidth; k += 2) {
+        const __m256d ac = _mm256_loadu2_m128d(c + k, a + k);
+        const __m256d bd = _mm256_loadu2_m128d(d + k, b + k);
+        for (const __m256d child : {_mm256_unpacklo_pd(ac, bd), _mm256_unpackhi_pd(ac, bd)}) {
+          sum = _mm256_add_pd(sum, child);
+          is_passed = _mm256_cmp_pd(sum, mass, _CMP_LE_OQ);
+          passed = _mm256_blendv_pd(passed, sum, is_passed);
+          chosen = _mm256_sub_epi64(chosen, _mm256_castpd_si256(is_passed));
+        }
+      }
+      if (_mm256_movemask_pd(is_passed) == 0) {
+        _mm256_storeu_pd(masses + i, _mm256_sub_pd(mass, passed));
+        _mm256_storeu_si256(lanes, chosen);
+      } else {  // Rounding took a search past its last child.
+        for (size_t j = i; j < i + 4; ++j) nodes[j] = descend(level, nodes[j], masses[j]);
+      }
+    }
+    return count - count % 4;
+  }
+#endif
 };
 
 }  // namespace ecore

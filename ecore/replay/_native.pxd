@@ -151,6 +151,7 @@ cdef extern from "replay/writing.hpp" namespace "ecore::replay" nogil:
         Input* priorities
         Input reward, terminated, truncated, episode_end, first, clock, targets
         const string_view* snapshots
+        size_t env(size_t row)
         size_t stream(const Buffer& buffer, size_t row)
 
     void check(Buffer& buffer, Steps& steps) except +

@@ -215,17 +215,19 @@ cdef class Reader:
         self, Batch batch, const native.Reading& reading, Drawing how, int64_t* slots
     ) except -1:
         cdef native.Random before, after
+        cdef uint64_t clears = 0
         with self.engine.lock:
             before = self.buffer.random
             self.draw(batch, reading, how, slots)
             chosen, goals, windows = self.read_goals(slots, how.count, reading.n_step)
-            after = self.buffer.random
+            after, clears = self.buffer.random, self.buffer.clears
         try:
             self.relabeler(batch.arrays, chosen, goals, windows, reading.gamma)
         except BaseException:
             with self.engine.lock:
                 # Unless another thread has drawn since, this draw never happened.
-                if memcmp(&self.buffer.random, &after, sizeof(after)) == 0:
+                unchanged = memcmp(&self.buffer.random, &after, sizeof(after)) == 0
+                if unchanged and self.buffer.clears == clears:
                     self.buffer.random = before
                     self.buffer.channels[reading.channel].batches -= 1
                     self.buffer.counters.samples -= how.count

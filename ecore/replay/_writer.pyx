@@ -3,6 +3,7 @@
 cimport cython
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
+from libc.math cimport NAN
 from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy
 from libcpp.string_view cimport string_view
@@ -110,7 +111,7 @@ cdef class Writer:
         cdef bint has_env_axis = self.choose_envs(call, env_ids)
         cdef cnp.ndarray rewards = as_array(reward, FLOAT32, "reward")
         if rewards.ndim == 0:
-            raise ValueError("reward must have a leading time axis, got a scalar: add takes one step")
+            raise ValueError("reward must have a leading time axis, got a scalar: use add")
         cdef size_t size = cnp.PyArray_SIZE(rewards), width = call.steps.width
         call.inputs.add_axis(size // width if width and size % width == 0 else rewards.shape[0])
         if has_env_axis:
@@ -179,18 +180,16 @@ cdef class Writer:
     def end_episodes(self, env_ids, bootstrap):
         cdef Call call = self.new_call()
         self.choose_envs(call, env_ids)
-        cdef size_t lane, stream, num_envs = self.buffer.options.num_envs
-        cdef vector[size_t] streams
-        for lane in range(call.steps.width):
-            streams.push_back(call.steps.stream(self.buffer[0], lane))
-            if self.buffer.options.demonstrations:
-                streams.push_back(streams.back() + num_envs)
-        values = None
+        cdef size_t i, stream, num_envs = self.buffer.options.num_envs
+        envs = [call.steps.env(i) for i in range(call.steps.width)]
+        cdef vector[size_t] streams = envs
+        if self.buffer.options.demonstrations:
+            streams = envs + [num_envs + env for env in envs]
+        values = {}
         if bootstrap is not None:
             needs(self.bootstrap, "bootstrap", "admission=WholeEpisodes()")
-            given = as_column(bootstrap, FLOAT32, call.steps.width, "bootstrap", True)
-            require_finite(given, "bootstrap")
-            values = {call.steps.stream(self.buffer[0], i): given[i] for i in range(call.steps.width)}
+            given = as_column(bootstrap, FLOAT32, len(envs), "bootstrap", True)
+            values = dict(zip(envs, require_finite(given, "bootstrap")))
         cdef native.Admission admission
         with self.engine.lock:
             if self.judge is not None:
@@ -200,11 +199,9 @@ cdef class Writer:
             if self.judge is None:
                 return
             episodes = self.finished_episodes(admission)
-        cdef size_t i
-        if values is not None:
-            for i in range(admission.finished.size()):
-                env = admission.finished[i].stream % num_envs
-                admission.finished[i].bootstrap = values[env]
+        for i in range(admission.finished.size()):
+            env = admission.finished[i].stream % num_envs
+            admission.finished[i].bootstrap = values.get(env, NAN)
         self.admit(admission, episodes, NULL, 0)
 
     # Converting arguments.
@@ -343,7 +340,7 @@ cdef class Writer:
             return steps.episode_end.flag(row)
         if steps.truncated.flag(row):
             return True
-        cdef int64_t before = self.buffer.streams[steps.stream(self.buffer[0], row)].clock
+        cdef int64_t before = self.buffer.streams[steps.env(row)].clock
         cdef bint lost_a_life = steps.clock.data != NULL and 0 <= before < steps.clock.integer(row)
         return steps.terminated.flag(row) and not lost_a_life
 
@@ -398,7 +395,9 @@ cdef class Writer:
         cdef double head_start = self.limit.head_start, ratio = self.limit.inserts_per_sample
         cdef double waited = 0, start = 0
         # An empty buffer cannot be sampled, so waiting on one would never end.
-        while counters.inserts >= head_start + ratio * counters.samples and self.buffer.table.size():
+        while (
+            counters.inserts >= head_start + ratio * counters.samples and self.buffer.table.size()
+        ):
             self.engine.lock.release()
             start = start or time.monotonic()
             waited = time.monotonic() - start
@@ -433,6 +432,8 @@ cdef class Writer:
         cdef size_t lane
         for lane in range(steps.width):
             streams.push_back(steps.stream(self.buffer[0], lane))
+            if steps.pinned and steps.may_hold_resets:
+                streams.push_back(steps.env(lane))
         self.lock_for(steps)
         try:
             admission.begin(self.buffer[0], streams)
@@ -467,7 +468,11 @@ cdef class Writer:
                 episode = &admission.finished[i]
                 episode.admitted, episode.score = self.judge(episodes[i], episode.pinned)
             with self.engine.lock:
-                admission.finish(handles, count)
+                if count * self.row_work <= CHUNK_BYTES:
+                    admission.finish(handles, count)
+                else:
+                    with nogil:
+                        admission.finish(handles, count)
         except BaseException:
             with self.engine.lock:
                 admission.undo()

@@ -105,10 +105,11 @@ class Model:
         stream = self.streams[env, step.pinned]
         ended = step.terminated or step.truncated
         if autoreset and self.options.get("autoreset") == "next_step":
-            if stream.resetting:
-                stream.resetting = False
+            environment = self.streams[env, False]
+            if environment.resetting:
+                environment.resetting = False
                 return False
-            stream.resetting = ended
+            environment.resetting = ended
         before = stream.waiting[-1] if stream.waiting else None if self.waits else stream.last
         if stream.open and before is not None:
             step.first = not same(before.next_obs, step.obs)

@@ -108,6 +108,13 @@ def test_only_the_reset_row_is_dropped():
     assert buffer.get(buffer.handles())["next_obs"].tolist() == [2, 11, 12]
 
 
+def test_the_reset_after_a_demonstration_is_dropped_even_if_the_agent_has_taken_over():
+    buffer = make(autoreset="next_step", demonstrations=ecore.Demonstrations())
+    buffer.add(1, 0, 0, 2, True, pinned=True)
+    assert buffer.add(2, 0, 0, 100, False) == -1
+    assert buffer.add(100, 0, 0, 101, False, pinned=True) >= 0
+
+
 def test_end_episodes_clears_a_pending_drop():
     buffer = make(autoreset="next_step")
     buffer.add(1, 0, 0, 2, True)

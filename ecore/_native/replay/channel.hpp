@@ -66,13 +66,12 @@ class Channel {
 
   // Up to kDrawBlock steps. The last duplicate wins.
   void set(const int64_t* slots, const double* priorities, size_t count) {
-    double masses[kDrawBlock], greatest = max_seen;
+    double masses[kDrawBlock];
     power(priorities, options.alpha, masses, count);
     for (size_t i = 0; i < count; ++i) {
       if (priorities[i] == 0) masses[i] = 0;
-      greatest = std::max(greatest, priorities[i]);
+      if (priorities[i] > max_seen) max_seen = priorities[i];
     }
-    max_seen = greatest;
     all_->set(slots, priorities, masses, count);
     if (!greatest_ && !of_pinned_) return;
     for (size_t i = 0; i < count; ++i) mirror(slots[i], priorities[i], masses[i]);

@@ -64,41 +64,34 @@ struct Column {
   }
 };
 
-// Copies from kPiece to 2 * kPiece bytes out of each row, as two pieces that may overlap. A call
-// to memcpy for each row would cost more than the copy.
-template <size_t kPiece>
-void copy_short(const uint8_t* const* rows, size_t count, size_t offset, size_t bytes,
-                uint8_t* out) {
-  const size_t rest = bytes - kPiece;
+// Copies kPieces pieces of kPiece bytes out of each row, of which the last may overlap the one
+// before. A call to memcpy for each row would cost more than the copy.
+template <size_t kPiece, size_t kPieces>
+void copy_pieces(const uint8_t* const* rows, size_t count, size_t offset, size_t bytes,
+                 uint8_t* out) {
+  const size_t last = bytes - kPiece;
   for (size_t i = 0; i < count; ++i, out += bytes) {
     const uint8_t* value = rows[i] + offset;
-    std::memcpy(out, value, kPiece);
-    if (rest > 0) std::memcpy(out + rest, value + rest, kPiece);
+    std::memcpy(out, value, (kPieces - 1) * kPiece);
+    std::memcpy(out + last, value + last, kPiece);
   }
 }
 
-inline void copy_plain(const Column& column, const uint8_t* const* rows, size_t count,
-                       uint8_t* out) {
-  const size_t offset = column.offset, bytes = column.value_bytes;
-  if (bytes > 256) {
-    for (size_t i = 0; i < count; ++i) std::memcpy(out + i * bytes, rows[i] + offset, bytes);
-  } else if (bytes >= 128) {
-    copy_short<128>(rows, count, offset, bytes, out);
-  } else if (bytes >= 64) {
-    copy_short<64>(rows, count, offset, bytes, out);
-  } else if (bytes >= 32) {
-    copy_short<32>(rows, count, offset, bytes, out);
-  } else if (bytes >= 16) {
-    copy_short<16>(rows, count, offset, bytes, out);
-  } else if (bytes >= 8) {
-    copy_short<8>(rows, count, offset, bytes, out);
-  } else if (bytes >= 4) {
-    copy_short<4>(rows, count, offset, bytes, out);
-  } else if (bytes >= 2) {
-    copy_short<2>(rows, count, offset, bytes, out);
-  } else if (bytes == 1) {
-    copy_short<1>(rows, count, offset, bytes, out);
-  }
+inline void copy_long(const uint8_t* const* rows, size_t count, size_t offset, size_t bytes,
+                      uint8_t* out) {
+  for (size_t i = 0; i < count; ++i) std::memcpy(out + i * bytes, rows[i] + offset, bytes);
+}
+
+// The best of those for values of this many bytes.
+inline decltype(&copy_long) copier_for(size_t bytes) {
+  static constexpr decltype(&copy_long) kSixteens[] = {
+      copy_pieces<16, 1>, copy_pieces<16, 2>, copy_pieces<16, 3>, copy_pieces<16, 4>,
+      copy_pieces<16, 5>, copy_pieces<16, 6>, copy_pieces<16, 7>, copy_pieces<16, 8>};
+  if (bytes == 0 || bytes > 16 * std::size(kSixteens)) return copy_long;
+  if (bytes >= 16) return kSixteens[(bytes - 1) / 16];
+  if (bytes >= 8) return bytes == 8 ? copy_pieces<8, 1> : copy_pieces<8, 2>;
+  if (bytes >= 4) return bytes == 4 ? copy_pieces<4, 1> : copy_pieces<4, 2>;
+  return bytes == 1 ? copy_pieces<1, 1> : copy_pieces<2, 2>;
 }
 
 class Columns {
@@ -205,8 +198,9 @@ class Columns {
     for (size_t c = 0; c < columns_.size(); ++c) {
       const Column& column = columns_[c];
       if (!column.frames && outputs[c]) {
-        copy_plain(column, is_next_obs(c) ? ends : starts, count,
-                   outputs[c] + first * column.value_bytes);
+        const size_t bytes = column.value_bytes;
+        copier_for(bytes)(is_next_obs(c) ? ends : starts, count, column.offset, bytes,
+                          outputs[c] + first * bytes);
       } else if (column.frames && !is_next_obs(c)) {
         copy_frames(c, starts, ends, count, outputs, first);
       }

@@ -65,14 +65,16 @@ inline void draw_by_mass(Random& random, const SumTree& tree, Draw how, int64_t*
   const bool stratified = how == Draw::stratified;
   const double slice = stratified ? tree.root() / count : tree.root();
   double masses[kDrawBlock];
+  Random local = random;
   for (size_t first = 0; first < count; first += kDrawBlock) {
     const size_t block = std::min(kDrawBlock, count - first);
     for (size_t i = 0; i < block; ++i) {
       const double start = stratified ? static_cast<int64_t>(first + i) : 0;
-      masses[i] = (start + random.uniform()) * slice;
+      masses[i] = (start + local.uniform()) * slice;
     }
     tree.find(masses, out + first, block);
   }
+  random = local;
 }
 
 // Draws one leaf after another in proportion to the masses not yet drawn, and returns how many

@@ -77,8 +77,8 @@ class Episodes {
 
   void clear() {
     places_.clear();
-    episodes_ = {};
-    free_ = {};
+    episodes_ = std::vector<Episode>();
+    free_ = std::vector<uint32_t>();
     if (masses_) masses_->clear();
   }
 

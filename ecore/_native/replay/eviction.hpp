@@ -51,7 +51,7 @@ class PrioritizedEviction {
   Slot victim(Random& random, size_t unpinned) {
     if (!worthless_.empty()) return worthless_.begin()->second;
     const std::vector<int64_t> slots = candidates(random, std::min(candidates_, unpinned));
-    for (int64_t slot : slots) prefetch(&table_[slot]);
+    for (int64_t slot : slots) touch(&table_[slot]);
     return *std::min_element(slots.begin(), slots.end(),
                              [this](Slot a, Slot b) { return aged(a) < aged(b); });
   }

@@ -31,10 +31,20 @@ class Priorities {
     masses_.set(index, mass);
   }
 
-  // The last duplicate wins.
+  // Changes entries that were set before. The last duplicate wins.
   void set(const int64_t* indices, const double* values, const double* masses, size_t count) {
     masses_.set(indices, masses, count);
-    for (size_t i = 0; i < count; ++i) set_value(indices[i], values[i]);
+    for (size_t i = 0; i < count; ++i) touch(&values_[indices[i]]);
+    const double* leasts = least_.leaves();
+    for (size_t i = 0; i < count; ++i) {
+      double& stored = values_[indices[i]];
+      const size_t run = static_cast<size_t>(indices[i]) / kRun;
+      if (run < least_.extent() && std::min(stored, values[i]) > leasts[run]) {
+        stored = values[i];
+      } else {
+        set_value(indices[i], values[i]);
+      }
+    }
   }
 
   // Sets the consecutive entries from `first` on.

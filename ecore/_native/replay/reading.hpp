@@ -6,6 +6,7 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
 #include "replay/buffer.hpp"
@@ -56,12 +57,14 @@ struct Reading {
 
 inline constexpr size_t kBlock = Columns::kBlock;
 
-// Prefetches bytes [begin, end) of a row, or their start if they are long enough for the
+// Brings in bytes [begin, end) of each row, or their start if they are long enough for the
 // hardware to take over.
-ECORE_INLINE void prefetch_span(const uint8_t* row, size_t begin, size_t end) {
-  end = std::min(end, begin + 8 * kCacheLine);
-  for (size_t at = begin; at < end - 1; at += kCacheLine) prefetch(row + at);
-  prefetch(row + end - 1);
+inline void touch_rows(const uint8_t* const* rows, size_t count, size_t begin, size_t end) {
+  const size_t last = std::min(end, begin + 8 * kCacheLine) - 1;
+  for (size_t i = 0; i < count; ++i) {
+    for (size_t at = begin; at < last; at += kCacheLine) touch(rows[i] + at);
+    touch(rows[i] + last);
+  }
 }
 
 inline void copy_flags(const Columns& columns, const uint8_t* const* rows, size_t count, Flag flag,
@@ -97,37 +100,38 @@ class Windows {
  public:
   Windows(const Buffer& buffer, const Reading& reading, const int64_t* slots, size_t count)
       : buffer_(buffer), reading_(reading), count_(count) {
-    const size_t header_end = buffer.columns.header() + sizeof(Step);
-    const size_t needed = reading.n_step == 1 ? buffer.columns.used() : header_end;
-    for (size_t i = 0; i < count; ++i) {
-      starts_[i] = ends_[i] = buffer.table.row(slots[i]);
-      prefetch_span(starts_[i], 0, needed);
-      if (needed > 8 * kCacheLine) prefetch(starts_[i] + buffer.columns.header());
-      rewards_[i] = 0;
-      discounts_[i] = 1;
-      growing_[i] = i;
-    }
+    const Columns& columns = buffer.columns;
+    for (size_t i = 0; i < count; ++i) starts_[i] = ends_[i] = buffer.table.row(slots[i]);
+    const size_t needed = reading.n_step == 1 ? columns.used() : columns.header() + sizeof(Step);
+    touch_rows(starts_, count, 0, needed);
   }
 
   // `step_rewards` is null, or has room for n_step zeros for each window.
   void extend(float* step_rewards) {
     const Columns& columns = buffer_.columns;
     const size_t n = reading_.n_step, header = columns.header();
+    const double gamma = reading_.gamma;
+    std::fill_n(rewards_, count_, 0.0);
+    std::fill_n(discounts_, count_, 1.0);
+    // The windows that are still growing, and the row that each takes next.
+    uint32_t growing[kBlock];
+    const uint8_t* rows[kBlock];
+    std::iota(growing, growing + count_, 0);
+    std::copy_n(starts_, count_, rows);
     for (size_t taken = 1, active = count_; active > 0; ++taken) {
-      const size_t ahead = taken + 1 == n ? columns.used() : header + sizeof(Step);
       const size_t were_active = std::exchange(active, 0);
       for (size_t j = 0; j < were_active; ++j) {
-        const size_t i = growing_[j];
-        const Step& step = columns.step(ends_[i]);
+        const size_t i = growing[j];
+        const Step& step = columns.step(ends_[i] = rows[j]);
         if (step_rewards) step_rewards[i * n + taken - 1] = step.reward;
         rewards_[i] += discounts_[i] * step.reward;
-        discounts_[i] *= step.is(kTerminated) ? 0 : buffer_.discount(ends_[i], reading_.gamma);
+        discounts_[i] *= step.is(kTerminated) ? 0 : buffer_.discount(rows[j], gamma);
         steps_[i] = taken;
         if (taken == n || !step.is(kContinues)) continue;
-        ends_[i] = buffer_.table.row(step.next);
-        prefetch_span(ends_[i], header, ahead);
-        growing_[active++] = i;
+        rows[active] = buffer_.table.row(step.next);
+        growing[active++] = i;
       }
+      touch_rows(rows, active, header, taken + 1 == n ? columns.used() : header + sizeof(Step));
     }
   }
 
@@ -148,7 +152,6 @@ class Windows {
   double rewards_[kBlock];
   double discounts_[kBlock];
   int32_t steps_[kBlock];
-  uint32_t growing_[kBlock];
 };
 
 inline void read_windows(const Buffer& buffer, const Reading& reading, const int64_t* slots,
@@ -201,8 +204,8 @@ inline void read_sequences(const Buffer& buffer, const Reading& reading, const i
     const size_t block = std::min(kBlock, all.size() - done);
     for (size_t i = 0; i < block; ++i) {
       rows[i] = slots[i] == kNoSlot ? buffer.zero_row() : buffer.table.row(slots[i]);
-      prefetch_span(rows[i], 0, buffer.columns.used());
     }
+    touch_rows(rows, block, 0, buffer.columns.used());
     out.fill<bool>(kValidOutput, first + done, block,
                    [&](size_t i) { return slots[i] != kNoSlot; });
     out.fill<int64_t>(kStepHandleOutput, first + done, block, [&](size_t i) {

@@ -43,6 +43,7 @@ struct Step {
 // What an environment's next row will be, under next-step autoreset. Part of the file format.
 enum NextRow : uint8_t { kTransition = 0, kReset = 1, kResetIfClockWentBack = 2 };
 
+// The clock and the next row belong to an environment, so only its unpinned stream uses them.
 struct Stream {
   int64_t clock = -1;    // The emulator's frame number at the last row, or -1 if none was given.
   Slot last = kNoSlot;   // The newest stored step, unless it was evicted.

@@ -35,9 +35,12 @@ struct Steps {
   std::vector<double> bonuses;  // For each channel; check() fills it for pinned rows.
   int64_t first_ticket = 0;     // That of row 0, if rows wait.
 
-  size_t stream(const Buffer& buffer, size_t row) const {
+  size_t env(size_t row) const {
     const size_t lane = width == 1 ? 0 : row % width;
-    return (env_ids ? env_ids[lane] : lane) + (pinned ? buffer.options.num_envs : 0);
+    return env_ids ? env_ids[lane] : lane;
+  }
+  size_t stream(const Buffer& buffer, size_t row) const {
+    return env(row) + (pinned ? buffer.options.num_envs : 0);
   }
   uint32_t end_flags(size_t row) const {
     return (terminated.flag(row) ? +kTerminated : 0) | (truncated.flag(row) ? +kTruncated : 0);
@@ -62,9 +65,16 @@ void require_within(const Input& input, size_t count, double low, const char* na
 // Returns the bonus that the pinned steps among them get.
 inline double check_priorities(const Buffer& buffer, const Channel& channel, const Input& input,
                                size_t count, const char* name) {
-  require_within<double>(input, count, 0, name);
-  double greatest = 0;
-  for (size_t i = 0; i < count; ++i) greatest = std::max(greatest, input.get<double>(i));
+  // The bits of a valid priority order as it does, and those of any other but -0 are greater.
+  uint64_t greatest_bits = 0;
+  for (size_t i = 0; i < count; ++i)
+    greatest_bits = std::max(greatest_bits, input.get<uint64_t>(i));
+  double greatest;
+  std::memcpy(&greatest, &greatest_bits, sizeof greatest);
+  if (std::signbit(greatest) || !std::isfinite(greatest)) {
+    require_within<double>(input, count, 0, name);
+    for (size_t i = 0; i < count; ++i) greatest = std::max(greatest, input.get<double>(i));
+  }
   const double bonus = buffer.bonus(greatest);
   if (count > 0 && channel.prioritized() &&
       greatest + channel.options.epsilon + bonus > channel.limit) {
@@ -76,7 +86,7 @@ inline double check_priorities(const Buffer& buffer, const Channel& channel, con
 // Whether the row only resets its environment.
 inline bool is_reset(const Buffer& buffer, const Steps& steps, size_t row) {
   if (!steps.may_hold_resets) return false;
-  const Stream& stream = buffer.streams[steps.stream(buffer, row)];
+  const Stream& stream = buffer.streams[steps.env(row)];
   if (stream.next_row != kResetIfClockWentBack) return stream.next_row == kReset;
   return !steps.clock || steps.clock.get<int64_t>(row) <= stream.clock;
 }
@@ -166,14 +176,16 @@ inline const uint8_t* pack(Buffer& buffer, const Steps& steps, size_t i, size_t 
 }
 
 // Notes what row `i` says of its environment's next row.
-inline void advance(const Buffer& buffer, const Steps& steps, size_t i, Stream& stream) {
+inline void advance(Buffer& buffer, const Steps& steps, size_t i) {
   const bool ended = steps.end_flags(i) != 0;
   const bool resets = steps.episode_end ? steps.episode_end.flag(i) : ended;
-  stream.open = !ended && !resets;
+  buffer.streams[steps.stream(buffer, i)].open = !ended && !resets;
   if (!steps.may_hold_resets || !buffer.options.next_step_autoreset) return;
   // A lost life may be reported as a termination. Only the next frame number tells them apart.
   const bool sure = steps.episode_end || steps.truncated.flag(i) || !steps.clock;
-  stream.next_row = !resets ? kTransition : sure ? kReset : kResetIfClockWentBack;
+  buffer.streams[steps.env(i)].next_row = !resets ? kTransition
+                                          : sure  ? kReset
+                                                  : kResetIfClockWentBack;
 }
 
 inline int64_t write_row(Buffer& buffer, const Steps& steps, size_t i) {
@@ -185,7 +197,7 @@ inline int64_t write_row(Buffer& buffer, const Steps& steps, size_t i) {
   std::string snapshot(steps.snapshots ? steps.snapshots[i] : std::string_view());
 
   const uint8_t* row = pack(buffer, steps, i, stream);
-  advance(buffer, steps, i, buffer.streams[stream]);
+  advance(buffer, steps, i);
   buffer.counters.inserts += !steps.pinned;
   if (buffer.waiting) {
     buffer.waiting->push(stream, row);
@@ -202,7 +214,7 @@ inline int64_t write_row(Buffer& buffer, const Steps& steps, size_t i) {
 // Writes the rows in [begin, end) of a checked batch.
 inline void write(Buffer& buffer, const Steps& steps, size_t begin, size_t end, int64_t* handles) {
   for (size_t i = begin; i < end; ++i) {
-    Stream& stream = buffer.streams[steps.stream(buffer, i)];
+    Stream& stream = buffer.streams[steps.env(i)];
     if (is_reset(buffer, steps, i)) {
       stream.next_row = kTransition;
       handles[i] = kNoHandle;
@@ -257,16 +269,21 @@ inline size_t update_block(Buffer& buffer, size_t index, const int64_t* handles,
   Channel& channel = buffer.channels[index];
   int64_t slots[kDrawBlock];
   double priorities[kDrawBlock];
+  const double epsilon = channel.options.epsilon;
   size_t live = 0;
+  for (size_t i = 0; i < count; ++i) {
+    if (const size_t slot = table.slot_of(handles[i]); slot < table.size()) touch(&table[slot]);
+  }
   for (size_t i = 0; i < count; ++i) {
     const Slot slot = table.find(handles[i]);
     if (slot == kNoSlot) continue;
-    if (channel.prioritized()) prefetch(channel.priorities(false).values() + slot);
     slots[live] = slot;
-    priorities[live] = given.get<double>(i) + channel.options.epsilon;
-    priorities[live++] += table[slot].is(kPinned) ? bonus : 0;
+    priorities[live++] = given.get<double>(i) + epsilon;
   }
   if (!channel.prioritized()) return live;
+  for (size_t i = 0; bonus > 0 && i < live; ++i) {
+    if (table[slots[i]].is(kPinned)) priorities[i] += bonus;
+  }
   channel.set(slots, priorities, live);
   if (buffer.evicts_by(index)) {
     for (size_t i = 0; i < live; ++i) buffer.eviction->set(slots[i], priorities[i]);
