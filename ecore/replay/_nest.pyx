@@ -2,13 +2,13 @@
 
 cimport cython
 cimport numpy as cnp
-from cpython.ref cimport Py_INCREF, PyTypeObject
 from libc.float cimport FLT_MAX
 from libc.math cimport fabs
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from ecore._convert cimport as_array, as_shaped
+from ecore._recycling cimport recycled_empty
 from ecore.replay cimport _native as native
 
 from collections.abc import Mapping
@@ -16,13 +16,6 @@ from collections.abc import Mapping
 import numpy as np
 
 cnp.import_array()
-
-cdef extern from "numpy/arrayobject.h":
-    PyTypeObject PyArray_Type
-    cnp.ndarray PyArray_NewFromDescr(
-        PyTypeObject* kind, cnp.dtype stolen, int ndim, cnp.npy_intp* dims, cnp.npy_intp* strides,
-        void* data, int flags, void* owner,
-    )
 
 cdef extern from "Python.h":
     long long PyLong_AsLongLongAndOverflow(object value, int* overflow) except? -1
@@ -258,8 +251,7 @@ cdef class Batch:
             dims[ndim + axis] = leaf.dims[axis]
         ndim += leaf.ndim
         if out is None:
-            Py_INCREF(leaf.dtype)
-            array = PyArray_NewFromDescr(&PyArray_Type, leaf.dtype, ndim, dims, NULL, NULL, 0, NULL)
+            array = recycled_empty(leaf.dtype, ndim, dims)
         else:
             shape = tuple([dims[axis] for axis in range(ndim)])
             array = as_target(out, leaf.dtype, shape, leaf.name)

@@ -196,3 +196,16 @@ def test_impossible_frames_are_refused(suffix, change, problem):
     arrays[frame_name(arrays, suffix)] = change(frame_array(arrays, suffix))
     with pytest.raises(ecore.CheckpointError, match=problem):
         ReplayBuffer._restore(MemorySource(buffer._state().config, arrays))
+
+
+def test_a_large_batch_s_memory_is_reused_only_once_every_view_of_it_is_gone():
+    spec = Frames((4, 32, 32), stack=4)
+    buffer = make(100, spec)
+    fill(buffer, play(spec, 0), 100)
+    view = buffer.sample(64, fields=("obs",))["obs"][3:5]
+    address, expected = view.ctypes.data, view.copy()
+    for _ in range(50):
+        assert not np.shares_memory(buffer.sample(64)["obs"], view)
+    np.testing.assert_array_equal(view, expected)
+    del view
+    assert buffer.sample(64, fields=("obs",))["obs"][3:5].ctypes.data == address
