@@ -56,14 +56,15 @@ def filled(name: str, keys: np.ndarray) -> backends.KnnBackend:
 def latencies(index: backends.KnnBackend, case: Case, seconds: float) -> list[float]:
     """The time of each step: its overwrites, then one search."""
     writes = round(case.batch * case.overwrites / (1 - case.overwrites))
-    pool = embeddings(8192, case.width, seed=2)
+    pool, parents = (embeddings(8192, case.width, seed) for seed in (2, 5))
     random = np.random.default_rng(3)
     times: list[float] = []
     deadline = time.perf_counter() + seconds
     while time.perf_counter() < deadline or len(times) < 3:
         queries = pool[random.integers(len(pool), size=case.batch)]
         slots = random.integers(case.size, size=writes)
-        keys = pool[random.integers(len(pool), size=(2, writes))].sum(axis=0) * 0.5**0.5
+        # A scaled sum of two such keys is a new one, and far cheaper to make.
+        keys = parents[random.integers(len(pool), size=(2, writes))].sum(axis=0) * 0.5**0.5
         start = time.perf_counter()
         if writes:
             index.set(slots, keys)
@@ -124,7 +125,7 @@ def plot(rows: list[dict], axes: dict[str, list[Case]], path: os.PathLike) -> No
         panel.set_xticks(range(len(cases)), [f"{getattr(case, axis):,}" for case in cases])
         panel.set(xlabel="share of overwrites" if axis == "overwrites" else axis, yscale="log")
         panel.grid(alpha=0.3)
-    panels[0].set_ylabel("µs a step: median, shaded to 99th percentile")
+    panels[0].set_ylabel("µs a step (median, shaded to p99)")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
     figure.savefig(path, dpi=80)
 
