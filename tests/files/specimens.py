@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 import ecore
+from ecore import compat
+from ecore.compat._replay_adapter import ReplayAdapter
 
 
 class Specimen(NamedTuple):
@@ -42,6 +44,8 @@ def contents(thing):
     """What a user can read back, without changing anything."""
     if isinstance(thing, ecore.RandomProjection):
         return thing(np.eye(12).reshape(12, 3, 4))
+    if isinstance(thing, ReplayAdapter):
+        return None if thing._engine is None else contents(thing._engine)
     if not hasattr(thing, "handles"):
         return thing[np.arange(len(thing))]
     handles = thing.handles()
@@ -196,6 +200,28 @@ def step_goals(buffer, rng):
     return added, learn(buffer, rng), buffer.num_waiting
 
 
+def step_baselines(buffer, rng):
+    buffer.add(rng.random(3), rng.integers(4), rng.random(), rng.random(3), rng.integers(2) * 1.0)
+    batch = buffer.sample(3)
+    if isinstance(buffer, compat.PrioritizedReplayBuffer):
+        buffer.update_priorities(batch[-1], 1 + rng.random(3))
+    return batch
+
+
+def step_frame_history(buffer, rng):
+    with buffer._lock:  # It is one stream, so another thread's frame must not come between.
+        index = buffer.store_frame(rng.integers(256, size=(2, 2, 1)))
+        buffer.store_effect(index, rng.integers(4), rng.random(), rng.random() < 0.2)
+    return buffer.encode_recent_observation(), buffer.sample(2) if buffer.can_sample(2) else None
+
+
+def step_fast(buffer, rng):
+    step = {key: rng.random(2) for key in ("obs", "nobs", "act")}
+    step.update(rew=rng.random(), don=0, first=rng.random() < 0.2, reps=rng.integers(1, 5))
+    buffer.add_frame({**step, "ims": rng.integers(256, size=(2, 2, 3))})
+    return buffer.index, buffer.get_n_steps_random_batch(2, 3)
+
+
 KDTREE = {"backend": "kdtree"}
 
 SPECIMENS = {
@@ -236,4 +262,15 @@ SPECIMENS = {
         lambda: build_goals(admission=ecore.WholeEpisodes(), sampler=ecore.Prioritized()),
         step_goals,
     ),
+    "compat_uniform": Specimen(lambda: compat.ReplayBuffer(9, seed=0), step_baselines),
+    "compat_prioritized": Specimen(
+        lambda: compat.PrioritizedReplayBuffer(9, 0.6, seed=0), step_baselines
+    ),
+    "compat_frame_history": Specimen(
+        lambda: compat.FrameHistoryBuffer(9, 3, seed=0), step_frame_history
+    ),
+    "compat_fast": Specimen(
+        lambda: compat.FastReplayBuffer(9, None, True, 2, 1, seed=0), step_fast
+    ),
+    "compat_figar": Specimen(lambda: compat.FiGARReplayBuffer(9, seed=0), step_fast),
 }
