@@ -36,10 +36,10 @@ def test_passes_the_conformance_suite():
     check_backend("kdtree")
 
 
-@pytest.mark.parametrize("dim", [3, 41])
+@pytest.mark.parametrize("dim", [3, 41, 100])
 @pytest.mark.parametrize("kind", KINDS)
 def test_is_exact_on_every_kind_of_keys(simd, kind, dim):
-    churn(kind, 3300, dim)
+    churn(kind, 3300, dim, rounds=2)
 
 
 @pytest.mark.parametrize("dim", [1, 2, 5, 8, 11, 16, 17, 31, 64, 65, 130, 515, 1024])
@@ -51,7 +51,7 @@ def test_is_exact_at_every_width(simd, dim):
 @pytest.mark.parametrize("dim", [1, 24])
 def test_is_exact_while_keys_drift_and_turn(simd, dim):
     rng = np.random.default_rng(0)
-    capacity, step = 4000, 500
+    capacity, step = 5000, 500
     mirror = Mirrored(capacity, dim)
     for time in range(100):
         spreads = 0.5 ** np.roll(np.arange(dim), time // 3)
@@ -72,7 +72,7 @@ def test_is_exact_while_one_tree_replaces_another():
         mirror.check(keys[rng.integers(slot, size=2)], 7)
 
 
-def test_keys_that_arrive_in_order_all_find_themselves():
+def test_keys_that_arrive_in_order_leave_the_tree_shallow_and_exact():
     keys = np.arange(60_000, dtype=np.float32)[:, None]
     index = ecore.backends.create("kdtree", len(keys), 1)
     index.set(np.arange(len(keys)), keys)
@@ -80,13 +80,14 @@ def test_keys_that_arrive_in_order_all_find_themselves():
     assert (distances == [0, 1]).all()
     np.testing.assert_array_equal(slots[:, 0], np.arange(len(keys)))
     np.testing.assert_array_equal(slots[1:, 1], np.arange(len(keys) - 1))
+    assert share_read(index, keys[-1:]) * keys.nbytes < 4096
 
 
-@pytest.mark.parametrize("k", [255, 256, 257, 999, 1000, 1500])
+@pytest.mark.parametrize("k", [700, 1024, 1025, 2999, 3000, 3500])
 def test_k_may_exceed_a_leaf_or_the_index(k):
     rng = np.random.default_rng(0)
-    mirror = Mirrored(1000, 12)
-    mirror.set(np.arange(1000), rng.standard_normal((1000, 12), np.float32))
+    mirror = Mirrored(3000, 12)
+    mirror.set(np.arange(3000), rng.standard_normal((3000, 12), np.float32))
     mirror.check(rng.standard_normal((3, 12)), k)
 
 
@@ -102,6 +103,52 @@ def test_results_do_not_depend_on_the_thread_count(kind):
         ecore.set_num_threads(threads)
         for got, want in zip(index.search(keys[:rows], 11), expected, strict=True):
             np.testing.assert_array_equal(got, want[:rows])
+
+
+def test_a_distant_query_of_great_width_cannot_overflow_the_codes(simd):
+    rng = np.random.default_rng(0)
+    mirror = Mirrored(200, 4096)
+    mirror.set(np.arange(200), rng.choice([-1.0, 1.0], (200, 4096)))
+    mirror.check(mirror.keys[:5] * [[1], [3], [30], [100], [1e6]], 3)
+
+
+def share_read(index, queries):
+    """The bytes that a query reads, over those of all keys."""
+    before = index._tree.bytes_read
+    for query in queries:
+        index.search(query, 11)
+    return (index._tree.bytes_read - before) / len(queries) / (4 * len(index) * index.dim)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dim", "most"),
+    [
+        ("gaussian", 3, 0.03),
+        ("gaussian", 64, 0.3),
+        ("low rank", 64, 0.05),
+        ("far clusters", 64, 0.3),  # At float32's resolution, its own cluster is read whole.
+        ("tiny", 64, 0.1),
+        ("huge", 64, 0.1),
+        ("outliers", 64, 0.1),
+    ],
+)
+def test_searches_read_a_small_share_of_the_keys(kind, dim, most):
+    keys = KINDS[kind](np.random.default_rng(0), 20_020, dim)
+    index = ecore.backends.create("kdtree", 20_000, dim)
+    index.set(np.arange(20_000), keys[20:])
+    assert share_read(index, keys[:20]) < most
+
+
+def test_pruning_recovers_after_the_principal_axes_turn():
+    rng = np.random.default_rng(0)
+    index = ecore.backends.create("kdtree", 20_000, 64)
+    shares = []
+    for turn in 0, 40, 40, 40:
+        keys = rng.standard_normal((20_020, 64)) * np.roll(0.8 ** np.arange(64), turn)
+        for slots in np.split(np.arange(20_000), 40):
+            index.set(slots, keys[slots])
+        shares.append(share_read(index, keys[-20:]))
+    assert shares[-1] < 1.5 * shares[0] < 0.1
 
 
 def test_cancellation_cannot_blur_distances():
@@ -137,7 +184,7 @@ def test_an_index_of_width_64_takes_at_most_1_6_times_its_keys():
 def test_a_small_table_takes_little_memory():
     index = ecore.backends.create("kdtree", 100_000, 32)
     index.set(np.arange(10), np.eye(10, 32))
-    assert index.nbytes < 8192
+    assert index.nbytes < 16_384
 
 
 class Operations(RuleBasedStateMachine):

@@ -84,7 +84,7 @@ void check_one_stage(Random& random, const Kernels& kernels) {
 void check_searches(Random& random) {
   using check::Kind;
   for (const Kind kind : {Kind::even, Kind::correlated, Kind::lattice, Kind::outliers}) {
-    for (const size_t dim : {1, 7, 12, 41, 80}) {
+    for (const size_t dim : {1, 7, 12, 41, 100}) {
       constexpr size_t kSize = 2200;
       check::Twins twins(kSize, dim);
       twins.set(0, check::draw(random, kind, kSize, dim));

@@ -161,7 +161,7 @@ class Index final : public KeyIndex {
 
   // Whether a search may read more codes than a cache holds. Boxes prune narrow keys too well.
   bool reads_widely() const {
-    return shape_.width > 8 && store_.size() * shape_.width > Search::kCellBytes;
+    return shape_.width > 8 && store_.size() * shape_.code_bytes > Search::kCellBytes;
   }
 
   bool worth_threads(size_t count, size_t k) const {

@@ -8,6 +8,7 @@
 
 #include <cstring>
 
+#include "float4.hpp"
 #include "layout.hpp"
 #include "runtime.hpp"
 
@@ -103,6 +104,20 @@ ECORE_TARGET_AVX2 inline size_t select(const int32_t* sums, BlockSet blocks, int
   return count;
 }
 
+ECORE_TARGET_AVX2 inline float rough_distance(const float* a, const float* b, size_t size) {
+  __m256 sums[4] = {};
+  for (size_t first = 0; first < size; first += 32) {
+    for (size_t i = 0; i < 4; ++i) {
+      const size_t at = first + 8 * i;
+      const __m256 difference = _mm256_sub_ps(_mm256_loadu_ps(a + at), _mm256_loadu_ps(b + at));
+      sums[i] = _mm256_fmadd_ps(difference, difference, sums[i]);
+    }
+  }
+  const __m256 sum =
+      _mm256_add_ps(_mm256_add_ps(sums[0], sums[1]), _mm256_add_ps(sums[2], sums[3]));
+  return sum4(_mm_add_ps(_mm256_castps256_ps128(sum), _mm256_extractf128_ps(sum, 1)));
+}
+
 template <size_t Vectors>
 ECORE_TARGET_AVX2 ECORE_INLINE void combine_columns(const double* weights, const double* matrix,
                                                     size_t rows, size_t columns, double* out) {
@@ -126,6 +141,6 @@ ECORE_TARGET_AVX2 inline void combine(const double* weights, const double* matri
   if (first < columns) combine_columns<4>(weights, matrix + first, rows, columns, out + first);
 }
 
-inline constexpr Kernels kKernels{add_stage, select, combine};
+inline constexpr Kernels kKernels{add_stage, select, rough_distance, combine};
 
 }  // namespace ecore::kdtree::avx2

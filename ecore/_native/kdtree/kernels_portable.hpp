@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "float4.hpp"
 #include "layout.hpp"
 #include "runtime.hpp"
 
@@ -62,6 +63,17 @@ inline size_t select(const int32_t* sums, BlockSet blocks, int32_t limit, KeySet
   return count;
 }
 
+inline float rough_distance(const float* a, const float* b, size_t size) {
+  Float4 sums[4] = {};
+  for (size_t first = 0; first < size; first += 16) {
+    for (size_t i = 0; i < 4; ++i) {
+      const Float4 difference = load4(a + first + 4 * i) - load4(b + first + 4 * i);
+      sums[i] += difference * difference;
+    }
+  }
+  return sum4((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
 inline void combine(const double* weights, const double* matrix, size_t rows, size_t columns,
                     double* out) {
   using Double2 = double __attribute__((vector_size(16)));
@@ -78,6 +90,6 @@ inline void combine(const double* weights, const double* matrix, size_t rows, si
   }
 }
 
-inline constexpr Kernels kKernels{add_stage, select, combine};
+inline constexpr Kernels kKernels{add_stage, select, rough_distance, combine};
 
 }  // namespace ecore::kdtree::portable

@@ -125,6 +125,10 @@ struct Kernels {
   // Marks, in the given blocks, the keys whose sum is at most `limit`, and counts them.
   size_t (*select)(const int32_t* sums, BlockSet blocks, int32_t limit, KeySet* keys);
 
+  // A squared distance in float32, summed in at least 4 lanes, over `size` floats: a multiple
+  // of 32.
+  float (*rough_distance)(const float* a, const float* b, size_t size);
+
   // out += weights * matrix, for a row-major matrix whose `columns` are a multiple of 16.
   void (*combine)(const double* weights, const double* matrix, size_t rows, size_t columns,
                   double* out);

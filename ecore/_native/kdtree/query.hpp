@@ -61,6 +61,14 @@ class Query {
   // `gap` is a squared distance to a box. If it overflowed, so would any larger squared reach.
   bool excludes_box(float gap) const { return gap > squared_reach_; }
 
+  // `rough` is a float32 squared distance between the keys themselves, over `size` coordinates.
+  bool excludes_roughly(float rough, size_t size) const {
+    const double error = static_cast<double>(size + 64) * 0x1p-24;
+    const double bound = std::min(nearest_.bound(), ceiling_);
+    return std::min(rough, std::numeric_limits<float>::max()) >
+           bound * (1 + error) + kSquaredUnderflow;
+  }
+
   bool excludes_ball(double squared_distance, double radius) const {
     return std::sqrt(squared_distance) > (radius + reach_) * (1 + kSpare);
   }

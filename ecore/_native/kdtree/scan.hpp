@@ -49,6 +49,7 @@ class LeafScan {
  private:
   static constexpr size_t kMostBlocks = kMostLeafKeys / kBlockKeys;
   static constexpr size_t kPrefetchedBlocks = 4;
+  static constexpr size_t kRoughFrom = 96;
   static constexpr int32_t kZeros[kMostLeafKeys] = {};
   // Sums are at least -8 |q|^2, less a little. Filtering stops before that could wrap around.
   static constexpr double kLongestQuery = 1 << 27;
@@ -137,12 +138,25 @@ class LeafScan {
     }
     if (count == 0) return;
     bytes_read_ += count * shape_.dim * sizeof(float);
+    if (shape_.dim >= kRoughFrom && query.bounded()) count = keep_roughly_near(query, slots, count);
     double distances[kMostLeafKeys];
     for (size_t i = 0; i < count; ++i) {
       distances[i] = distance_(query.key(), store_.key(slots[i]), shape_.dim);
     }
     for (size_t i = 0; i < count; ++i) query.nearest().offer(distances[i], slots[i]);
     query.tighten();
+  }
+
+  // For wide keys, float32 is several times cheaper than the exact distance.
+  size_t keep_roughly_near(const Query& query, Slot* slots, size_t count) const {
+    const size_t size = shape_.dim / 32 * 32;
+    size_t kept = 0;
+    for (size_t i = 0; i < count; ++i) {
+      const float rough = kernels_.rough_distance(query.key(), store_.key(slots[i]), size);
+      slots[kept] = slots[i];
+      kept += !query.excludes_roughly(rough, size);
+    }
+    return kept;
   }
 
   void prefetch_key(Slot slot) const {
