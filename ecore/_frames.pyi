@@ -1,1 +1,3 @@
 """This extension has a C interface only, declared in _frames.pxd."""
+
+CHUNK_BYTES: int
