@@ -64,11 +64,11 @@ class Layout:
         self.value_bytes = sum(column.value_bytes for column in self.columns)
         self._require_fit(config)
 
-        declared = [key for key in ("extras", "duration") if key in self.groups]
+        declared: list[str] = [key for key in ("extras", "duration") if key in self.groups]
         self.episode_keys = (*_STEP_KEYS, *declared)
         declared += ["pinned"] * bool(config.demonstrations) + ["return"] * bool(config.admission)
-        self.sequence_keys = (*_STEP_KEYS, "first", "valid", "step_handle", "weight", "handle")
-        self.sequence_keys += tuple(declared)
+        placing = ("first", "valid", "step_handle")
+        self.sequence_keys = (*_STEP_KEYS, *placing, "weight", "handle", *declared)
         declared += ["relabeled"] * bool(config.hindsight)
         self.window_keys = (*_STEP_KEYS, "steps", "discount", "weight", "handle", *declared)
         self._plans: dict[tuple[bool, tuple[str, ...]], Nest] = {}

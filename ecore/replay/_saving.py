@@ -121,6 +121,26 @@ def _count_rows(source: Source, prefix: str, dtype: np.dtype[Any], names: list[s
     return count
 
 
+def _as_records(array: NDArray[Any]) -> NDArray[Any]:
+    """Each row as one opaque item, which NumPy copies much faster than a short run of numbers."""
+    if array.ndim == 1 or array.size == 0:
+        return array
+    flat = array.reshape(len(array), -1)
+    return flat.view(np.dtype((np.void, flat[0].nbytes)))[:, 0]
+
+
+def _read_rows(source: Source, prefix: str, rows: NDArray[Any], names: list[str]) -> None:
+    """Fills all the columns side by side, so that each stretch of rows is fetched only once."""
+    views, count = [rows[name] for name in names], 2 * rows_per_chunk(rows.dtype, rows.shape)
+    streams = [
+        source.chunks(f"{prefix}.{name}", view.dtype, view.shape, rows=count)
+        for name, view in zip(names, views, strict=True)
+    ]
+    for parts in zip(*streams, strict=True):
+        for view, (first, part) in zip(views, parts, strict=True):
+            _as_records(view[first : first + len(part)])[:] = _as_records(part)
+
+
 def _load_counters(source: Source, storage: Storage) -> None:
     counters = dict(source.config["counters"])
     for name in (
@@ -144,15 +164,13 @@ def _load_rows(source: Source, config: Config, layout: Layout, storage: Storage)
     if config.whole_episodes:
         names = [*_WAITING_HEADER, *columns]
         waiting = np.zeros(_count_rows(source, "waiting", dtype, names), dtype)
-        for name in names:
-            source.read_into(f"waiting.{name}", waiting[name])
+        _read_rows(source, "waiting", waiting, names)
         storage.load_waiting(waiting)
     names = [*_STORED_HEADER, *columns]
     size = _count_rows(source, "steps", dtype, names)
     source.require(size <= config.capacity, "there are more steps than the capacity")
     storage.resize(size)
-    for name in names:
-        source.read_into(f"steps.{name}", storage.rows_view(dtype)[name])
+    _read_rows(source, "steps", storage.rows_view(dtype), names)
     storage.load_steps()
     return size
 

@@ -1,11 +1,13 @@
 """Small inputs with known answers. Most are faults that users have met in other libraries."""
 
+import contextlib
 import gc
 import math
 import threading
 import time
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -282,6 +284,26 @@ def test_a_collector_gives_up_after_the_timeout_but_demonstrations_do_not_wait()
         walk(buffer, [0])
     walk(buffer, [0], pinned=True)
     assert len(buffer) == 2
+
+
+def test_threads_that_each_judge_their_own_episodes_lose_none():
+    def admit(episode):
+        time.sleep(0)  # Lets the others in.
+        if episode["action"][-1]:
+            raise KeyError("try again")
+        return True
+
+    def collect(env):
+        for _ in range(100):
+            buffer.add(0, 0, 1, 1, False, env_ids=env)
+            with contextlib.suppress(KeyError):
+                buffer.add(1, 1, 50, 2, True, env_ids=env)
+            buffer.add(1, 0, env, 2, True, env_ids=env)
+
+    buffer = make(1000, num_envs=3, admission=ecore.WholeEpisodes(admit=admit))
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(collect, range(3)))
+    assert sorted(buffer.episodes()["total_reward"]) == [1] * 100 + [2] * 100 + [3] * 100
 
 
 def test_frequent_cuts_are_counted_and_warned_of_once_if_windows_are_in_use():

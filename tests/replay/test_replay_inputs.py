@@ -358,10 +358,11 @@ def test_every_kind_of_scalar_is_stored_as_its_value(dtype):
 
 
 @pytest.mark.parametrize("width", [0, 1, 2, 3, 5, 8, 15, 17, 33, 63, 64, 100, 129, 256, 257, 700])
-def test_fields_of_every_width_come_back_bit_for_bit(width, simd):
+def test_fields_of_every_width_come_back_bit_for_bit(width):
     buffer = ReplayBuffer(150, obs=Field(width, "uint8"), action=Field((), "uint8"))
     states = np.random.default_rng(width).integers(256, size=(151, width), dtype=np.uint8)
-    batch = buffer.get(buffer.extend(states[:-1], 7, np.zeros(150), states[1:], False), n_step=2)
+    handles = buffer.extend(states[:-1], 7, np.zeros(150), states[1:], False)
+    batch = pickle.loads(pickle.dumps(buffer)).get(handles, n_step=2)
     assert np.array_equal(batch["obs"], states[:-1])
     assert np.array_equal(batch["next_obs"], states[np.minimum(np.arange(2, 152), 150)])
 
