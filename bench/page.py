@@ -1,6 +1,6 @@
 """Writes the last run's figures into docs/benchmarks.md, and draws its plot: python -m bench.page.
 
-Each table stands between `<!-- NAME -->` and `<!-- end -->`, and comes from results/bench/NAME.json.
+The tables between `<!-- NAME -->` and `<!-- end -->` come from results/bench/NAME.json.
 """
 
 from __future__ import annotations
