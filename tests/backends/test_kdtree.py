@@ -187,7 +187,7 @@ def test_a_small_table_takes_little_memory():
     assert index.nbytes < 16_384
 
 
-class Operations(RuleBasedStateMachine):
+class KdTreeMachine(RuleBasedStateMachine):
     CAPACITY = 3000
     seeds = st.integers(0, 2**32)
     counts = st.sampled_from([0, 1, 2, 50, 300, 2500])
@@ -222,4 +222,4 @@ class Operations(RuleBasedStateMachine):
         self.mirror.check(self.mirror.keys[[0, 1500]], 5)
 
 
-TestOperations = Operations.TestCase
+TestKdTreeMachine = KdTreeMachine.TestCase

@@ -45,12 +45,15 @@ class Index final : public KeyIndex {
     const Call call{queries, k, distances, slots};
     const size_t threads = worth_threads(count, k) ? num_threads() : 1;
     if (count < threads) return answer_sharing_each(call, count);
-    // Several tasks for each thread, because queries differ widely in cost.
-    const size_t tasks = threads == 1 ? 1 : threads * 4;
-    const size_t rows = std::min((count + tasks - 1) / tasks, kMostInGroup);
-    const auto task = [&](size_t i) { answer(call, i * rows, std::min(count, (i + 1) * rows)); };
-    if (threads > 1) return parallel_for((count + rows - 1) / rows, task);
-    for (size_t i = 0; i * rows < count; ++i) task(i);
+    if (reads_widely() && count > threads) {
+      // Groups are as large as can be, to share more reading. Dealing the rows out evens their
+      // cost.
+      const size_t groups = round_up((count + kMostInGroup - 1) / kMostInGroup, threads);
+      return run(groups, threads, [&](size_t i) { answer_together(call, i, count, groups); });
+    }
+    const size_t tasks = threads == 1 ? 1 : std::min(count, 8 * threads);
+    run(tasks, threads,
+        [&](size_t i) { answer_each(call, count * i / tasks, count * (i + 1) / tasks); });
   }
 
   void clear() override {
@@ -188,15 +191,23 @@ class Index final : public KeyIndex {
     query.nearest().drain(call.distances + row * call.k, call.slots + row * call.k);
   }
 
-  void answer(const Call& call, size_t begin, size_t end) const {
+  template <class Task>
+  static void run(size_t tasks, size_t threads, Task task) {
+    if (threads > 1) return parallel_for(tasks, task);
+    for (size_t i = 0; i < tasks; ++i) task(i);
+  }
+
+  // The rows first, first + step, and so on.
+  void answer_together(const Call& call, size_t first, size_t end, size_t step) const {
     Search search(store_, leaves_, call.k, bytes_read_);
-    if (end - begin > 1 && reads_widely()) {
-      std::vector<Query> group(end - begin);
-      for (size_t row = begin; row < end; ++row) start(call, row, group[row - begin]);
-      for_each_tree([&](const Tree& tree) { search.together(tree, group.data(), group.size()); });
-      for (size_t row = begin; row < end; ++row) finish(call, row, group[row - begin]);
-      return;
-    }
+    std::vector<Query> group((end - first + step - 1) / step);
+    for (size_t i = 0; i < group.size(); ++i) start(call, first + i * step, group[i]);
+    for_each_tree([&](const Tree& tree) { search.together(tree, group.data(), group.size()); });
+    for (size_t i = 0; i < group.size(); ++i) finish(call, first + i * step, group[i]);
+  }
+
+  void answer_each(const Call& call, size_t begin, size_t end) const {
+    Search search(store_, leaves_, call.k, bytes_read_);
     Query query;
     for (size_t row = begin; row < end; ++row) {
       start(call, row, query);
