@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -14,7 +13,7 @@ from ecore._lru import Tables
 from ecore._options import as_float, as_int, require_fit
 from ecore._persistent import Persistent
 from ecore._runtime import Lock
-from ecore._state import Chunks, Shape, Source, State, rows_per_chunk, spans
+from ecore._state import Chunks, MissingArgumentError, Shape, Source, State, rows_per_chunk, spans
 
 Backend = str | type[backends.KnnBackend]
 Handles = NDArray[np.int64]
@@ -47,7 +46,6 @@ class KeyedMemory(Persistent):
         self._threshold = as_float(threshold, "threshold", 0)
         if not isinstance(backend_options, Mapping | None):
             raise TypeError(f"backend_options must be a dict or None, got {backend_options!r}")
-        self._backend = backend
         self._backend_options = options = dict(backend_options or {})
         require_fit(
             num_tables * capacity * (4 * dim + _BOOKKEEPING_BYTES + entry_bytes),
@@ -57,6 +55,8 @@ class KeyedMemory(Persistent):
         first = backends.create(backend, capacity, dim, **options)
         chosen = first.name if backend == "auto" else backend
         rest = [backends.create(chosen, capacity, dim, **options) for _ in range(num_tables - 1)]
+        # Options suit only the backend that took them, so with any, "auto" is saved as its choice.
+        self._backend = chosen if options else backend
         self._tables = Tables([first, *rest], self._threshold)
 
     @property
@@ -128,8 +128,9 @@ class KeyedMemory(Persistent):
         )
         if tables.has_ids:
             state.arrays["ids"] = self._column(np.int64, (), tables.ids)
-        for name, value in ("backend", self._backend), ("backend_options", self._backend_options):
-            (state.config if _is_json(value) else state.unsaved)[name] = value
+        backend, chosen = self._backend, self._backend_options
+        (state.config if isinstance(backend, str) else state.unsaved)["backend"] = backend
+        (state.config if _are_plain(chosen) else state.unsaved)["backend_options"] = chosen
         return state
 
     def _lru_orders(self) -> Iterator[NDArray[np.int64]]:
@@ -149,13 +150,26 @@ class KeyedMemory(Persistent):
         """Builds the memory whose constructor's arguments are the config, and fills its tables."""
         source.shape("sizes", np.int64, (as_int(num_tables, "the number of tables"),))
         config = dict(source.config)
-        saved = config.pop("backend", None)
-        if backend is None:
-            backend = source.argument("backend", saved)
-        saved_options = config.pop("backend_options", None)
-        if backend_options is None and (backend == saved or saved is None):
-            backend_options = source.argument("backend_options", saved_options)
-        memory = cls(**config, backend=backend, backend_options=backend_options)
+        saved, saved_options = config.pop("backend", None), config.pop("backend_options", None)
+        chosen = source.argument("backend", saved) if backend is None else backend
+        is_as_saved = chosen == saved or (saved is None and not isinstance(chosen, str))
+        if backend_options is None and is_as_saved:
+            if saved_options is None:
+                raise MissingArgumentError(
+                    "files hold only backend options that are numbers, strings or None: "
+                    "call ecore.load(path, backend_options=...)"
+                )
+            source.require(_are_plain(saved_options), "backend_options must hold plain values")
+            backend_options = saved_options
+        try:
+            memory = cls(**config, backend=chosen, backend_options=backend_options)
+        except backends.BackendUnavailableError as error:
+            if backend is not None:
+                raise
+            raise backends.BackendUnavailableError(
+                f"{str(error).rstrip('.')}. The memory was saved with backend={saved!r}. "
+                "To open it on another, call ecore.load(path, backend='kdtree')."
+            ) from error
         memory._restore_tables(source)
         return memory
 
@@ -186,11 +200,11 @@ class KeyedMemory(Persistent):
                 tables.touch(tables.handles_at(table, slots[start:stop]))
 
 
-def _is_json(value: object) -> bool:
-    try:
-        return bool(json.loads(json.dumps(value, allow_nan=False)) == value)
-    except (TypeError, ValueError):
-        return False
+def _are_plain(options: object) -> bool:
+    """Files hold no nested options: some, such as a Ray actor's, can name a program to run."""
+    return isinstance(options, dict) and all(
+        isinstance(value, str | int | float | None) for value in options.values()
+    )
 
 
 def _within(numbers: ArrayLike, most: int) -> bool:

@@ -1,5 +1,6 @@
 """Value memories resume exactly from their files, and refuse impossible ones."""
 
+import copy
 import math
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import ecore
 from ecore._checkpoint import write_archive
 from ecore._state import State, whole_copy
-from ecore.backends import resolve
+from ecore.backends import KnnBackend, _registry, resolve
 
 
 def make(kind, backend):
@@ -75,6 +76,95 @@ def test_a_backend_given_as_a_class_is_asked_for_by_name(tmp_path):
     assert ecore.load(tmp_path / "memory", backend="kdtree").backend_name == "kdtree"
 
 
+def save_altered(memory, path, name, value):
+    """Saves a well-formed file in which one array, or one item of the config, is `value`."""
+    state = memory._state()
+    config, arrays = state.config, {n: whole_copy(array) for n, array in state.arrays.items()}
+    if name in arrays:
+        arrays[name][:] = value
+    else:
+        assert name in config
+        config[name] = value
+    with open(path, "wb") as file:
+        write_archive(file, memory._kind, State(config, arrays), progress=False)
+
+
+@pytest.fixture
+def tuned(monkeypatch):
+    """A backend with an option, named "tuned" and chosen by "auto", until it is made unusable."""
+
+    class Tuned(KnnBackend):
+        usable = True
+
+        def __init__(self, capacity, dim, *, setting=None):
+            super().__init__(capacity, dim)
+            Tuned.last_setting = setting
+
+        @classmethod
+        def check_usable(cls):
+            if not cls.usable:
+                raise RuntimeError("its device is gone")
+
+    load = _registry._load
+    monkeypatch.setattr(
+        _registry,
+        "_load",
+        lambda name: _registry._require_usable(name, Tuned) if name == "tuned" else load(name),
+    )
+    monkeypatch.setenv("ECORE_BACKEND", "tuned")
+    return Tuned
+
+
+@pytest.mark.parametrize(
+    "kind", [ecore.EpisodicMemory, ecore.GraphMemory, ecore.EpisodicNovelty], ids=repr
+)
+@pytest.mark.parametrize("name", ["tuned", "auto"])
+def test_a_saved_backend_that_is_gone_says_how_to_load_on_another(
+    kind, name, tuned, tmp_path, monkeypatch
+):
+    kind(4, 2, 2, backend=name, backend_options={"setting": math.inf}).save(tmp_path / "memory")
+    tuned.last_setting = None
+    assert ecore.load(tmp_path / "memory").backend_name == "tuned"
+    assert tuned.last_setting == math.inf
+
+    tuned.usable = False
+    monkeypatch.delenv("ECORE_BACKEND")
+    with pytest.raises(ecore.BackendUnavailableError, match=r"gone.*ecore\.load\(path, backend="):
+        ecore.load(tmp_path / "memory")
+    assert ecore.load(tmp_path / "memory", backend="kdtree").backend_name == "kdtree"
+
+
+def test_auto_chooses_again_at_load(tuned, tmp_path, monkeypatch):
+    ecore.EpisodicMemory(4, 2).save(tmp_path / "memory")
+    monkeypatch.setenv("ECORE_BACKEND", "numpy")
+    assert ecore.load(tmp_path / "memory").backend_name == "numpy"
+
+
+def test_the_options_of_a_class_do_not_go_to_another_backend(tuned, tmp_path):
+    ecore.EpisodicMemory(4, 2, backend=tuned, backend_options={"setting": 3}).save(tmp_path / "m")
+    assert ecore.load(tmp_path / "m", backend="numpy").backend_name == "numpy"
+    tuned.last_setting = None
+    ecore.load(tmp_path / "m", backend=tuned)
+    assert tuned.last_setting == 3
+
+
+def test_nested_backend_options_never_come_from_a_file(tuned, tmp_path):
+    path, options = tmp_path / "memory", {"setting": {"nested": 1}}
+    memory = ecore.EpisodicMemory(4, 2, backend_options=options)
+    memory.save(path)
+    with pytest.raises(TypeError, match=r"backend_options=\.\.\."):
+        ecore.load(path)
+    for rebuild in lambda: ecore.load(path, backend_options=options), lambda: copy.copy(memory):
+        tuned.last_setting = None
+        rebuild()
+        assert tuned.last_setting == {"nested": 1}
+
+    save_altered(ecore.EpisodicMemory(4, 2), path, "backend_options", options)
+    with pytest.raises(ecore.CheckpointError, match="backend_options"):
+        ecore.load(path)
+    assert tuned.last_setting is None
+
+
 @pytest.mark.parametrize(
     ("kind", "name", "value"),
     [
@@ -104,14 +194,6 @@ def test_a_backend_given_as_a_class_is_asked_for_by_name(tmp_path):
 def test_impossible_contents_are_refused(kind, name, value, tmp_path):
     memory = make(kind, "numpy")
     step(memory, np.random.default_rng(1))
-    state = memory._state()
-    config, arrays = state.config, {n: whole_copy(array) for n, array in state.arrays.items()}
-    if name in arrays:
-        arrays[name][:] = value
-    else:
-        assert name in config
-        config[name] = value
-    with open(tmp_path / "memory", "wb") as file:
-        write_archive(file, memory._kind, State(config, arrays), progress=False)
+    save_altered(memory, tmp_path / "memory", name, value)
     with pytest.raises(ecore.CheckpointError, match="impossible contents"):
         ecore.load(tmp_path / "memory")
