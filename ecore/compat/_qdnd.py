@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ecore._convert import as_array, as_indices, as_keys, as_rows
+from ecore._convert import as_array, as_indices, as_keys
 from ecore._options import as_flag, as_float, as_int
 from ecore.episodic import DifferentiableDictionary
 from ecore.episodic._keyed import Backend
@@ -116,18 +116,18 @@ class QDND:
     ) -> None:
         """Subtracts `learning_rate` times each gradient from the entry in its slot.
 
-        The shapes are (B,), (B, k, key_width), (B, k) and (B, k). Slot -1 is skipped, and any
-        other empty slot raises IndexError.
+        The shapes are (B,), (B, k, key_width), (B, k) and (B, k), and one action may serve the
+        whole batch. Slot -1 is skipped, and any other empty slot raises IndexError.
         """
         actions, memory = as_indices(actions, self.num_actions, "actions")[0], self._memory
-        slots = as_array(indices, np.dtype(np.int64), "indices")
-        slots = as_rows(slots, slots.dtype, (slots.size // max(len(actions), 1),), "indices")[0]
-        if len(slots) != len(actions):
-            raise ValueError(f"indices must have a row per action, got shape {np.shape(indices)}")
+        slots = np.atleast_1d(as_array(indices, np.dtype(np.int64), "indices"))
+        if len(actions) != 1 and slots.shape[:1] != actions.shape:
+            raise ValueError(f"indices must have a row per action, got shape {slots.shape}")
+        owners = actions.reshape(-1, *[1] * (slots.ndim - 1))
         with memory._lock:
             handles = np.full_like(slots, -1)
             for action in np.unique(actions).tolist():
-                chosen = (actions == action)[:, None] & (slots != -1)
+                chosen = (owners == action) & (slots != -1)
                 handles[chosen] = memory._tables.handles_at(action, slots[chosen])
             memory.apply_gradients(
                 handles, key_gradients, value_gradients, learning_rate=self.learning_rate

@@ -191,6 +191,15 @@ def test_qdnd_queries_and_learns_by_slot(backend):
     assert not dictionary.has_enough_entries(0)
 
 
+@pytest.mark.parametrize(("actions", "rows"), [([], 0), (1, 0), (1, 3), ([[1], [1]], 2), ([1], 1)])
+def test_qdnd_learns_from_an_empty_batch_and_with_one_action_for_all(actions, rows):
+    dictionary = QDND(5, 1, 2, learning_rate=1)
+    dictionary.add([[0], [10]], 1, [0, 10])
+    keys, values, slots = dictionary.query(np.zeros((rows, 1)), 1, 2)
+    dictionary.update_keys_and_values(actions, np.zeros_like(keys), np.ones_like(values), slots)
+    assert dictionary.query([[0]], 1, 2)[1].tolist() == [[-rows, 10 - rows]]
+
+
 def test_qdnd_overrides_close_keys_and_returns_their_data():
     dictionary = QDND(5, 1, 1, 0.5, 0.1, return_additional_data=True, override_existing_keys=True)
     dictionary.add([[0], [0.05], [0.2]], [0, 0, 0], [2, 4, 8], ["a", "b", {"c": 1}])
