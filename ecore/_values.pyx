@@ -106,7 +106,7 @@ def discounted_sums(rewards, Py_ssize_t count, double gamma, str name):
     cdef cnp.ndarray given = as_values(rewards, count, name)
     cdef cnp.ndarray sums = new_vector(count, cnp.NPY_FLOAT64)
     native_discounted_sums(<const double*>given.data, count, gamma, <double*>sums.data)
-    return sums
+    return require_finite(sums, f"the discounted sums of {name}")
 
 
 @cython.final

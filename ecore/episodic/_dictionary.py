@@ -178,7 +178,7 @@ class DifferentiableDictionary(ValuedMemory, kind="DifferentiableDictionary"):
         """Passes a loss's (m,) gradients with respect to `forward.values` on to its inputs.
 
         It changes nothing, and uses the keys and values as they were at the forward pass. Raises
-        ValueError for a gradient that is not finite.
+        ValueError for a gradient, given or computed, that is not finite.
         """
         if not isinstance(forward, ForwardPass):
             raise TypeError(f"forward must be a ForwardPass, got {type(forward).__name__}")
@@ -187,10 +187,14 @@ class DifferentiableDictionary(ValuedMemory, kind="DifferentiableDictionary"):
         on_values = require_finite(upstream, name)[..., None] * forward.weights
         # Not forward.values, in which an empty table's default may be infinite.
         means = (forward.weights * neighbors.values).sum(axis=-1, keepdims=True)
-        pulls = 2 * on_values * (neighbors.values - means) / (neighbors.distances + self._delta)
         on_keys = forward.queries.astype(np.float64)[..., None, :] - neighbors.keys
-        on_keys *= pulls[..., None]
-        return Gradients(-on_keys.sum(axis=-2), neighbors.handles.copy(), on_keys, on_values)
+        with np.errstate(over="ignore", invalid="ignore"):
+            pulls = 2 * on_values * (neighbors.values - means) / (neighbors.distances + self._delta)
+            on_keys *= pulls[..., None]
+            on_queries = -on_keys.sum(axis=-2)
+        if not np.isfinite(on_queries).all():  # A sum shows any of its terms that is not.
+            raise ValueError(f"the keys' gradients overflow: scale down the values or {name}")
+        return Gradients(on_queries, neighbors.handles.copy(), on_keys, on_values)
 
     def apply_gradients(
         self,
@@ -205,7 +209,8 @@ class DifferentiableDictionary(ValuedMemory, kind="DifferentiableDictionary"):
         `handles` may have any shape. `value_gradients` has the same, and `key_gradients` a further
         axis of `dim`; None leaves that part alone. The gradients of a repeated handle add up. Moved
         keys are searchable at once, and no use is counted. Skips stale handles and -1, and returns
-        how many were live. Raises ValueError if a gradient or a result is out of range.
+        how many were live. Raises ValueError if a gradient or a result is out of range. A step
+        is taken whole or not at all, also under Ctrl-C.
         """
         rate = as_float(learning_rate, "learning_rate", 0)
         return self._values.descend(as_handle_array(handles), key_gradients, value_gradients, rate)
@@ -265,4 +270,4 @@ def _payload_shape(value: Any) -> tuple[int, ...]:
     lengths = () if value is None else value if np.ndim(value) else (value,)
     if len(lengths) > 16:
         raise ValueError(f"payload_shape must have at most 16 axes, got {len(lengths)}")
-    return tuple(as_int(length, "payload_shape's lengths", 1) for length in lengths)
+    return tuple(as_int(length, "payload_shape's lengths", 1, 2**31) for length in lengths)

@@ -48,7 +48,7 @@ def as_update(update: Any) -> str | float:
 
 
 def as_delta(delta: Any) -> float:
-    # Within these bounds the kernel and its gradient stay finite, for any keys.
+    # Within these bounds the kernel and its square are finite and above 0, for any keys.
     return as_float(delta, "delta", 1e-100, 1e100)
 
 

@@ -29,10 +29,23 @@ def test_an_episode_writes_returns_and_the_bonuses_that_came_after():
 
 @pytest.mark.parametrize(
     "fault",
-    [{"rewards": [0, math.inf]}, {"bonuses": [math.nan, 0]}, {"gamma": 2}, {"rewards": [0]}],
+    [
+        {"rewards": [0, math.inf]},
+        {"rewards": [1e308, 1e308]},
+        {"bonuses": [math.nan, 0]},
+        {"gamma": 2},
+        {"rewards": [0]},
+    ],
 )
 def test_a_faulty_episode_is_refused_whole(fault):
     memory = ecore.CountBasedMemory(10, 2)
     with pytest.raises(ValueError, match=next(iter(fault))):
         memory.write_episode(**{"keys": np.eye(2), "rewards": [0, 1], **fault})
     assert len(memory) == 0
+
+
+def test_a_sum_beyond_float64_reads_as_the_largest_and_spoils_no_estimate():
+    memory = ecore.CountBasedMemory(4, 1, bandwidth=1e-3)
+    memory.write([[0], [5]], [1, 1e308], [1, 1e308])
+    assert memory.query([5], k=1).values == memory.lookup([5]).values == np.finfo(float).max
+    assert memory.estimate([1]).values == 2  # The far entry weighs 0.

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import signal
 
 import numpy as np
 import pytest
@@ -155,3 +156,30 @@ def test_sampling_needs_keys_and_a_scale_needs_their_spread():
         dictionary.kernel_scale(1)
     with pytest.raises(ValueError, match="lower the count"):
         dictionary.sample_keys(10**15)
+
+
+def test_gradients_that_overflow_are_refused():
+    memory = ecore.DifferentiableDictionary(4, 1, k=2)
+    memory.write([[0], [1]], [1e308, -1e308])
+    with pytest.raises(ValueError, match="overflow"):
+        memory.backward(memory.forward([0]), 1)
+
+
+def test_a_signal_handler_never_sees_half_a_gradient_step():
+    count = 300_000
+    memory = ecore.DifferentiableDictionary(count, 1, backend="numpy")
+    handles = memory.write(np.arange(count)[:, None], np.zeros(count))
+    gaps = []
+
+    def compare_first_and_last(*_):
+        gaps.append(np.ptp(memory.get(handles[[0, -1]])["value"]))
+
+    previous = signal.signal(signal.SIGALRM, compare_first_and_last)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
+        for _ in range(8):
+            memory.apply_gradients(handles, np.ones((count, 1)), np.ones(count), learning_rate=1)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+    assert set(gaps) == {0}

@@ -138,3 +138,18 @@ def test_bad_input_is_refused_and_changes_nothing(torch, module, embeddings):
     with pytest.raises(ValueError, match="key_gradients must be finite"):
         module.step()
     assert_array_equal(contents(module.dictionary), before)
+
+
+@pytest.mark.parametrize("delta", [1e-100, 1e-25, 1e-12, 1e12, 1e100])
+def test_float32_embeddings_on_a_stored_key_stay_finite_at_any_delta(torch, delta):
+    from ecore.integrations.torch import DictionaryModule
+
+    dictionary = ecore.DifferentiableDictionary(4, 1, k=2, delta=delta)
+    dictionary.write([[0], [1]], [1, 3])
+    module = DictionaryModule(dictionary, learning_rate=0.1)
+    embedding = torch.zeros(1, requires_grad=True)
+    q = module(embedding)
+    q.backward()
+    assert_allclose(q.item(), dictionary.estimate([0])[0], rtol=1e-6)
+    assert embedding.grad.isfinite().all()
+    assert module.step() == 2

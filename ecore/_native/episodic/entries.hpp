@@ -17,6 +17,8 @@
 
 namespace ecore {
 
+inline constexpr size_t kEntriesPerPoll = 4096;
+
 inline Entry live_entry(const KeyedTables& tables, int64_t handle) {
   const Entry entry = tables.locate(handle);
   if (entry.slot != kNoSlot) return entry;
@@ -79,18 +81,13 @@ inline size_t touch_all(KeyedTables& tables, const int64_t* handles, size_t coun
                        [&](size_t, Entry entry) { tables[entry.table].touch(entry.slot); });
 }
 
-// Called after the i-th of many moves, it keeps the indexes current and the call interruptible.
-inline void pace(KeyedTables& tables, size_t i) {
-  if ((i + 1) % 4096 != 0) return;
-  tables.flush();
-  tables.poll();
-}
-
 inline size_t move_keys(KeyedTables& tables, const int64_t* handles, size_t count,
                         const float* keys) {
   const size_t live = for_each_live(tables, handles, count, [&](size_t i, Entry entry) {
     tables.move_key(entry, keys + i * tables.dim());
-    pace(tables, i);
+    if ((i + 1) % kEntriesPerPoll != 0) return;
+    tables.flush();
+    tables.poll();
   });
   tables.flush();
   return live;

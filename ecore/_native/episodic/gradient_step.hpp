@@ -1,7 +1,8 @@
 // One step of gradient descent on stored keys and values.
 //
 // The gradients of a repeated handle are summed in float64, in the order given, and applied once.
-// Invariant: every result is computed and checked before the first is stored.
+// Invariant: every result is computed and checked before the first is stored. Signals are handled
+// only until then, so neither Ctrl-C nor a handler that saves the memory sees half a step.
 // Complexity: O(n log n + n·dim) for n gradients, plus the index's work for each distinct key.
 #pragma once
 
@@ -33,6 +34,7 @@ class GradientStep {
       entries_.push_back(tables_.locate(first->first));
       if (key_gradients) plan_key(first, last, key_gradients, rate);
       if (value_gradients) plan_value(first, last, value_gradients, rate);
+      if (entries_.size() % kEntriesPerPoll == 0) tables_.poll();
     }
   }
 
@@ -41,7 +43,6 @@ class GradientStep {
     for (size_t i = 0; i < entries_.size(); ++i) {
       if (!keys_.empty()) tables_.move_key(entries_[i], &keys_[i * dim_]);
       if (!values_.empty()) memory_.value(entries_[i]) = values_[i];
-      pace(tables_, i);
     }
     tables_.flush();
     return uses_.size();

@@ -80,31 +80,11 @@ class GraphMemory {
   }
 
   void read(const Rows& rows, const GraphReadOptions& options, const GraphReading& out) {
-    const Found found =
-        tables_.find(rows, options.k ? Seek::match_or_neighbors : Seek::match, options.k);
-    // Most matches need no search. Those that do get a second one, together.
-    RowBuffer wanting(tables_.dim());
-    std::vector<bool> is_wanting(rows.count);
-    for (size_t row = 0; row < rows.count && options.k; ++row) {
-      is_wanting[row] = found.match(row) != kNoSlot &&
-                        (options.pseudo_counts || has_unknown_action(found.match(row)));
-      if (is_wanting[row]) wanting.append(rows, row);
-    }
-    const Found around = tables_.find(wanting.rows(), Seek::neighbors, options.k);
-
-    for (size_t row = 0, next = 0; row < rows.count; ++row) {
-      const Found& source = is_wanting[row] ? around : found;
-      const size_t at = is_wanting[row] ? next++ : row;
-      const Slot match = found.match(row);
-      describe_row(match, row, out);
-      if (is_wanting[row] || match == kNoSlot) generalise(source, at, options, row, out);
-      if (!options.touch) continue;
-      if (is_wanting[row]) tables_.touch(wanting.rows(), around, at);
-      tables_.touch(rows, found, row);
-    }
-    std::replace_if(
-        out.values, out.values + rows.count * graph_.num_actions(),
-        [](double value) { return std::isnan(value); }, options.default_value);
+    tables_.for_each_read_chunk(rows, options.k, [&](size_t start, const Rows& chunk) {
+      const size_t cell = start * graph_.num_actions();
+      read_chunk(chunk, options,
+                 {out.values + cell, out.counts + cell, out.open + cell, out.handles + start});
+    });
   }
 
   void describe(const int64_t* states, size_t count, const GraphReading& out) const {
@@ -151,6 +131,34 @@ class GraphMemory {
       if (resolve(steps, i, handles[i], next_handles[i], step)) graph_.raise(step);
       if ((i + 1) % kWorkPerPoll == 0) tables_.poll();
     }
+  }
+
+  void read_chunk(const Rows& rows, const GraphReadOptions& options, const GraphReading& out) {
+    const Found found =
+        tables_.find(rows, options.k ? Seek::match_or_neighbors : Seek::match, options.k);
+    // Most matches need no search. Those that do get a second one, together.
+    RowBuffer wanting(tables_.dim());
+    std::vector<bool> is_wanting(rows.count);
+    for (size_t row = 0; row < rows.count && options.k; ++row) {
+      is_wanting[row] = found.match(row) != kNoSlot &&
+                        (options.pseudo_counts || has_unknown_action(found.match(row)));
+      if (is_wanting[row]) wanting.append(rows, row);
+    }
+    const Found around = tables_.find(wanting.rows(), Seek::neighbors, options.k);
+
+    for (size_t row = 0, next = 0; row < rows.count; ++row) {
+      const Found& source = is_wanting[row] ? around : found;
+      const size_t at = is_wanting[row] ? next++ : row;
+      const Slot match = found.match(row);
+      describe_row(match, row, out);
+      if (is_wanting[row] || match == kNoSlot) generalise(source, at, options, row, out);
+      if (!options.touch) continue;
+      if (is_wanting[row]) tables_.touch(wanting.rows(), around, at);
+      tables_.touch(rows, found, row);
+    }
+    std::replace_if(
+        out.values, out.values + rows.count * graph_.num_actions(),
+        [](double value) { return std::isnan(value); }, options.default_value);
   }
 
   // Fills one row of a reading with what a state knows itself. `kNoSlot` knows nothing.

@@ -138,13 +138,13 @@ class KeyedTables {
     });
   }
 
-  // Calls visit(first row, chunk) for chunks of at most `length` rows, and polls between them.
+  // Calls visit(first row, chunk), and polls between chunks. They are short enough that holding k
+  // neighbours a row from every table takes little memory, however long the batch is.
   template <class Visit>
-  void for_each_chunk(const Rows& rows, size_t length, Visit visit) {
-    for (size_t start = 0; start < rows.count; start += length) {
-      if (start > 0) poll();
-      visit(start, rows.slice(start, length, dim_));
-    }
+  void for_each_read_chunk(const Rows& rows, size_t k, Visit visit) {
+    const size_t neighbors =
+        std::clamp<size_t>(std::min(k, capacity()) * num_tables(), 1, size_ + 1);
+    for_each_chunk(rows, std::clamp<size_t>(kReadNeighbors / neighbors, 1, kReadRows), visit);
   }
 
   // The next search sees the move. Call flush() after a batch, or that search does its work.
@@ -177,6 +177,8 @@ class KeyedTables {
  private:
   using Clock = std::chrono::steady_clock;
 
+  static constexpr size_t kReadRows = 1024;
+  static constexpr size_t kReadNeighbors = 1 << 20;
   static constexpr size_t kHashedWriteRows = 4096;
   static constexpr size_t kSearchedWriteRows = 256;
   // In coordinates that a flat scan would compare: a search between two polls covers about
@@ -188,6 +190,14 @@ class KeyedTables {
     int bits = 0;
     while ((size_t{1} << bits) < count) ++bits;
     return bits;
+  }
+
+  template <class Visit>
+  void for_each_chunk(const Rows& rows, size_t length, Visit visit) {
+    for (size_t start = 0; start < rows.count; start += length) {
+      if (start > 0) poll();
+      visit(start, rows.slice(start, length, dim_));
+    }
   }
 
   void require_same_identity(const Rows& rows) const {

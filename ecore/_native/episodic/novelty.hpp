@@ -26,16 +26,19 @@ struct Novelty {
 
   // The reward that each row would get if it were observed next.
   void peek(const Rows& rows, double* rewards) const {
-    const Found found = tables->find(rows, Seek::neighbors, k);
-    for (size_t i = 0; i < rows.count; ++i) rewards[i] = reward(found.distances(i), found.count(i));
+    tables->for_each_read_chunk(rows, k, [&](size_t start, const Rows& chunk) {
+      const Found found = tables->find(chunk, Seek::neighbors, k);
+      for (size_t i = 0; i < chunk.count; ++i) {
+        rewards[start + i] = reward(found.distances(i), found.count(i));
+      }
+    });
   }
 
   // Rewards each row, stores it, and then empties its table if its episode `ended`.
   void observe(const Rows& rows, const uint8_t* ended, double* rewards) {
     for (size_t i = 0; i < rows.count; ++i) {
       if (i > 0) tables->poll();
-      const size_t table = rows.tables ? size_t(rows.tables[i]) : rows.table;
-      const Rows row{rows.keys + i * tables->dim(), 1, nullptr, nullptr, table};
+      const Rows row = rows.slice(i, 1, tables->dim());
       const Found found = tables->find(row, Seek::neighbors, k);
       const double* const distances = found.distances(0);
       tables->touch(row, found, 0);
@@ -44,7 +47,7 @@ struct Novelty {
         distance_sum += sum(distances, found.count(0));
         distance_count += int64_t(found.count(0));
       });
-      if (ended[i]) tables->clear(table);
+      if (ended[i]) tables->clear(row.table_of(0));
     }
   }
 

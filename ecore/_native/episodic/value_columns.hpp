@@ -9,10 +9,11 @@
 // Invariant: every column has a row for each live slot of its table.
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <cfloat>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 
 #include "episodic/lru_list.hpp"
 #include "paged_array.hpp"
@@ -41,9 +42,10 @@ class ValueColumns {
   int64_t& count(int64_t slot) { return *reinterpret_cast<int64_t*>(row(Column::count, slot)); }
   uint8_t* flags(int64_t slot) { return row(Column::flags, slot); }
 
-  // What a read reports as the entry's value.
+  // What a read reports as the entry's value. It stays finite, so that a weight of 0 cancels it.
   double total(int64_t slot) {
-    return width(Column::internal) ? value(slot) + internal(slot) : value(slot);
+    if (!width(Column::internal)) return value(slot);
+    return std::clamp(value(slot) + internal(slot), -DBL_MAX, DBL_MAX);
   }
 
   void grow(size_t size) {

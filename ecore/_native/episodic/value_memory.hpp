@@ -101,7 +101,7 @@ class ValueMemory {
 
   // One reading per row, from its match alone. A miss reads NaN.
   void lookup(const Rows& rows, bool touch, const Readings& out) {
-    tables_.for_each_chunk(rows, kChunkRows, [&](size_t start, const Rows& chunk) {
+    tables_.for_each_read_chunk(rows, 0, [&](size_t start, const Rows& chunk) {
       const Found found = tables_.find(chunk, Seek::match, 1);
       for (size_t row = 0; row < chunk.count; ++row) {
         const int64_t match = found.match(row);
@@ -115,11 +115,11 @@ class ValueMemory {
 
   // One reading per row and table: the match, else the neighbours' mean, else the empty value.
   void estimate(const Rows& rows, bool touch, const Readings& out) {
-    const size_t width = tables_.num_tables(), k = reachable(rules_.k);
+    const size_t width = tables_.num_tables(), k = std::clamp<size_t>(tables_.size(), 1, rules_.k);
     const Seek seek = rules_.match_suffices ? Seek::match_or_neighbors : Seek::neighbors;
     std::vector<Found> found(width);
     std::vector<double> weights(k);
-    tables_.for_each_chunk(rows, chunk_rows(k * width), [&](size_t start, Rows chunk) {
+    tables_.for_each_read_chunk(rows, k, [&](size_t start, Rows chunk) {
       for (chunk.table = 0; chunk.table < width; ++chunk.table) {
         found[chunk.table] = tables_.find(chunk, seek, k);
       }
@@ -135,7 +135,7 @@ class ValueMemory {
   }
 
   void query(const Rows& rows, size_t k, bool touch, const NeighborLists& out) {
-    tables_.for_each_chunk(rows, chunk_rows(reachable(k)), [&](size_t start, const Rows& chunk) {
+    tables_.for_each_read_chunk(rows, k, [&](size_t start, const Rows& chunk) {
       const Found found = tables_.find(chunk, Seek::neighbors, k);
       for (size_t row = 0; row < chunk.count; ++row) {
         const size_t at = (start + row) * k, count = found.count(row);
@@ -168,9 +168,6 @@ class ValueMemory {
   }
 
  private:
-  static constexpr size_t kChunkRows = 1024;
-  static constexpr size_t kChunkNeighbors = 1 << 20;
-
   // The entries that a reading averages.
   struct Sources {
     const int64_t* slots;
@@ -179,17 +176,11 @@ class ValueMemory {
     double total;
   };
 
-  static size_t chunk_rows(size_t neighbors_per_row) {
-    return std::clamp<size_t>(kChunkNeighbors / neighbors_per_row, 1, kChunkRows);
-  }
-
   // old + (target - old) * step, even where that difference overflows.
   static double moved(double old, double target, double step) {
     const double gap = target - old;
     return std::isfinite(gap) ? old + step * gap : (1 - step) * old + step * target;
   }
-
-  size_t reachable(size_t k) const { return std::clamp<size_t>(tables_.size(), 1, k); }
 
   void start(ValueColumns& columns, Slot slot, const WrittenValues& in, size_t row) const {
     columns.value(slot) = in.values[row];

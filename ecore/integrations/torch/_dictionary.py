@@ -86,8 +86,9 @@ class DictionaryModule(torch.nn.Module):
 
     def _read(self, embeddings: torch.Tensor, actions: Actions | None, touch: bool) -> torch.Tensor:
         neighbors = self.dictionary.query(embeddings, actions, touch=touch)
-        # Half precision cannot hold 1/δ², which the gradient contains.
-        queries = embeddings.to(torch.promote_types(embeddings.dtype, torch.float32))
+        # The gradient contains 1/δ², which half precision never holds, and float32 not always.
+        least = torch.float32 if 1e-12 <= self.dictionary.delta <= 1e12 else torch.float64
+        queries = embeddings.to(torch.promote_types(embeddings.dtype, least))
         queries = queries.reshape(*neighbors.handles.shape[:-1], 1, self.dictionary.dim)
 
         # One leaf holds each neighbour's key and then its value, so one hook gets both gradients.
