@@ -6,6 +6,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport NAN
 from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy
+from libcpp.algorithm cimport copy_n
 from libcpp.string_view cimport string_view
 from libcpp.vector cimport vector
 
@@ -57,6 +58,18 @@ cdef int needs(object option, str argument, str how) except -1:
     if not option:
         raise ValueError(f"{argument} needs a buffer made with {how}")
     return 0
+
+
+cdef object widened(object value):
+    """TD errors mostly come as a clean float32 vector, which NumPy is slow to start casting."""
+    if not cnp.PyArray_CheckExact(value):
+        return value
+    cdef cnp.ndarray wide, array = value
+    if array.ndim != 1 or array.descr is not FLOAT32 or not cnp.PyArray_ISCARRAY_RO(array):
+        return value
+    wide = new_vector(array.shape[0], cnp.NPY_FLOAT64)
+    copy_n(<const float*>array.data, array.shape[0], <double*>wide.data)
+    return wide
 
 
 @cython.final
@@ -151,7 +164,7 @@ cdef class Writer:
         cdef size_t index = self.engine.channel(channel)
         cdef cnp.ndarray targets = as_indices(handles, None, "handles")[0]
         cdef size_t end, begin = 0, live = 0, count = targets.shape[0]
-        cdef cnp.ndarray values = as_column(priorities, FLOAT64, count, "priorities")
+        cdef cnp.ndarray values = as_column(widened(priorities), FLOAT64, count, "priorities")
         if count > UPDATES_PER_CHUNK:
             values = values.copy()  # Other threads will run, and must not change checked values.
         cdef const int64_t* which = <const int64_t*>targets.data

@@ -327,6 +327,7 @@ def read_only(array):
     [
         lambda a: a.tolist(),
         lambda a: a.astype(np.float64),
+        lambda a: a.astype(np.float32),
         lambda a: a.astype(np.float16),
         lambda a: a.astype(">f4"),
         np.asfortranarray,

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "replay/buffer.hpp"
+#include "replay/row_fetcher.hpp"
 
 namespace ecore::replay {
 
@@ -57,16 +58,6 @@ struct Reading {
 
 inline constexpr size_t kBlock = Columns::kBlock;
 
-// Brings in bytes [begin, end) of each row, or their start if they are long enough for the
-// hardware to take over.
-inline void touch_rows(const uint8_t* const* rows, size_t count, size_t begin, size_t end) {
-  const size_t last = std::min(end, begin + 8 * kCacheLine) - 1;
-  for (size_t i = 0; i < count; ++i) {
-    for (size_t at = begin; at < last; at += kCacheLine) touch(rows[i] + at);
-    touch(rows[i] + last);
-  }
-}
-
 inline void copy_flags(const Columns& columns, const uint8_t* const* rows, size_t count, Flag flag,
                        Output output, const Outputs& out, size_t first) {
   out.fill<bool>(output, first, count, [&](size_t i) { return columns.step(rows[i]).is(flag); });
@@ -100,16 +91,22 @@ class Windows {
  public:
   Windows(const Buffer& buffer, const Reading& reading, const int64_t* slots, size_t count)
       : buffer_(buffer), reading_(reading), count_(count) {
-    const Columns& columns = buffer.columns;
     for (size_t i = 0; i < count; ++i) starts_[i] = ends_[i] = buffer.table.row(slots[i]);
-    const size_t needed = reading.n_step == 1 ? columns.used() : columns.header() + sizeof(Step);
-    touch_rows(starts_, count, 0, needed);
+    RowFetcher fetch(buffer.table, 0, bytes_needed(1));
+    // In a ring, a stream's next step usually lies one row of each environment further on.
+    // Fetching that guess now spares a wait at each link.
+    const size_t hop = buffer.table.stride() * (buffer.waiting ? 1 : buffer.options.num_envs);
+    const size_t guesses = buffer.eviction ? 0 : std::min(reading.n_step - 1, kMostGuesses);
+    for (size_t k = 1; k <= guesses; ++k) {
+      fetch.add(k * hop + buffer.columns.header(), k * hop + bytes_needed(k + 1));
+    }
+    fetch(starts_, count);
   }
 
   // `step_rewards` is null, or has room for n_step zeros for each window.
   void extend(float* step_rewards) {
     const Columns& columns = buffer_.columns;
-    const size_t n = reading_.n_step, header = columns.header();
+    const size_t n = reading_.n_step;
     const double gamma = reading_.gamma;
     std::fill_n(rewards_, count_, 0.0);
     std::fill_n(discounts_, count_, 1.0);
@@ -131,7 +128,7 @@ class Windows {
         rows[active] = buffer_.table.row(step.next);
         growing[active++] = i;
       }
-      touch_rows(rows, active, header, taken + 1 == n ? columns.used() : header + sizeof(Step));
+      RowFetcher(buffer_.table, columns.header(), bytes_needed(taken + 1))(rows, active);
     }
   }
 
@@ -144,6 +141,14 @@ class Windows {
   }
 
  private:
+  static constexpr size_t kMostGuesses = 4;
+
+  // How far into its row a window reads its k-th step, counting from 1.
+  size_t bytes_needed(size_t k) const {
+    const Columns& columns = buffer_.columns;
+    return k == reading_.n_step ? columns.used() : columns.header() + sizeof(Step);
+  }
+
   const Buffer& buffer_;
   const Reading& reading_;
   size_t count_;
@@ -205,7 +210,7 @@ inline void read_sequences(const Buffer& buffer, const Reading& reading, const i
     for (size_t i = 0; i < block; ++i) {
       rows[i] = slots[i] == kNoSlot ? buffer.zero_row() : buffer.table.row(slots[i]);
     }
-    touch_rows(rows, block, 0, buffer.columns.used());
+    RowFetcher(buffer.table, 0, buffer.columns.used())(rows, block);
     out.fill<bool>(kValidOutput, first + done, block,
                    [&](size_t i) { return slots[i] != kNoSlot; });
     out.fill<int64_t>(kStepHandleOutput, first + done, block, [&](size_t i) {

@@ -32,6 +32,8 @@ class StepTable {
   bool full() const { return size_ == capacity_; }
   size_t nbytes() const { return bytes_.nbytes(); }
 
+  size_t stride() const { return stride_; }
+  const uint8_t* end() const { return bytes_.end(); }
   uint8_t* data() { return bytes_.data(); }
   uint8_t* row(Slot slot) { return &bytes_[slot * stride_]; }
   const uint8_t* row(Slot slot) const { return &bytes_[slot * stride_]; }

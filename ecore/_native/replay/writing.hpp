@@ -270,6 +270,7 @@ inline size_t update_block(Buffer& buffer, size_t index, const int64_t* handles,
   int64_t slots[kDrawBlock];
   double priorities[kDrawBlock];
   const double epsilon = channel.options.epsilon;
+  const double* stored = channel.prioritized() ? channel.priorities(false).values() : nullptr;
   size_t live = 0;
   for (size_t i = 0; i < count; ++i) {
     if (const size_t slot = table.slot_of(handles[i]); slot < table.size()) touch(&table[slot]);
@@ -277,6 +278,7 @@ inline size_t update_block(Buffer& buffer, size_t index, const int64_t* handles,
   for (size_t i = 0; i < count; ++i) {
     const Slot slot = table.find(handles[i]);
     if (slot == kNoSlot) continue;
+    if (stored) prefetch(stored + slot);
     slots[live] = slot;
     priorities[live++] = given.get<double>(i) + epsilon;
   }
