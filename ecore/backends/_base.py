@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,6 +20,13 @@ Distances = NDArray[np.float64]
 Neighbours = tuple[Distances, Slots]
 
 _KEY_BYTES_PER_HOOK = 16 << 20
+# Noted as ecore is imported, since a backend's own module may first be imported after a fork.
+_FIRST_PID = os.getpid()
+
+
+def is_forked() -> bool:
+    """Whether this process is a fork, in which OpenMP would wait forever for lost threads."""
+    return os.getpid() != _FIRST_PID
 
 
 class BackendUnavailableError(RuntimeError):

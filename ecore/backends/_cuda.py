@@ -67,7 +67,9 @@ class Runtime:
             yield
         finally:
             if previous.value != device:
-                self._call("cudaSetDevice", previous.value)
+                # That is GPU 0 by default, and it may be the full or broken one that we avoid.
+                with contextlib.suppress(MemoryError, RuntimeError):
+                    self._call("cudaSetDevice", previous.value)
 
     def free_bytes(self) -> int:
         free, total = c_size_t(), c_size_t()

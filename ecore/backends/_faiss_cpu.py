@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import importlib
-import os
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ecore.backends._base import Keys, Slots
+from ecore.backends._base import Keys, Slots, is_forked
 from ecore.backends._flat import Device, FlatBackend
-
-_FIRST_PID = os.getpid()
 
 
 class FaissCpuDevice(Device):
@@ -29,8 +26,7 @@ class FaissCpuDevice(Device):
         self._norms[rows] = norms
 
     def search(self, queries: Keys, size: int, k: int) -> tuple[NDArray[np.float32], Slots]:
-        if os.getpid() != _FIRST_PID:
-            # OpenMP would wait forever for the parent's threads.
+        if is_forked():
             self._faiss.omp_set_num_threads(1)
         count = len(queries)
         distances, rows = np.empty((count, k), np.float32), np.empty((count, k), np.int64)

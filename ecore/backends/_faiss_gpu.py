@@ -73,6 +73,7 @@ class Gpu:
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         with self._lock, self.cuda.on_device(self.number):
+            self.cuda.clear_error()  # Another library on this runtime may have left one.
             yield
 
     def require_free(self, nbytes: int) -> None:

@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ecore.backends._base import BackendUnavailableError, Keys, Slots
+from ecore.backends._base import BackendUnavailableError, Keys, Slots, is_forked
 from ecore.backends._flat import Device, FlatBackend
-
-_FIRST_PID = os.getpid()
 
 # Distances computed at once: a cache's worth on the CPU, enough to hide launches on a GPU.
 _CPU_TILE = 1 << 21
@@ -119,8 +117,7 @@ class TorchDevice(Device):
         return self._torch.from_numpy(array).to(self._where)
 
     def _avoid_lost_threads(self) -> None:
-        if os.getpid() != _FIRST_PID:
-            # After a fork, OpenMP would wait forever for the parent's threads.
+        if is_forked():
             self._torch.set_num_threads(1)
 
 

@@ -30,6 +30,7 @@ class SimulatedGpus:
         def export(function, *arguments, result=c_int):
             return CFUNCTYPE(result, *arguments)(function)
 
+        self.too_full_to_start = set()
         self.library = SimpleNamespace(
             cudaGetDeviceCount=export(lambda out: self._put(out, count), POINTER(c_int)),
             cudaGetDevice=export(lambda out: self._put(out, self.current), POINTER(c_int)),
@@ -83,6 +84,8 @@ class SimulatedGpus:
     def _set_device(self, device):
         if not 0 <= device < self.count:
             return self._fail(INVALID_DEVICE)
+        if device in self.too_full_to_start:
+            return self._fail(OUT_OF_MEMORY)
         self.current = device
         return 0
 

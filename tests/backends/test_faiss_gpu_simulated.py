@@ -55,6 +55,20 @@ def test_auto_skips_a_gpu_whose_trial_fails(gpus, monkeypatch):
     assert gpus.used(1) > gpus.used(0) == 0
 
 
+def test_another_gpu_works_when_the_default_one_cannot_start(gpus):
+    gpus.too_full_to_start.add(0)
+    assert_exact(filled("faiss-gpu", normal(100, 4), device=1), normal(3, 4), 2)
+    assert gpus.searches == 1
+
+
+def test_another_librarys_error_is_cleared_before_faiss_can_abort_on_it(gpus):
+    index = filled("faiss-gpu", normal(100, 4))
+    index.search(normal(1, 4), 2)
+    gpus.last_error = 2
+    assert_exact(index, normal(3, 4), 2)
+    assert (gpus.searches, gpus.last_error) == (2, 0)
+
+
 def test_the_trial_search_passes_on_a_sound_device(gpus, capsys):
     _faiss_gpu._try_here(1)
     assert capsys.readouterr().out == "2\n"

@@ -1,5 +1,8 @@
 """The host logic that faiss-gpu, faiss-cpu and torch share, on devices that round badly."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -158,6 +161,23 @@ class TestLibraries:
             assert_passes_after_fork(lambda: assert_exact(index, keys[:40], 10))
         finally:
             faiss.omp_set_num_threads(before)
+
+    def test_a_backend_first_made_after_a_fork_does_not_hang(self):
+        pytest.importorskip("faiss")
+        program = """
+import os, signal, ecore, faiss, numpy as np
+keys = np.random.default_rng(0).random((20_000, 16), np.float32)
+faiss.omp_set_num_threads(2)
+faiss.knn(keys[:8], keys, 3)
+if os.fork():
+    raise SystemExit(os.wait()[1])
+signal.alarm(30)
+index = ecore.backends.create("faiss-cpu", *keys.shape)
+index.set(np.arange(len(keys)), keys)
+assert index.search(keys[:8], 1)[1].ravel().tolist() == list(range(8))
+print("searched")
+"""
+        assert subprocess.check_output([sys.executable, "-c", program], text=True) == "searched\n"
 
     def test_torch_ignores_the_callers_modes(self):
         torch = pytest.importorskip("torch")
