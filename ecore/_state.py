@@ -68,6 +68,8 @@ def parts_of(array: NDArray[Any] | Chunks) -> Iterator[NDArray[Any]]:
     for part in array.parts if isinstance(array, Chunks) else [np.atleast_1d(array)]:
         for start, stop in spans(part.dtype, part.shape):
             piece = np.ascontiguousarray(part[start:stop], array.dtype).reshape(-1)
+            if piece.dtype == np.bool_:  # NumPy takes any byte but 0 for True. Files hold only 1.
+                piece = piece.view(np.uint8) != 0
             remaining -= piece.size
             yield piece
     if remaining:

@@ -198,3 +198,11 @@ def test_a_subclass_keeps_its_class_and_attributes(duplicate):
     twin = duplicate(tree)
     tree[1] = 0.0
     assert (type(twin), twin.name, twin.sum()) == (NamedTree, "critic", 3)
+
+
+def test_flags_that_are_any_nonzero_byte_load_as_true(tmp_path):
+    mask = np.array([255, 0, 2], np.uint8).view(bool)  # Pillow's 1-bit images come so.
+    buffer = ecore.ReplayBuffer(4, obs=ecore.Field(3, "bool"), action=ecore.Field())
+    handle = buffer.add(mask, 0, 0, mask, False)
+    buffer.save(tmp_path / "file")
+    assert ecore.load(tmp_path / "file").get(handle)["obs"].tolist() == [True, False, True]
