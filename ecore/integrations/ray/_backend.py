@@ -103,6 +103,8 @@ class RayBackend(backends.KnnBackend):
         self._count = as_int(shards, "shards", 1, 4096)
         if backend in ("ray", RayBackend):
             raise ValueError("backend must be a local one for the shards to run, got 'ray'")
+        if ours := {"capacity", "dim"} & set(backend_options or ()):
+            raise ValueError(f"backend_options must not set {', '.join(sorted(ours))}")
         shape = {"capacity": -(-self.capacity // self._count), "dim": self.dim}
         self._inner = backend, {**(backend_options or {}), **shape}
         self._actor_options = actor_options

@@ -17,8 +17,8 @@ from ecore._convert import as_column, as_indices
 from ecore._options import as_float, as_int
 from ecore._state import CheckpointError
 from ecore.integrations.ray._drawing import delivered, global_handles, merged, owners_of_draws
-from ecore.integrations.ray._folder import Manifest
-from ecore.integrations.ray._replay_shard import ReplayShard, take
+from ecore.integrations.ray._folder import Manifest, saving_into
+from ecore.integrations.ray._replay_shard import ReplayShard, mask_bits, take
 from ecore.integrations.ray._shards import ShardError, Shards
 from ecore.integrations.ray._writing import ShardWriter, StepReader, cleaned, share_maxima, split
 from ecore.replay import EpisodePrioritized, LinearSchedule, Prioritized, ReplayBuffer
@@ -93,7 +93,7 @@ class ShardedReplayBuffer:
         entropy = secrets.randbits(128) if seed is None else as_int(seed, "seed", 0, 2**128)
         self._configure(capacity, options, count, entropy)
         self._shards = Shards(ReplayShard, count, actor_options, _ADVICE)
-        self._shards.call("open", {shard: self._opening(shard) for shard in range(count)})
+        self._shards.call("open", {shard: (*self._opening(shard), 0) for shard in range(count)})
 
     def _configure(self, capacity: int, options: dict[str, Any], count: int, entropy: int) -> None:
         self._template = ReplayBuffer(1, **options)  # Holds the options, and no steps.
@@ -194,10 +194,29 @@ class ShardedReplayBuffer:
         beta = getattr(sampler, "beta", 0.0) if beta is None else beta
         power = beta(step) if isinstance(beta, LinearSchedule) else as_float(beta, "beta", 0)
         keys = usual if fields is None else (fields,) if isinstance(fields, str) else (*fields,)
-        weighted = isinstance(sampler, Prioritized) and "weight" in keys
-        options["fields"] = (*keys, "priority") if weighted else keys
 
-        stats = self._everywhere("_priority_stats", name, options.get("pinned_only", False))
+        if self._count == 1:  # Its own totals are the whole's, which spares a round trip.
+            call = method, (count,), options | {"fields": keys, "beta": power}
+            batch = merged(self._shards.call("call", {0: call}), np.zeros(count, np.int64), 1)
+        else:
+            batch = self._draw_by_totals(method, count, name, keys, power, options)
+        result: Batch = delivered(batch, out)
+        self._batches[name] += 1
+        return result
+
+    def _draw_by_totals(
+        self,
+        method: str,
+        count: int,
+        channel: str | None,
+        keys: tuple[str, ...],
+        beta: float,
+        options: dict[str, Any],
+    ) -> Any:
+        sampler: Any = self._config.channels[channel]
+        weighted = isinstance(sampler, Prioritized) and "weight" in keys
+        options = options | {"fields": (*keys, "priority") if weighted else keys}
+        stats = self._everywhere("_priority_stats", channel, options.get("pinned_only", False))
         _, masses, least, _ = np.array(stats).T
         if not masses.any():
             raise ValueError("there is nothing to draw: no shard has a step of positive priority")
@@ -213,10 +232,8 @@ class ShardedReplayBuffer:
             smallest = priorities.min(
                 initial=least.min() if sampler.normalize == "buffer" else np.inf
             )
-            batch["weight"][:] = (smallest / priorities) ** (sampler.alpha * power)
-        result: Batch = delivered(batch, out)
-        self._batches[name] += 1
-        return result
+            batch["weight"][:] = (smallest / priorities) ** (sampler.alpha * beta)
+        return batch
 
     def _channel(self, name: str | None) -> str | None:
         self._template._priority_stats(name)  # Raises for an unknown one.
@@ -237,9 +254,9 @@ class ShardedReplayBuffer:
 
     def _read(self, method: str, handles: ArrayLike, options: dict[str, Any]) -> Any:
         given, single = as_indices(handles, None, "handles")
-        calls = {shard: (method, (own,), options) for shard, (own, _) in self._route(given).items()}
+        calls = {s: (method, own, (), options) for s, (own, _) in self._route(given).items()}
         try:
-            parts = self._shards.call("call", calls or {0: (method, (given,), options)})
+            parts = self._shards.call("call_on", calls or {0: (method, given, (), options)})
         except IndexError:  # The shard's message would give its own number for the handle.
             stale = given[~self.is_live(given)]
             raise IndexError(f"handles must be live, but {stale[0]} is stale") from None
@@ -268,14 +285,14 @@ class ShardedReplayBuffer:
             spec = {name: spec[name] for name in extras}
         values = cleaned(spec, extras, given.shape)
         calls: dict[int, Any] = {
-            shard: ("set_extras", (own, take(values, rows)), {})
+            shard: ("set_extras", own, (take(values, rows),), {})
             for shard, (own, rows) in self._route(given).items()
         }
-        return int(sum(self._shards.call("call", calls).values()))
+        return int(sum(self._shards.call("call_on", calls).values()))
 
     def handles(self) -> NDArray[np.int64]:
         """The handles of all stored steps: shard by shard, and oldest first within each."""
-        parts = enumerate(self._everywhere("handles"))
+        parts = enumerate(self._shards.call_all("handles"))
         return np.concatenate([global_handles(own, shard, self._count) for shard, own in parts])
 
     def episodes(self) -> dict[str, NDArray[Any]]:
@@ -295,16 +312,12 @@ class ShardedReplayBuffer:
         The folder holds the old save until all of the new one is written. Flush writers first.
         """
         folder = Path(folder).absolute()
-        folder.mkdir(parents=True, exist_ok=True)
-        batches = list(self._batches.values())
-        manifest = Manifest(
-            secrets.token_hex(8), self._count, self.num_envs, self._entropy, batches
-        )
-        calls: dict[int, Any] = {
-            s: ("save", (manifest.path(folder, s),), {}) for s in range(self._count)
-        }
-        self._shards.call("call", calls)
-        manifest.write(folder)
+        tag, batches = secrets.token_hex(8), list(self._batches.values())
+        manifest = Manifest(tag, self._count, self.num_envs, self._entropy, batches, [])
+        with saving_into(folder):
+            calls = {shard: (manifest.path(folder, shard),) for shard in range(self._count)}
+            manifest.masks += self._shards.call("save", calls).values()
+            manifest.write(folder)
 
     @classmethod
     def load(
@@ -319,7 +332,7 @@ class ShardedReplayBuffer:
         saved = Manifest.read(folder)
         buffer = cls.__new__(cls)
         buffer._shards = Shards(ReplayShard, saved.shards, actor_options, _ADVICE)
-        calls = {s: (saved.path(folder, s), callbacks, None) for s in range(saved.shards)}
+        calls = {s: (saved.path(folder, s), callbacks, None, m) for s, m in enumerate(saved.masks)}
         parts = list(buffer._shards.call("load", calls).values())
         options = parts[0] | {"num_envs": saved.num_envs}
         del options["capacity"]
@@ -336,7 +349,7 @@ class ShardedReplayBuffer:
         """Restarts a shard if it is dead, and fills it from a save, or with no folder empties it.
 
         The other shards keep their steps, and other copies of the buffer find the new actor.
-        Handles that the shard gave out after that save may be given out again, so drop them.
+        All handles that the shard has given out become stale, so late updates skip it.
         """
         shard = as_int(shard, "shard", 0, self._count - 1)
         options, seed = self._opening(shard)
@@ -352,7 +365,7 @@ class ShardedReplayBuffer:
             self._shards.call("__ray_ready__", {shard: ()})
         except ShardError:
             self._shards.replace(shard)
-        self._shards.call(method, {shard: arguments})
+        self._shards.call(method, {shard: (*arguments, secrets.randbits(mask_bits(self._count)))})
         share_maxima(self._shards, self._shards.call_living("maxima"))
 
     def close(self) -> None:

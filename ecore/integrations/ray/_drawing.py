@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ecore.integrations.ray._replay_shard import map_leaves
+from ecore.integrations.ray._replay_shard import handle_keys, map_leaves
 
 
 def owners_of_draws(
@@ -38,7 +38,7 @@ def global_handles(handles: Any, shard: int, count: int) -> NDArray[np.int64]:
 def merged(parts: dict[int, Any], owners: NDArray[np.int64], count: int) -> Any:
     """Fresh arrays in which row i is the next unused row of the part `owners[i]`."""
     for shard, part in parts.items():
-        for key in {"handle", "step_handle"}.intersection(part if isinstance(part, dict) else ()):
+        for key in handle_keys(part):
             part[key] = global_handles(part[key], shard, count)
     places = [np.flatnonzero(owners == shard) for shard in parts]
 

@@ -32,6 +32,16 @@ def take(tree: Any, index: Any) -> Any:
     return map_leaves(operator.itemgetter(index), tree)
 
 
+def handle_keys(result: Any) -> set[str]:
+    """The keys that hold handles, if this is a batch."""
+    return {"handle", "step_handle"}.intersection(result if isinstance(result, dict) else ())
+
+
+def mask_bits(shards: int) -> int:
+    """The widest mask that leaves room in an int64 for the shard's number."""
+    return 63 - shards.bit_length()
+
+
 class Steps(NamedTuple):
     """The arguments of one `extend`, or of consecutive `add` calls, as (T, n, ...) arrays."""
 
@@ -42,11 +52,16 @@ class Steps(NamedTuple):
 
 
 class ReplayShard:
-    """A local buffer. Handles and environment numbers are its own here."""
+    """A local buffer. Handles and environment numbers are its own here.
+
+    Handles go in and out XORed with a mask. A restored buffer would issue again the handles that
+    followed its save, so it gets a new random mask, under which no earlier handle names a step.
+    """
 
     def __init__(self, number: int) -> None:
         self._held: ReplayBuffer | None = None
         self._number = number
+        self._mask = 0
         self._shared: Maxima = {}
 
     @property
@@ -55,11 +70,11 @@ class ReplayShard:
             raise ShardError(f"shard {self._number} is not restored yet", self._number)
         return self._held
 
-    def open(self, options: dict[str, Any], seed: int) -> None:
-        self._held, self._shared = ReplayBuffer(**options, seed=seed), {}
+    def open(self, options: dict[str, Any], seed: int, mask: int) -> None:
+        self._held, self._shared, self._mask = ReplayBuffer(**options, seed=seed), {}, mask
 
     def load(
-        self, path: str, callbacks: dict[str, Any], expected: dict[str, Any] | None
+        self, path: str, callbacks: dict[str, Any], expected: dict[str, Any] | None, mask: int
     ) -> dict[str, Any]:
         """Takes up a saved shard, if it has the options expected, and returns its options."""
         buffer = load(path, **callbacks)
@@ -68,11 +83,30 @@ class ReplayShard:
         options = buffer._config.options()
         if expected and encode(options, "", {}) != encode(expected, "", {}):
             raise CheckpointError(f"{path} is from a buffer with other options")
-        self._held, self._shared = buffer, {}
+        self._held, self._shared, self._mask = buffer, {}, mask
         return options
 
+    def save(self, path: str) -> int:
+        """Writes the buffer's file, and returns the mask to load it with."""
+        self._buffer.save(path)
+        return self._mask
+
     def call(self, method: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        return getattr(self._buffer, method)(*arguments, **options)
+        result = getattr(self._buffer, method)(*arguments, **options)
+        for key in handle_keys(result):
+            result[key] = self._masked(result[key])
+        return result
+
+    def call_on(self, method: str, handles: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        """As `call`, for a method that takes handles first."""
+        return self.call(method, (self._masked(handles), *arguments), options)
+
+    def handles(self) -> NDArray[np.int64]:
+        return self._masked(self._buffer.handles())
+
+    def _masked(self, handles: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Its own inverse. -1 stays -1."""
+        return np.where(handles < 0, handles, handles ^ self._mask) if self._mask else handles
 
     def attribute(self, name: str) -> Any:
         return getattr(self._buffer, name)
@@ -85,10 +119,10 @@ class ReplayShard:
             else:
                 steps = (take(arrays, t) for t in range(len(arrays["reward"])))
                 handles = [self._buffer.add(**s, env_ids=env_ids, pinned=pinned) for s in steps]
-        return np.asarray(handles), self.risen_maxima()
+        return self._masked(np.asarray(handles)), self.risen_maxima()
 
     def update(self, handles: Any, priorities: Any, channel: str | None) -> tuple[int, Maxima]:
-        live = self._buffer.update_priorities(handles, priorities, channel=channel)
+        live = self._buffer.update_priorities(self._masked(handles), priorities, channel=channel)
         return live, self.risen_maxima()
 
     def clear(self) -> None:

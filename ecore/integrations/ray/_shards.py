@@ -75,17 +75,13 @@ class Shards:
         vars(self).update(state, _connection=connect())
 
     def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
-        """Calls a method on some shards at once, each with its own arguments, and waits."""
-        replies = {shard: self.submit(shard, method, *each) for shard, each in arguments.items()}
-        results = {}
-        for shard, reply in replies.items():
-            actor = self._actors[shard]
-            try:
-                results[shard] = self.result(shard, reply)
-            except ShardError:
-                if self._actors[shard] is actor:
-                    raise
-                results[shard] = self.result(shard, self.submit(shard, method, *arguments[shard]))
+        """Calls a method on some shards at once, each with its own arguments.
+
+        It waits for them all, even if one fails, so that none is still at work afterwards.
+        """
+        results, errors = self._attempt(method, arguments)
+        if errors:
+            raise errors[0]
         return results
 
     def call_all(self, method: str, *arguments: Any) -> list[Any]:
@@ -93,11 +89,30 @@ class Shards:
 
     def call_living(self, method: str, *arguments: Any) -> list[Any]:
         """As `call_all`, but leaves out the dead."""
-        results: list[Any] = []
-        for shard in range(len(self)):
-            with contextlib.suppress(ShardError):
-                results += self.call(method, {shard: arguments}).values()
-        return results
+        results, errors = self._attempt(method, dict.fromkeys(range(len(self)), arguments))
+        for error in errors:
+            if not isinstance(error, ShardError):
+                raise error
+        return list(results.values())
+
+    def _attempt(
+        self, method: str, arguments: Mapping[int, tuple[Any, ...]]
+    ) -> tuple[dict[int, Any], list[Exception]]:
+        actors = list(self._actors)
+        replies = {shard: self.submit(shard, method, *each) for shard, each in arguments.items()}
+        results, errors = {}, []
+        for shard, reply in replies.items():
+            try:
+                try:
+                    results[shard] = self.result(shard, reply)
+                except ShardError:
+                    if self._actors[shard] is actors[shard]:
+                        raise
+                    again = self.submit(shard, method, *arguments[shard])  # To its replacement.
+                    results[shard] = self.result(shard, again)
+            except Exception as error:
+                errors.append(error)
+        return results, errors
 
     def submit(self, shard: int, method: str, *arguments: Any) -> Any:
         """Starts a call. One process's calls to a shard run in order."""

@@ -9,6 +9,7 @@ import collections
 import contextlib
 import itertools
 import threading
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -145,12 +146,13 @@ class ShardWriter:
     A `ShardError` may be for an earlier call: the steps on their way to that shard are lost.
     """
 
+    _queued = 0
+
     def __init__(self, shards: Shards, config: Config, batch_size: int, max_pending: int) -> None:
         self._batch_size = as_int(batch_size, "batch_size", 1)
         self._max_pending = as_int(max_pending, "max_pending", 1)
         self._shards, self._reader = shards, StepReader(config)
         self._queue: list[Steps] = []
-        self._queued = 0
         self._pending: list[collections.deque[Any]] = [
             collections.deque() for _ in range(len(shards))
         ]
@@ -175,6 +177,12 @@ class ShardWriter:
 
     def __exit__(self, *exception: object) -> None:
         self.flush()
+
+    def __del__(self) -> None:
+        # It cannot send them now: calling Ray from a finaliser may deadlock.
+        if self._queued:
+            message = f"a ShardWriter was dropped with {self._queued} steps unsent: flush() it"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
 
     def _put(self, steps: Steps) -> None:
         with self._lock:

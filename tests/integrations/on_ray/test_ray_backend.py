@@ -72,6 +72,8 @@ def test_bad_options_raise_here():
         filled(normal(4, 2), backend="missing")
     with pytest.raises(ValueError, match="backend must be a local one"):
         filled(normal(4, 2), backend="ray")
+    with pytest.raises(ValueError, match="backend_options must not set capacity"):
+        filled(normal(4, 2), backend_options={"capacity": 9})
     with pytest.raises(ValueError, match="shards must be at least 1"):
         filled(normal(4, 2), shards=0)
     with pytest.raises(ValueError, match="actor_options must not set max_restarts"):

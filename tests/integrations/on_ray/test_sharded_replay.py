@@ -1,13 +1,14 @@
 """The sharded replay buffer, on a cluster of three nodes, against the local buffer."""
 
-import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import ecore
 from ecore.integrations.ray import ShardedReplayBuffer, ShardError
+from ecore.integrations.ray._folder import Manifest
 from ecore.integrations.ray._replay_shard import map_leaves
 
 ray = pytest.importorskip("ray")
@@ -253,6 +254,8 @@ def test_a_loaded_buffer_goes_on_as_one_that_never_stopped(buffer, tmp_path):
     for seed in range(5):
         go_on(buffer, seed)
         buffer.save(tmp_path)
+        if seed == 2:
+            buffer.restore_shard(1, tmp_path)
     assert len(list(tmp_path.iterdir())) == 3
     twin = ShardedReplayBuffer.load(tmp_path)
     assert (twin.capacity, twin.shards, twin.num_envs, twin.sampler) == (300, 2, 3, CHANNELS)
@@ -261,6 +264,70 @@ def test_a_loaded_buffer_goes_on_as_one_that_never_stopped(buffer, tmp_path):
     twin.close()
     with pytest.raises(ShardError):
         len(twin)
+
+
+@pytest.mark.parametrize("from_file", [True, False])
+def test_a_restored_shard_never_gives_out_an_earlier_handle(buffer, tmp_path, from_file):
+    untouched = put(buffer, [1], 0)
+    earlier = put(buffer, [2], 1).tolist()
+    buffer.save(tmp_path)
+    for _ in range(3):
+        earlier += put(buffer, [3, 4], 1).tolist()
+        buffer.restore_shard(1, tmp_path if from_file else None)
+    new = put(buffer, [5, 6], 1)
+    assert buffer.update_priorities(earlier, np.full(7, 9), channel="stratified") == 0
+    assert buffer.set_extras(earlier, {"a": np.zeros(7)}) == 0
+    assert buffer.is_live([*untouched, *new, *earlier]).tolist() == [True] * 3 + [False] * 7
+
+    assert buffer.update_priorities(new, [7, 8], channel="stratified") == 2
+    assert buffer.get_priorities(new, channel="stratified").tolist() == [7, 8]
+    assert buffer.get(new[0], length=3)["step_handle"].tolist() == [*new, -1]
+    assert buffer.episodes()["handle"][-1] == new[0]
+    assert set(buffer.sample(200, channel="uniform")["handle"]) == set(buffer.handles())
+
+
+def test_one_shard_draws_in_one_round_trip(monkeypatch):
+    buffer = ShardedReplayBuffer(10, shards=1, sampler=CHANNELS, **SCALARS)
+    buffer.extend([1, 9], 0, [0, 0], [9, 2], False, priority=[1, 9])
+    sent, submit = [], buffer._shards.submit
+    monkeypatch.setattr(buffer._shards, "submit", lambda *a: sent.append(a[1]) or submit(*a))
+    for beta in (0, 0.5, 1):
+        batch = buffer.sample(10, channel="annealed")
+        assert batch["obs"].tolist() == [1] + [9] * 9
+        np.testing.assert_allclose(batch["weight"], batch["obs"] ** -beta, rtol=1e-6)
+    assert len(sent) == 3
+
+
+def test_a_failed_save_leaves_the_old_one_and_nothing_else(buffer, tmp_path, monkeypatch):
+    put(buffer, [1, 2], 1)
+    buffer.save(tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    (tmp_path / f"shard-0-{'a' * 16}.ecore").write_bytes(b"from a save that was killed")
+    path = Manifest.path
+    monkeypatch.setattr(
+        Manifest,
+        "path",
+        lambda self, folder, shard: path(
+            self, folder if shard or self.masks else folder / "x", shard
+        ),
+    )
+    with pytest.raises(FileNotFoundError):
+        buffer.save(tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_saves_to_one_folder_take_turns(buffer, tmp_path):
+    put(buffer, [1, 2], 1)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(buffer.save, [tmp_path] * 6))
+    assert len(list(tmp_path.iterdir())) == 3
+    buffer.restore_shard(1, tmp_path)
+    assert len(buffer) == 2
+
+
+def test_a_writer_dropped_with_unsent_steps_warns(buffer):
+    with pytest.warns(RuntimeWarning, match="2 steps unsent"):
+        put(buffer.writer(), [1, 2], 1)
 
 
 def test_a_damaged_save_raises_and_leaves_the_shard_as_it_was(buffer, tmp_path):
@@ -272,12 +339,6 @@ def test_a_damaged_save_raises_and_leaves_the_shard_as_it_was(buffer, tmp_path):
         with pytest.raises(ecore.CheckpointError, match=problem):
             buffer.restore_shard(1, tmp_path)
     assert len(buffer) == 2
-
-    manifest = json.loads((tmp_path / "manifest.json").read_text())
-    for change in ({"version": 2}, {"shards": 3}, {"tag": "x"}, {"batches": None}, {"more": 1}):
-        (tmp_path / "manifest.json").write_text(json.dumps(manifest | change))
-        with pytest.raises(ecore.CheckpointError, match="not a usable manifest"):
-            ShardedReplayBuffer.load(tmp_path)
 
 
 def test_a_shard_on_a_lost_node_is_named_and_restored_from_its_file(cluster, tmp_path):
@@ -304,7 +365,9 @@ def test_a_shard_on_a_lost_node_is_named_and_restored_from_its_file(cluster, tmp
 
     cluster.add_node(resources={"TPU": 0, "memory_node": 1})
     buffer.restore_shard(lost, tmp_path)
-    assert collectors_copy.get(handles)["obs"].tolist() == [1, 2, 3]
+    assert collectors_copy.get(collectors_copy.handles())["obs"].tolist() == [1, 2, 3]
+    assert collectors_copy.is_live(handles).tolist() == [shard != lost for shard in range(3)]
     assert buffer.get_priorities(collectors_copy.add(9, 0, 0, 9, False, env_ids=lost)) == 8
     buffer.restore_shard(lost)
     assert len(buffer) == 2
+    buffer.close()  # It holds the nodes' resources.

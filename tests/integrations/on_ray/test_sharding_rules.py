@@ -1,11 +1,15 @@
 """What the sharded buffer decides before Ray starts, so these run anywhere."""
 
+import dataclasses
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import ecore
 from ecore.integrations.ray import ShardedReplayBuffer
 from ecore.integrations.ray._drawing import owners_of_draws
+from ecore.integrations.ray._folder import Manifest
 
 
 @pytest.mark.parametrize(
@@ -43,3 +47,39 @@ def test_single_draws_follow_the_masses_and_skip_empty_shards(draw):
     owners = np.concatenate([owners_of_draws(random, draw, masses, 1) for _ in range(2000)])
     assert set(owners) == {1, 3}
     assert np.mean(owners == 1) == pytest.approx(0.1, abs=0.02)
+
+
+@pytest.fixture
+def manifest(tmp_path):
+    manifest = Manifest("0" * 16, shards=2, num_envs=2, entropy=123, batches=[45], masks=[0, 67])
+    for shard in range(2):
+        Path(manifest.path(tmp_path, shard)).touch()
+    manifest.write(tmp_path)
+    assert Manifest.read(tmp_path) == manifest
+    return manifest
+
+
+def test_a_flipped_bit_in_a_manifest_is_refused(manifest, tmp_path):
+    path = tmp_path / "manifest.json"
+    text = path.read_bytes()
+    for at in range(len(text)):
+        path.write_bytes(text[:at] + bytes([text[at] ^ 1]) + text[at + 1 :])
+        with pytest.raises(ecore.CheckpointError, match="not a usable manifest"):
+            ShardedReplayBuffer.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"shards": 3},
+        {"tag": "x"},
+        {"tag": "1" * 16},
+        {"batches": None},
+        {"masks": [0]},
+        {"masks": [0, 2**62]},
+    ],
+)
+def test_an_impossible_manifest_is_refused(manifest, tmp_path, change):
+    dataclasses.replace(manifest, **change).write(tmp_path)
+    with pytest.raises(ecore.CheckpointError, match="not a usable manifest"):
+        ShardedReplayBuffer.load(tmp_path)
