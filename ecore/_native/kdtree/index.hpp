@@ -3,9 +3,9 @@
 // Layout: a tree, and at times the tree that it replaces, with their leaves in one pool. Now and
 // then the index reviews its tree. If the keys have multiplied or drifted, it starts an empty one
 // on fresh axes; each later write or search then moves a few keys across, in random order, which
-// makes the new tree balanced. Searches read both. Invariant: after update(), each live slot is in
-// exactly one leaf, with its present key. Complexity: a write's work is bounded by a few leaves,
-// and by one fit to a sample of fixed size.
+// makes the new tree balanced. Searches read both.
+// Invariant: after update(), each live slot is in exactly one leaf, with its present key.
+// Complexity: a write's work is bounded by a few leaves, and by one fit to a sample of fixed size.
 #pragma once
 
 #include <algorithm>

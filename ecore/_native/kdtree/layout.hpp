@@ -4,7 +4,7 @@
 // axes first, so that a scan which gives up early never touches the rest:
 //
 //   chunk = stage 0 | stage 1 | ... | slots (uint32)
-//   stage = block 0 | block 1 | ...          a block is 16 keys
+//   stage = block 0 | block 1 | ...                        a block is 16 keys
 //   block = 16 norms (int16) | row 0 | ... | row 7         a row is 2 axes of each key: 32 bytes
 //
 // A code c is within +-127 and stored as c + 128. A norm is a quarter of the sum of a key's squared
@@ -55,14 +55,14 @@ struct Shape {
     return stage * (chunk_keys / kBlockKeys) * block_bytes(kStageAxes / 2);
   }
 
-  size_t dim;         // Coordinates in a key.
-  size_t width;       // Codes in a key.
-  size_t stride;      // Floats in a point: a key on the tree's axes, padded with zeros.
-  size_t stages;      // Stages in a chunk.
-  size_t box_axes;    // The leading axes that nodes split and bound.
-  size_t code_bytes;  // A key's codes and norms.
-  size_t leaf_keys;   // The most that a leaf holds.
-  size_t chunk_keys;
+  size_t dim;            // Coordinates in a key.
+  size_t width;          // Codes in a key.
+  size_t stride;         // Floats in a point: a key on the tree's axes, padded with zeros.
+  size_t stages;         // Stages in a chunk.
+  size_t box_axes;       // The leading axes that nodes split and bound.
+  size_t code_bytes;     // A key's codes and norms.
+  size_t leaf_keys;      // The most that a leaf holds.
+  size_t chunk_keys;     // The keys in a chunk.
   unsigned chunk_shift;  // Its base-2 logarithm.
 };
 
@@ -125,8 +125,7 @@ struct Kernels {
   // Marks, in the given blocks, the keys whose sum is at most `limit`, and counts them.
   size_t (*select)(const int32_t* sums, BlockSet blocks, int32_t limit, KeySet* keys);
 
-  // A squared distance in float32, summed in at least 4 lanes, over `size` floats: a multiple
-  // of 32.
+  // A float32 squared distance, summed in at least 4 lanes. `size` is a multiple of 32.
   float (*rough_distance)(const float* a, const float* b, size_t size);
 
   // out += weights * matrix, for a row-major matrix whose `columns` are a multiple of 16.

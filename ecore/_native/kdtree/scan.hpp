@@ -35,8 +35,7 @@ class LeafScan {
     Selection near{};
     if (kernels_.select(sums_, blocks, limit(query, leaf), near.keys) > enough()) {
       // Codes say little about a leaf that is tiny beside its distance, or that has outliers.
-      if (query.bounded() && query.excludes_ball(distance_to_origin(query, id), leaf.radius))
-        return;
+      if (query.excludes_ball(distance_to_origin(query, id), leaf.radius)) return;
       // The likeliest keys go first, and their distances rule out most of the others.
       const Selection likeliest = select_likeliest(blocks, limit(query, leaf));
       score(query, leaf, blocks, likeliest);
@@ -49,7 +48,7 @@ class LeafScan {
  private:
   static constexpr size_t kMostBlocks = kMostLeafKeys / kBlockKeys;
   static constexpr size_t kPrefetchedBlocks = 4;
-  static constexpr size_t kRoughFrom = 96;
+  static constexpr size_t kRoughFrom = 96;  // The width from which keep_roughly_near pays.
   static constexpr int32_t kZeros[kMostLeafKeys] = {};
   // Sums are at least -8 |q|^2, less a little. Filtering stops before that could wrap around.
   static constexpr double kLongestQuery = 1 << 27;
@@ -74,7 +73,11 @@ class LeafScan {
   BlockSet filter(const Query& query, LeafId id, bool cold) {
     const Leaf& leaf = leaves_[id];
     BlockSet blocks = UINT64_MAX >> (kMostBlocks - (leaf.count + kBlockKeys - 1) / kBlockKeys);
-    Stage stage{leaf.chunks, shape_.chunk_shift - 4, 0, 0, 0, kZeros, sums_};
+    Stage stage{};
+    stage.chunks = leaf.chunks;
+    stage.shift = shape_.chunk_shift - static_cast<unsigned>(lowest(kBlockKeys));
+    stage.before = kZeros;
+    stage.sums = sums_;
     RoundedQuery rounded;
     double squared_error = 0;
     length_ = 0;
