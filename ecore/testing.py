@@ -305,6 +305,16 @@ def _threads(trial: _Trial) -> None:
     pair.check_search(trial.normal(20, 8), 5)
 
 
+def _memory_writes(trial: _Trial) -> None:
+    """search sees a memory's writes, which reach the hooks but no override of set or remove"""
+    pair = trial.holding(trial.normal(300, 6))
+    pair.check_search(trial.normal(2, 6), 5)
+    pair.keys[:150], pair.live[200:] = trial.normal(150, 6), False
+    KnnBackend.set(pair.index, np.arange(150), pair.keys[:150])
+    KnnBackend.remove(pair.index, np.arange(200, 300))
+    pair.check_search(trial.normal(20, 6), 5)
+
+
 def _ties(trial: _Trial) -> None:
     """of keys at the same distance, those in the lowest slots are found"""
     for keys in (trial.random.integers(3, size=(600, 3)), np.ones((300, 5))):
@@ -352,5 +362,6 @@ _RULES: tuple[_Rule, ...] = (
     _fresh_outputs,
     _independence,
     _threads,
+    _memory_writes,
 )
 _EXACT_RULES: tuple[_Rule, ...] = (_ties, _precision, _large_calls)

@@ -141,7 +141,24 @@ class MissesOneInTen(Mirror):
         return found[:, 1:] if k == 10 else found
 
 
+class OverridesSetAndNotItsHook(NumpyBackend):
+    def __init__(self, capacity, dim):
+        super().__init__(capacity, dim)
+        self.rows = np.zeros((capacity, dim))
+
+    def set(self, slots, keys):
+        with self._keys.lock:
+            super().set(slots, keys)
+            self.rows[slots] = self.get(slots)
+
+    def candidates(self, queries, k):
+        slots = self.slots()
+        distances = np.square(queries[:, None] - self.rows[slots]).sum(axis=2)
+        return slots[np.argsort(distances, axis=1, kind="stable")[:, :k]]
+
+
 BROKEN = [
+    (OverridesSetAndNotItsHook, "memory_writes"),
     (KeepsTheFirstDuplicate, "storage"),
     (PadsWithFloatMax, "padding"),
     (ForgetsToSquare, "neighbours"),
