@@ -63,6 +63,16 @@ def test_drained_sweeping_equals_value_iteration(seed, gamma, tolerance):
     assert error <= gamma * tolerance / (1 - gamma)
 
 
+@pytest.mark.parametrize("num_actions", range(1, 7))
+def test_a_state_is_worth_its_best_action_whichever_that_is(num_actions):
+    for rewards in np.eye(num_actions):
+        memory = ecore.GraphMemory(4, 1, num_actions, backup="expected", gamma=1)
+        keys = np.ones((num_actions, 1))
+        memory.add(keys, range(num_actions), rewards, keys, terminated=True)
+        memory.add([0], 0, 0, [1])
+        assert memory.lookup([0])[0] == 1
+
+
 def test_a_backup_takes_the_largest_change_first():
     memory = ecore.GraphMemory(9, 1, 1, backup="expected", gamma=1, budget=0)
     for start, reward in [(0, 1.0), (10, -3.0), (20, 2.0)]:

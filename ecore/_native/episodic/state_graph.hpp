@@ -152,6 +152,10 @@ class StateGraph {
 
  private:
   static double largest(const double* values, size_t count) {
+    if (count <= 4) {  // Indices that overlap cost less than a loop's branches.
+      const double ends = std::max(values[0], values[count - 1]);
+      return std::max(ends, std::max(values[(count - 1) / 2], values[count / 2]));
+    }
     double best = values[0];
     for (size_t i = 1; i < count; ++i) best = std::max(best, values[i]);
     return best;
