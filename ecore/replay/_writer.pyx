@@ -373,7 +373,8 @@ cdef class Writer:
                 leaves.push_back(c)
         cdef Inputs final = new_inputs(self.buffer.columns.size())
         for row in rows:
-            final.take(self.next_obs, final_observation(info, row if call.inputs.ndim else None))
+            value = final_observation(info, row if call.inputs.ndim else None, call.steps.count)
+            final.take(self.next_obs, value)
             for c in leaves:
                 memcpy(<void*>columns[c].at(row), final.columns[c].data, columns[c].stride)
         return 0

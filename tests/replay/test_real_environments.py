@@ -185,3 +185,33 @@ def test_ale_vector_environments(lives, mode, batch_size):
     assert_stored(buffer, references, at_least=0.9 * calls.min())
     openings = ~buffer.get(buffer.handles())["obs"][:, -2].any(axis=(1, 2))
     assert openings.sum() > 2, "no game ended"
+
+
+class EpisodicLife(gym.Wrapper):
+    """Ends an episode at each lost life, and then resets by one idle step of the same game."""
+
+    game_over, lives = True, 0
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self.game_over, lost = terminated or truncated, info["lives"] < self.lives
+        self.lives = info["lives"]
+        return obs, reward, terminated or lost, truncated, info
+
+    def reset(self, **options):
+        obs, *_, info = self.env.reset(**options) if self.game_over else self.env.step(0)
+        self.lives = info["lives"]
+        return obs, info
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_gymnasium_resets_at_a_lost_life_though_the_frame_number_goes_on(mode):
+    def make():
+        firing = gym.make("ale_py:ALE/Breakout-v5", obs_type="ram")
+        return EpisodicLife(gym.wrappers.TransformAction(firing, lambda _: 1, firing.action_space))
+
+    envs = gym.vector.SyncVectorEnv([make], autoreset_mode=mode)
+    buffer = ecore.ReplayBuffer.for_env(envs, 200, extras=ENV_EXTRA)
+    play_gymnasium(envs, buffer, 150)
+    assert_stored(buffer, [alone(make(), 0)], at_least=140)

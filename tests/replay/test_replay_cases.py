@@ -153,6 +153,14 @@ def test_same_step_leaves_the_callers_array_alone_and_takes_any_form_of_info():
         assert shown.tolist() == [100, 11]
 
 
+def test_a_subset_of_the_environments_never_takes_another_s_final_observation():
+    buffer = make(num_envs=3, autoreset="same_step")
+    for info in ({"final_obs": np.float32([10, 11, 12])}, [{"final_obs": 10}] * 3):
+        with pytest.raises(ValueError, match="each of the 1 environments"):
+            buffer.add([2], 0, [0], [99], True, env_ids=[2], info=info)
+    assert len(buffer) == 0
+
+
 def test_the_final_goal_is_the_last_state_and_the_reward_is_recomputed():
     hindsight = ecore.Hindsight(lambda got, want, _: (got == want) - 1.0, strategy="final", k=1e9)
     buffer = make(obs={"achieved_goal": Field(), "desired_goal": Field()}, hindsight=hindsight)

@@ -103,7 +103,7 @@ class StepReader:
             for row in np.flatnonzero(ended).tolist():
                 # The checker has seen that only a lost life comes without one.
                 with contextlib.suppress(ValueError):
-                    final = final_observation(info, row if has_env_axis else None)
+                    final = final_observation(info, row if has_env_axis else None, len(ended))
                     final = cleaned(self._config.obs, final, (1,))
                     map_leaves(np.copyto, take(finals, np.s_[:, row]), final)
         return needed
