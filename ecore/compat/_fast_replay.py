@@ -57,9 +57,9 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
         self._keys += ("ims",) * self.visual_data
         if initial_data:
             example = self._arrays(initial_data, [key for key in self._keys if key != "first"])
-            self._engine = self._build(
-                example, batched="n" in initial_data or example["rew"].ndim > 0
-            )
+            lengths = {array.shape[:1] for array in example.values()}
+            batched = "n" in initial_data or (len(lengths) == 1 and lengths != {()})
+            self._engine = self._build(example, batched=batched)
 
     @property
     def index(self) -> int:

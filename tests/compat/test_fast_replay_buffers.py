@@ -106,6 +106,15 @@ def test_initial_data_fixes_the_shapes_and_is_not_stored():
     assert len(buffer) == 2
 
 
+@pytest.mark.parametrize("scalar", [(), (1,)])
+def test_initial_data_may_be_one_step_with_no_leading_axis(scalar):
+    step = {"obs": np.ones(5), "nobs": np.ones(5), "act": np.ones(2)}
+    step |= dict.fromkeys(("rew", "don", "first"), np.zeros(scalar))
+    buffer = MAKERS["plain"](step)
+    buffer.add_frame(step)
+    assert buffer.get_random_batch(3)["obs"].shape == (3, 5)
+
+
 def test_refused_calls_change_nothing():
     buffer, data = MAKERS["visual"](), {**random_steps(np.random.default_rng(0), 3), "n": 3}
     buffer.add(data)
