@@ -6,6 +6,7 @@ as much as filling them. So a few such blocks are kept. The GIL guards the list 
 
 cimport cython
 cimport numpy as cnp
+from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.object cimport PyObject, PyTypeObject
 from cpython.ref cimport Py_INCREF
 
@@ -33,6 +34,12 @@ cdef class Lease:
     """The base of one result. It dies with the last view of that result, and frees the block."""
 
     cdef cnp.ndarray block
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        # NumPy asks the base for this before it makes a read-only result writable again.
+        if self.block is None:
+            raise BufferError("this lease holds no memory")
+        PyBuffer_FillInfo(view, self, self.block.data, self.block.shape[0], False, flags)
 
     def __dealloc__(self):
         global idle_bytes

@@ -209,3 +209,14 @@ def test_a_large_batch_s_memory_is_reused_only_once_every_view_of_it_is_gone():
     np.testing.assert_array_equal(view, expected)
     del view
     assert buffer.sample(64, fields=("obs",))["obs"][3:5].ctypes.data == address
+
+
+def test_a_recycled_batch_can_be_frozen_and_thawed():
+    spec = Frames((4, 32, 32), stack=4)
+    buffer = make(10, spec)
+    fill(buffer, play(spec, 0), 10)
+    obs = buffer.sample(64)["obs"]
+    obs.flags.writeable = False
+    obs.flags.writeable = True
+    obs[:] = 7
+    assert (obs == 7).all()
