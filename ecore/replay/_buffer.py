@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ecore._options import as_flag
 from ecore._persistent import Persistent
 from ecore._runtime import Lock
 from ecore._state import Source, State
@@ -62,7 +63,8 @@ class ReplayBuffer(Persistent, kind="ReplayBuffer"):
     row is a real transition. The remaining options are described by their classes.
 
     Raises ValueError or TypeError for a bad option, for options that cannot work together, and
-    for uncompressed storage that could never fit in this machine's memory.
+    for uncompressed storage that could never fit in this machine's memory. Raises
+    MemoryError if the process may not reserve enough address space.
     """
 
     def __init__(
@@ -91,7 +93,14 @@ class ReplayBuffer(Persistent, kind="ReplayBuffer"):
             snapshots, demonstrations, hindsight, admission, eviction, insert_limit,
         )  # fmt: skip
         self._layout = layout = Layout(config)
-        self._engine = Engine(config, layout, seed)
+        try:
+            self._engine = Engine(config, layout, seed)
+        except MemoryError:
+            raise MemoryError(
+                f"the system refused the address space for {config.capacity:,} steps. A buffer "
+                "reserves addresses for its worst case, with Frames far more than the memory it "
+                "uses: lift `ulimit -v` or strict overcommit, or lower the capacity"
+            ) from None
         judge = Judge(config, layout) if config.whole_episodes else None
         relabeler = None if hindsight is None else Relabeler(hindsight, layout)
         self._writer = Writer(self._engine, config, layout, judge)
@@ -172,12 +181,15 @@ class ReplayBuffer(Persistent, kind="ReplayBuffer"):
             duration, pinned, bootstrap, snapshot, None,
         )  # fmt: skip
 
-    def end_episodes(self, env_ids: ArrayLike | None = None, *, bootstrap: Any = None) -> None:
+    def end_episodes(
+        self, env_ids: ArrayLike | None = None, *, bootstrap: Any = None, discard: bool = False
+    ) -> None:
         """Ends the episodes in progress, as before a manual reset, and expects no reset row.
 
         Their last steps still bootstrap. `bootstrap` gives one value for each environment.
+        Where steps wait for their episode's end, `discard` drops them unjudged.
         """
-        self._writer.end_episodes(env_ids, bootstrap)
+        self._writer.end_episodes(env_ids, bootstrap, as_flag(discard, "discard"))
 
     def sample(
         self,

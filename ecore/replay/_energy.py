@@ -37,6 +37,9 @@ class TrajectoryEnergy:
 
     def __post_init__(self) -> None:
         _require_str(self.key, "key")
+        for name in ("position", "angles", "weights"):
+            if not np.iterable(value := getattr(self, name)):
+                raise TypeError(f"{name} must be a tuple of numbers, got {value!r}")
         if len(self.weights) != 3:
             raise ValueError(f"weights must be three numbers, got {self.weights!r}")
         _settle(

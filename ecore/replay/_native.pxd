@@ -181,6 +181,7 @@ cdef extern from "replay/admission.hpp" namespace "ecore::replay" nogil:
         void find_finished() except +
         void copy(const FinishedEpisode& episode, const Outputs& out) except +
         void finish(int64_t* handles, size_t count) except +
+        void discard() except +
         void undo()
         vector[FinishedEpisode] finished
 

@@ -46,7 +46,8 @@ cdef class Inputs:
 cdef class Batch:
     cdef Py_ssize_t count  # -1 for no batch axis
     cdef Py_ssize_t time
-    cdef size_t nbytes
+    cdef size_t nbytes  # of one item
+    cdef size_t fresh_bytes  # of all the arrays that are not the caller's
     cdef vector[uint8_t*] pointers
     cdef dict arrays
 

@@ -15,10 +15,15 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ecore import _machine
+
 cnp.import_array()
 
 cdef extern from "Python.h":
     long long PyLong_AsLongLongAndOverflow(object value, int* overflow) except? -1
+
+cdef enum:
+    FITS_ANY_MACHINE = 1 << 26
 
 #: The position and dtype of each array that the engine can compute. Columns come after them.
 OUTPUTS = {
@@ -195,12 +200,17 @@ cdef cnp.ndarray as_target(object out, cnp.dtype dtype, tuple shape, str name):
     name = f"out for {name}"
     if not isinstance(out, np.ndarray):
         try:
-            out = out.numpy()
+            view = out.numpy()
+            # Other libraries' numpy() may give a copy, which would leave the tensor unfilled.
+            shared = view.size == 0 or view.ctypes.data == out.data_ptr()
         except (AttributeError, TypeError, RuntimeError):
+            shared = False
+        if not shared:
             raise TypeError(
-                f"{name} must be a NumPy array, or a CPU tensor that needs no gradient, "
+                f"{name} must be a NumPy array, or a torch CPU tensor that needs no gradient, "
                 f"got {type(out).__name__}"
-            ) from None
+            )
+        out = view
     if out.dtype != dtype or out.shape != shape:
         raise ValueError(f"{name} must be {dtype} of shape {shape}, got {out.dtype} {out.shape}")
     if not cnp.PyArray_ISCARRAY(out):
@@ -252,6 +262,7 @@ cdef class Batch:
         ndim += leaf.ndim
         if out is None:
             array = recycled_empty(leaf.dtype, ndim, dims)
+            self.fresh_bytes += cnp.PyArray_NBYTES(array)
         else:
             shape = tuple([dims[axis] for axis in range(ndim)])
             array = as_target(out, leaf.dtype, shape, leaf.name)
@@ -261,11 +272,18 @@ cdef class Batch:
 
 
 cdef Batch new_batch(Nest plan, size_t num_outputs, Py_ssize_t count, Py_ssize_t time, object out):
-    """The arrays of a plan: those that `out` has, and fresh ones. `nbytes` is for one item."""
+    """The arrays of a plan: those that `out` has, and fresh ones."""
     cdef Batch batch = Batch.__new__(Batch)
     batch.count, batch.time = count, time
     batch.pointers.resize(num_outputs)
     batch.arrays = batch._build(plan, out)
+    # The system grants each array without memory behind it, and kills the process that fills them.
+    cdef size_t needed = batch.fresh_bytes + max(count, 1) * sizeof(int64_t)  # and their slots
+    if needed > FITS_ANY_MACHINE and needed > _machine.memory_bytes():
+        raise MemoryError(
+            f"this batch would take {needed / 1e9:,.1f} GB, but this machine has "
+            f"{_machine.memory_bytes() / 1e9:,.1f} GB: read fewer steps or fields at a time"
+        )
     return batch
 
 

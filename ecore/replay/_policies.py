@@ -90,7 +90,12 @@ class Prioritized:
             alpha=as_float(self.alpha, "alpha", 0),
             epsilon=as_float(self.epsilon, "epsilon", 0, 1),
         )
-        if not isinstance(self.beta, LinearSchedule):
+        if type(self.beta) is not LinearSchedule:
+            if callable(self.beta):  # A subclass too: files would hold only its three numbers.
+                raise TypeError(
+                    f"beta must be a number or a LinearSchedule, got {type(self.beta).__name__}: "
+                    "for another schedule, pass its value to sample(beta=)"
+                )
             _settle(self, beta=as_float(self.beta, "beta", 0))
         as_choice(self.initial, "initial", ("max_seen", "max_stored"))
         as_choice(self.draw, "draw", ("stratified", "independent", "distinct"))

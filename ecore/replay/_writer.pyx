@@ -190,7 +190,9 @@ cdef class Writer:
         finally:
             self.engine.lock.release()
 
-    def end_episodes(self, env_ids, bootstrap):
+    def end_episodes(self, env_ids, bootstrap, bint discard):
+        if discard:
+            needs(self.judge, "discard", "WholeEpisodes or EpisodePrioritized")
         cdef Call call = self.new_call()
         self.choose_envs(call, env_ids)
         cdef size_t i, stream, num_envs = self.buffer.options.num_envs
@@ -210,6 +212,9 @@ cdef class Writer:
             for stream in streams:
                 native.end_episode(self.buffer.streams[stream])
             if self.judge is None:
+                return
+            if discard:
+                admission.discard()
                 return
             episodes = self.finished_episodes(admission)
         for i in range(admission.finished.size()):

@@ -19,6 +19,7 @@ struct FinishedEpisode {
   size_t begin = 0;  // In the stream's waiting list, when it was found.
   size_t length = 0;
   int64_t ticket = 0;  // That of its last row.
+  int64_t order = 0;   // The greatest such ticket in its stream so far.
   bool pinned = false;
 
   // The verdict.
@@ -45,14 +46,17 @@ class Admission {
     for (size_t stream : streams_) {
       const size_t end =
           buffer_->streams[stream].open ? room.newest_episode(stream) : room.size(stream);
+      // A signal handler's rows come amid an earlier call's, so tickets alone may not rise.
+      int64_t order = 0;
       for (size_t begin = 0, next = 1; begin < end; begin = next++) {
         while (next < end && !room.step(stream, next).is(kFirst)) ++next;
         const Step& last = room.step(stream, next - 1);
-        finished.push_back({stream, begin, next - begin, last.serial, last.is(kPinned)});
+        order = std::max(order, int64_t{last.serial});
+        finished.push_back({stream, begin, next - begin, last.serial, order, last.is(kPinned)});
       }
     }
     std::stable_sort(finished.begin(), finished.end(),
-                     [](const auto& a, const auto& b) { return a.ticket < b.ticket; });
+                     [](const auto& a, const auto& b) { return a.order < b.order; });
     after_ = buffer_->counters;
   }
 
@@ -80,6 +84,13 @@ class Admission {
     for (size_t stream : streams_) {
       if (taken[stream] > 0) room.keep(stream, taken[stream], room.size(stream));
     }
+  }
+
+  // Drops the finished episodes of those streams, unjudged.
+  void discard() {
+    find_finished();
+    for (FinishedEpisode& episode : finished) episode.admitted = false;
+    finish(nullptr, 0);
   }
 
   // Takes back the call's rows, as if it had never been made.

@@ -12,6 +12,8 @@
 // less.
 #pragma once
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -51,14 +53,15 @@ class FramePool {
   FramePool(size_t frame_bytes, size_t max_frames, bool with_patches)
       : frame_bytes_(frame_bytes),
         max_whole_(
-            std::min({max_frames, kMaxIndices, kMaxBytes / std::max<size_t>(frame_bytes, 1)})),
+            std::min({max_frames, kMaxIndices, most_bytes() / std::max<size_t>(frame_bytes, 1)})),
         max_patches_(with_patches ? std::min(max_whole_ * kMaxDepth, kMaxIndices) : 0),
         whole_slots_(max_whole_),
         whole_refs_(max_whole_),
         whole_(max_whole_ * frame_bytes),
         patch_slots_(max_patches_),
         patches_(max_patches_),
-        log_(max_patches_, std::min(frame_bytes, kMaxPatchBytes), 2 * max_whole_ * frame_bytes) {}
+        log_(max_patches_, std::min(frame_bytes, kMaxPatchBytes),
+             std::min(2 * max_whole_ * frame_bytes, most_bytes())) {}
 
   static bool is_patch(FrameId id) { return id >= kFirstPatch; }
   size_t frame_bytes() const { return frame_bytes_; }
@@ -215,13 +218,15 @@ class FramePool {
 
  private:
   static constexpr size_t kMaxIndices = kFirstPatch - 1;
-  static constexpr size_t kMaxBytes = size_t{1} << 41;  // more than any machine this could fill
   static constexpr size_t kMaxPatchBytes = size_t{1} << 24;
 
   struct Patch {
     uint64_t refs;  // a still screen is one frame that every row names, so 32 bits could overflow
     FrameId base;
   };
+
+  // More than this machine could fill, swap included.
+  static size_t most_bytes() { return size_t{2} * sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
 
   static void require(bool condition, const char* problem) {
     if (!condition) throw std::invalid_argument(problem);
