@@ -78,10 +78,14 @@ def random_state(seed: Any) -> NDArray[np.uint64]:
     return np.asarray(np.random.SeedSequence(entropy).generate_state(4, np.uint64), np.uint64)
 
 
+class TooLargeError(ValueError):
+    """The options are sound, but not on this machine."""
+
+
 def require_fit(nbytes: int, what: str, way_out: str = "lower the capacity") -> None:
     """Refuses storage that could never fit in this machine's memory."""
     if nbytes > memory_bytes():
-        raise ValueError(
+        raise TooLargeError(
             f"{what} would take {nbytes / 1e9:,.1f} GB when full, but this machine has "
             f"{memory_bytes() / 1e9:,.1f} GB: {way_out}"
         )

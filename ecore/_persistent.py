@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from numpy.typing import NDArray
 
+from ecore._options import TooLargeError
 from ecore._state import (
     FORMAT_VERSION,
     CheckpointError,
@@ -137,6 +138,8 @@ def _restore(kind: str, source: Source, overrides: dict[str, Any]) -> Any:
         return restore(source, **overrides)
     except (CheckpointError, MissingArgumentError):
         raise
+    except TooLargeError as error:
+        raise CheckpointError(f"it is too large to open here: {error}") from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         given = f", or unusable {' or '.join(overrides)}" if overrides else ""
         problem = f"no {error}" if isinstance(error, KeyError) else error

@@ -12,6 +12,9 @@ from ecore._state import Chunks, Source, State, spans
 
 
 class _SegmentTree(Tree, Persistent):
+    def __init__(self, capacity: int) -> None:  # A compiled constructor shows help() no signature.
+        super().__init__(capacity)
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self)})"
 
@@ -28,7 +31,7 @@ class _SegmentTree(Tree, Persistent):
         return tree
 
 
-class SumSegmentTree(SearchableTree, _SegmentTree, kind="SumSegmentTree"):
+class SumSegmentTree(_SegmentTree, SearchableTree, kind="SumSegmentTree"):
     """`capacity` float64 leaves, 0 at first, with O(log n) updates, range sums and weighted draws.
 
     `tree[i] = v` and `tree[i]` take one index in [0, capacity) or an array of them, where the

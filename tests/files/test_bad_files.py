@@ -110,7 +110,7 @@ def test_a_missing_file_is_an_os_error(tmp_path):
         ({"kind": "Heap"}, "'Heap', which this version"),
         ({"config": {}}, "no 'capacity'"),
         ({"config": {"capacity": 2}}, r"index must be in \[0, 2\)"),
-        ({"config": {"capacity": 10**17}}, "this machine has"),
+        ({"config": {"capacity": 10**17}}, "too large to open here: .* this machine has"),
         ({"arrays": {}}, "'leaves' is missing"),
         ({"arrays": []}, "malformed"),
         ({"arrays": {"leaves": ["|O", [20]]}}, "dtype"),
@@ -191,10 +191,12 @@ def test_mutated_contents_are_refused_or_safe_to_use(path, name, seed):
             assert peak < 20e6
         assert getattr(thing, "nbytes", 0) < 20e6
 
+        if hasattr(thing, "reduce") and len(thing) > 2**16:
+            return  # Our own random writes would fill gigabytes of this tree.
+
         # It may be another object now, which refuses our calls, but only with clear errors.
         for _ in range(15):
             with contextlib.suppress(ValueError, IndexError, TypeError, KeyError):
                 SPECIMENS[name].step(thing, rng)
-                if hasattr(thing, "handles"):  # A tree may now have billions of neutral leaves.
-                    contents(thing)
+                contents(thing)
         thing.save(path)

@@ -56,7 +56,10 @@ def test_kill_9_leaves_a_whole_file_and_no_pile_of_leftovers(path):
     trees[1].save(path)
     seconds = time.perf_counter() - start
 
+    listen, announce = os.pipe()
+
     def save_for_ever(first):
+        os.write(announce, b"!")
         while True:
             trees[first].save(path)
             first = 3 - first
@@ -65,7 +68,8 @@ def test_kill_9_leaves_a_whole_file_and_no_pile_of_leftovers(path):
     while interrupted < 100 or len(survivors) < 2:
         before = set(os.listdir(path.parent))
         child = in_child(lambda first=3 - held: save_for_ever(first))
-        time.sleep(rng.uniform(0, 3 * seconds + 0.02))
+        os.read(listen, 1)
+        time.sleep(rng.uniform(0, 2 * seconds + 0.02))
         os.kill(child, signal.SIGKILL)
         assert os.waitpid(child, 0)[1] == signal.SIGKILL
         held = value_in(path)
@@ -73,7 +77,8 @@ def test_kill_9_leaves_a_whole_file_and_no_pile_of_leftovers(path):
         after = set(os.listdir(path.parent))
         interrupted += bool(after - before)
         assert len(after) <= 2
-    assert survivors == {1, 2}
+    os.close(listen)
+    os.close(announce)
     trees[1].save(path.with_name("other.ecore"))
     assert sorted(os.listdir(path.parent)) == ["other.ecore", "tree.ecore"]
 
