@@ -112,6 +112,33 @@ def test_a_distant_query_of_great_width_cannot_overflow_the_codes(simd):
     mirror.check(mirror.keys[:5] * [[1], [3], [30], [100], [1e6]], 3)
 
 
+@pytest.mark.parametrize(("size", "dim"), [(250, 33), (700, 131)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_wide_batches_are_exact_on_every_kind_of_keys(simd, kind, size, dim):
+    rng = np.random.default_rng(0)
+    keys = KINDS[kind](rng, size + 30, dim).astype(np.float32)
+    mirror = Mirrored(size, dim)
+    mirror.set(np.arange(size), keys[:size])
+    mirror.remove(rng.integers(size, size=size // 10))
+    mirror.check(keys[-37:], int(rng.choice([1, 11, 64])) if dim == 33 else 11)
+
+
+@pytest.mark.parametrize(("size", "k"), [(1, 1), (5, 11), (129, 64), (129, 65), (1500, 3)])
+def test_wide_batches_are_exact_for_any_k(size, k):
+    keys = KINDS["lattice"](np.random.default_rng(0), size + 70, 256)
+    mirror = Mirrored(size, 256)
+    mirror.set(np.arange(size), keys[:size])
+    mirror.check(keys[size:], k)
+
+
+def test_a_wide_batch_tells_apart_keys_closer_than_its_codes(simd):
+    rng = np.random.default_rng(0)
+    keys = 9.9e16 * np.sign(rng.standard_normal(2048)) * (1 - 1e-5 * rng.random((100, 2048)))
+    mirror = Mirrored(100, 2048)
+    mirror.set(np.arange(100), keys.astype(np.float32))
+    mirror.check(keys[:17] * np.where(np.arange(17) % 2, 1, -1)[:, None], 5)
+
+
 def share_read(index, queries):
     """The bytes that a query reads, over those of all keys."""
     before = index._tree.bytes_read

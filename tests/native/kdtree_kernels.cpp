@@ -81,6 +81,37 @@ void check_one_stage(Random& random, const Kernels& kernels) {
   require(count == 0, "select counts what it marks");
 }
 
+void check_product(Random& random, const Kernels& kernels) {
+  constexpr size_t kKeys = 2 * kProductKeys;
+  const size_t pairs = 1 + random.below(300), dim = 2 * pairs;
+  const Shape shape(1, dim);
+  const std::vector<float> centre = point_within(random, shape, 1);
+  const float scale = 16000 / std::sqrt(static_cast<float>(dim));
+  std::vector<int16_t> codes((kKeys + kPanelQueries) * dim);
+  for (size_t row = 0; row < kKeys + kPanelQueries; ++row) {
+    const std::vector<float> key = point_within(random, shape, 1);
+    kernels.round_finely(key.data(), centre.data(), scale, dim, &codes[row * dim]);
+    for (size_t axis = 0; axis < dim; ++axis) {
+      require(codes[row * dim + axis] == std::lrint((key[axis] - centre[axis]) * scale),
+              "round_finely gives the nearest integers");
+    }
+  }
+  const int16_t* queries = &codes[kKeys * dim];
+  std::vector<PanelRow> panel(pairs);
+  for (size_t i = 0; i < kPanelQueries * dim; ++i) {
+    panel[i % dim / 2].codes[i / dim][i % 2] = queries[i];
+  }
+  int32_t dots[kKeys * kPanelQueries];
+  kernels.multiply(codes.data(), kKeys, panel.data(), pairs, dots);
+  for (size_t i = 0; i < kKeys * kPanelQueries; ++i) {
+    int64_t dot = 0;
+    for (size_t axis = 0; axis < dim; ++axis) {
+      dot += codes[i / kPanelQueries * dim + axis] * queries[i % kPanelQueries * dim + axis];
+    }
+    require(dots[i] == dot, "multiply gives the dot products");
+  }
+}
+
 void check_searches(Random& random) {
   using check::Kind;
   for (const Kind kind : {Kind::even, Kind::correlated, Kind::lattice, Kind::outliers}) {
@@ -92,6 +123,9 @@ void check_searches(Random& random) {
       require(twins.agree(check::draw(random, kind, 8, dim), 11), "search");
       require(twins.agree(check::draw(random, Kind::correlated, 4, dim), 3), "distant search");
     }
+    check::Twins twins(250, 131);
+    twins.set(0, check::draw(random, kind, 250, 131));
+    require(twins.agree(check::draw(random, kind, 37, 131), 11), "search by a product");
   }
 }
 
@@ -111,6 +145,10 @@ int main() {
 #ifdef ECORE_X86
     if (use_avx2()) check_one_stage(random, avx2::kKernels);
 #endif
+  }
+  for (int i = 0; i < 20; ++i) {
+    check_product(random, kernels());
+    check_product(random, portable::kKernels);
   }
   check_searches(random);
   std::puts("the kernels agree with plain arithmetic, and searches with a scan");

@@ -50,6 +50,22 @@ ECORE_INLINE Float4 round4(Float4 x) {
 
 ECORE_INLINE Int4 truncate4(Float4 x) { return __builtin_convertvector(x, Int4); }
 
+ECORE_INLINE Float4 convert4(const int32_t* from) {
+  Int4 value;
+  std::memcpy(&value, from, sizeof value);
+  return __builtin_convertvector(value, Float4);
+}
+
+// One bit for each lane of a comparison that holds.
+ECORE_INLINE uint32_t bits4(Int4 holds) {
+#ifdef ECORE_X86
+  return static_cast<uint32_t>(__builtin_ia32_movmskps(reinterpret_cast<Float4>(holds)));
+#else
+  const Int4 bits = holds & Int4{1, 2, 4, 8};
+  return static_cast<uint32_t>((bits[0] | bits[1]) | (bits[2] | bits[3]));
+#endif
+}
+
 ECORE_INLINE Float4 sqrt4(Float4 x) {
   return Float4{std::sqrt(x[0]), std::sqrt(x[1]), std::sqrt(x[2]), std::sqrt(x[3])};
 }

@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "key_store.hpp"
+#include "product.hpp"
 #include "random.hpp"
 #include "sample.hpp"
 #include "search.hpp"
@@ -45,15 +46,14 @@ class Index final : public KeyIndex {
     const Call call{queries, k, distances, slots};
     const size_t threads = worth_threads(count, k) ? num_threads() : 1;
     if (count < threads) return answer_sharing_each(call, count);
-    if (reads_widely() && count > threads) {
-      // Groups are as large as can be, to share more reading. Dealing the rows out evens their
-      // cost.
-      const size_t groups = round_up((count + kMostInGroup - 1) / kMostInGroup, threads);
-      return run(groups, threads, [&](size_t i) { answer_together(call, i, count, groups); });
-    }
-    const size_t tasks = threads == 1 ? 1 : std::min(count, 8 * threads);
-    run(tasks, threads,
-        [&](size_t i) { answer_each(call, count * i / tasks, count * (i + 1) / tasks); });
+    if (!suits_product(count / threads, k)) return answer_by_tree(call, 0, count, threads);
+    if (store_.size() <= shape_.leaf_keys) return answer_by_product(call, 0, count, threads);
+    // The first query shows whether the tree prunes these keys.
+    const uint64_t before = bytes_read_;
+    answer_each(call, 0, 1);
+    const bool prunes = bytes_read_ - before < store_.size() * shape_.code_bytes / 10 * 9;
+    if (prunes) return answer_by_tree(call, 1, count, threads);
+    answer_by_product(call, 1, count, threads);
   }
 
   void clear() override {
@@ -79,6 +79,8 @@ class Index final : public KeyIndex {
   static constexpr size_t kMostReviewsOfATree = 8;
   static constexpr double kWorthwhileGain = 1.25;
   static constexpr size_t kMostInGroup = 256;
+  static constexpr size_t kTinyTable = 256;       // Ranking costs more than comparing.
+  static constexpr size_t kMostSlotsPerKey = 16;  // A product steps over the empty ones.
 
   struct Schedule {
     size_t outgrown_at = kFirstReview;
@@ -167,6 +169,17 @@ class Index final : public KeyIndex {
     return shape_.width > 8 && store_.size() * shape_.code_bytes > Search::kCellBytes;
   }
 
+  // Whether a product would beat a tree that prunes nothing, with this many queries to a thread.
+  // A tree that rotates has found structure to prune by.
+  bool suits_product(size_t rows, size_t k) const {
+    const size_t dim = shape_.dim;
+    if (rows < kPanelQueries || k > Product::kMostNeighbours || dim > Product::kMostWidth)
+      return false;
+    if (tree_->basis().rotates() || store_.extent() > kMostSlotsPerKey * store_.size())
+      return false;
+    return store_.size() <= kTinyTable ? dim >= 32 : dim >= 64 && rows * dim >= 4096;
+  }
+
   bool worth_threads(size_t count, size_t k) const {
     const size_t keys_read =
         shape_.width > 8 ? store_.size() : std::min<size_t>(store_.size(), 4096);
@@ -195,6 +208,32 @@ class Index final : public KeyIndex {
   static void run(size_t tasks, size_t threads, Task task) {
     if (threads > 1) return parallel_for(tasks, task);
     for (size_t i = 0; i < tasks; ++i) task(i);
+  }
+
+  void answer_by_tree(const Call& call, size_t begin, size_t end, size_t threads) const {
+    const size_t count = end - begin;
+    if (reads_widely() && count > threads) {
+      // Groups are as large as can be, to share more reading. Dealing rows out evens their cost.
+      const size_t groups = round_up((count + kMostInGroup - 1) / kMostInGroup, threads);
+      return run(groups, threads, [&](size_t i) { answer_together(call, begin + i, end, groups); });
+    }
+    const size_t tasks = threads == 1 ? 1 : std::min(count, 8 * threads);
+    run(tasks, threads, [&](size_t i) {
+      answer_each(call, begin + count * i / tasks, begin + count * (i + 1) / tasks);
+    });
+  }
+
+  void answer_by_product(const Call& call, size_t begin, size_t end, size_t threads) const {
+    // A group shares the rounding of the keys. Where they are few, it had better stay in the cache.
+    const size_t most = std::clamp(store_.size() / 2, 2 * kPanelQueries, kMostInGroup);
+    const size_t panels = (end - begin + kPanelQueries - 1) / kPanelQueries;
+    const size_t groups = std::min(panels, round_up((end - begin + most - 1) / most, threads));
+    run(groups, threads, [&](size_t i) {
+      const size_t first = begin + panels * i / groups * kPanelQueries;
+      const size_t last = std::min(end, begin + panels * (i + 1) / groups * kPanelQueries);
+      Product product(store_, call.queries + first * shape_.dim, last - first, call.k);
+      bytes_read_ += product.run(call.distances + first * call.k, call.slots + first * call.k);
+    });
   }
 
   // The rows first, first + step, and so on.

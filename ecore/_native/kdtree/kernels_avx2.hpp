@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include "float4.hpp"
+#include "kernels_portable.hpp"
 #include "layout.hpp"
 #include "runtime.hpp"
 
@@ -141,6 +142,35 @@ ECORE_TARGET_AVX2 inline void combine(const double* weights, const double* matri
   if (first < columns) combine_columns<4>(weights, matrix + first, rows, columns, out + first);
 }
 
-inline constexpr Kernels kKernels{add_stage, select, rough_distance, combine};
+// The portable loop, compiled for wider vectors.
+ECORE_TARGET_AVX2 inline void round_finely(const float* key, const float* centre, float scale,
+                                           size_t size, int16_t* codes) {
+  portable::round_finely(key, centre, scale, size, codes);
+}
+
+ECORE_TARGET_AVX2 inline void multiply(const int16_t* keys, size_t count, const PanelRow* panel,
+                                       size_t pairs, int32_t* dots) {
+  using Int8 = int32_t __attribute__((vector_size(32)));  // GCC copies __m256i sums at each step.
+  for (size_t first = 0; first < count; first += kProductKeys) {
+    Int8 sums[kProductKeys][2] = {};
+    for (size_t pair = 0; pair < pairs; ++pair) {
+      const __m256i low = load(panel[pair].codes), high = load(panel[pair].codes + 8);
+      for (size_t i = 0; i < kProductKeys; ++i) {
+        int32_t both;
+        std::memcpy(&both, keys + 2 * ((first + i) * pairs + pair), sizeof both);
+        const __m256i key = _mm256_set1_epi32(both);
+        sums[i][0] += reinterpret_cast<Int8>(_mm256_madd_epi16(key, low));
+        sums[i][1] += reinterpret_cast<Int8>(_mm256_madd_epi16(key, high));
+      }
+    }
+    for (size_t i = 0; i < kProductKeys; ++i) {
+      store(dots + (first + i) * kPanelQueries, reinterpret_cast<__m256i>(sums[i][0]));
+      store(dots + (first + i) * kPanelQueries + 8, reinterpret_cast<__m256i>(sums[i][1]));
+    }
+  }
+}
+
+inline constexpr Kernels kKernels{add_stage, select,       rough_distance,
+                                  combine,   round_finely, multiply};
 
 }  // namespace ecore::kdtree::avx2

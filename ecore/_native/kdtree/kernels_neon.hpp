@@ -1,6 +1,6 @@
 // The kernels for NEON. A vector is one axis of 8 keys, in 16-bit lanes.
 //
-// The portable rough_distance and combine already compile to NEON.
+// The other portable kernels already compile to NEON.
 #pragma once
 
 #include <arm_neon.h>
@@ -58,6 +58,8 @@ inline size_t select(const int32_t* sums, BlockSet blocks, int32_t limit, KeySet
   return count;
 }
 
-inline constexpr Kernels kKernels{add_stage, select, portable::rough_distance, portable::combine};
+inline constexpr Kernels kKernels{
+    add_stage,         select, portable::rough_distance, portable::combine, portable::round_finely,
+    portable::multiply};
 
 }  // namespace ecore::kdtree::neon

@@ -90,6 +90,42 @@ inline void combine(const double* weights, const double* matrix, size_t rows, si
   }
 }
 
-inline constexpr Kernels kKernels{add_stage, select, rough_distance, combine};
+ECORE_INLINE void round_finely(const float* key, const float* centre, float scale, size_t size,
+                               int16_t* codes) {
+  constexpr float kNoFraction = 0x1.8p23f;
+  for (size_t i = 0; i < size; ++i) {
+    const float code = ((key[i] - centre[i]) * scale + kNoFraction) - kNoFraction;
+    codes[i] = static_cast<int16_t>(static_cast<int32_t>(code));
+  }
+}
+
+inline void multiply(const int16_t* keys, size_t count, const PanelRow* panel, size_t pairs,
+                     int32_t* dots) {
+  // Compilers vectorise a dot product of plain rows, so the panel is unpacked piece by piece.
+  constexpr size_t kPiece = 128;
+  int16_t rows[kPanelQueries][2 * kPiece];
+  std::fill_n(dots, count * kPanelQueries, 0);
+  for (size_t first = 0; first < pairs; first += kPiece) {
+    const size_t size = 2 * std::min(pairs - first, kPiece);
+    for (size_t i = 0; i < size; i += 2) {
+      for (size_t lane = 0; lane < kPanelQueries; ++lane) {
+        std::copy_n(panel[first + i / 2].codes[lane], 2, &rows[lane][i]);
+      }
+    }
+    for (size_t key = 0; key < count; ++key) {
+      const int16_t* codes = keys + 2 * (key * pairs + first);
+      for (size_t lane = 0; lane < kPanelQueries; lane += 8) {
+        int32_t sums[8] = {};
+        for (size_t i = 0; i < size; ++i) {
+          for (size_t j = 0; j < 8; ++j) sums[j] += codes[i] * rows[lane + j][i];
+        }
+        for (size_t j = 0; j < 8; ++j) dots[key * kPanelQueries + lane + j] += sums[j];
+      }
+    }
+  }
+}
+
+inline constexpr Kernels kKernels{add_stage, select,       rough_distance,
+                                  combine,   round_finely, multiply};
 
 }  // namespace ecore::kdtree::portable

@@ -115,6 +115,15 @@ struct Stage {
   int32_t* sums;          // Each key's sum with this stage. May be `before`.
 };
 
+// A product takes this many queries and keys at a time: see product.hpp.
+inline constexpr size_t kPanelQueries = 16;
+inline constexpr size_t kProductKeys = 4;
+
+// Two axes of each query in a panel.
+struct alignas(kCacheLine) PanelRow {
+  int16_t codes[kPanelQueries][2];
+};
+
 // The order of sums within a block is each level's own affair.
 struct Kernels {
   // Adds 16 * norm - step * (the key's codes . the query's) to each key's sum, modulo 2^32, in the
@@ -131,6 +140,15 @@ struct Kernels {
   // out += weights * matrix, for a row-major matrix whose `columns` are a multiple of 16.
   void (*combine)(const double* weights, const double* matrix, size_t rows, size_t columns,
                   double* out);
+
+  // Rounds (key - centre) * scale, which must fit 16 bits, to the nearest integers.
+  void (*round_finely)(const float* key, const float* centre, float scale, size_t size,
+                       int16_t* codes);
+
+  // Writes the (count, kPanelQueries) dot products of (count, 2 pairs) keys with a panel. `count`
+  // is a multiple of kProductKeys, and every vector is under 2^15 long.
+  void (*multiply)(const int16_t* keys, size_t count, const PanelRow* panel, size_t pairs,
+                   int32_t* dots);
 };
 
 }  // namespace ecore::kdtree
