@@ -13,7 +13,7 @@ import numpy as np
 import ecore
 from bench.harness import Report, duration, in_fresh_process, resident_bytes, timings
 from bench.keys import STORED_FRAMES, atari_keys
-from bench.knn_peers import EPISODE, PEERS, Keys, Search, elapsed, filled, floor, race
+from bench.knn_peers import EPISODE, PEERS, Keys, Search, elapsed, filled, floor, race, verify
 from ecore import _runtime
 
 BATCH = 256
@@ -23,6 +23,7 @@ PROBE_KEYS = 20_000
 
 def searches_for(index: Any, keys: Keys, queries: Keys, k: int) -> dict[str, Search]:
     """Ours and the peers'. A tree that is hopeless on a sample of many keys is not built."""
+    verify(index, keys, queries, k)
     names = list(PEERS)
     if keys.size > 2e7:
         probes = {name: PEERS[name](keys[:PROBE_KEYS], k) for name in names}
@@ -52,12 +53,14 @@ def compare(
     return report.speedup(work, times.pop("ecore"), times, target=target, floor=lowest)
 
 
-def two_threads_gain(index: Any, queries: Keys) -> float:
+def two_threads_gain(index: Any, keys: Keys, queries: Keys) -> float:
     def search(threads: int) -> None:
         ecore.set_num_threads(threads)
         index.search(queries, 11)
 
     times = timings({str(n): functools.partial(search, n) for n in (1, 2)}, seconds=SECONDS)
+    ecore.set_num_threads(2)
+    verify(index, keys, queries, 11)
     ecore.set_num_threads(1)
     return times["1"] / times["2"]
 
@@ -89,7 +92,7 @@ def atari(report: Report, quick: bool) -> None:
             ratios.setdefault((level, "One query"), []).append(one)
             ratios.setdefault((level, f"{BATCH} queries"), []).append(many)
         _runtime.set_simd_level(best)
-        gains.append(two_threads_gain(index, queries))
+        gains.append(two_threads_gain(index, keys, queries))
         report.figure(
             f"Memory over the raw keys, {game}", index.nbytes / keys.nbytes, "×", at_most=1.6
         )
@@ -139,8 +142,12 @@ def writes(report: Report, index: Any, keys: Keys, quick: bool) -> None:
 
     # Enough writes to include their share of splits, refits and reviews.
     fresh = rng.standard_normal((count, dim), np.float32)
-    pairs = zip(rng.integers(count, size=count).tolist(), fresh, strict=True)
+    slots = rng.integers(count, size=count)
+    pairs = zip(slots.tolist(), fresh, strict=True)
     ours = elapsed(lambda: all(index.set(slot, key) is None for slot, key in pairs)) / count
+    held = keys.copy()
+    held[slots] = fresh
+    verify(index, held, keys[:3], 11)
     theirs = timings({"faiss": faiss_overwrite}, seconds=SECONDS)
     report.speedup(f"Overwrite one key among {count:,}×{dim}", ours, theirs, target=500)
     report.figure(
@@ -154,6 +161,8 @@ def writes(report: Report, index: Any, keys: Keys, quick: bool) -> None:
         drifted = fresh[start : start + count // 50] * spreads + np.float32(step / 20)
         for slot, key in enumerate(drifted, start):
             longest = max(longest, elapsed(functools.partial(index.set, slot, key)))
+        held[start : start + len(drifted)] = drifted
+    verify(index, held, held[:: count // 3], 11)
     report.figure(
         f"Longest write while {count:,}×{dim} keys drift",
         longest / search,

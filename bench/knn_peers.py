@@ -16,6 +16,7 @@ from sklearn.neighbors import KDTree
 
 import ecore
 from bench.harness import timings
+from ecore import _keys
 
 Keys = NDArray[np.float32]
 Search = Callable[[Keys], Any]
@@ -35,6 +36,22 @@ def filled(keys: Keys, *, overwrite: float = 0.25) -> Any:
         rows = slots[start : min(start + EPISODE, late)]
         index.set(rows, keys[rows])
     return index
+
+
+def verify(index: Any, keys: Keys, queries: Keys, k: int) -> None:
+    """Raises AssertionError unless some of the queries get a plain scan's results, bit for bit.
+
+    They are asked alone and within the whole batch, since those take different routes.
+    """
+    scan = _keys.Keys(*keys.shape)
+    scan.set(np.arange(len(keys)), keys)
+    rows = np.linspace(0, len(queries) - 1, 3 if keys.size > 2e7 else 8).astype(int)
+    together = [part[rows] for part in index.search(queries, k)]
+    alone = map(np.concatenate, zip(*(index.search(queries[row], k) for row in rows), strict=True))
+    distances, slots = scan.search(queries[rows], k)
+    for found_distances, found_slots in together, alone:
+        np.testing.assert_array_equal(found_slots, slots)
+        np.testing.assert_array_equal(found_distances, distances)
 
 
 def faiss_flat(keys: Keys, k: int) -> Search:
@@ -75,7 +92,7 @@ def torch_product(keys: Keys, k: int) -> Search:
 
 
 def scipy_tree(keys: Keys, k: int) -> Search:
-    return functools.partial(cKDTree(keys, balanced_tree=False).query, k=k)
+    return functools.partial(cKDTree(keys, leafsize=32, balanced_tree=False).query, k=k)
 
 
 def sklearn_tree(keys: Keys, k: int) -> Search:
@@ -133,8 +150,11 @@ def race(
 @functools.cache
 def bandwidth(megabytes: float) -> float:
     """Bytes a second that one core reads, again and again, from an array of this size."""
-    words = np.ones(int(megabytes * 2**20) // 8, np.uint64)
-    return words.nbytes / min(elapsed(words.max) for _ in range(int(5 + 100 / megabytes)))
+    words = np.full(int(megabytes * 2**20) // 8, 2**64 - 1, np.uint64)
+    # NumPy's array has huge pages, but only memchr keeps up with the core's own cache.
+    reads = words.max, functools.partial(words.tobytes().find, 0)
+    repeats = int(5 + 100 / megabytes)
+    return words.nbytes / min(elapsed(read) for read in reads for _ in range(repeats))
 
 
 def floor(index: Any, batches: Sequence[Keys], k: int) -> float:

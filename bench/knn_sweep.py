@@ -8,13 +8,14 @@ from __future__ import annotations
 import numpy as np
 
 from bench.harness import Report
-from bench.knn_peers import PEERS, Keys, filled, race
+from bench.knn_peers import PEERS, Keys, filled, race, verify
 
 K = 11
 SIZES = 100, 1000, 10_000, 100_000, 1_000_000, 5_000_000
 WIDTHS = 2, 4, 8, 16, 32, 64, 128, 512
 WIDTHS_OF_MILLIONS = 2, 8, 64, 512
 BATCHES = 1, 32, 1024
+VERIFIED_BATCH = 64  # On large tables: enough to take the route of the largest batch.
 MOST_FLOATS = 2**29
 SECONDS = 0.03
 
@@ -41,6 +42,7 @@ def contenders(history: History, size: int, batch: int) -> list[str]:
 def measure(report: Report, keys: Keys, queries: Keys, history: History) -> list[float]:
     size, dim = keys.shape
     index = filled(keys, overwrite=0.25 if size < 1_000_000 else 0.02)
+    verify(index, keys, queries[:VERIFIED_BATCH] if keys.size > 5e6 else queries, K)
     names = {batch: contenders(history, size, batch) for batch in BATCHES}
     built = {name: PEERS[name](keys, K) for name in set().union(*names.values())}
     ratios = []
