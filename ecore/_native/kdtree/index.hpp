@@ -210,11 +210,16 @@ class Index final : public KeyIndex {
     for (size_t i = 0; i < tasks; ++i) task(i);
   }
 
+  // Groups are as large as can be, to share more reading.
+  static size_t group_count(size_t rows, size_t threads) {
+    return round_up((rows + kMostInGroup - 1) / kMostInGroup, threads);
+  }
+
   void answer_by_tree(const Call& call, size_t begin, size_t end, size_t threads) const {
     const size_t count = end - begin;
     if (reads_widely() && count > threads) {
-      // Groups are as large as can be, to share more reading. Dealing rows out evens their cost.
-      const size_t groups = round_up((count + kMostInGroup - 1) / kMostInGroup, threads);
+      // Dealing the rows out evens the groups' cost.
+      const size_t groups = group_count(count, threads);
       return run(groups, threads, [&](size_t i) { answer_together(call, begin + i, end, groups); });
     }
     const size_t tasks = threads == 1 ? 1 : std::min(count, 8 * threads);
@@ -224,10 +229,8 @@ class Index final : public KeyIndex {
   }
 
   void answer_by_product(const Call& call, size_t begin, size_t end, size_t threads) const {
-    // A group shares the rounding of the keys. Where they are few, it had better stay in the cache.
-    const size_t most = std::clamp(store_.size() / 2, 2 * kPanelQueries, kMostInGroup);
     const size_t panels = (end - begin + kPanelQueries - 1) / kPanelQueries;
-    const size_t groups = std::min(panels, round_up((end - begin + most - 1) / most, threads));
+    const size_t groups = std::min(panels, group_count(end - begin, threads));
     run(groups, threads, [&](size_t i) {
       const size_t first = begin + panels * i / groups * kPanelQueries;
       const size_t last = std::min(end, begin + panels * (i + 1) / groups * kPanelQueries);

@@ -219,10 +219,11 @@ class Product {
     int64_t slots[kMostNeighbours];
     rank(row, distances, slots);
     std::sort(slots, slots + k_);
+    size_t& count = candidate_counts_[row] = 0;
     for (size_t i = 0; i < k_; ++i) {
-      candidates_[row * room_ + i] = {-kInfinity, static_cast<Slot>(slots[i])};
+      if (slots[i] < 0) continue;  // Only if another thread has written a NaN into the query.
+      candidates_[row * room_ + count++] = {-kInfinity, static_cast<Slot>(slots[i])};
     }
-    candidate_counts_[row] = k_;
   }
 
   void drop_outdone(size_t row) {
