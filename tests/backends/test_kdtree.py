@@ -139,6 +139,26 @@ def test_a_wide_batch_tells_apart_keys_closer_than_its_codes(simd):
     mirror.check(keys[:17] * np.where(np.arange(17) % 2, 1, -1)[:, None], 5)
 
 
+@pytest.mark.parametrize(("size", "dim"), [(1, 3), (101, 1), (300, 32), (4096, 2), (4097, 2)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_narrow_batches_find_the_one_nearest_key(simd, kind, size, dim):
+    rng = np.random.default_rng(0)
+    keys = KINDS[kind](rng, size + 16, dim).astype(np.float32)
+    mirror = Mirrored(size, dim)
+    mirror.set(np.arange(size), keys[:size])
+    mirror.remove(rng.integers(size, size=size // 10))
+    mirror.check(keys[-19:], 1)
+
+
+def test_a_narrow_batch_tells_apart_distances_that_float32_cannot(simd):
+    keys = np.random.default_rng(0).standard_normal((1000, 32))
+    mirror = Mirrored(1000, 32)
+    mirror.set(np.arange(1000), keys / np.linalg.norm(keys, axis=1, keepdims=True))
+    for threads in 1, 3:
+        ecore.set_num_threads(threads)
+        mirror.check(1e-8 * keys[:150], 1)
+
+
 def share_read(index, queries):
     """The bytes that a query reads, over those of all keys."""
     before = index._tree.bytes_read

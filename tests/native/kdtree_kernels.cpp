@@ -122,6 +122,7 @@ void check_searches(Random& random) {
       for (size_t i = 0; i < kSize / 4; ++i) twins.remove(random.below(kSize));
       require(twins.agree(check::draw(random, kind, 8, dim), 11), "search");
       require(twins.agree(check::draw(random, Kind::correlated, 4, dim), 3), "distant search");
+      require(twins.agree(check::draw(random, kind, 21, dim), 1), "search for the closest");
     }
     check::Twins twins(250, 131);
     twins.set(0, check::draw(random, kind, 250, 131));

@@ -15,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include "closest.hpp"
 #include "key_store.hpp"
 #include "product.hpp"
 #include "random.hpp"
@@ -44,6 +45,8 @@ class Index final : public KeyIndex {
               int64_t* slots) override {
     if (old_ || !tree_) change([&] { migrate(count * kMovesPerQuery); });
     const Call call{queries, k, distances, slots};
+    if (k == 1 && count >= kPanelQueries && Closest::suits(store_))
+      return answer_closest(call, count);
     const size_t threads = worth_threads(count, k) ? num_threads() : 1;
     if (count < threads) return answer_sharing_each(call, count);
     if (!suits_product(count / threads, k)) return answer_by_tree(call, 0, count, threads);
@@ -79,8 +82,9 @@ class Index final : public KeyIndex {
   static constexpr size_t kMostReviewsOfATree = 8;
   static constexpr double kWorthwhileGain = 1.25;
   static constexpr size_t kMostInGroup = 256;
-  static constexpr size_t kTinyTable = 256;       // Ranking costs more than comparing.
-  static constexpr size_t kMostSlotsPerKey = 16;  // A product steps over the empty ones.
+  static constexpr size_t kWorthThreads = 1 << 22;  // Coordinates that Closest compares.
+  static constexpr size_t kTinyTable = 256;         // Ranking costs more than comparing.
+  static constexpr size_t kMostSlotsPerKey = 16;    // A product steps over the empty ones.
 
   struct Schedule {
     size_t outgrown_at = kFirstReview;
@@ -236,6 +240,22 @@ class Index final : public KeyIndex {
       const size_t last = std::min(end, begin + panels * (i + 1) / groups * kPanelQueries);
       Product product(store_, call.queries + first * shape_.dim, last - first, call.k);
       bytes_read_ += product.run(call.distances + first * call.k, call.slots + first * call.k);
+    });
+  }
+
+  void answer_closest(const Call& call, size_t count) const {
+    const Closest closest(store_);
+    const size_t coordinates = count * store_.size() * shape_.dim;
+    const size_t panels = (count + kPanelQueries - 1) / kPanelQueries;
+    const size_t threads = coordinates > kWorthThreads ? std::min(num_threads(), panels) : 1;
+    bytes_read_ += coordinates * sizeof(float);
+    run(threads, threads, [&](size_t i) {
+      const size_t first = count * i / threads, last = count * (i + 1) / threads;
+      closest(call.queries + first * shape_.dim, last - first, call.distances + first,
+              call.slots + first);
+      for (size_t row = first; row < last; ++row) {
+        if (call.slots[row] < 0) answer_each(call, row, row + 1);
+      }
     });
   }
 

@@ -170,7 +170,40 @@ ECORE_TARGET_AVX2 inline void multiply(const int16_t* keys, size_t count, const 
   }
 }
 
-inline constexpr Kernels kKernels{add_stage, select,       rough_distance,
-                                  combine,   round_finely, multiply};
+ECORE_TARGET_AVX2 inline void mark(const float* keys, size_t dim, const int32_t* slots,
+                                   size_t count, const float* panel, Marks& marks) {
+  const __m256i none = _mm256_set1_epi32(INT32_MAX), low_bits = _mm256_set1_epi32(kMarkedSlot);
+  __m256i least[2] = {none, none}, second[2] = {none, none};
+  for (const int32_t* slot = slots; slot != slots + count; slot += kProductKeys) {
+    __m256 sums[kProductKeys][2] = {};
+    size_t axis = 0;
+    do {
+      const float* row = panel + axis * kPanelQueries;
+      const __m256 queries[2] = {_mm256_loadu_ps(row), _mm256_loadu_ps(row + 8)};
+      for (size_t i = 0; i < kProductKeys; ++i) {
+        const __m256 key = _mm256_set1_ps(keys[slot[i] * dim + axis]);
+        for (size_t v = 0; v < 2; ++v) {
+          const __m256 difference = _mm256_sub_ps(queries[v], key);
+          sums[i][v] = _mm256_fmadd_ps(difference, difference, sums[i][v]);
+        }
+      }
+    } while (++axis < dim);
+    for (size_t i = 0; i < kProductKeys; ++i) {
+      for (size_t v = 0; v < 2; ++v) {
+        const __m256i high_bits = _mm256_andnot_si256(low_bits, _mm256_castps_si256(sums[i][v]));
+        const __m256i marked = _mm256_or_si256(high_bits, _mm256_set1_epi32(slot[i]));
+        second[v] = _mm256_min_epi32(second[v], _mm256_max_epi32(least[v], marked));
+        least[v] = _mm256_min_epi32(least[v], marked);
+      }
+    }
+  }
+  for (size_t v = 0; v < 2; ++v) {
+    store(marks.least + 8 * v, least[v]);
+    store(marks.second + 8 * v, second[v]);
+  }
+}
+
+inline constexpr Kernels kKernels{add_stage, select, rough_distance, combine, round_finely,
+                                  multiply,  mark};
 
 }  // namespace ecore::kdtree::avx2

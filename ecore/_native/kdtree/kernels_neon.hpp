@@ -58,8 +58,12 @@ inline size_t select(const int32_t* sums, BlockSet blocks, int32_t limit, KeySet
   return count;
 }
 
-inline constexpr Kernels kKernels{
-    add_stage,         select, portable::rough_distance, portable::combine, portable::round_finely,
-    portable::multiply};
+inline constexpr Kernels kKernels{add_stage,
+                                  select,
+                                  portable::rough_distance,
+                                  portable::combine,
+                                  portable::round_finely,
+                                  portable::multiply,
+                                  portable::mark};
 
 }  // namespace ecore::kdtree::neon

@@ -125,7 +125,34 @@ inline void multiply(const int16_t* keys, size_t count, const PanelRow* panel, s
   }
 }
 
-inline constexpr Kernels kKernels{add_stage, select,       rough_distance,
-                                  combine,   round_finely, multiply};
+inline void mark(const float* keys, size_t dim, const int32_t* slots, size_t count,
+                 const float* panel, Marks& marks) {
+  int32_t least[kPanelQueries], second[kPanelQueries];
+  std::fill_n(least, kPanelQueries, INT32_MAX);
+  std::fill_n(second, kPanelQueries, INT32_MAX);
+  for (size_t i = 0; i < count; ++i) {
+    Float4 sums[kPanelQueries / 4] = {};
+    for (size_t axis = 0; axis < dim; ++axis) {
+      for (size_t v = 0; v < kPanelQueries / 4; ++v) {
+        const Float4 difference =
+            load4(panel + axis * kPanelQueries + 4 * v) - keys[slots[i] * dim + axis];
+        sums[v] += difference * difference;
+      }
+    }
+    int32_t bits[kPanelQueries];
+    std::memcpy(bits, sums, sizeof bits);
+#pragma GCC unroll 1
+    for (size_t lane = 0; lane < kPanelQueries; ++lane) {
+      const int32_t marked = (bits[lane] & ~kMarkedSlot) | slots[i], held = least[lane];
+      second[lane] = std::min(second[lane], std::max(held, marked));
+      least[lane] = std::min(held, marked);
+    }
+  }
+  std::memcpy(marks.least, least, sizeof least);
+  std::memcpy(marks.second, second, sizeof second);
+}
+
+inline constexpr Kernels kKernels{add_stage, select, rough_distance, combine, round_finely,
+                                  multiply,  mark};
 
 }  // namespace ecore::kdtree::portable

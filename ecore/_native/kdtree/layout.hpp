@@ -124,6 +124,14 @@ struct alignas(kCacheLine) PanelRow {
   int16_t codes[kPanelQueries][2];
 };
 
+// A mark is the bits of a float32 squared distance, with a slot for the lowest: see closest.hpp.
+inline constexpr int32_t kMarkedSlot = 0xFFF;
+
+// The two least marks of each query in a panel.
+struct Marks {
+  int32_t least[kPanelQueries], second[kPanelQueries];
+};
+
 // The order of sums within a block is each level's own affair.
 struct Kernels {
   // Adds 16 * norm - step * (the key's codes . the query's) to each key's sum, modulo 2^32, in the
@@ -149,6 +157,11 @@ struct Kernels {
   // is a multiple of kProductKeys, and every vector is under 2^15 long.
   void (*multiply)(const int16_t* keys, size_t count, const PanelRow* panel, size_t pairs,
                    int32_t* dots);
+
+  // Compares the keys in these slots with a (dim, kPanelQueries) panel. `count` is a positive
+  // multiple of kProductKeys.
+  void (*mark)(const float* keys, size_t dim, const int32_t* slots, size_t count,
+               const float* panel, Marks& marks);
 };
 
 }  // namespace ecore::kdtree
