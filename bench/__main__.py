@@ -42,7 +42,7 @@ def main() -> int:
     from bench.harness import Report
 
     (name,) = options.names
-    report = Report(f"{name}-quick" if options.quick else name)
+    report = Report(name, quick=options.quick)
     importlib.import_module(f"bench.{name}").run(report, options.quick)
     return 0
 

@@ -94,10 +94,14 @@ class Row:
 
 
 class Report:
-    """Prints rows as they are measured, and keeps them in results/bench/<name>.json."""
+    """Prints rows as they are measured, and keeps them in results/bench/<name>.json.
 
-    def __init__(self, name: str) -> None:
-        self.path = RESULTS / f"{name}.json"
+    A quick run's sizes are not those that the targets speak of, so it gives no verdicts.
+    """
+
+    def __init__(self, name: str, *, quick: bool = False) -> None:
+        self.path = RESULTS / f"{name}{'-quick' * quick}.json"
+        self._quick = quick
         self.rows: list[Row] = []
         self._section = name
         RESULTS.mkdir(parents=True, exist_ok=True)
@@ -169,6 +173,8 @@ class Report:
 
     def _add(self, **fields: Any) -> None:
         row = Row(self._section, **fields)
+        if self._quick:
+            row.target, row.met = "", None
         self.rows.append(row)
         self.path.write_text(json.dumps([asdict(row) for row in self.rows], indent=1))
         verdict = {None: "", True: f"met {row.target}", False: f"MISSED {row.target}"}[row.met]

@@ -21,8 +21,10 @@ cdef enum:
     # The most that is written, or compared by a scan, between two looks for Ctrl-C.
     WRITE_CHUNK = 1 << 22
     SCAN_CHUNK = 1 << 28
-    # An index compares a key at least this many times faster than a scan does.
+    # An index is often this many times faster than a scan, but on tied keys it is no faster. So
+    # that is trusted only as far as the group of queries that it needs to share its reads.
     INDEX_GAIN = 64
+    INDEX_GROUP = 256
     MOST_ROWS = 1 << 16
 
 
@@ -226,6 +228,7 @@ cdef tuple own_slots(KeyStore* store, object slots):
 
 
 cdef size_t queries_per_chunk(KeyStore* store) noexcept:
-    cdef size_t budget = <size_t>SCAN_CHUNK * (INDEX_GAIN if store.indexed() else 1)
-    cdef size_t rows = 1 + budget // (store.extent() * store.dim() + 1)
+    cdef size_t rows = 1 + <size_t>SCAN_CHUNK // (store.extent() * store.dim() + 1)
+    if store.indexed():
+        rows = max(rows, min(<size_t>INDEX_GROUP, rows * INDEX_GAIN))
     return min(<size_t>MOST_ROWS, rows * num_threads())

@@ -34,6 +34,17 @@ def signature(name: str, function: Any) -> str:
     return re.sub(r"<class '(?:\w+\.)*(\w+)'>", r"\1", text)
 
 
+def prose(thing: Any) -> str:
+    """The docstring as Markdown: an `Args:` section becomes a list."""
+
+    def as_list(section: re.Match[str]) -> str:
+        return re.sub(r"(?m)^    (\*{0,2}\w+):", r"- `\1`:", section[1]).replace(
+            "\n        ", "\n  "
+        )
+
+    return re.sub(r"Args:\n((?:    .*\n?)+)", as_list, inspect.getdoc(thing) or "")
+
+
 def members(cls: type) -> Iterator[tuple[str, Any]]:
     """The documented public methods and properties that ecore defines, in order of definition."""
     seen = set()
@@ -51,11 +62,11 @@ def members(cls: type) -> Iterator[tuple[str, Any]]:
 def describe_class(name: str, cls: type) -> Iterator[str]:
     if not issubclass(cls, BaseException):
         yield f"```text\n{signature(name, cls)}\n```"
-    yield inspect.getdoc(cls) or ""
+    yield prose(cls)
     entries = []
     for member_name, member in members(cls):
         call = signature(member_name, member) if inspect.isroutine(member) else member_name
-        text = re.sub(r"\n(?=.)", "\n  ", inspect.getdoc(member) or "")
+        text = re.sub(r"\n(?=.)", "\n  ", prose(member))
         entries.append(f"- **`{call}`** {text}")
     if entries:
         yield "\n".join(entries)
@@ -68,13 +79,13 @@ def describe(module: Any, depth: int = 3) -> Iterator[str]:
             continue
         yield f"{'#' * depth} {name}"
         if inspect.ismodule(value):
-            yield inspect.getdoc(value) or ""
+            yield prose(value)
             yield from describe(value, depth + 1)
         elif inspect.isclass(value):
             yield from describe_class(name, value)
         else:
             yield f"```text\n{signature(name, value)}\n```"
-            yield inspect.getdoc(value) or ""
+            yield prose(value)
 
 
 def page() -> str:

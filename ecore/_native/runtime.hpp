@@ -17,9 +17,8 @@
 #if defined(__x86_64__)
 #define ECORE_X86 1
 #define ECORE_TARGET_AVX2 __attribute__((target("avx2,fma,bmi,bmi2,popcnt")))
-#define ECORE_TARGET_AVX512                                                            \
-  __attribute__((target("avx2,fma,bmi,bmi2,popcnt,avx512f,avx512bw,avx512dq,avx512vl," \
-                        "avx512vnni")))
+#define ECORE_TARGET_AVX512 \
+  __attribute__((target("avx2,fma,bmi,bmi2,popcnt,avx512bw,avx512dq,avx512vl,avx512vnni")))
 #elif defined(__aarch64__)
 #define ECORE_NEON 1
 #endif

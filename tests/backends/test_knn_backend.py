@@ -140,17 +140,19 @@ def test_one_slot_needs_no_batch_axis():
     assert len(index) == 0
 
 
-def test_ctrl_c_ends_a_long_scan():
-    keys = filled("numpy", normal(100_000, 64))._keys
+@pytest.mark.parametrize(("name", "dim", "scale"), [("numpy", 64, 1), ("kdtree", 2, 0)])
+def test_ctrl_c_ends_a_long_search(name, dim, scale):
+    """Equal keys are the worst case of an index, which can then skip none of them."""
+    keys = filled(name, scale * normal(100_000, dim))._keys
     before = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    queries = normal(200_000, 64)  # Many minutes of work.
+    queries = normal(60_000, dim)  # Minutes of work.
     try:
         signal.setitimer(signal.ITIMER_REAL, 0.1)
         with pytest.raises(KeyboardInterrupt):
             keys.search(queries, 1)
     finally:
         signal.signal(signal.SIGALRM, before)
-    assert keys.search(queries[7], 1)[1] == 7
+    assert keys.search(scale * queries[7], 1)[1] == scale * 7
 
 
 class Recorder(KnnBackend):
