@@ -12,6 +12,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <vector>
 
 #include "episodic/lru_list.hpp"
 #include "episodic/slot_hash.hpp"
@@ -32,7 +33,8 @@ class KeyedTable {
         order_(store.capacity()),
         handles_(store.capacity()),
         hashes_(store.capacity()),
-        ids_(store.capacity()) {}
+        ids_(store.capacity()),
+        written_(std::min(store.capacity(), kMostLoggedWrites)) {}
 
   size_t size() const { return order_.size(); }
   size_t capacity() const { return store_.capacity(); }
@@ -41,7 +43,8 @@ class KeyedTable {
 
   // Leaves out the keys, which their backend counts.
   size_t nbytes() const {
-    return order_.nbytes() + handles_.nbytes() + hashes_.nbytes() + ids_.nbytes() + hash_.nbytes();
+    return order_.nbytes() + handles_.nbytes() + hashes_.nbytes() + ids_.nbytes() + hash_.nbytes() +
+           written_.capacity() * sizeof(Slot);
   }
 
   const float* key(Slot slot) const { return store_.key(slot); }
@@ -51,6 +54,11 @@ class KeyedTable {
   Slot oldest() const { return order_.oldest(); }
   Slot newer(Slot slot) const { return order_.newer(slot); }
   void touch(Slot slot) { order_.touch(slot); }
+
+  // How many keys have been set, and the slot of each of the last logged_writes(), from 0.
+  uint64_t writes() const { return writes_; }
+  size_t logged_writes() const { return written_.size(); }
+  Slot written(uint64_t write) const { return written_[write % logged_writes()]; }
 
   // The lowest slot with an equal key. Only for a table without ids.
   Slot find_key(const float* wanted) const {
@@ -65,7 +73,7 @@ class KeyedTable {
   // Adds the newest entry, over the oldest if the table is full. `id` is null for none.
   Slot insert(const float* key, const int64_t* id) {
     const Slot slot = size() < capacity() ? append() : evict();
-    store_.set(slot, key);
+    set_key(slot, key);
     if (id) {
       ids_.grow(size());
       ids_[slot] = *id;
@@ -77,7 +85,7 @@ class KeyedTable {
   void move_key(Slot slot, const float* to) {
     if (std::memcmp(key(slot), to, store_.dim() * sizeof(float)) == 0) return;
     if (!has_ids()) forget(slot);
-    store_.set(slot, to);
+    set_key(slot, to);
     if (!has_ids()) remember(slot);
   }
 
@@ -104,6 +112,8 @@ class KeyedTable {
   }
 
  private:
+  static constexpr size_t kMostLoggedWrites = 1024;
+
   bool equal(const float* a, const float* b) const {
     int differ = 0;  // No early exit, so that it vectorises: a hash hit is nearly always equal.
     for (size_t i = 0; i < store_.dim(); ++i) differ |= a[i] != b[i];
@@ -131,6 +141,11 @@ class KeyedTable {
     return slot;
   }
 
+  void set_key(Slot slot, const float* key) {
+    store_.set(slot, key);
+    written_[writes_++ % logged_writes()] = slot;
+  }
+
   void remember(Slot slot) {
     hashes_[slot] = has_ids() ? hash_id(id(slot)) : hash_key(key(slot), store_.dim());
     hash_.insert(hashes_[slot], slot, [&](Slot other) { return same_entry(slot, other); });
@@ -149,6 +164,8 @@ class KeyedTable {
   PagedArray<uint32_t> hashes_;
   PagedArray<int64_t> ids_;
   SlotHash hash_;
+  uint64_t writes_ = 0;
+  std::vector<Slot> written_;
 };
 
 }  // namespace ecore

@@ -13,12 +13,14 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <stdexcept>
 #include <utility>
 #include <vector>
 
 #include "distance.hpp"
 #include "episodic/keyed_table.hpp"
+#include "episodic/recent_searches.hpp"
 #include "episodic/rows.hpp"
 
 namespace ecore {
@@ -62,7 +64,7 @@ class KeyedTables {
   const KeyedTable& operator[](size_t table) const { return tables_[table]; }
 
   size_t nbytes() const {
-    size_t total = 0;
+    size_t total = recent_ ? recent_->nbytes() : 0;
     for (const KeyedTable& table : tables_) total += table.nbytes();
     return total;
   }
@@ -96,7 +98,11 @@ class KeyedTables {
       const bool open = found.match(row) == kNoSlot && (by_distance || seek != Seek::match);
       if (open && tables_[rows.table_of(row)].size() > 0) searched.push_back(row);
     }
-    search_rows(rows, searched, seek == Seek::match ? 1 : k, found);
+    if (seek == Seek::match_or_neighbors) {
+      recall_or_search_rows(rows, searched, k, found);
+    } else {
+      search_rows(rows, searched, seek == Seek::match ? 1 : k, found);
+    }
 
     for (const size_t row : searched) {
       Found::Row& result = found.rows_[row];
@@ -161,6 +167,7 @@ class KeyedTables {
     ++version_;
     size_ -= tables_[table].size();
     tables_[table].clear();
+    recent_.reset();
   }
 
   void clear() {
@@ -256,6 +263,39 @@ class KeyedTables {
     return {{index, slot}, Placement::inserted};
   }
 
+  // A read that stops at a match expects states to recur, so its searches are worth remembering.
+  void recall_or_search_rows(const Rows& rows, const std::vector<size_t>& listed, size_t k,
+                             Found& found) {
+    std::vector<size_t> unknown;
+    for (const size_t row : listed) {
+      if (!recall(rows, row, k, found)) unknown.push_back(row);
+    }
+    search_rows(rows, unknown, k, found);
+    for (const size_t row : unknown) {
+      const size_t table = rows.table_of(row);
+      if (found.count(row) < k || !RecentSearches::pays(tables_[table].size(), dim_, k)) continue;
+      if (!recent_ || recent_->k() != k) {
+        recent_ = std::make_unique<RecentSearches>(num_tables(), dim_, k);
+      }
+      recent_->remember(rows.keys + row * dim_, table, tables_[table], found.distances(row),
+                        found.slots(row));
+    }
+  }
+
+  bool recall(const Rows& rows, size_t row, size_t k, Found& found) {
+    if (!recent_ || recent_->k() != k) return false;
+    const size_t table = rows.table_of(row), start = found.slots_.size();
+    found.resize(start + k);
+    const bool known = recent_->recall(rows.keys + row * dim_, table, tables_[table],
+                                       &found.distances_[start], &found.slots_[start]);
+    if (known) {
+      found.rows_[row] = {kNoSlot, start, k};
+    } else {
+      found.resize(start);
+    }
+    return known;
+  }
+
   // Searches for the listed rows, in one batch per table.
   void search_rows(const Rows& rows, std::vector<size_t>& listed, size_t k, Found& found) {
     if (rows.tables) {
@@ -271,8 +311,7 @@ class KeyedTables {
         queries.insert(queries.end(), key, key + dim_);
       }
       const size_t count = last - first, width = std::min(k, size), start = found.slots_.size();
-      found.slots_.resize(start + count * width);
-      found.distances_.resize(start + count * width);
+      found.resize(start + count * width);
       search(table, queries.data(), count, width, &found.distances_[start], &found.slots_[start]);
 
       for (size_t i = 0; i < count; ++i) {
@@ -308,6 +347,7 @@ class KeyedTables {
   int slot_bits_;
   int table_bits_;
   std::vector<KeyedTable> tables_;
+  std::unique_ptr<RecentSearches> recent_;
   size_t size_ = 0;
   bool has_ids_ = false;
   uint64_t version_ = 0;

@@ -52,6 +52,11 @@ class Found {
     size_t count = 0;
   };
 
+  void resize(size_t neighbors) {
+    slots_.resize(neighbors);
+    distances_.resize(neighbors);
+  }
+
   std::vector<Row> rows_;
   std::vector<int64_t> slots_;
   std::vector<double> distances_;
