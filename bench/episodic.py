@@ -88,11 +88,13 @@ def training_step(report: Report, size: int, target: float | None) -> None:
         lambda: dictionary_step(dictionary, *next(batches)),
         {"torch": lambda: torch_step(*tensors, *next(batches))},
         target=target,
-        seconds=size / 50_000,
+        seconds=max(size / 50_000, 0.3),
     )
 
 
 def run(report: Report, quick: bool) -> None:
     report.section("Episodic memories, on Gaussian keys")
     stored_key_lookup(report, *((2_000, None) if quick else (200_000, 500)))
-    training_step(report, *((2_000, None) if quick else (100_000, 2)))
+    if not quick:
+        training_step(report, 100_000, 2)
+    training_step(report, 2_000, None)

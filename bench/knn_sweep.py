@@ -5,6 +5,8 @@ Keys are Gaussian, the hardest kind: they have no structure to prune by.
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from bench.harness import Report
@@ -61,18 +63,32 @@ def measure(report: Report, keys: Keys, queries: Keys, history: History) -> list
     return ratios
 
 
+def one_neighbour(report: Report, keys: Keys, queries: Keys) -> float:
+    """FAISS has a fused kernel for k=1 on narrow keys, so that is a race of its own."""
+    index = filled(keys)
+    verify(index, keys, queries, 1)
+    searches = {name: build(keys, 1) for name, build in PEERS.items()}
+    times = race({**searches, "ecore": lambda rows: index.search(rows, 1)}, [queries], SECONDS)
+    work = f"{len(keys):,}×{keys.shape[1]}, batch {len(queries):,}"
+    return report.speedup(work, times.pop("ecore"), times, target=1)
+
+
 def run(report: Report, quick: bool) -> None:
     sizes, widths = (SIZES[:3], (4,)) if quick else (SIZES, WIDTHS)
     rng = np.random.default_rng(0)
     pool = rng.standard_normal(min(MOST_FLOATS, sizes[-1] * widths[-1]), np.float32)
     ratios = []
+    report.section(f"Gaussian keys, k={K}")
     for dim in widths:
-        report.section(f"Gaussian keys of width {dim}, k={K}")
         queries = rng.standard_normal((BATCHES[-1], dim), np.float32)
         history: History = {}
         for size in sizes:
             if size * dim <= len(pool) and (size < 1_000_000 or dim in WIDTHS_OF_MILLIONS):
                 ratios += measure(report, pool[: size * dim].reshape(size, dim), queries, history)
+    report.section("Gaussian keys, k=1")
+    for dim, size in itertools.product(widths[:5], SIZES[:3]):
+        queries = rng.standard_normal((BATCHES[-1], dim), np.float32)
+        ratios.append(one_neighbour(report, pool[: size * dim].reshape(size, dim), queries))
     report.section("The whole sweep")
     report.figure(f"Cases lost, of {len(ratios)}", sum(r < 1 for r in ratios), "", at_most=0)
     report.figure("The worst case", min(ratios), "×", at_least=1)

@@ -1,4 +1,4 @@
-"""Writes the last run's figures into docs/benchmarks.md, and draws its plot: python -m bench.page.
+"""Writes the last run's figures into docs/benchmarks.md, with its plots: python -m bench.page.
 
 The tables between `<!-- NAME -->` and `<!-- end -->` come from results/bench/NAME.json.
 """
@@ -8,6 +8,8 @@ from __future__ import annotations
 import itertools
 import json
 import re
+import shutil
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -17,13 +19,34 @@ from bench.harness import RESULTS, Row
 
 DOCS = Path(__file__).parent.parent / "docs"
 PLOTTED = {"kNN and episodic memory": ["knn", "episodic"], "replay": ["replay", "replay_frames"]}
+PLOTS = {"mfec.png": RESULTS.parent / "mfec/mfec.png", "backends.png": RESULTS / "backends/sweep.png"}
+SWEEP_CASE = re.compile(r"([\d,]+)×(\d+), batch ([\d,]+)")
 
 
 def rows_of(name: str) -> list[Row]:
     return [Row(**row) for row in json.loads((RESULTS / f"{name}.json").read_text())]
 
 
+def markdown(header: list[str], lines: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *lines])
+
+
+def grid(rows: list[Row]) -> str:
+    """A sweep's ratios by width and size, with a cell's batches side by side and losses in bold."""
+    cells: dict[str, dict[str, list[str]]] = {}
+    for row in rows:
+        size, width, _ = SWEEP_CASE.fullmatch(row.work).groups()
+        ratio = f"{row.speedup:.2f}" if row.speedup < 1.5 else f"{row.speedup:.1f}"
+        cell = cells.setdefault(width, {}).setdefault(size, [])
+        cell.append(ratio if row.met else f"**{ratio}**")
+    sizes = list(dict.fromkeys(itertools.chain(*cells.values())))
+    lines = [[width, *(" / ".join(cells[width].get(n, [])) for n in sizes)] for width in cells]
+    return markdown(["Width", *(f"{size} keys" for size in sizes)], lines)
+
+
 def table(rows: list[Row]) -> str:
+    if SWEEP_CASE.fullmatch(rows[0].work):
+        return grid(rows)
     columns = {
         "Work": [row.work.replace("*", r"\*") for row in rows],
         "ecore": [row.ours for row in rows],
@@ -33,8 +56,7 @@ def table(rows: list[Row]) -> str:
         "Floor": [row.floor for row in rows],
     }
     columns = {title: cells for title, cells in columns.items() if any(cells)}
-    lines = [list(columns), ["---"] * len(columns), *zip(*columns.values(), strict=True)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return markdown(list(columns), zip(*columns.values(), strict=True))
 
 
 def refreshed(block: re.Match[str]) -> str:
@@ -71,4 +93,8 @@ if __name__ == "__main__":
     page = DOCS / "benchmarks.md"
     text = re.sub(r"(?s)<!-- (\w+) -->.*?<!-- end -->", refreshed, page.read_text("utf-8"))
     page.write_text(text, "utf-8")
-    draw(DOCS / "img" / "benchmarks.png")
+    if all((RESULTS / f"{name}.json").exists() for name in itertools.chain(*PLOTTED.values())):
+        draw(DOCS / "img" / "benchmarks.png")
+    for name, plot in PLOTS.items():
+        if plot.exists():
+            shutil.copy(plot, DOCS / "img" / name)
