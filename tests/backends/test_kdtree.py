@@ -139,15 +139,27 @@ def test_a_wide_batch_tells_apart_keys_closer_than_its_codes(simd):
     mirror.check(keys[:17] * np.where(np.arange(17) % 2, 1, -1)[:, None], 5)
 
 
-@pytest.mark.parametrize(("size", "dim"), [(1, 3), (101, 1), (300, 32), (4096, 2), (4097, 2)])
+@pytest.mark.parametrize(
+    ("size", "dim"), [(1, 3), (101, 1), (300, 32), (701, 2), (700, 3), (1200, 31), (4700, 9)]
+)
 @pytest.mark.parametrize("kind", KINDS)
 def test_narrow_batches_find_the_one_nearest_key(simd, kind, size, dim):
     rng = np.random.default_rng(0)
-    keys = KINDS[kind](rng, size + 16, dim).astype(np.float32)
+    keys = KINDS[kind](rng, size + 72, dim).astype(np.float32)
     mirror = Mirrored(size, dim)
     mirror.set(np.arange(size), keys[:size])
     mirror.remove(rng.integers(size, size=size // 10))
-    mirror.check(keys[-19:], 1)
+    mirror.check(keys[-75:], 1)
+
+
+@pytest.mark.parametrize(("size", "dim"), [(400, 1), (400, 2), (800, 2), (800, 7)])
+def test_a_narrow_batch_allows_for_rounding_between_two_keys(simd, size, dim):
+    rng = np.random.default_rng(0)
+    keys = rng.standard_normal((size // 2, dim))
+    twins = keys + 2e-3 * rng.standard_normal(keys.shape)
+    mirror = Mirrored(size, dim)
+    mirror.set(np.arange(size), np.concatenate([keys, twins]))
+    mirror.check((keys + twins) / 2 + 1e-4 * rng.standard_normal(keys.shape), 1)
 
 
 def test_a_narrow_batch_tells_apart_distances_that_float32_cannot(simd):

@@ -122,8 +122,11 @@ void check_searches(Random& random) {
       for (size_t i = 0; i < kSize / 4; ++i) twins.remove(random.below(kSize));
       require(twins.agree(check::draw(random, kind, 8, dim), 11), "search");
       require(twins.agree(check::draw(random, Kind::correlated, 4, dim), 3), "distant search");
-      require(twins.agree(check::draw(random, kind, 21, dim), 1), "search for the closest");
+      require(twins.agree(check::draw(random, kind, 37, dim), 1), "search for the closest");
     }
+    check::Twins few(101, 5);
+    few.set(0, check::draw(random, kind, 101, 5));
+    require(few.agree(check::draw(random, kind, 21, 5), 1), "search for the closest of a few");
     check::Twins twins(250, 131);
     twins.set(0, check::draw(random, kind, 250, 131));
     require(twins.agree(check::draw(random, kind, 37, 131), 11), "search by a product");

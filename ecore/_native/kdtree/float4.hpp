@@ -86,6 +86,10 @@ ECORE_INLINE float sum4(Float4 x) {
   return halves[0] + halves[1];
 }
 
+inline float median(float a, float b, float c) {
+  return std::max(std::min(a, b), std::min(std::max(a, b), c));
+}
+
 ECORE_INLINE float largest4(Float4 x) { return std::max({x[0], x[1], x[2], x[3]}); }
 
 }  // namespace ecore::kdtree

@@ -45,17 +45,15 @@ class Index final : public KeyIndex {
               int64_t* slots) override {
     if (old_ || !tree_) change([&] { migrate(count * kMovesPerQuery); });
     const Call call{queries, k, distances, slots};
-    if (k == 1 && count >= kPanelQueries && Closest::suits(store_))
-      return answer_closest(call, count);
+    if (k == 1 && suits_closest(count)) {
+      const bool few = store_.size() <= kFewForClosest;
+      if (few || share_read_for_first(call) > 0.25) return answer_closest(call, count);
+    }
     const size_t threads = worth_threads(count, k) ? num_threads() : 1;
     if (count < threads) return answer_sharing_each(call, count);
     if (!suits_product(count / threads, k)) return answer_by_tree(call, 0, count, threads);
     if (store_.size() <= shape_.leaf_keys) return answer_by_product(call, 0, count, threads);
-    // The first query shows whether the tree prunes these keys.
-    const uint64_t before = bytes_read_;
-    answer_each(call, 0, 1);
-    const bool prunes = bytes_read_ - before < store_.size() * shape_.code_bytes / 10 * 9;
-    if (prunes) return answer_by_tree(call, 1, count, threads);
+    if (share_read_for_first(call) < 0.9) return answer_by_tree(call, 1, count, threads);
     answer_by_product(call, 1, count, threads);
   }
 
@@ -83,6 +81,8 @@ class Index final : public KeyIndex {
   static constexpr double kWorthwhileGain = 1.25;
   static constexpr size_t kMostInGroup = 256;
   static constexpr size_t kWorthThreads = 1 << 22;  // Coordinates that Closest compares.
+  static constexpr size_t kFewForClosest = 4096;    // Comparing them all beats any walk.
+  static constexpr size_t kMostSlotsPerQuery = 64;  // Closest rounds every key for each batch.
   static constexpr size_t kTinyTable = 256;         // Ranking costs more than comparing.
   static constexpr size_t kMostSlotsPerKey = 16;    // A product steps over the empty ones.
 
@@ -184,6 +184,19 @@ class Index final : public KeyIndex {
     return store_.size() <= kTinyTable ? dim >= 32 : dim >= 64 && rows * dim >= 4096;
   }
 
+  bool suits_closest(size_t rows) const {
+    return rows >= kPanelQueries && shape_.dim <= Closest::kMostWidth && store_.size() > 0 &&
+           store_.extent() <= std::min<size_t>(kMostSlotsPerQuery * rows, INT32_MAX);
+  }
+
+  // Answers the first query, which shows how well the tree prunes these keys.
+  double share_read_for_first(const Call& call) const {
+    const uint64_t before = bytes_read_;
+    answer_each(call, 0, 1);
+    const size_t codes = store_.size() * shape_.code_bytes;
+    return static_cast<double>(bytes_read_ - before) / static_cast<double>(codes);
+  }
+
   bool worth_threads(size_t count, size_t k) const {
     const size_t keys_read =
         shape_.width > 8 ? store_.size() : std::min<size_t>(store_.size(), 4096);
@@ -244,17 +257,18 @@ class Index final : public KeyIndex {
   }
 
   void answer_closest(const Call& call, size_t count) const {
-    const Closest closest(store_);
+    const Closest closest(store_, call.queries, count);
     const size_t coordinates = count * store_.size() * shape_.dim;
     const size_t panels = (count + kPanelQueries - 1) / kPanelQueries;
     const size_t threads = coordinates > kWorthThreads ? std::min(num_threads(), panels) : 1;
-    bytes_read_ += coordinates * sizeof(float);
+    bytes_read_ += coordinates * sizeof(int16_t);
     run(threads, threads, [&](size_t i) {
-      const size_t first = count * i / threads, last = count * (i + 1) / threads;
-      closest(call.queries + first * shape_.dim, last - first, call.distances + first,
-              call.slots + first);
-      for (size_t row = first; row < last; ++row) {
-        if (call.slots[row] < 0) answer_each(call, row, row + 1);
+      for (size_t panel = panels * i / threads; panel < panels * (i + 1) / threads; ++panel) {
+        closest(panel, call.distances, call.slots);
+        const size_t first = panel * kPanelQueries, last = std::min(count, first + kPanelQueries);
+        for (size_t row = first; row < last; ++row) {
+          if (call.slots[row] < 0) answer_each(call, row, row + 1);
+        }
       }
     });
   }

@@ -148,21 +148,29 @@ ECORE_TARGET_AVX2 inline void round_finely(const float* key, const float* centre
   portable::round_finely(key, centre, scale, size, codes);
 }
 
+using Int8 = int32_t __attribute__((vector_size(32)));  // GCC copies __m256i sums at each step.
+
+// Adds the dot products of kProductKeys keys with a panel. Needs a pair at least.
+ECORE_TARGET_AVX2 ECORE_INLINE void add_products(const int16_t* keys, const PanelRow* panel,
+                                                 size_t pairs, Int8 (&sums)[kProductKeys][2]) {
+  size_t pair = 0;
+  do {
+    const __m256i low = load(panel[pair].codes), high = load(panel[pair].codes + 8);
+    for (size_t i = 0; i < kProductKeys; ++i) {
+      int32_t both;
+      std::memcpy(&both, keys + 2 * (i * pairs + pair), sizeof both);
+      const __m256i key = _mm256_set1_epi32(both);
+      sums[i][0] += reinterpret_cast<Int8>(_mm256_madd_epi16(key, low));
+      sums[i][1] += reinterpret_cast<Int8>(_mm256_madd_epi16(key, high));
+    }
+  } while (++pair < pairs);
+}
+
 ECORE_TARGET_AVX2 inline void multiply(const int16_t* keys, size_t count, const PanelRow* panel,
                                        size_t pairs, int32_t* dots) {
-  using Int8 = int32_t __attribute__((vector_size(32)));  // GCC copies __m256i sums at each step.
   for (size_t first = 0; first < count; first += kProductKeys) {
     Int8 sums[kProductKeys][2] = {};
-    for (size_t pair = 0; pair < pairs; ++pair) {
-      const __m256i low = load(panel[pair].codes), high = load(panel[pair].codes + 8);
-      for (size_t i = 0; i < kProductKeys; ++i) {
-        int32_t both;
-        std::memcpy(&both, keys + 2 * ((first + i) * pairs + pair), sizeof both);
-        const __m256i key = _mm256_set1_epi32(both);
-        sums[i][0] += reinterpret_cast<Int8>(_mm256_madd_epi16(key, low));
-        sums[i][1] += reinterpret_cast<Int8>(_mm256_madd_epi16(key, high));
-      }
-    }
+    add_products(keys + 2 * first * pairs, panel, pairs, sums);
     for (size_t i = 0; i < kProductKeys; ++i) {
       store(dots + (first + i) * kPanelQueries, reinterpret_cast<__m256i>(sums[i][0]));
       store(dots + (first + i) * kPanelQueries + 8, reinterpret_cast<__m256i>(sums[i][1]));
@@ -170,40 +178,46 @@ ECORE_TARGET_AVX2 inline void multiply(const int16_t* keys, size_t count, const 
   }
 }
 
-ECORE_TARGET_AVX2 inline void mark(const float* keys, size_t dim, const int32_t* slots,
-                                   size_t count, const float* panel, Marks& marks) {
-  const __m256i none = _mm256_set1_epi32(INT32_MAX), low_bits = _mm256_set1_epi32(kMarkedSlot);
-  __m256i least[2] = {none, none}, second[2] = {none, none};
-  for (const int32_t* slot = slots; slot != slots + count; slot += kProductKeys) {
-    __m256 sums[kProductKeys][2] = {};
-    size_t axis = 0;
-    do {
-      const float* row = panel + axis * kPanelQueries;
-      const __m256 queries[2] = {_mm256_loadu_ps(row), _mm256_loadu_ps(row + 8)};
-      for (size_t i = 0; i < kProductKeys; ++i) {
-        const __m256 key = _mm256_set1_ps(keys[slot[i] * dim + axis]);
-        for (size_t v = 0; v < 2; ++v) {
-          const __m256 difference = _mm256_sub_ps(queries[v], key);
-          sums[i][v] = _mm256_fmadd_ps(difference, difference, sums[i][v]);
-        }
-      }
-    } while (++axis < dim);
-    for (size_t i = 0; i < kProductKeys; ++i) {
+template <size_t Group>
+ECORE_TARGET_AVX2 ECORE_INLINE void find_leaders(const GroupedKeys& keys, size_t pairs,
+                                                 const PanelRow* panel, Leaders& leaders) {
+  const __m256i none = _mm256_set1_epi32(INT32_MAX);
+  __m256i least[2] = {none, none}, runner_up[2] = {none, none}, first_key[2] = {};
+  Int8 here{};
+  for (size_t first = 0; first < keys.count; first += kProductKeys) {
+    Int8 sums[kProductKeys][2];
+    for (size_t i = 0; i < kProductKeys; ++i)
+      sums[i][0] = sums[i][1] = Int8{} + keys.norms[first + i];
+    add_products(keys.codes + 2 * first * pairs, panel, pairs, sums);
+    for (size_t start = 0; start < kProductKeys; start += Group, here += int32_t{Group}) {
       for (size_t v = 0; v < 2; ++v) {
-        const __m256i high_bits = _mm256_andnot_si256(low_bits, _mm256_castps_si256(sums[i][v]));
-        const __m256i marked = _mm256_or_si256(high_bits, _mm256_set1_epi32(slot[i]));
-        second[v] = _mm256_min_epi32(second[v], _mm256_max_epi32(least[v], marked));
-        least[v] = _mm256_min_epi32(least[v], marked);
+        __m256i best = reinterpret_cast<__m256i>(sums[start][v]);
+        for (size_t i = 1; i < Group; ++i) {
+          best = _mm256_min_epi32(best, reinterpret_cast<__m256i>(sums[start + i][v]));
+        }
+        const __m256i leads = _mm256_cmpgt_epi32(least[v], best);
+        first_key[v] = _mm256_blendv_epi8(first_key[v], reinterpret_cast<__m256i>(here), leads);
+        runner_up[v] = _mm256_min_epi32(runner_up[v], _mm256_max_epi32(least[v], best));
+        least[v] = _mm256_min_epi32(least[v], best);
       }
     }
   }
   for (size_t v = 0; v < 2; ++v) {
-    store(marks.least + 8 * v, least[v]);
-    store(marks.second + 8 * v, second[v]);
+    store(leaders.first_key + 8 * v, first_key[v]);
+    store(leaders.runner_up + 8 * v, runner_up[v]);
   }
 }
 
+ECORE_TARGET_AVX2 inline void lead(const GroupedKeys& keys, const PanelRow* panel,
+                                   Leaders& leaders) {
+  if (keys.group == 1) return find_leaders<1>(keys, keys.pairs, panel, leaders);
+  // The narrowest keys get loops of their own, which keep the panel in registers.
+  if (keys.pairs == 1) return find_leaders<kProductKeys>(keys, 1, panel, leaders);
+  if (keys.pairs == 2) return find_leaders<kProductKeys>(keys, 2, panel, leaders);
+  find_leaders<kProductKeys>(keys, keys.pairs, panel, leaders);
+}
+
 inline constexpr Kernels kKernels{add_stage, select, rough_distance, combine, round_finely,
-                                  multiply,  mark};
+                                  multiply,  lead};
 
 }  // namespace ecore::kdtree::avx2

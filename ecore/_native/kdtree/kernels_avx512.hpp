@@ -46,7 +46,7 @@ ECORE_TARGET_AVX512 inline BlockSet add_stage(const Stage& given, const QueryCod
 
 inline constexpr Kernels kKernels{add_stage,     avx2::select,       avx2::rough_distance,
                                   avx2::combine, avx2::round_finely, avx2::multiply,
-                                  avx2::mark};
+                                  avx2::lead};
 
 }  // namespace ecore::kdtree::avx512
 

@@ -64,6 +64,6 @@ inline constexpr Kernels kKernels{add_stage,
                                   portable::combine,
                                   portable::round_finely,
                                   portable::multiply,
-                                  portable::mark};
+                                  portable::lead};
 
 }  // namespace ecore::kdtree::neon

@@ -125,34 +125,43 @@ inline void multiply(const int16_t* keys, size_t count, const PanelRow* panel, s
   }
 }
 
-inline void mark(const float* keys, size_t dim, const int32_t* slots, size_t count,
-                 const float* panel, Marks& marks) {
-  int32_t least[kPanelQueries], second[kPanelQueries];
+inline void lead(const GroupedKeys& keys, const PanelRow* panel, Leaders& out) {
+  const size_t width = 2 * keys.pairs;
+  int16_t rows[32][kPanelQueries];
+  for (size_t axis = 0; axis < width; ++axis) {
+    for (size_t i = 0; i < kPanelQueries; ++i) rows[axis][i] = panel[axis / 2].codes[i][axis % 2];
+  }
+  Leaders leaders{};
+  int32_t least[kPanelQueries];
   std::fill_n(least, kPanelQueries, INT32_MAX);
-  std::fill_n(second, kPanelQueries, INT32_MAX);
-  for (size_t i = 0; i < count; ++i) {
-    Float4 sums[kPanelQueries / 4] = {};
-    for (size_t axis = 0; axis < dim; ++axis) {
-      for (size_t v = 0; v < kPanelQueries / 4; ++v) {
-        const Float4 difference =
-            load4(panel + axis * kPanelQueries + 4 * v) - keys[slots[i] * dim + axis];
-        sums[v] += difference * difference;
-      }
-    }
-    int32_t bits[kPanelQueries];
-    std::memcpy(bits, sums, sizeof bits);
+  std::fill_n(leaders.runner_up, kPanelQueries, INT32_MAX);
+  for (size_t first = 0; first < keys.count; first += keys.group) {
+    int32_t best[kPanelQueries];
+    std::fill_n(best, kPanelQueries, INT32_MAX);
+    for (size_t key = first; key < first + keys.group; ++key) {
+      int32_t sums[kPanelQueries];
+      std::fill_n(sums, kPanelQueries, keys.norms[key]);
+      for (size_t axis = 0; axis < width; ++axis) {
 #pragma GCC unroll 1
-    for (size_t lane = 0; lane < kPanelQueries; ++lane) {
-      const int32_t marked = (bits[lane] & ~kMarkedSlot) | slots[i], held = least[lane];
-      second[lane] = std::min(second[lane], std::max(held, marked));
-      least[lane] = std::min(held, marked);
+        for (size_t i = 0; i < kPanelQueries; ++i) {
+          sums[i] += keys.codes[key * width + axis] * rows[axis][i];
+        }
+      }
+#pragma GCC unroll 1
+      for (size_t i = 0; i < kPanelQueries; ++i) best[i] = std::min(best[i], sums[i]);
+    }
+#pragma GCC unroll 1
+    for (size_t i = 0; i < kPanelQueries; ++i) {
+      const int32_t held = least[i];
+      leaders.first_key[i] = best[i] < held ? static_cast<int32_t>(first) : leaders.first_key[i];
+      leaders.runner_up[i] = std::min(leaders.runner_up[i], std::max(held, best[i]));
+      least[i] = std::min(held, best[i]);
     }
   }
-  std::memcpy(marks.least, least, sizeof least);
-  std::memcpy(marks.second, second, sizeof second);
+  out = leaders;
 }
 
 inline constexpr Kernels kKernels{add_stage, select, rough_distance, combine, round_finely,
-                                  multiply,  mark};
+                                  multiply,  lead};
 
 }  // namespace ecore::kdtree::portable

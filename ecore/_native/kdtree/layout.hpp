@@ -124,12 +124,19 @@ struct alignas(kCacheLine) PanelRow {
   int16_t codes[kPanelQueries][2];
 };
 
-// A mark is the bits of a float32 squared distance, with a slot for the lowest: see closest.hpp.
-inline constexpr int32_t kMarkedSlot = 0xFFF;
+// Keys that compete in groups to be a query's nearest: see closest.hpp.
+struct GroupedKeys {
+  const int16_t* codes;  // (count, 2 pairs)
+  const int32_t* norms;
+  size_t count;  // A positive multiple of kProductKeys.
+  size_t pairs;  // 1 to 16.
+  size_t group;  // 1 or kProductKeys.
+};
 
-// The two least marks of each query in a panel.
-struct Marks {
-  int32_t least[kPanelQueries], second[kPanelQueries];
+// For each query in a panel: where the group with the least score starts, and the least score
+// outside that group.
+struct Leaders {
+  int32_t first_key[kPanelQueries], runner_up[kPanelQueries];
 };
 
 // The order of sums within a block is each level's own affair.
@@ -158,10 +165,8 @@ struct Kernels {
   void (*multiply)(const int16_t* keys, size_t count, const PanelRow* panel, size_t pairs,
                    int32_t* dots);
 
-  // Compares the keys in these slots with a (dim, kPanelQueries) panel. `count` is a positive
-  // multiple of kProductKeys.
-  void (*mark)(const float* keys, size_t dim, const int32_t* slots, size_t count,
-               const float* panel, Marks& marks);
+  // Scores each key by its norm plus its dot product with each query of a panel.
+  void (*lead)(const GroupedKeys& keys, const PanelRow* panel, Leaders& leaders);
 };
 
 }  // namespace ecore::kdtree

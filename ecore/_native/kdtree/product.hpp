@@ -118,9 +118,7 @@ class Product {
   // Any centre would be correct. A median of three is near the middle even if one is an outlier.
   void choose_centre() {
     const float *a = query(0), *b = query(count_ / 2), *c = query(count_ - 1);
-    for (size_t i = 0; i < dim_; ++i) {
-      centre_[i] = std::max(std::min(a[i], b[i]), std::min(std::max(a[i], b[i]), c[i]));
-    }
+    for (size_t i = 0; i < dim_; ++i) centre_[i] = median(a[i], b[i], c[i]);
   }
 
   Rounded measure(const float* key) const {
