@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,20 +9,12 @@ from numpy.typing import NDArray
 
 from ecore._convert import as_column, require_finite
 from ecore.replay._layout import Layout
+from ecore.replay._leaves import map_leaves
 from ecore.replay._nest import Nest
 from ecore.replay._policies import Hindsight
 
 Array = NDArray[Any]
 _BOOL, _FLOAT32 = np.dtype(np.bool_), np.dtype(np.float32)
-
-
-def _map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """Applies a function to the leaves of nests that have the same form."""
-    if isinstance(tree, dict):
-        return {k: _map(function, v, *(other[k] for other in others)) for k, v in tree.items()}
-    if isinstance(tree, tuple):
-        return tuple(_map(function, *parts) for parts in zip(tree, *others, strict=True))
-    return function(tree, *others)
 
 
 class Relabeler:
@@ -80,7 +71,7 @@ class Relabeler:
         def call(name: str, dtype: np.dtype[Any]) -> Array:
             # Each function gets arrays of its own, which it may change.
             achieved = windows["next_obs"][self._hindsight.achieved_key][steps].copy()
-            info = _map(lambda array: array[steps].copy(), windows.get("extras", {}))
+            info = map_leaves(lambda array: array[steps].copy(), windows.get("extras", {}))
             result = getattr(self._hindsight, name)(achieved, goals.repeat(lengths, axis=0), info)
             name = f"the result of {name}"
             spread = np.zeros(valid.shape, dtype)
@@ -114,8 +105,8 @@ class Relabeler:
             "discount": np.where(terminated[last], 0, discounts),
             "terminated": terminated[last],
             "truncated": windows["truncated"][last],
-            "next_obs": _map(lambda array: array[last], windows["next_obs"]),
+            "next_obs": map_leaves(lambda array: array[last], windows["next_obs"]),
         }
         for key, value in outcome.items():
             if key in target:
-                _map(lambda array, new: array.__setitem__(chosen, new), target[key], value)
+                map_leaves(lambda array, new: array.__setitem__(chosen, new), target[key], value)

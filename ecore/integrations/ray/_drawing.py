@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ecore.integrations.ray._replay_shard import handle_keys, map_leaves
+from ecore.integrations.ray._replay_shard import handle_keys
+from ecore.replay._leaves import map_leaves
 
 
 def owners_of_draws(

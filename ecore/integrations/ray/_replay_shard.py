@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,18 +13,10 @@ from ecore._state import CheckpointError
 from ecore.integrations.ray._shards import ShardError
 from ecore.replay import ReplayBuffer
 from ecore.replay._config import encode
+from ecore.replay._leaves import map_leaves
 
 #: The largest priority of each channel in which it has risen, for the other shards to adopt.
 Maxima = dict[str | None, float]
-
-
-def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """Applies a function to the matching leaves of nested dicts and tuples."""
-    if isinstance(tree, dict):
-        return {key: map_leaves(function, tree[key], *(o[key] for o in others)) for key in tree}
-    if isinstance(tree, tuple):
-        return tuple(map_leaves(function, *parts) for parts in zip(tree, *others, strict=True))
-    return function(tree, *others)
 
 
 def take(tree: Any, index: Any) -> Any:

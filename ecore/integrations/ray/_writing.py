@@ -18,11 +18,12 @@ from numpy.typing import NDArray
 
 from ecore._convert import as_array, as_indices, as_shaped
 from ecore._options import as_int
-from ecore.integrations.ray._replay_shard import Maxima, Steps, map_leaves, take
+from ecore.integrations.ray._replay_shard import Maxima, Steps, take
 from ecore.integrations.ray._shards import ShardError, Shards
 from ecore.replay import Field, ReplayBuffer, WholeEpisodes
 from ecore.replay._config import Config
 from ecore.replay._infos import final_observation, frame_numbers
+from ecore.replay._leaves import map_leaves
 
 _FLAG, _FLOAT, _PRIORITY, _CLOCK = (Field((), t) for t in ("bool", "float32", "float64", "int64"))
 
