@@ -19,7 +19,10 @@ from bench.harness import RESULTS, Row
 
 DOCS = Path(__file__).parent.parent / "docs"
 PLOTTED = {"kNN and episodic memory": ["knn", "episodic"], "replay": ["replay", "replay_frames"]}
-PLOTS = {"mfec.png": RESULTS.parent / "mfec/mfec.png", "backends.png": RESULTS / "backends/sweep.png"}
+PLOTS = {
+    "mfec.png": RESULTS.parent / "mfec/mfec.png",
+    "backends.png": RESULTS / "backends/sweep.png",
+}
 SWEEP_CASE = re.compile(r"([\d,]+)×(\d+), batch ([\d,]+)")
 
 
