@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import os
@@ -152,16 +153,21 @@ def sweep(report: Report, names: list[str], quick: bool) -> None:
     print(f"The table, JSON and plot are in {folder}/")
 
 
-def searching(index, blocks: np.ndarray):
+def searching(search, blocks: np.ndarray):
     turns = itertools.cycle(blocks)
-    return lambda: index.search(next(turns), K)
+    return lambda: search(next(turns))
 
 
-def against_bare(report: Report, index, bare, batches: dict[int, float | None], seconds) -> None:
+def against_bare(
+    report: Report, index, name: str, bare, batches: dict[int, float | None], seconds: float
+) -> None:
     """Reports the index's search time over that of a FAISS index holding the same keys."""
     for batch, target in batches.items():
         blocks = np.random.default_rng(2).standard_normal((8, batch, index.dim), np.float32)
-        calls = {"ours": searching(index, blocks), "bare": searching(bare, blocks)}
+        calls = {
+            "ours": searching(lambda queries: index.search(queries, K), blocks),
+            "bare": searching(bare, blocks),
+        }
         times = timings(calls, seconds=seconds)
         report.figure(
             f"{index.name}, {len(index):,}×{index.dim}, batch {batch}: time over the bare index's",
@@ -169,7 +175,7 @@ def against_bare(report: Report, index, bare, batches: dict[int, float | None], 
             "×",
             at_most=target,
             ours=duration(times["ours"]),
-            peer=f"{type(bare).__name__} {duration(times['bare'])}",
+            peer=f"{name} {duration(times['bare'])}",
         )
 
 
@@ -190,7 +196,15 @@ def faiss_on_cpu(report: Report, quick: bool) -> None:
     index, keys = churned("faiss-cpu", 2000 if quick else 200_000)
     bare = faiss.IndexFlatL2(64)
     bare.add(keys)
-    against_bare(report, index, bare, {1: 1.3, 256: 1.3}, 0.02 if quick else 1.5)
+    default = faiss.cvar.distance_compute_blas_threshold
+
+    def at_its_best(queries: np.ndarray) -> None:
+        faiss.cvar.distance_compute_blas_threshold = 0 if len(queries) > 1 else default
+        bare.search(queries, K)
+        faiss.cvar.distance_compute_blas_threshold = default
+
+    seconds = 0.02 if quick else 1.5
+    against_bare(report, index, "IndexFlatL2", at_its_best, {1: 1.3, 256: 1.3}, seconds)
 
 
 def faiss_on_gpu(report: Report, quick: bool) -> None:
@@ -202,7 +216,8 @@ def faiss_on_gpu(report: Report, quick: bool) -> None:
     bare = faiss.GpuIndexFlatL2(resources, 64)
     bare.add(keys)
     seconds = 0.02 if quick else 1.5
-    against_bare(report, index, bare, {1: None, 256: 1.2}, seconds)
+    search = functools.partial(bare.search, k=K)
+    against_bare(report, index, "GpuIndexFlatL2", search, {1: None, 256: 1.2}, seconds)
 
     random = np.random.default_rng(2)
     new = random.standard_normal((32, 64), np.float32)

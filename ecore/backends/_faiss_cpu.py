@@ -2,13 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ecore.backends._base import Keys, Slots, is_forked
 from ecore.backends._flat import Device, FlatBackend
+
+_PRODUCT_FROM = 8  # Queries, from which a matrix product beats comparing them one by one.
+_ALWAYS = 1
+
+
+@contextlib.contextmanager
+def _by_product(settings: Any) -> Iterator[None]:
+    """FAISS's own threshold leaves batches of hundreds on a route that is several times slower.
+
+    It is a global, so of several threads only the first to lower it puts it back.
+    """
+    before = settings.distance_compute_blas_threshold
+    if before == _ALWAYS:
+        yield
+        return
+    settings.distance_compute_blas_threshold = _ALWAYS
+    try:
+        yield
+    finally:
+        settings.distance_compute_blas_threshold = before
 
 
 class FaissCpuDevice(Device):
@@ -32,7 +55,8 @@ class FaissCpuDevice(Device):
         distances, rows = np.empty((count, k), np.float32), np.empty((count, k), np.int64)
         pointer = self._faiss.swig_ptr
         inputs = pointer(queries), pointer(self._keys), self._dim, count, size, k
-        self._faiss.knn_L2sqr(*inputs, pointer(distances), pointer(rows), pointer(self._norms))
+        with _by_product(self._faiss.cvar) if count >= _PRODUCT_FROM else contextlib.nullcontext():
+            self._faiss.knn_L2sqr(*inputs, pointer(distances), pointer(rows), pointer(self._norms))
         return distances, rows
 
 

@@ -150,6 +150,22 @@ class TestLibraries:
         keys = np.sign(normal(40, 40_000)) * np.float32(1e17)
         assert_exact(filled(library, keys), keys[:3], 2)
 
+    def test_faiss_multiplies_batches_and_gets_its_threshold_back(self, monkeypatch):
+        faiss = pytest.importorskip("faiss")
+        default, knn, seen = faiss.cvar.distance_compute_blas_threshold, faiss.knn_L2sqr, []
+
+        def watched(*arguments):
+            seen.append(faiss.cvar.distance_compute_blas_threshold)
+            knn(*arguments)
+
+        monkeypatch.setattr(faiss, "knn_L2sqr", watched)
+        keys = np.random.default_rng(0).standard_normal((5000, 8), np.float32)
+        index = filled("faiss-cpu", keys)
+        for count in 1, 8:
+            assert index.search(keys[:count], 3)[1][:, 0].tolist() == list(range(count))
+        assert seen == [default, 1]
+        assert faiss.cvar.distance_compute_blas_threshold == default
+
     def test_faiss_stays_exact_with_threads_and_after_a_fork(self):
         faiss = pytest.importorskip("faiss")
         before = faiss.omp_get_max_threads()
