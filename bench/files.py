@@ -18,7 +18,7 @@ import ecore
 from bench.atari import CACHE
 from bench.harness import Report, duration, in_fresh_process, resident_bytes
 
-WIDTH = 1250  # Floats in an observation: 5 kB a step.
+WIDTH = 620  # Floats in an observation. A step holds two: 5 kB.
 BLOCK = 1000
 
 
@@ -114,4 +114,4 @@ def run(report: Report, quick: bool) -> None:
             peer=f"{label} {duration(seconds[peer])}",
         )
         extra = max(cost.extra_bytes for cost in costs[ours])
-        report.figure(f"Extra memory to {ours}", 100 * extra / nbytes, "%", at_most=10)
+        report.figure(f"Extra memory to {ours}", round(100 * extra / nbytes, 2), "%", at_most=10)
