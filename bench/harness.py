@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 def timings(
-    calls: Mapping[str, Callable[[], object]], *, seconds: float = 0.5, rounds: int = 5
+    calls: Mapping[str, Callable[[], object]], *, seconds: float = 0.5, rounds: int = 9
 ) -> dict[str, float]:
     """Seconds per call: the median of several rounds, with about `seconds` spent on each name.
 

@@ -17,7 +17,7 @@ from bench.knn_peers import EPISODE, PEERS, Keys, Search, elapsed, filled, floor
 from ecore import _runtime
 
 BATCH = 256
-SECONDS = 0.25
+SECONDS = 0.5
 PROBE_KEYS = 20_000
 
 

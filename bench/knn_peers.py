@@ -22,6 +22,7 @@ Keys = NDArray[np.float32]
 Search = Callable[[Keys], Any]
 
 EPISODE = 500
+CLOSE = 1.3
 
 
 def filled(keys: Keys, *, overwrite: float = 0.25) -> Any:
@@ -124,7 +125,7 @@ def race(
     """Seconds per batch for each search, of which "ecore" is ours.
 
     A peer that a short trial shows to be far behind the best peer keeps its trial's time, and a
-    search that takes much longer than `seconds` is timed once.
+    search that takes much longer than `seconds` is timed once. A close race is run again, longer.
     """
     faiss.cvar.distance_compute_blas_threshold = 2**30
     few = batches[:: max(1, len(batches) // 8)]
@@ -144,7 +145,15 @@ def race(
         if len(few) < len(batches):
             times[name] = elapsed(call) / len(batches)
     repeated = timings(calls, seconds=seconds, rounds=3)
-    return times | {name: time / len(batches) for name, time in repeated.items()}
+    times |= {name: time / len(batches) for name, time in repeated.items()}
+    peer = min(times.keys() - {"ecore"}, key=times.__getitem__, default=None)
+    if peer and 1 / CLOSE < times[peer] / times["ecore"] < CLOSE and times[peer] < 2:
+        pair = {
+            name: functools.partial(run_all, searches[name], batches) for name in ("ecore", peer)
+        }
+        rerun = timings(pair, seconds=max(seconds, 0.5), rounds=9)
+        times |= {name: time / len(batches) for name, time in rerun.items()}
+    return times
 
 
 @functools.cache

@@ -171,7 +171,7 @@ def hindsight(report: Report, count: int, seconds: float) -> None:
 
 
 def run(report: Report, quick: bool) -> None:
-    count, seconds = (10_000, 0.02) if quick else (1_000_000, 0.5)
+    count, seconds = (10_000, 0.02) if quick else (1_000_000, 1.5)
     steps = random_steps(count)
     report.section(f"Replay: {count:,} steps of {OBS}-float observations, {ACTION}-float actions")
     against_peers(report, steps, seconds)
