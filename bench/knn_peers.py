@@ -146,8 +146,10 @@ def race(
             times[name] = elapsed(call) / len(batches)
     repeated = timings(calls, seconds=seconds, rounds=3)
     times |= {name: time / len(batches) for name, time in repeated.items()}
-    peer = min(times.keys() - {"ecore"}, key=times.__getitem__, default=None)
-    if peer and 1 / CLOSE < times[peer] / times["ecore"] < CLOSE and times[peer] < 2:
+    if "ecore" not in times or len(times) == 1:
+        return times
+    peer = min(times.keys() - {"ecore"}, key=times.__getitem__)
+    if 1 / CLOSE < times[peer] / times["ecore"] < CLOSE and times[peer] < 2:
         pair = {
             name: functools.partial(run_all, searches[name], batches) for name in ("ecore", peer)
         }
