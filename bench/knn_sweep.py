@@ -32,20 +32,25 @@ def forecast(times: dict[int, float], size: int) -> float:
     return float(late * (size / large) ** exponent)
 
 
-def contenders(history: History, size: int, batch: int) -> list[str]:
-    """The peers worth timing: all at first, then those that may yet be the fastest."""
+def contenders(history: History, size: int, dim: int, batch: int) -> list[str]:
+    """The peers worth timing: all at first, then those that may yet be the fastest.
+
+    Forecasts go wrong where the keys outgrow a cache, so the usual winner always runs.
+    """
     if size <= 1000:
         return list(PEERS)
     expected = {name: forecast(history[name, batch], size) for name in PEERS}
     margin = 4 if size < 1_000_000 else 1.25
-    return [name for name in PEERS if expected[name] <= margin * min(expected.values())]
+    usual = "scipy" if dim <= 8 else "faiss"
+    most = margin * min(expected.values())
+    return [name for name in PEERS if name == usual or expected[name] <= most]
 
 
 def measure(report: Report, keys: Keys, queries: Keys, history: History) -> list[float]:
     size, dim = keys.shape
     index = filled(keys, overwrite=0.25 if size < 1_000_000 else 0.02)
     verify(index, keys, queries[:VERIFIED_BATCH] if keys.size > 5e6 else queries, K)
-    names = {batch: contenders(history, size, batch) for batch in BATCHES}
+    names = {batch: contenders(history, size, dim, batch) for batch in BATCHES}
     built = {name: PEERS[name](keys, K) for name in set().union(*names.values())}
     ratios = []
     for batch in BATCHES:
