@@ -132,8 +132,10 @@ def race(
     times = {}
     for name, search in searches.items():
         trial = functools.partial(run_all, search, few)
-        first = elapsed(trial)
-        times[name] = (first if first > seconds else min(first, elapsed(trial))) / len(few)
+        tries = [elapsed(trial)]
+        while sum(tries) < seconds and len(tries) < 20:
+            tries.append(elapsed(trial))
+        times[name] = min(tries) / len(few)
     best = min((time for name, time in times.items() if name != "ecore"), default=0)
     calls = {
         name: functools.partial(run_all, search, batches)
