@@ -2,6 +2,7 @@
 
 import _thread
 import os
+import re
 import signal
 import sys
 import threading
@@ -123,7 +124,7 @@ def test_threads_use_and_save_every_kind(name, tmp_path):
         try:
             specimen.step(thing, rng)
         except IndexError as error:  # Another thread may evict a step between two of our calls.
-            if "stale" not in str(error):
+            if not re.search("stale|evicted", str(error)):
                 raise
 
     def save(rng):
