@@ -32,6 +32,15 @@ def churn(kind, capacity, dim, rounds=3):
         check()
 
 
+def with_holes(rng, kind, size, dim, spare):
+    """An index with up to a tenth of its keys removed, and all its keys with some spare ones."""
+    keys = KINDS[kind](rng, size + spare, dim).astype(np.float32)
+    mirror = Mirrored(size, dim)
+    mirror.set(np.arange(size), keys[:size])
+    mirror.remove(rng.integers(size, size=size // 10))
+    return mirror, keys
+
+
 def test_passes_the_conformance_suite():
     check_backend("kdtree")
 
@@ -116,10 +125,7 @@ def test_a_distant_query_of_great_width_cannot_overflow_the_codes(simd):
 @pytest.mark.parametrize("kind", KINDS)
 def test_wide_batches_are_exact_on_every_kind_of_keys(simd, kind, size, dim):
     rng = np.random.default_rng(0)
-    keys = KINDS[kind](rng, size + 30, dim).astype(np.float32)
-    mirror = Mirrored(size, dim)
-    mirror.set(np.arange(size), keys[:size])
-    mirror.remove(rng.integers(size, size=size // 10))
+    mirror, keys = with_holes(rng, kind, size, dim, spare=30)
     mirror.check(keys[-37:], int(rng.choice([1, 11, 64])) if dim == 33 else 11)
 
 
@@ -144,11 +150,7 @@ def test_a_wide_batch_tells_apart_keys_closer_than_its_codes(simd):
 )
 @pytest.mark.parametrize("kind", KINDS)
 def test_narrow_batches_find_the_one_nearest_key(simd, kind, size, dim):
-    rng = np.random.default_rng(0)
-    keys = KINDS[kind](rng, size + 72, dim).astype(np.float32)
-    mirror = Mirrored(size, dim)
-    mirror.set(np.arange(size), keys[:size])
-    mirror.remove(rng.integers(size, size=size // 10))
+    mirror, keys = with_holes(np.random.default_rng(0), kind, size, dim, spare=72)
     mirror.check(keys[-75:], 1)
 
 
