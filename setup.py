@@ -7,7 +7,7 @@ import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
-NATIVE = Path("ecore/_native")
+PACKAGE = Path("ecore")
 
 # No contraction into fused multiply-adds: results must have the same bits on every CPU.
 FLAGS = ["-std=c++17", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-pthread"]
@@ -22,8 +22,8 @@ def extension(source: Path) -> Extension:
     return Extension(
         ".".join(source.with_suffix("").parts),
         [str(source)],
-        depends=sorted(map(str, NATIVE.rglob("*.hpp"))),
-        include_dirs=[str(NATIVE), numpy.get_include()],
+        depends=sorted(map(str, PACKAGE.rglob("*.hpp"))),
+        include_dirs=[str(PACKAGE / "_native"), str(PACKAGE / "_core"), numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
         extra_compile_args=FLAGS,
         extra_link_args=FLAGS,
@@ -33,7 +33,7 @@ def extension(source: Path) -> Extension:
 
 setup(
     ext_modules=cythonize(
-        [extension(source) for source in sorted(Path("ecore").rglob("*.pyx"))],
+        [extension(source) for source in sorted(PACKAGE.rglob("*.pyx"))],
         build_dir="build/cython",
         compiler_directives={"language_level": 3, "auto_pickle": False, "cdivision": True},
     ),

@@ -14,7 +14,7 @@ import ecore
 from bench.harness import Report, duration, in_fresh_process, resident_bytes, timings
 from bench.keys import STORED_FRAMES, atari_keys
 from bench.knn_peers import EPISODE, PEERS, Keys, Search, elapsed, filled, floor, race, verify
-from ecore import _runtime
+from ecore._core import runtime
 
 BATCH = 256
 SECONDS = 0.5
@@ -72,7 +72,7 @@ def like_atari(count: int) -> Keys:
 
 def atari(report: Report, quick: bool) -> None:
     report.section("Exact search of Atari keys, k=11")
-    best = _runtime.simd_level()
+    best = runtime.simd_level()
     levels = [best, "avx2"] if best == "avx512" else [best]
     ratios: dict[tuple[str, str], list[float]] = {}
     gains = []
@@ -83,7 +83,7 @@ def atari(report: Report, quick: bool) -> None:
         searches = searches_for(index, keys, queries, 11)
         flat = {name: searches[name] for name in ("ecore", "faiss", "torch")}
         for level in levels:
-            _runtime.set_simd_level(level)
+            runtime.set_simd_level(level)
             where = f"{game}, {len(keys):,} keys, {level}"
             target = 8 if game in ("qbert", "ms_pacman") else None
             singles = np.split(queries, BATCH)
@@ -91,7 +91,7 @@ def atari(report: Report, quick: bool) -> None:
             many = compare(report, f"{BATCH} queries, {where}", index, flat, [queries], 11)
             ratios.setdefault((level, "One query"), []).append(one)
             ratios.setdefault((level, f"{BATCH} queries"), []).append(many)
-        _runtime.set_simd_level(best)
+        runtime.set_simd_level(best)
         gains.append(two_threads_gain(index, keys, queries))
         report.figure(
             f"Memory over the raw keys, {game}", index.nbytes / keys.nbytes, "×", at_most=1.6

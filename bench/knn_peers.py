@@ -16,7 +16,7 @@ from sklearn.neighbors import KDTree
 
 import ecore
 from bench.harness import timings
-from ecore import _keys
+from ecore.backends import _key_store
 
 Keys = NDArray[np.float32]
 Search = Callable[[Keys], Any]
@@ -44,7 +44,7 @@ def verify(index: Any, keys: Keys, queries: Keys, k: int) -> None:
 
     They are asked alone and within the whole batch, since those take different routes.
     """
-    scan = _keys.Keys(*keys.shape)
+    scan = _key_store.Keys(*keys.shape)
     scan.set(np.arange(len(keys)), keys)
     rows = np.linspace(0, len(queries) - 1, 3 if keys.size > 2e7 else 8).astype(int)
     together = [part[rows] for part in index.search(queries, k)]

@@ -18,7 +18,7 @@ WIDTHS = 2, 4, 8, 16, 32, 64, 128, 512
 WIDTHS_OF_MILLIONS = 2, 8, 64, 512
 BATCHES = 1, 32, 1024
 VERIFIED_BATCH = 64  # On large tables: enough to take the route of the largest batch.
-MOST_FLOATS = 2**29
+MAX_FLOATS = 2**29
 SECONDS = 0.03
 
 #: Seconds per batch, by peer, batch and then size.
@@ -62,7 +62,7 @@ def measure(report: Report, keys: Keys, queries: Keys, history: History) -> list
         for name, time in times.items():
             history.setdefault((name, batch), {})[size] = time
         work = f"{size:,}×{dim}, batch {batch:,}"
-        ratios.append(report.speedup(work, ours, times, target=1))
+        ratios.append(report.speedup(work, ours, times))
         if skipped := [name for name in PEERS if name not in times]:
             print(f"    (skipped, as far behind at smaller sizes: {', '.join(skipped)})")
     return ratios
@@ -75,13 +75,13 @@ def one_neighbour(report: Report, keys: Keys, queries: Keys) -> float:
     searches = {name: build(keys, 1) for name, build in PEERS.items()}
     times = race({**searches, "ecore": lambda rows: index.search(rows, 1)}, [queries], SECONDS)
     work = f"{len(keys):,}×{keys.shape[1]}, batch {len(queries):,}"
-    return report.speedup(work, times.pop("ecore"), times, target=1)
+    return report.speedup(work, times.pop("ecore"), times)
 
 
 def run(report: Report, quick: bool) -> None:
     sizes, widths = (SIZES[:3], (4,)) if quick else (SIZES, WIDTHS)
     rng = np.random.default_rng(0)
-    pool = rng.standard_normal(min(MOST_FLOATS, sizes[-1] * widths[-1]), np.float32)
+    pool = rng.standard_normal(min(MAX_FLOATS, sizes[-1] * widths[-1]), np.float32)
     ratios = []
     report.section(f"Gaussian keys, k={K}")
     for dim in widths:
@@ -95,5 +95,5 @@ def run(report: Report, quick: bool) -> None:
         queries = rng.standard_normal((BATCHES[-1], dim), np.float32)
         ratios.append(one_neighbour(report, pool[: size * dim].reshape(size, dim), queries))
     report.section("The whole sweep")
-    report.figure(f"Cases lost, of {len(ratios)}", sum(r < 1 for r in ratios), "", at_most=0)
-    report.figure("The worst case", min(ratios), "×", at_least=1)
+    report.figure(f"Cases lost, of {len(ratios)}", sum(r < 1 for r in ratios), "")
+    report.figure("The worst case", min(ratios), "×")

@@ -41,7 +41,7 @@ def grid(rows: list[Row]) -> str:
         size, width, _ = SWEEP_CASE.fullmatch(row.work).groups()
         ratio = f"{row.speedup:.2f}" if row.speedup < 1.5 else f"{row.speedup:.1f}"
         cell = cells.setdefault(width, {}).setdefault(size, [])
-        cell.append(ratio if row.met else f"**{ratio}**")
+        cell.append(ratio if row.speedup >= 1 else f"**{ratio}**")
     sizes = list(dict.fromkeys(itertools.chain(*cells.values())))
     lines = [[width, *(" / ".join(cells[width].get(n, [])) for n in sizes)] for width in cells]
     return markdown(["Width", *(f"{size} keys" for size in sizes)], lines)

@@ -1,9 +1,9 @@
 """Replay buffers and episodic memories for reinforcement learning."""
 
 from ecore import backends, compat
+from ecore._core.runtime import get_num_threads, set_num_threads
 from ecore._persistent import load
-from ecore._runtime import get_num_threads, set_num_threads
-from ecore._state import CheckpointError
+from ecore._persistent.state import CheckpointError
 from ecore._trees import MaxSegmentTree, MinSegmentTree, SumSegmentTree
 from ecore._version import __version__
 from ecore.backends import BackendUnavailableError

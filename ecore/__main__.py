@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import ecore
-from ecore import _runtime
+from ecore._core import runtime
 from ecore.backends import _registry
 
 
 def _show_installation() -> None:
     print(f"ecore {ecore.__version__}")
-    print(f"SIMD level: {_runtime.simd_level()} (this CPU has {', '.join(_runtime.simd_levels())})")
+    print(f"SIMD level: {runtime.simd_level()} (this CPU has {', '.join(runtime.simd_levels())})")
     print(f"threads: {ecore.get_num_threads()}")
     print("backends:")
     for name in _registry.registered():
@@ -77,7 +77,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.command == "check":
             _check(options.backend, dict(options.option))
         elif options.command == "info":
-            from ecore._checkpoint import describe
+            from ecore._persistent.archive import describe
 
             print(describe(options.file))
         else:

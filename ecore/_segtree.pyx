@@ -1,19 +1,18 @@
 """Bindings for the segment trees. `_trees.py` gives them their public faces."""
 
 cimport numpy as cnp
-from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY, isnan
 from libc.stdint cimport int64_t
 
-from ecore._convert cimport FLOAT64, as_column, as_indices, as_rows, new_vector
-from ecore._runtime cimport Lock, share_runtime
+from ecore._core.convert cimport FLOAT64, as_column, as_indices, as_rows, new_vector
+from ecore._core.runtime cimport Lock, run_in_chunks, share_runtime
 
-from ecore._options import as_int, require_fit
+from ecore._core.checks import as_int, require_fit
 
 cnp.import_array()
 share_runtime()
 
-cdef extern from "any_tree.hpp" namespace "ecore" nogil:
+cdef extern from "trees/any_tree.hpp" namespace "ecore::trees" nogil:
     cdef cppclass AnyTree:
         size_t nbytes()
         size_t extent()
@@ -32,7 +31,7 @@ cdef extern from "any_tree.hpp" namespace "ecore" nogil:
 
     AnyTree* new_tree(const char* operation, size_t capacity) except +
 
-# Batches go in chunks, between which Ctrl-C is heard. Only full chunks give up the GIL.
+# Batches go in chunks, between which Ctrl-C is heard. A shorter batch keeps the GIL.
 cdef Py_ssize_t CHUNK = 4096
 # A mass that was computed in float32 may exceed the total by this factor.
 cdef double ROUNDING = 1 + 1e-6
@@ -109,8 +108,7 @@ cdef class Tree:
         self.assign(<int64_t*>leaves.data, <double*>values.data, leaves.shape[0])
 
     cdef int assign(self, const int64_t* leaves, const double* values, Py_ssize_t count) except -1:
-        cdef Py_ssize_t i, size, start = 0
-        cdef bint stored
+        cdef Py_ssize_t i, size
         for i in range(count):
             if not self.tree.accepts(values[i]):
                 expected = "a number" if isnan(values[i]) else "finite and at least 0"
@@ -119,20 +117,9 @@ cdef class Tree:
         try:
             # A batch that might be refused goes in one piece, so that it can be undone.
             size = count if count <= CHUNK or self.tree.may_overflow(values, count) else CHUNK
-            while start < count:
-                size = min(size, count - start)
-                if size < CHUNK:
-                    stored = self.tree.try_set(leaves + start, values + start, size)
-                else:
-                    PyErr_CheckSignals()
-                    with nogil:
-                        stored = self.tree.try_set(leaves + start, values + start, size)
-                if not stored:
-                    raise ValueError("value must keep the total finite, but would overflow it")
-                start += size
+            return run_in_chunks(count, size, count < CHUNK, store, self.tree, leaves, values)
         finally:
             self._lock.release()
-        return 0
 
     def reduce(self, start=0, end=None):
         """Combines the leaves in [start, end). An empty range gives the neutral value.
@@ -152,24 +139,32 @@ cdef class Tree:
         return result
 
 
-cdef int find(SumTree& tree, double* masses, int64_t* leaves, Py_ssize_t count) except -1:
-    check_masses(tree, masses, count)
-    if count < CHUNK:
-        tree.find(masses, leaves, count)
-    else:
-        with nogil:
-            tree.find(masses, leaves, count)
+cdef int store(
+    AnyTree* tree, const int64_t* leaves, const double* values, size_t begin, size_t end
+) except -1 nogil:
+    if not tree.try_set(leaves + begin, values + begin, end - begin):
+        raise ValueError("value must keep the total finite, but would overflow it")
     return 0
 
 
-cdef int check_masses(SumTree& tree, const double* masses, Py_ssize_t count) except -1:
+cdef int find(
+    SumTree* tree, double* masses, int64_t* leaves, size_t begin, size_t end
+) except -1 nogil:
+    if begin < end:
+        check_masses(tree[0], masses + begin, end - begin)
+        tree.find(masses + begin, leaves + begin, end - begin)
+    return 0
+
+
+cdef int check_masses(SumTree& tree, const double* masses, Py_ssize_t count) except -1 nogil:
     cdef double total = tree.root()
     if total == 0:
         raise ValueError("no leaf can be found: the tree's total is 0")
     cdef Py_ssize_t i
     for i in range(count):
         if not 0 <= masses[i] <= total * ROUNDING or masses[i] == INFINITY:
-            raise ValueError(f"mass must be in [0, {total}], got {masses[i]}")
+            with gil:
+                raise ValueError(f"mass must be in [0, {total}], got {masses[i]}")
     return 0
 
 
@@ -194,11 +189,8 @@ cdef class SearchableTree(Tree):
         cdef cnp.ndarray scratch = given.copy()
         cdef double* masses = <double*>scratch.data
         cdef cnp.ndarray found = new_vector(scratch.shape[0], cnp.NPY_INT64)
-        cdef Py_ssize_t size, start = 0
+        cdef int64_t* leaves = <int64_t*>found.data
+        cdef Py_ssize_t count = found.shape[0]
         with self._lock:
-            while start < found.shape[0]:
-                size = min(CHUNK, found.shape[0] - start)
-                find(self.tree.sum(), masses + start, <int64_t*>found.data + start, size)
-                start += size
-                PyErr_CheckSignals()
+            run_in_chunks(count, CHUNK, count < CHUNK, find, &self.tree.sum(), masses, leaves)
         return found.item() if single else found

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ecore._persistent import Persistent
+from ecore._persistent.state import Chunks, Source, State, spans
 from ecore._segtree import SearchableTree, Tree
-from ecore._state import Chunks, Source, State, spans
 
 
 class _SegmentTree(Tree, Persistent):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import ecore
-from ecore import _runtime
+from ecore._core import runtime
 from ecore.backends._registry import why_unusable
 
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
@@ -15,9 +15,9 @@ settings.register_profile("long", max_examples=1000, stateful_step_count=100, **
 settings.load_profile("long" if os.environ.get("ECORE_LONG_TESTS") else "quick")
 
 if os.environ.get("ECORE_SANITIZE"):
-    assert "sanitized" in _runtime.__file__, "the tests found the ordinary build"
+    assert "sanitized" in runtime.__file__, "the tests found the ordinary build"
     # These import torch as they are collected, before their marker can leave them out.
-    collect_ignore_glob = ["integrations/test_sb3_*.py", "integrations/test_torch_batches.py"]
+    collect_ignore_glob = ["integrations/sb3/*", "integrations/torch/*"]
 
 
 def pytest_runtest_setup(item):
@@ -38,13 +38,13 @@ def _ray_needs_its_marker(request, monkeypatch):
         monkeypatch.setattr("ecore.integrations.ray._shards.connect", refuse)
 
 
-@pytest.fixture(params=_runtime.simd_levels())
+@pytest.fixture(params=runtime.simd_levels())
 def simd(request):
     """Runs the test at each SIMD level that this CPU has."""
-    before = _runtime.simd_level()
-    _runtime.set_simd_level(request.param)
+    before = runtime.simd_level()
+    runtime.set_simd_level(request.param)
     yield request.param
-    _runtime.set_simd_level(before)
+    runtime.set_simd_level(before)
 
 
 @pytest.fixture(

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.files.specimens import SPECIMENS
+from tests.support.specimens import SPECIMENS
 
 RELEASED = Path(__file__).with_name("released_names.json")
 LIGHT = ["", ".backends", ".compat", ".compat.knn_cuda_fixmem", ".episodic", ".replay", ".testing"]
@@ -88,7 +88,12 @@ def assert_kept(now, released):
 )
 def test_a_modules_names_and_signatures_are_still_there(module):
     pytest.importorskip(HEAVY.get(module.rpartition(".")[2], "numpy"))
-    assert_kept(surface(importlib.import_module(module)), json.loads(RELEASED.read_text())[module])
+    released = json.loads(RELEASED.read_text())
+    for name, words in released[module].items():
+        if words and "*arguments" in words and name.endswith((".add", ".extend")):
+            # Ray's classes passed their arguments on to the local buffer.
+            released[module][name] = released["ecore"][f"ReplayBuffer.{name.split('.')[1]}"]
+    assert_kept(surface(importlib.import_module(module)), released[module])
 
 
 def test_the_attributes_of_instances_are_still_there():

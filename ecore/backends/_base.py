@@ -8,16 +8,16 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ecore import _keys
-from ecore._convert import as_array
-from ecore._options import as_int, require_fit
+from ecore._core.checks import as_int, require_fit
+from ecore._core.convert import as_array
+from ecore.backends import _key_store
 
 API_VERSION = 1
 
 Keys = NDArray[np.float32]
 Slots = NDArray[np.int64]
 Distances = NDArray[np.float64]
-Neighbours = tuple[Distances, Slots]
+SearchResult = tuple[Distances, Slots]
 
 _KEY_BYTES_PER_HOOK = 16 << 20
 # Noted as ecore is imported, since a backend's own module may first be imported after a fork.
@@ -82,7 +82,7 @@ class KnnBackend:
             f"{self._capacity:,} keys of width {self._dim}",
             "lower the capacity, or project the keys to a smaller width",
         )
-        self._keys = _keys.Keys(self._capacity, self._dim)
+        self._keys = _key_store.Keys(self._capacity, self._dim)
         # Which slots the hooks hold keys for, as of this many clears; None if that is in doubt.
         self._known = np.zeros(self._capacity, np.bool_)
         self._clears_seen: int | None = 0
@@ -138,7 +138,7 @@ class KnnBackend:
         """The slots that hold keys, as ascending int64."""
         return self._keys.live_slots()
 
-    def search(self, queries: ArrayLike, k: int) -> Neighbours:
+    def search(self, queries: ArrayLike, k: int) -> SearchResult:
         """Finds the k nearest keys to each of (m, dim) queries; one (dim,) query counts as m = 1.
 
         Returns (m, k) float64 squared distances and (m, k) int64 slots, ranked by distance and then
@@ -181,7 +181,7 @@ class KnnBackend:
         """Hook: the bytes that the plug-in's own structure takes."""
         return 0
 
-    def _search(self, queries: Keys, k: int) -> Neighbours:
+    def _search(self, queries: Keys, k: int) -> SearchResult:
         frozen = queries.view()
         frozen.flags.writeable = False
         what = f"the candidates of the backend {self.name!r}"

@@ -22,7 +22,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ecore._options import as_int
+from ecore._core.checks import as_int
 from ecore.backends import _cuda
 from ecore.backends._base import BackendUnavailableError, Keys, Slots
 from ecore.backends._flat import Device, FlatBackend

@@ -14,7 +14,7 @@ import warnings
 import numpy as np
 from numpy.typing import NDArray
 
-from ecore.backends._base import Distances, Keys, KnnBackend, Neighbours, Slots
+from ecore.backends._base import Distances, Keys, KnnBackend, SearchResult, Slots
 from ecore.backends._row_map import RowMap
 
 FLOAT32_ROUNDOFF = 2.0**-24
@@ -160,7 +160,7 @@ class FlatBackend(KnnBackend):
             self._largest_norm = max(self._largest_norm, float(norms.max()))
             self._device.write(part, keys, np.minimum(norms, _LARGEST_SAFE_NORM).astype(np.float32))
 
-    def _search(self, queries: Keys, k: int) -> Neighbours:
+    def _search(self, queries: Keys, k: int) -> SearchResult:
         if not self._device.is_reachable():
             warnings.warn(
                 f"the {self.name} backend's GPU cannot be used after a fork, so this process scans "
@@ -182,7 +182,7 @@ class FlatBackend(KnnBackend):
     def _first_fetch(k: int) -> int:
         return k + max(5, k // 4)
 
-    def _search_block(self, queries: Keys, k: int, fetch: int) -> Neighbours:
+    def _search_block(self, queries: Keys, k: int, fetch: int) -> SearchResult:
         centred = queries - self._centre
         norms = _squared_norms(centred)
         overflows = max(self._largest_norm, norms.max()) >= _LARGEST_SAFE_NORM

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ecore import _kdtree
+from ecore.backends import _key_store
 from ecore.backends._base import KnnBackend
 
 
@@ -14,4 +14,4 @@ class KdTreeBackend(KnnBackend):
 
     def __init__(self, capacity: int, dim: int) -> None:
         super().__init__(capacity, dim)
-        self._tree = _kdtree.KdTree(self._keys)
+        self._tree = _key_store.KdTree(self._keys)

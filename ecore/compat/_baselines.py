@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from ecore import replay
-from ecore._options import as_float, as_int
-from ecore._state import Source, State
+from ecore._core.checks import as_float, as_int
+from ecore._persistent.state import Source, State
 from ecore.compat._replay_adapter import TRANSITION, ReplayAdapter, like_first
-from ecore.replay._spaces import observation_field
+from ecore.replay._gymnasium import observation_field
 
 
 def _declare(value: Any, name: str) -> Any:

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ecore import replay
-from ecore._convert import as_array, as_shaped
-from ecore._options import as_flag, as_int
+from ecore._core.checks import as_flag, as_int
+from ecore._core.convert import as_array, as_shaped
 from ecore.compat._replay_adapter import TRANSITION, ReplayAdapter
 
 Arrays = dict[str, NDArray[Any]]

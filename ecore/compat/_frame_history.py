@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ecore import replay
-from ecore._convert import as_array, as_shaped, require_finite
-from ecore._options import as_flag, as_float, as_int
-from ecore._state import Source, State
+from ecore._core.checks import as_flag, as_float, as_int
+from ecore._core.convert import as_array, as_shaped, require_finite
+from ecore._persistent.state import Source, State
 from ecore.compat._replay_adapter import TRANSITION, ReplayAdapter, like_first
 
 _FLOAT32 = np.dtype(np.float32)

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ecore._atomic_file import replacing
-from ecore._convert import as_shaped
-from ecore._options import as_flag, as_float, as_int
-from ecore._state import CheckpointError
+from ecore._core.checks import as_flag, as_float, as_int
+from ecore._core.convert import as_shaped
+from ecore._persistent.atomic_file import replacing
+from ecore._persistent.state import CheckpointError
 from ecore.episodic import EpisodicMemory
-from ecore.episodic._keyed import Backend
+from ecore.episodic._base import Backend
 
 _FILES = ("states", "q_values_decay", "lru")
 

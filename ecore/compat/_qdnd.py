@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ecore._convert import as_array, as_indices, as_keys
-from ecore._options import as_flag, as_float, as_int
+from ecore._core.checks import as_flag, as_float, as_int
+from ecore._core.convert import as_array, as_indices, as_keys
 from ecore.episodic import DifferentiableDictionary
-from ecore.episodic._keyed import Backend
+from ecore.episodic._base import Backend
 
 
 class QDND:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ecore._convert import as_array
-from ecore._options import as_int
+from ecore._core.checks import as_int
+from ecore._core.convert import as_array
+from ecore._core.runtime import Lock
 from ecore._persistent import Persistent
-from ecore._runtime import Lock
-from ecore._state import Source, State
+from ecore._persistent.state import Source, State
 from ecore.replay import ReplayBuffer
 
 TRANSITION = ("obs", "action", "reward", "next_obs", "terminated")

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ecore import backends
-from ecore._convert import as_keys, as_shaped
-from ecore._options import as_int
-from ecore._runtime import Lock
+from ecore._core.checks import as_int
+from ecore._core.convert import as_keys, as_shaped
+from ecore._core.runtime import Lock
 
 __all__ = ["add", "allocate", "free", "knn"]
 

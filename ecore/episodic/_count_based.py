@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ecore._convert import as_keys
-from ecore._options import as_float
-from ecore._values import discounted_sums
-from ecore.episodic._keyed import Backend, Handles
+from ecore._core.checks import as_float
+from ecore._core.convert import as_keys
+from ecore.episodic._base import Backend, Handles
+from ecore.episodic._bindings.values import discounted_sums
 from ecore.episodic._valued import Floats, ValuedMemory, kernel_options
 
 

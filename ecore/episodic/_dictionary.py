@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ecore._convert import as_keys, as_shaped, require_finite
-from ecore._options import as_flag, as_float, as_int, random_state, require_fit
-from ecore._state import Source, State
-from ecore.episodic._keyed import Backend, Handles
+from ecore._core.checks import as_flag, as_float, as_int, random_state, require_fit
+from ecore._core.convert import as_keys, as_shaped, require_finite
+from ecore._persistent.state import Source, State
+from ecore.episodic._base import Backend, Handles
 from ecore.episodic._valued import (
     Floats,
     Neighbors,

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ecore._convert import as_indices
-from ecore._novelty import Novelty
-from ecore._options import as_float, as_int
-from ecore._state import Source, State
-from ecore.episodic._keyed import MAX_TABLES, Backend, KeyedMemory
+from ecore._core.checks import as_float, as_int
+from ecore._core.convert import as_indices
+from ecore._persistent.state import Source, State
+from ecore.episodic._base import MAX_TABLES, Backend, KeyedMemory
+from ecore.episodic._bindings.novelty import Novelty
 
 
 class EpisodicNovelty(KeyedMemory, kind="EpisodicNovelty"):

@@ -9,11 +9,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ecore._convert import as_indices
-from ecore._graph import Graph
-from ecore._options import as_choice, as_flag, as_float, as_int
-from ecore._state import Chunks, Source, State, rows_per_chunk, spans
-from ecore.episodic._keyed import MAX_TABLES, Backend, KeyedMemory
+from ecore._core.checks import as_choice, as_flag, as_float, as_int
+from ecore._core.convert import as_indices
+from ecore._persistent.state import Chunks, Source, State, rows_per_chunk, spans
+from ecore.episodic._base import MAX_TABLES, Backend, KeyedMemory
+from ecore.episodic._bindings.graph import Graph
 
 _STATE_BYTES = 124  # With one edge, as every state but an episode's first has.
 _ACTION_BYTES = 20

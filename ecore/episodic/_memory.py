@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ecore._options import as_float, as_int
-from ecore.episodic._keyed import MAX_TABLES, Backend, Handles
+from ecore._core.checks import as_float, as_int
+from ecore.episodic._base import MAX_TABLES, Backend, Handles
 from ecore.episodic._valued import Floats, ValuedMemory, as_update, kernel_options
 
 

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ecore._options import as_int, random_state, require_fit
+from ecore._core.checks import as_int, random_state, require_fit
+from ecore._core.runtime import Lock
 from ecore._persistent import Persistent
-from ecore._projection import project
-from ecore._runtime import Lock
-from ecore._state import Source, State
+from ecore._persistent.state import Source, State
+from ecore.episodic._bindings.projection import project
 
 
 class RandomProjection(Persistent, kind="RandomProjection"):

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ecore import _values
-from ecore._convert import as_array, as_indices
-from ecore._options import as_choice, as_float, as_int
-from ecore._state import Source, State
-from ecore.episodic._keyed import MAX_TABLES, Backend, Handles, KeyedMemory
+from ecore._core.checks import as_choice, as_float, as_int
+from ecore._core.convert import as_array, as_indices
+from ecore._persistent.state import Source, State
+from ecore.episodic._base import MAX_TABLES, Backend, Handles, KeyedMemory
+from ecore.episodic._bindings.values import KERNELS, UPDATES, Values
 
 Floats = NDArray[np.float64]
 
@@ -40,8 +40,8 @@ class Neighbors(NamedTuple):
 
 def as_update(update: Any) -> str | float:
     if isinstance(update, str):
-        if update not in _values.UPDATES:
-            names = ", ".join(map(repr, _values.UPDATES))
+        if update not in UPDATES:
+            names = ", ".join(map(repr, UPDATES))
             raise ValueError(f"update must be one of {names}, or a rate in (0, 1], got {update!r}")
         return str(update)
     return as_float(update, "update", 0, 1, above=True)
@@ -54,7 +54,7 @@ def as_delta(delta: Any) -> float:
 
 def kernel_options(kernel: Any, delta: Any, bandwidth: Any) -> dict[str, Any]:
     return {
-        "kernel": as_choice(kernel, "kernel", _values.KERNELS),
+        "kernel": as_choice(kernel, "kernel", KERNELS),
         "delta": as_delta(delta),
         "bandwidth": as_float(bandwidth, "bandwidth", 0, above=True),
     }
@@ -95,7 +95,7 @@ class ValuedMemory(KeyedMemory):
             entry_bytes=16 + extra_bytes,
         )
         self._options = {"k": self._k, "threshold": self._threshold, **options}
-        self._values = _values.Values(self._tables, k=self._k, **rules)
+        self._values = Values(self._tables, k=self._k, **rules)
 
     @property
     def num_actions(self) -> int:

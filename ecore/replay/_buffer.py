@@ -9,16 +9,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ecore._options import as_flag
+from ecore._core.runtime import Lock
 from ecore._persistent import Persistent
-from ecore._runtime import Lock
-from ecore._state import Source, State
+from ecore._persistent.state import Source, State
 from ecore.replay import _saving
+from ecore.replay._adding import AddsSteps
+from ecore.replay._admission import EpisodeAdmission
+from ecore.replay._bindings.converter import StepConverter
+from ecore.replay._bindings.engine import Engine
+from ecore.replay._bindings.reader import Reader
+from ecore.replay._bindings.writer import Writer
 from ecore.replay._config import Config
-from ecore.replay._engine import Engine
+from ecore.replay._gymnasium import env_options
 from ecore.replay._hindsight import Relabeler
-from ecore.replay._judge import Judge
-from ecore.replay._layout import Layout
 from ecore.replay._policies import (
     Demonstrations,
     Hindsight,
@@ -28,9 +31,6 @@ from ecore.replay._policies import (
     Sampler,
     WholeEpisodes,
 )
-from ecore.replay._reader import Reader
-from ecore.replay._spaces import env_options
-from ecore.replay._writer import Writer
 
 Batch = dict[str, Any]
 
@@ -47,7 +47,7 @@ def _option(name: str, doc: str) -> Any:
     return property(get, doc=doc)
 
 
-class ReplayBuffer(Persistent, kind="ReplayBuffer"):
+class ReplayBuffer(AddsSteps, Persistent, kind="ReplayBuffer"):
     """Stores steps, and draws n-step windows or sequences of them.
 
     `capacity` counts steps over all environments together. `obs`, `action` and `extras` are each a
@@ -92,7 +92,8 @@ class ReplayBuffer(Persistent, kind="ReplayBuffer"):
             capacity, obs, action, extras, sampler, n_step, gamma, num_envs, autoreset, durations,
             snapshots, demonstrations, hindsight, admission, eviction, insert_limit,
         )  # fmt: skip
-        self._layout = layout = Layout(config)
+        self._converter = StepConverter(config)
+        self._layout = layout = self._converter.layout
         try:
             self._engine = Engine(config, layout, seed)
         except MemoryError:
@@ -101,9 +102,10 @@ class ReplayBuffer(Persistent, kind="ReplayBuffer"):
                 "reserves addresses for its worst case, with Frames far more than the memory it "
                 "uses: lift `ulimit -v` or strict overcommit, or lower the capacity"
             ) from None
-        judge = Judge(config, layout) if config.whole_episodes else None
+        gate = EpisodeAdmission(config, layout) if config.whole_episodes else None
         relabeler = None if hindsight is None else Relabeler(hindsight, layout)
-        self._writer = Writer(self._engine, config, layout, judge)
+        self._writer = Writer(self._engine, config, layout, gate)
+        self._store = self._writer.store
         self._reader = Reader(self._engine, config, layout, relabeler)
 
     @classmethod
@@ -115,72 +117,6 @@ class ReplayBuffer(Persistent, kind="ReplayBuffer"):
         """
         return cls(capacity, **env_options(env, options))
 
-    def add(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any = False,
-        *,
-        extras: Any = None,
-        info: Any = None,
-        env_ids: ArrayLike | None = None,
-        episode_end: Any = None,
-        priority: Any = None,
-        duration: Any = None,
-        pinned: bool = False,
-        bootstrap: Any = None,
-        snapshot: Any = None,
-        evict: ArrayLike | None = None,
-    ) -> Any:
-        """Stores one step of each environment, and returns its handle or their (n,) int64 handles.
-
-        A handle is -1 for a row that only reset its environment, or that waits for its episode.
-        `env_ids` names a subset of the environments; with one integer, the arguments have no
-        environment axis. `info` is what the environment's step returned: same-step autoreset
-        needs its "final_obs". `episode_end` tells which environments really reset, if not just
-        those that terminated or were truncated; ale-py's `info` tells that by itself.
-
-        `priority` serves every channel, or is a dict by channel. `bootstrap` is the value of
-        `next_obs`, for the returns of an episode that ends here without terminating. `snapshot`
-        is bytes, or a list of them. `evict` gives the handle whose place each step takes.
-
-        Raises ValueError, TypeError or IndexError, and changes nothing, if any argument is bad.
-        """
-        return self._writer.add(
-            obs, action, reward, next_obs, terminated, truncated, extras, info, env_ids,
-            episode_end, priority, duration, pinned, bootstrap, snapshot, evict,
-        )  # fmt: skip
-
-    def extend(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any = False,
-        *,
-        extras: Any = None,
-        env_ids: ArrayLike | None = None,
-        priority: Any = None,
-        duration: Any = None,
-        pinned: bool = False,
-        bootstrap: Any = None,
-        snapshot: Any = None,
-    ) -> Any:
-        """As `add`, with a leading time axis. Returns (T,) or (T, n) int64 handles.
-
-        Every row is a real transition, whatever `autoreset` is. If there are more rows than the
-        buffer holds, the earliest handles are stale already.
-        """
-        return self._writer.extend(
-            obs, action, reward, next_obs, terminated, truncated, extras, env_ids, priority,
-            duration, pinned, bootstrap, snapshot, None,
-        )  # fmt: skip
-
     def end_episodes(
         self, env_ids: ArrayLike | None = None, *, bootstrap: Any = None, discard: bool = False
     ) -> None:
@@ -189,7 +125,7 @@ class ReplayBuffer(Persistent, kind="ReplayBuffer"):
         Their last steps still bootstrap. `bootstrap` gives one value for each environment.
         Where steps wait for their episode's end, `discard` drops them unjudged.
         """
-        self._writer.end_episodes(env_ids, bootstrap, as_flag(discard, "discard"))
+        self._writer.end_episodes(*self._converter.end_episodes(env_ids, bootstrap, discard))
 
     def sample(
         self,
@@ -277,7 +213,8 @@ class ReplayBuffer(Persistent, kind="ReplayBuffer"):
         The last duplicate wins. A channel without priorities only checks the input. Raises
         ValueError, and changes none, if any is negative or not finite.
         """
-        return self._writer.update_priorities(handles, priorities, channel)
+        update = self._converter.update_priorities(handles, priorities, channel)
+        return self._writer.update_priorities(*update)
 
     def get_priorities(self, handles: ArrayLike, *, channel: str | None = None) -> Any:
         """The float64 priorities p, with epsilon and bonus. Raises IndexError for stale handles."""
@@ -285,7 +222,7 @@ class ReplayBuffer(Persistent, kind="ReplayBuffer"):
 
     def set_extras(self, handles: ArrayLike, extras: Any) -> int:
         """Overwrites some or all of these steps' extras, and returns how many handles were live."""
-        return self._writer.set_extras(handles, extras)
+        return self._writer.set_extras(self._converter.set_extras(handles, extras))
 
     def handles(self) -> NDArray[np.int64]:
         """The handles of all stored steps, oldest first."""
@@ -330,9 +267,10 @@ class ReplayBuffer(Persistent, kind="ReplayBuffer"):
         with no predecessor or successor. A stale handle is skipped, and gives -1. Needs
         PrioritizedEviction, and raises ValueError for a pinned step.
         """
-        return self._writer.replace(
+        rows = self._converter.replace(
             handles, action, reward, next_obs, terminated, truncated, extras, priority, duration
         )
+        return self._writer.replace(rows)
 
     def clear(self) -> None:
         """Forgets every step and priority, and frees their memory. All handles become stale."""
@@ -431,10 +369,11 @@ class ReplayBuffer(Persistent, kind="ReplayBuffer"):
         duration: Any = None,
     ) -> Any:
         """As `extend`, but the flags `first` say where episodes open, not the observations."""
-        return self._writer.extend(
+        rows = self._converter.extend(
             obs, action, reward, next_obs, terminated, truncated, extras, None, None, duration,
             False, None, None, first,
         )  # fmt: skip
+        return self._store(rows)
 
     def _state(self) -> State:
         return _saving.describe(self._config, self._layout, self._engine)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
-from ecore._options import as_choice, as_flag, as_float, as_int
+from ecore._core.checks import as_choice, as_flag, as_float, as_int
 from ecore.replay._energy import TrajectoryEnergy
 from ecore.replay._fields import Field, Frames
+from ecore.replay._gymnasium import from_space, is_space
 from ecore.replay._policies import (
     Demonstrations,
     EpisodePrioritized,
@@ -20,10 +21,10 @@ from ecore.replay._policies import (
     Prioritized,
     PrioritizedEviction,
     Sampler,
+    Settings,
     Uniform,
     WholeEpisodes,
 )
-from ecore.replay._spaces import from_space, is_space
 
 #: A Field, a Frames, or a dict or tuple of specs.
 Spec = Any
@@ -40,7 +41,7 @@ _POLICIES = {
 _SAVED_CLASSES: dict[str, Any] = {
     cls.__name__: cls
     for cls in (
-        *(Field, Frames, Uniform, Prioritized, EpisodePrioritized),
+        *(Field, Frames, *get_args(Sampler)),
         *(LinearSchedule, TrajectoryEnergy, *_POLICIES.values()),
     )
 }
@@ -88,19 +89,19 @@ class Config:
     capacity: int
     obs: Spec
     action: Spec
-    extras: Spec | None
-    sampler: Any
-    n_step: int
-    gamma: Any
-    num_envs: int | None
-    autoreset: str | None
-    durations: bool
-    snapshots: bool
-    demonstrations: Demonstrations | None
-    hindsight: Hindsight | None
-    admission: WholeEpisodes | None
-    eviction: PrioritizedEviction | None
-    insert_limit: InsertLimit | None
+    extras: Spec | None = None
+    sampler: Any = None
+    n_step: int = 1
+    gamma: Any = None
+    num_envs: int | None = None
+    autoreset: str | None = None
+    durations: bool = False
+    snapshots: bool = False
+    demonstrations: Demonstrations | None = None
+    hindsight: Hindsight | None = None
+    admission: WholeEpisodes | None = None
+    eviction: PrioritizedEviction | None = None
+    insert_limit: InsertLimit | None = None
 
     def __post_init__(self) -> None:
         self.capacity = as_int(self.capacity, "capacity", 1, MAX_CAPACITY)
@@ -132,6 +133,10 @@ class Config:
         return dict(self.sampler) if isinstance(self.sampler, dict) else {None: self.sampler}
 
     @property
+    def channel_numbers(self) -> dict[str | None, int]:
+        return {name: number for number, name in enumerate(self.channels)}
+
+    @property
     def episode_sampler(self) -> EpisodePrioritized | None:
         found = (one for one in self.channels.values() if isinstance(one, EpisodePrioritized))
         return next(found, None)
@@ -142,8 +147,22 @@ class Config:
         return self.admission is not None or self.episode_sampler is not None
 
     @property
+    def has_episodes(self) -> bool:
+        """Whether the buffer tracks which steps share an episode."""
+        return self.hindsight is not None or self.episode_sampler is not None
+
+    @property
     def num_streams(self) -> int:
         return (self.num_envs or 1) * (1 if self.demonstrations is None else 2)
+
+    def policy_settings(self) -> Iterator[Settings]:
+        """The settings of each native policy that the buffer has."""
+        yield from (one._native_settings() for one in (self.demonstrations, self.hindsight) if one)
+        if self.eviction is not None:
+            channel = self.channel_numbers[self.eviction_channel()]
+            yield self.eviction._native_settings() | {"channel": channel}
+        if self.snapshots:
+            yield {"kind": "snapshots"}
 
     def prioritized_channels(self) -> list[str | None]:
         return [name for name, one in self.channels.items() if isinstance(one, Prioritized)]

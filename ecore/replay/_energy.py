@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ecore._options import as_float, as_int
+from ecore._core.checks import as_float, as_int
 from ecore.replay._policies import Episode, _require_str, _settle
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ecore._options import as_flag, as_int
+from ecore._core.checks import as_flag, as_int
 
 _MAX_AXES = 16
 _MAX_BYTES = 1 << 40

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ecore._convert import as_column, require_finite
+from ecore._core.convert import as_column, require_finite
+from ecore.replay._bindings.batch import Nest
 from ecore.replay._layout import Layout
-from ecore.replay._leaves import map_leaves
-from ecore.replay._nest import Nest
+from ecore.replay._nested import map_leaves
 from ecore.replay._policies import Hindsight
 
 Array = NDArray[Any]

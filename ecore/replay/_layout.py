@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from ecore._options import require_fit
+from ecore._core.checks import require_fit
+from ecore.replay._bindings.batch import OUTPUTS, Nest
 from ecore.replay._config import Config, Spec
 from ecore.replay._fields import Field, Frames
-from ecore.replay._nest import OUTPUTS, Nest
 
 _STEP_KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 _ONE_STEP_KEYS = ("reward", "next_obs", "terminated", "truncated", "discount")
@@ -103,13 +103,13 @@ class Layout:
         """The column of a group that is one array, or -1."""
         return int(self.groups.get(group, -1))
 
-    def input(self, group: str) -> Nest | None:
-        """How the argument for this group is read, if the buffer has it."""
+    def input(self, group: str, offset: int) -> Nest | None:
+        """How this group's argument is read, if the buffer has it. Columns start at `offset`."""
 
         def leaf(name: str, index: int) -> Nest:
             spec = self.columns[index].spec
             broadcast = group in ("action", "duration", "return")
-            return Nest.leaf(name, index, spec.dtype, spec.shape, broadcast=broadcast)
+            return Nest.leaf(name, offset + index, spec.dtype, spec.shape, broadcast=broadcast)
 
         name = "bootstrap" if group == "return" else group
         return _nest(self.groups[group], name, leaf) if group in self.groups else None

@@ -1,16 +1,21 @@
-"""The options that compose on a ReplayBuffer. Each is an immutable, checked description."""
+"""The options that compose on a ReplayBuffer. Each is an immutable, checked description.
+
+An option with a native part gives it its settings, as numbers and words by name. A sampler also
+names the float64 arrays, one value a step, that its native part saves.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
-from ecore._options import as_choice, as_flag, as_float, as_int
+from ecore._core.checks import as_choice, as_flag, as_float, as_int
 
 #: A finished episode as callbacks get it: obs, action, reward, next_obs, terminated, truncated,
 #: and extras and duration if declared, each with a leading time axis.
 Episode = dict[str, Any]
+Settings = dict[str, float | str]
 
 
 def _settle(policy: object, **values: Any) -> None:
@@ -62,6 +67,11 @@ class Uniform:
     def __post_init__(self) -> None:
         as_choice(self.draw, "draw", ("independent", "distinct"))
 
+    _saved_arrays: ClassVar[tuple[str, ...]] = ()
+
+    def _native_settings(self) -> Settings:
+        return {"kind": "uniform", "draw": self.draw}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Prioritized:
@@ -101,6 +111,12 @@ class Prioritized:
         as_choice(self.draw, "draw", ("stratified", "independent", "distinct"))
         as_choice(self.normalize, "normalize", ("buffer", "batch"))
 
+    _saved_arrays: ClassVar[tuple[str, ...]] = ("priority", "mass")
+
+    def _native_settings(self) -> Settings:
+        names = ("alpha", "epsilon", "initial", "draw", "normalize")
+        return {"kind": "prioritized"} | {name: getattr(self, name) for name in names}
+
 
 @dataclass(frozen=True)
 class EpisodePrioritized:
@@ -124,6 +140,11 @@ class EpisodePrioritized:
             floor=as_float(self.floor, "floor", 0),
         )
 
+    _saved_arrays: ClassVar[tuple[str, ...]] = ()
+
+    def _native_settings(self) -> Settings:
+        return {"kind": "by_episode", "floor": self.floor, "exponent": 1 / self.temperature}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Demonstrations:
@@ -142,6 +163,9 @@ class Demonstrations:
             bonus=as_float(self.bonus, "bonus", 0),
             relative=as_flag(self.relative, "relative"),
         )
+
+    def _native_settings(self) -> Settings:
+        return {"kind": "demonstrations", "bonus": self.bonus, "relative": self.relative}
 
 
 @dataclass(frozen=True)
@@ -199,6 +223,13 @@ class Hindsight:
         _require_str(self.achieved_key, "achieved_key")
         _require_str(self.desired_key, "desired_key")
 
+    def _native_settings(self) -> Settings:
+        return {
+            "kind": "hindsight",
+            "strategy": self.strategy,
+            "probability": self.k / (self.k + 1),
+        }
+
 
 @dataclass(frozen=True, kw_only=True)
 class WholeEpisodes:
@@ -237,6 +268,9 @@ class PrioritizedEviction:
         )
         if self.channel is not None:
             _require_str(self.channel, "channel")
+
+    def _native_settings(self) -> Settings:
+        return {"kind": "eviction", "alpha": self.alpha, "candidates": self.candidates}
 
 
 Sampler = Uniform | Prioritized | EpisodePrioritized

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ecore._options import as_int
-from ecore._state import CHUNK_BYTES, Chunks, Source, State, rows_per_chunk, spans
+from ecore._core.checks import as_int
+from ecore._persistent.state import CHUNK_BYTES, Chunks, Source, State, rows_per_chunk, spans
+from ecore.replay._bindings.engine import Engine
+from ecore.replay._bindings.state_io import STEP, STREAM, StateIo
 from ecore.replay._config import Config, decode, encode
-from ecore.replay._engine import Engine
 from ecore.replay._fields import Frames
 from ecore.replay._layout import Column, Layout
-from ecore.replay._policies import Prioritized
-from ecore.replay._storage import STEP, STREAM, Storage
 
 Arrays = dict[str, NDArray[Any] | Chunks]
 
@@ -28,8 +27,8 @@ def _name(column: Column) -> str:
     return f"{column.group}.{column.number}"
 
 
-def _row_dtype(storage: Storage, layout: Layout) -> np.dtype[Any]:
-    return storage.row_dtype(
+def _row_dtype(io: StateIo, layout: Layout) -> np.dtype[Any]:
+    return io.row_dtype(
         (_name(column), np.uint32, (column.spec.stack,))
         if isinstance(column.spec, Frames)
         else (_name(column), column.spec.dtype, column.spec.shape)
@@ -44,12 +43,10 @@ def _frame_stores(layout: Layout) -> Iterator[tuple[int, str]]:
             yield index, f"frames.{_name(column)}."
 
 
-def _prioritized(config: Config) -> list[int]:
-    return [i for i, one in enumerate(config.channels.values()) if isinstance(one, Prioritized)]
-
-
-def _has_episodes(config: Config) -> bool:
-    return config.hindsight is not None or config.episode_sampler is not None
+def _sampler_arrays(config: Config) -> Iterator[tuple[int, list[str]]]:
+    """Each channel's number, and the names of the arrays that its sampler saves."""
+    for channel, sampler in enumerate(config.channels.values()):
+        yield channel, [f"channel.{channel}.{name}" for name in sampler._saved_arrays]
 
 
 def _row_arrays(prefix: str, rows: NDArray[Any], names: list[str]) -> Arrays:
@@ -59,13 +56,13 @@ def _row_arrays(prefix: str, rows: NDArray[Any], names: list[str]) -> Arrays:
     return arrays
 
 
-def _snapshot_arrays(storage: Storage) -> Arrays:
-    sizes = storage.snapshot_sizes()
+def _snapshot_arrays(io: StateIo) -> Arrays:
+    sizes = io.snapshot_sizes()
 
     def parts() -> Iterator[NDArray[Any]]:
         slot = 0
         while slot < len(sizes):
-            part, slot = storage.snapshot_bytes(slot, CHUNK_BYTES)
+            part, slot = io.snapshot_bytes(slot, CHUNK_BYTES)
             yield part
 
     joined = Chunks(np.uint8, (int(sizes.sum()),), parts())
@@ -74,26 +71,25 @@ def _snapshot_arrays(storage: Storage) -> Arrays:
 
 def describe(config: Config, layout: Layout, engine: Engine) -> State:
     """The state, mostly as views of the engine, whose lock the caller holds."""
-    storage, callbacks = Storage(engine), dict[str, Any]()
-    dtype, columns = _row_dtype(storage, layout), [_name(column) for column in layout.columns]
-    rows, streams = storage.rows_view(dtype), storage.streams_view()
-    arrays: Arrays = {"random": storage.random_view()}
+    io, callbacks = StateIo(engine), dict[str, Any]()
+    dtype, columns = _row_dtype(io, layout), [_name(column) for column in layout.columns]
+    rows, streams = io.rows_view(dtype), io.streams_view()
+    arrays: Arrays = {"random": io.random_view()}
     arrays |= {f"streams.{name}": streams[name] for name in STREAM.names or ()}
     arrays |= _row_arrays("steps", rows, [*_STORED_HEADER, *columns])
     if config.whole_episodes:
-        arrays |= _row_arrays("waiting", storage.waiting_rows(dtype), [*_WAITING_HEADER, *columns])
-    if _has_episodes(config):
-        labels = (storage.episode_labels(a, b) for a, b in spans(np.uint32, rows.shape))
+        arrays |= _row_arrays("waiting", io.waiting_rows(dtype), [*_WAITING_HEADER, *columns])
+    if config.has_episodes:
+        labels = (io.episode_labels(a, b) for a, b in spans(np.uint32, rows.shape))
         arrays["steps.episode"] = Chunks(np.uint32, rows.shape, labels)
-    for channel in _prioritized(config):
-        priorities, masses = storage.priority_views(channel)
-        arrays |= {f"channel.{channel}.priority": priorities, f"channel.{channel}.mass": masses}
+    for channel, names in _sampler_arrays(config):
+        arrays |= {name: io.sampler_view(channel, index) for index, name in enumerate(names)}
     if config.snapshots:
-        arrays |= _snapshot_arrays(storage)
+        arrays |= _snapshot_arrays(io)
     for index, prefix in _frame_stores(layout):
-        arrays |= storage.frames(index, prefix)
+        arrays |= io.frames(index, prefix)
     options = {name: encode(value, name, callbacks) for name, value in config.options().items()}
-    return State({**options, "counters": storage.counters()}, arrays, callbacks)
+    return State({**options, "counters": io.counters()}, arrays, callbacks)
 
 
 def saved_options(source: Source, callbacks: Mapping[str, Any]) -> dict[str, Any]:
@@ -141,66 +137,57 @@ def _read_rows(source: Source, prefix: str, rows: NDArray[Any], names: list[str]
             _as_records(view[first : first + len(part)])[:] = _as_records(part)
 
 
-def _load_counters(source: Source, storage: Storage) -> None:
+def _load_counters(source: Source, io: StateIo) -> None:
     counters = dict(source.config["counters"])
-    for name in (
-        "cursor",
-        "first_generation",
-        "next_serial",
-        "inserts",
-        "samples",
-        "cuts",
-        "joins",
-    ):
+    for name in counters.keys() - {"max_seen", "batches"}:
         counters[name] = as_int(counters[name], name, 0, 2**61)
     counters["batches"] = [as_int(count, "batches", 0, 2**61) for count in counters["batches"]]
-    storage.load_counters(counters)
-    source.read_into("random", storage.random_view())
-    source.require(storage.random_view().any(), "the random stream is all zeros")
+    io.load_counters(counters)
+    source.read_into("random", io.random_view())
+    source.require(io.random_view().any(), "the random stream is all zeros")
 
 
-def _load_rows(source: Source, config: Config, layout: Layout, storage: Storage) -> int:
-    dtype, columns = _row_dtype(storage, layout), [_name(column) for column in layout.columns]
+def _load_rows(source: Source, config: Config, layout: Layout, io: StateIo) -> int:
+    dtype, columns = _row_dtype(io, layout), [_name(column) for column in layout.columns]
     if config.whole_episodes:
         names = [*_WAITING_HEADER, *columns]
         waiting = np.zeros(_count_rows(source, "waiting", dtype, names), dtype)
         _read_rows(source, "waiting", waiting, names)
-        storage.load_waiting(waiting)
+        io.load_waiting(waiting)
     names = [*_STORED_HEADER, *columns]
     size = _count_rows(source, "steps", dtype, names)
     source.require(size <= config.capacity, "there are more steps than the capacity")
-    storage.resize(size)
-    _read_rows(source, "steps", storage.rows_view(dtype), names)
-    storage.load_steps()
+    io.resize(size)
+    _read_rows(source, "steps", io.rows_view(dtype), names)
+    io.load_steps()
     return size
 
 
-def _load_snapshots(source: Source, storage: Storage, size: int) -> None:
+def _load_snapshots(source: Source, io: StateIo, size: int) -> None:
     sizes = source.read("snapshots.size", np.int64, (size,))
     (total,) = source.shape("snapshots.bytes", np.uint8, (None,))
     # Sizes within the total cannot make their running sum wrap before it passes the total.
     ends = sizes.cumsum()
     in_range = ((sizes >= 0) & (sizes <= total) & (ends <= total)).all()
     source.require(in_range and sizes.sum() == total, "the snapshots' sizes do not add up")
-    storage.load_snapshots(sizes, source.chunks("snapshots.bytes", np.uint8, (total,)))
+    io.load_snapshots(sizes, source.chunks("snapshots.bytes", np.uint8, (total,)))
 
 
 def restore(source: Source, config: Config, layout: Layout, engine: Engine) -> None:
     """Fills a new engine. After an error it must be thrown away."""
-    storage = Storage(engine)
-    _load_counters(source, storage)
+    io = StateIo(engine)
+    _load_counters(source, io)
     for name in STREAM.names or ():
-        source.read_into(f"streams.{name}", storage.streams_view()[name])
+        source.read_into(f"streams.{name}", io.streams_view()[name])
     for index, prefix in _frame_stores(layout):
-        storage.load_frames(index, prefix, source)
-    size = _load_rows(source, config, layout, storage)
-    if _has_episodes(config):
-        storage.load_episodes(source.read("steps.episode", np.uint32, (size,)))
+        io.load_frames(index, prefix, source)
+    size = _load_rows(source, config, layout, io)
+    if config.has_episodes:
+        io.load_episodes(source.read("steps.episode", np.uint32, (size,)))
     rows = rows_per_chunk(np.float64, (size,))
-    for channel in _prioritized(config):
-        priorities = source.chunks(f"channel.{channel}.priority", np.float64, (size,), rows=rows)
-        masses = source.chunks(f"channel.{channel}.mass", np.float64, (size,), rows=rows)
-        for (first, some), (_, their_masses) in zip(priorities, masses, strict=True):
-            storage.load_priorities(channel, first, some, their_masses)
+    for channel, names in _sampler_arrays(config):
+        chunks = [source.chunks(name, np.float64, (size,), rows=rows) for name in names]
+        for first, *parts in zip(range(0, size, rows), *chunks, strict=True):
+            io.load_sampler(channel, first, min(rows, size - first), [part for _, part in parts])
     if config.snapshots:
-        _load_snapshots(source, storage, size)
+        _load_snapshots(source, io, size)

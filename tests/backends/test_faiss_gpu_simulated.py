@@ -10,7 +10,7 @@ import ecore
 from ecore.backends import _cuda, _faiss_gpu
 from ecore.backends._faiss_gpu import Gpu
 from ecore.testing import check_backend
-from tests.backends.backend_model import assert_exact, assert_passes_after_fork, filled, normal
+from tests.support.backend_model import assert_exact, assert_passes_after_fork, filled, normal
 
 pytestmark = pytest.mark.heavy
 
@@ -20,7 +20,7 @@ MIB = 1 << 20
 @pytest.fixture
 def gpus(monkeypatch):
     pytest.importorskip("faiss")
-    from tests.backends.gpu_model import SimulatedGpus
+    from tests.support.fake_gpu import SimulatedGpus
 
     gpus = SimulatedGpus()
     monkeypatch.delenv("ECORE_BACKEND", raising=False)

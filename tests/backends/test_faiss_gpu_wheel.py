@@ -57,7 +57,7 @@ def test_the_real_runtime_takes_every_call_and_its_errors_become_exceptions():
 
 
 def test_the_search_parameters_are_built_with_the_real_swig_types(faiss, monkeypatch):
-    from tests.backends.gpu_model import STREAM, SimulatedGpus
+    from tests.support.fake_gpu import STREAM, SimulatedGpus
 
     gpus, seen = SimulatedGpus(), []
     search = gpus.faiss.bfKnn

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from ecore.backends._flat import FLOAT32_ROUNDOFF, Device, FlatBackend
 from ecore.backends._row_map import RowMap
 from ecore.testing import check_backend
-from tests.backends.backend_model import assert_exact, assert_passes_after_fork, filled, normal
+from tests.support.backend_model import assert_exact, assert_passes_after_fork, filled, normal
 
 
 class SpitefulDevice(Device):

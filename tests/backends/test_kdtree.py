@@ -7,7 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 import ecore
 from ecore.testing import check_backend
-from tests.backends.kdtree_model import KINDS, Mirrored
+from tests.support.kdtree_model import KINDS, Mirrored
 
 
 def churn(kind, capacity, dim, rounds=3):

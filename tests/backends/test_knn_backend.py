@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 import ecore
 from ecore.backends import KnnBackend, create
 from ecore.testing import check_backend
-from tests.backends.backend_model import assert_exact, assert_passes_after_fork, filled, normal
+from tests.support.backend_model import assert_exact, assert_passes_after_fork, filled, normal
 
 
 def test_it_passes_the_conformance_suite(backend):

@@ -7,7 +7,7 @@ import ecore
 from ecore.backends._faiss_gpu import Gpu, _first_working_gpu
 from ecore.backends._registry import why_unusable
 from ecore.testing import check_backend
-from tests.backends.backend_model import assert_exact, assert_passes_after_fork, filled, normal
+from tests.support.backend_model import assert_exact, assert_passes_after_fork, filled, normal
 
 pytestmark = [pytest.mark.gpu, pytest.mark.heavy]
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from ecore._convert import as_array, as_column, as_indices, as_keys, as_shaped, require_finite
-from ecore._options import as_flag, as_float, as_int
+from ecore._core.checks import as_flag, as_float, as_int
+from ecore._core.convert import as_array, as_column, as_indices, as_keys, as_shaped, require_finite
 
 CLEAN = np.arange(6, dtype=np.float32).reshape(2, 3)
 

@@ -10,7 +10,7 @@ import time
 import pytest
 
 import ecore
-from ecore._runtime import Lock
+from ecore._core.runtime import Lock
 
 
 def test_the_lock_excludes_other_threads_and_is_reentrant():
@@ -89,7 +89,7 @@ def run(code, **variables):
 
 @pytest.mark.heavy
 def test_the_environment_sets_threads_and_simd():
-    code = "print(ecore.get_num_threads(), ecore._runtime.simd_level())"
+    code = "print(ecore.get_num_threads(), ecore._core.runtime.simd_level())"
     assert run(code, ECORE_NUM_THREADS="3", ECORE_SIMD="scalar").stdout == "3 scalar\n"
     assert "ECORE_NUM_THREADS must be a positive" in run(code, ECORE_NUM_THREADS="0").stderr
     assert "ECORE_SIMD must be one of" in run(code, ECORE_SIMD="mmx").stderr

@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 import ecore
 from ecore._persistent import _restore
-from ecore._state import MemorySource, whole_copy
+from ecore._persistent.state import MemorySource, whole_copy
 
 ENVS = 3
 OPTIONS = {"k": 3, "epsilon": 0.01, "cluster_distance": 0.2, "offset": 0.1, "max_similarity": 1.6}

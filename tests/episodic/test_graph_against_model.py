@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 import ecore
-from tests.episodic.graph_model import GraphModel, assert_agrees
+from tests.support.graph_model import GraphModel, assert_agrees
 
 ACTIONS = 2
 SETTINGS = {

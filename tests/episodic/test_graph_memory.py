@@ -8,7 +8,7 @@ import pytest
 
 import ecore
 from ecore._persistent import _restore
-from ecore._state import MemorySource, whole_copy
+from ecore._persistent.state import MemorySource, whole_copy
 
 NAN = math.nan
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import ecore
 from ecore._persistent import _restore
-from ecore._state import MemorySource
+from ecore._persistent.state import MemorySource
 
 
 def frames(count, shape=(84, 84), seed=0):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import ecore
-from ecore._checkpoint import write_archive
-from ecore._state import State, whole_copy
+from ecore._persistent.archive import write_archive
+from ecore._persistent.state import State, whole_copy
 from ecore.backends import KnnBackend, _registry, resolve
 
 

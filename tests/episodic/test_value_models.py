@@ -6,7 +6,7 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
-from tests.episodic.value_twins import CountTwins, DictionaryTwins, EpisodicTwins
+from tests.support.value_driver import CountTwins, DictionaryTwins, EpisodicTwins
 
 SETUPS = {
     "max": (EpisodicTwins, 7, 3, False, {"k": 3}),

@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "replay/frame_store.hpp"
+#include "replay/frames/frame_store.hpp"
 
 #define CHECK(condition)                                                  \
   do {                                                                    \
@@ -19,6 +19,7 @@
 namespace {
 
 using namespace ecore;
+using namespace ecore::replay;
 using Bytes = std::vector<uint8_t>;
 using Ids = std::vector<FrameId>;
 

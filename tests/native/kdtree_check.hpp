@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <vector>
 
-#include "kdtree/index.hpp"
+#include "knn/kdtree/index.hpp"
 
 namespace check {
 
@@ -34,11 +34,11 @@ inline std::vector<float> draw(ecore::Random& random, Kind kind, size_t count, s
 class Twins {
  public:
   Twins(size_t capacity, size_t dim) : indexed_(capacity, dim), plain_(capacity, dim) {
-    indexed_.attach(new ecore::kdtree::Index(indexed_));
+    indexed_.attach(new ecore::knn::kdtree::Index(indexed_));
   }
 
   void set(size_t first_slot, const std::vector<float>& keys) {
-    for (ecore::KeyStore* store : {&indexed_, &plain_}) {
+    for (ecore::knn::KeyStore* store : {&indexed_, &plain_}) {
       for (size_t row = 0; row < keys.size() / store->dim(); ++row) {
         store->set(first_slot + row, &keys[row * store->dim()]);
       }
@@ -61,7 +61,7 @@ class Twins {
   }
 
  private:
-  ecore::KeyStore indexed_, plain_;
+  ecore::knn::KeyStore indexed_, plain_;
 };
 
 }  // namespace check

@@ -1,6 +1,6 @@
 // Checks one level's KD-tree kernels against plain 64-bit arithmetic, as it does the portable ones,
 // and then whole searches against a scan. cross.sh runs it for the levels that a CPU may lack.
-#include "runtime.hpp"
+#include "base/runtime.hpp"
 
 #ifdef EMULATE_AVX512
 #define SIMDE_ENABLE_NATIVE_ALIASES
@@ -14,7 +14,8 @@
 namespace {
 
 using namespace ecore;
-using namespace ecore::kdtree;
+using namespace ecore::knn;
+using namespace ecore::knn::kdtree;
 using check::require;
 
 // Many points lie in the corners of their cube, where the kernels come closest to overflowing.
@@ -29,15 +30,15 @@ std::vector<float> point_within(Random& random, const Shape& shape, float reach)
 }
 
 void check_one_stage(Random& random, const Kernels& kernels) {
-  const Shape shape(kMostLeafKeys, 4 * (1 + random.below(4)));
+  const Shape shape(kMaxLeafKeys, 4 * (1 + random.below(4)));
   const size_t rows = shape.rows(0);
   const std::vector<float> origin(shape.stride);
   const float key_reach = random.below(2) ? 90 : 300;
 
   std::vector<RoundedKey> keys;
-  std::vector<uint8_t> bytes(kMostLeafKeys / kBlockKeys * block_bytes(rows));
+  std::vector<uint8_t> bytes(kMaxLeafKeys / kBlockKeys * block_bytes(rows));
   bool outliers = false;
-  for (size_t i = 0; i < kMostLeafKeys; ++i) {
+  for (size_t i = 0; i < kMaxLeafKeys; ++i) {
     keys.push_back(round_key(point_within(random, shape, key_reach).data(), origin.data(), 1));
     outliers |= keys[i].outlying;
     uint8_t* column = &bytes[i / kBlockKeys * block_bytes(rows) + i % kBlockKeys * 2];
@@ -62,15 +63,15 @@ void check_one_stage(Random& random, const Kernels& kernels) {
   }
 
   const uint8_t* chunks[] = {bytes.data(), bytes.data() + bytes.size() / 2};
-  std::vector<int32_t> sums(kMostLeafKeys);
+  std::vector<int32_t> sums(kMaxLeafKeys);
   const BlockSet blocks = random.next() | random.next();
   const Stage stage{chunks, 5, 0, rows, blocks, sums.data(), sums.data()};
-  const auto limit = static_cast<int32_t>(expected[random.below(kMostLeafKeys)] - random.below(2));
+  const auto limit = static_cast<int32_t>(expected[random.below(kMaxLeafKeys)] - random.below(2));
   kernels.add_stage(stage, query, blocks, limit);
   const BlockSet alive = kernels.add_stage(stage, query, blocks, limit);
-  KeySet marked[kMostLeafKeys / kBlockKeys] = {};
+  KeySet marked[kMaxLeafKeys / kBlockKeys] = {};
   size_t count = kernels.select(sums.data(), blocks, limit, marked);
-  for (size_t i = 0; i < kMostLeafKeys; ++i) {
+  for (size_t i = 0; i < kMaxLeafKeys; ++i) {
     const size_t block = i / kBlockKeys;
     const bool near = (blocks >> block & 1) && expected[i] <= limit;
     require((marked[block] >> i % kBlockKeys & 1) == near,

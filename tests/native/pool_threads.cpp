@@ -5,7 +5,7 @@
 #include <thread>
 #include <vector>
 
-#include "runtime.hpp"
+#include "base/runtime.hpp"
 
 namespace {
 

@@ -8,7 +8,7 @@ import pytest
 
 import ecore
 from ecore import Field, Frames, ReplayBuffer
-from ecore._state import MemorySource, whole_copy
+from ecore._persistent.state import MemorySource, whole_copy
 
 LAYOUTS = [
     ((4, 20, 20), "uint8", 4, 0),

@@ -12,10 +12,10 @@
 #include <string>
 #include <vector>
 
+#include "base/random.hpp"
 #include "episodic/keyed_tables.hpp"
-#include "random.hpp"
 
-namespace ecore {
+namespace ecore::episodic {
 
 inline constexpr size_t kEntriesPerPoll = 4096;
 
@@ -145,4 +145,4 @@ inline void draw_balanced(const KeyedTables& tables, Random& random, size_t coun
   }
 }
 
-}  // namespace ecore
+}  // namespace ecore::episodic

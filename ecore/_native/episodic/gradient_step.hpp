@@ -17,7 +17,7 @@
 #include "episodic/entries.hpp"
 #include "episodic/value_memory.hpp"
 
-namespace ecore {
+namespace ecore::episodic {
 
 class GradientStep {
  public:
@@ -98,4 +98,4 @@ inline size_t descend(ValueMemory& memory, const int64_t* handles, size_t count,
   return GradientStep(memory, handles, count, key_gradients, value_gradients, rate).apply();
 }
 
-}  // namespace ecore
+}  // namespace ecore::episodic

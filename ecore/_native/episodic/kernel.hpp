@@ -10,7 +10,7 @@
 #include <cstddef>
 #include <limits>
 
-namespace ecore {
+namespace ecore::episodic {
 
 enum class KernelKind { uniform, inverse, softmax };
 
@@ -53,4 +53,4 @@ double weighted_mean(const double* weights, size_t count, double total, Value va
   return std::clamp(mean, -largest, largest);
 }
 
-}  // namespace ecore
+}  // namespace ecore::episodic

@@ -14,12 +14,14 @@
 #include <cstring>
 #include <vector>
 
+#include "base/paged_array.hpp"
 #include "episodic/lru_list.hpp"
 #include "episodic/slot_hash.hpp"
-#include "key_store.hpp"
-#include "paged_array.hpp"
+#include "knn/key_store.hpp"
 
-namespace ecore {
+namespace ecore::episodic {
+
+using knn::KeyStore;
 
 inline constexpr int64_t kNoHandle = -1;
 
@@ -34,7 +36,7 @@ class KeyedTable {
         handles_(store.capacity()),
         hashes_(store.capacity()),
         ids_(store.capacity()),
-        written_(std::min(store.capacity(), kMostLoggedWrites)) {}
+        written_(std::min(store.capacity(), kMaxLoggedWrites)) {}
 
   size_t size() const { return order_.size(); }
   size_t capacity() const { return store_.capacity(); }
@@ -112,7 +114,7 @@ class KeyedTable {
   }
 
  private:
-  static constexpr size_t kMostLoggedWrites = 1024;
+  static constexpr size_t kMaxLoggedWrites = 1024;
 
   bool equal(const float* a, const float* b) const {
     int differ = 0;  // No early exit, so that it vectorises: a hash hit is nearly always equal.
@@ -168,4 +170,4 @@ class KeyedTable {
   std::vector<Slot> written_;
 };
 
-}  // namespace ecore
+}  // namespace ecore::episodic

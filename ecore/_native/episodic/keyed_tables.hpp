@@ -18,12 +18,12 @@
 #include <utility>
 #include <vector>
 
-#include "distance.hpp"
 #include "episodic/keyed_table.hpp"
 #include "episodic/recent_searches.hpp"
 #include "episodic/rows.hpp"
+#include "knn/distance.hpp"
 
-namespace ecore {
+namespace ecore::episodic {
 
 // What the engine needs from the program around it. Each function returns nonzero once it has
 // recorded an error of its own, and the engine then unwinds with an exception.
@@ -234,7 +234,7 @@ class KeyedTables {
   Slot nearby_match(const Rows& row, Slot earlier, const std::vector<Entry>& inserted) {
     const size_t table = row.table_of(0);
     const auto ranked = [&](Slot slot) {
-      return std::pair{squared_distance(row.keys, key({table, slot}), dim_), slot};
+      return std::pair{knn::squared_distance(row.keys, key({table, slot}), dim_), slot};
     };
     auto best = earlier == kNoSlot ? std::pair{HUGE_VAL, kNoSlot} : ranked(earlier);
     for (const Entry& entry : inserted) {
@@ -354,4 +354,4 @@ class KeyedTables {
   Clock::time_point last_poll_;
 };
 
-}  // namespace ecore
+}  // namespace ecore::episodic

@@ -8,9 +8,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "paged_array.hpp"
+#include "base/paged_array.hpp"
 
-namespace ecore {
+namespace ecore::episodic {
 
 using Slot = int32_t;
 inline constexpr Slot kNoSlot = -1;
@@ -62,4 +62,4 @@ class LruList {
   Slot newest_ = kNoSlot;
 };
 
-}  // namespace ecore
+}  // namespace ecore::episodic

@@ -14,7 +14,7 @@
 
 #include "episodic/keyed_tables.hpp"
 
-namespace ecore {
+namespace ecore::episodic {
 
 struct Novelty {
   KeyedTables* tables = nullptr;
@@ -70,4 +70,4 @@ struct Novelty {
   }
 };
 
-}  // namespace ecore
+}  // namespace ecore::episodic

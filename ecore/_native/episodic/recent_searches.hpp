@@ -2,7 +2,7 @@
 // been searched before needs only those neighbours and the keys written since.
 //
 // Layout: the queries are a keyed LRU table of their own, with a result for each of the memory's
-// tables beside each. All of it grows with use, to about kMostBytes.
+// tables beside each. All of it grows with use, to about kMaxBytes.
 // Invariant: a result held the k nearest keys when its table had taken `writes` writes. So a key
 // that is neither in it nor written since ranks after its k-th, and recalling is exact.
 // Complexity: O(dim) to remember; O((k + writes since) dim) to recall.
@@ -16,7 +16,7 @@
 
 #include "episodic/keyed_table.hpp"
 
-namespace ecore {
+namespace ecore::episodic {
 
 class RecentSearches {
  public:
@@ -28,7 +28,7 @@ class RecentSearches {
   RecentSearches(size_t num_tables, size_t dim, size_t k)
       : num_tables_(num_tables),
         k_(k),
-        store_(1 + kMostBytes / bytes_per_query(num_tables, dim, k), dim),
+        store_(1 + kMaxBytes / bytes_per_query(num_tables, dim, k), dim),
         queries_(store_, 0, 32),
         results_(store_.capacity() * num_tables),
         neighbors_(results_.max_size() * k) {}
@@ -76,7 +76,7 @@ class RecentSearches {
   }
 
  private:
-  static constexpr size_t kMostBytes = 8 << 20;
+  static constexpr size_t kMaxBytes = 8 << 20;
   static constexpr size_t kKeysPerWrite = 8;  // With more writes to catch up on, a search wins.
 
   struct Result {
@@ -105,4 +105,4 @@ class RecentSearches {
   std::vector<int64_t> candidates_;
 };
 
-}  // namespace ecore
+}  // namespace ecore::episodic

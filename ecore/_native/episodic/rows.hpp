@@ -12,7 +12,7 @@
 
 #include "episodic/lru_list.hpp"
 
-namespace ecore {
+namespace ecore::episodic {
 
 struct Entry {
   size_t table;
@@ -62,4 +62,4 @@ class Found {
   std::vector<double> distances_;
 };
 
-}  // namespace ecore
+}  // namespace ecore::episodic

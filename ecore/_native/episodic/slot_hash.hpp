@@ -18,7 +18,7 @@
 
 #include "episodic/lru_list.hpp"
 
-namespace ecore {
+namespace ecore::episodic {
 
 inline uint64_t scramble(uint64_t x) {
   x = (x ^ (x >> 32)) * 0x9e3779b97f4a7c15;
@@ -136,4 +136,4 @@ class SlotHash {
   std::set<std::pair<uint32_t, Slot>> shadowed_;
 };
 
-}  // namespace ecore
+}  // namespace ecore::episodic

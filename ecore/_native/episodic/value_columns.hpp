@@ -15,10 +15,10 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/paged_array.hpp"
 #include "episodic/lru_list.hpp"
-#include "paged_array.hpp"
 
-namespace ecore {
+namespace ecore::episodic {
 
 enum class Column { value, internal, count, flags, payload };
 inline constexpr size_t kColumns = 5;
@@ -67,4 +67,4 @@ class ValueColumns {
   std::array<PagedArray<uint8_t>, kColumns> bytes_;
 };
 
-}  // namespace ecore
+}  // namespace ecore::episodic

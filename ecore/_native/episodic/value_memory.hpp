@@ -19,7 +19,7 @@
 #include "episodic/keyed_tables.hpp"
 #include "episodic/value_columns.hpp"
 
-namespace ecore {
+namespace ecore::episodic {
 
 enum class Update { max, mean, replace, step };
 
@@ -44,7 +44,7 @@ struct WrittenValues {
 };
 
 // Where a read reports. All but `values` may be null, and a lookup leaves `matched` alone.
-struct Readings {
+struct ValueOutputs {
   double* values = nullptr;
   double* counts = nullptr;
   uint8_t* matched = nullptr;
@@ -100,7 +100,7 @@ class ValueMemory {
   }
 
   // One reading per row, from its match alone. A miss reads NaN.
-  void lookup(const Rows& rows, bool touch, const Readings& out) {
+  void lookup(const Rows& rows, bool touch, const ValueOutputs& out) {
     tables_.for_each_read_chunk(rows, 0, [&](size_t start, const Rows& chunk) {
       const Found found = tables_.find(chunk, Seek::match, 1);
       for (size_t row = 0; row < chunk.count; ++row) {
@@ -114,7 +114,7 @@ class ValueMemory {
   }
 
   // One reading per row and table: the match, else the neighbours' mean, else the empty value.
-  void estimate(const Rows& rows, bool touch, const Readings& out) {
+  void estimate(const Rows& rows, bool touch, const ValueOutputs& out) {
     const size_t width = tables_.num_tables(), k = std::clamp<size_t>(tables_.size(), 1, rules_.k);
     const Seek seek = rules_.match_suffices ? Seek::match_or_neighbors : Seek::neighbors;
     std::vector<Found> found(width);
@@ -218,7 +218,7 @@ class ValueMemory {
   }
 
   void estimate_row(ValueColumns& columns, const Found& found, size_t row, double* weights,
-                    const Readings& out, size_t at) const {
+                    const ValueOutputs& out, size_t at) const {
     const int64_t match = found.match(row);
     Sources sources{&match, weights, 1, 1};
     if (match != kNoSlot) {
@@ -232,7 +232,7 @@ class ValueMemory {
     if (out.matched) out.matched[at] = match != kNoSlot;
   }
 
-  void report(ValueColumns& columns, const Sources& from, double no_value, const Readings& out,
+  void report(ValueColumns& columns, const Sources& from, double no_value, const ValueOutputs& out,
               size_t at) const {
     const auto mean = [&](double if_none, auto read) {
       if (from.count == 0) return if_none;
@@ -276,4 +276,4 @@ inline void discounted_sums(const double* rewards, size_t count, double gamma, d
   for (size_t t = count; t-- > 0;) out[t] = sum = rewards[t] + gamma * sum;
 }
 
-}  // namespace ecore
+}  // namespace ecore::episodic

@@ -1,61 +1,24 @@
 // A replay buffer's whole state, and the one place where steps enter and leave it.
 //
-// Layout: a table of packed rows, the streams that feed it, one channel for each learner, and an
+// Layout: a table of packed rows, the streams that feed it, one sampler for each channel, and an
 // optional member for each policy. An absent policy costs one predictable branch. Environment e
 // feeds stream e, and its pinned steps stream num_envs + e, so the two never join.
-// Invariant: every policy that is present knows of exactly the steps in the table.
-// The operations are in writing.hpp, admission.hpp, sampling.hpp, reading.hpp and loading.hpp.
+// Invariant: every sampler, and every policy that is present, knows of exactly the table's steps.
+// The operations are in writing.hpp, sampling.hpp, reading.hpp, queries.hpp and state_io.hpp. Only
+// they use the data members: the bindings call functions.
 #pragma once
 
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "random.hpp"
-#include "replay/channel.hpp"
-#include "replay/columns.hpp"
-#include "replay/episodes.hpp"
-#include "replay/eviction.hpp"
-#include "replay/pinned.hpp"
-#include "replay/step_table.hpp"
-#include "replay/waiting_room.hpp"
+#include "replay/policies/eviction.hpp"
+#include "replay/policies/hindsight.hpp"
+#include "replay/policies/snapshots.hpp"
+#include "replay/policies/waiting_room.hpp"
+#include "replay/steps.hpp"
 
 namespace ecore::replay {
-
-inline constexpr int kNoColumn = -1;
-
-struct Options {
-  size_t capacity = 1;
-  size_t num_envs = 1;
-  std::vector<Leaf> obs;
-  std::vector<Leaf> others;
-  std::vector<ChannelOptions> channels;
-  double gamma = 1;
-  bool next_step_autoreset = false;
-  bool snapshots = false;
-  int duration_column = kNoColumn;  // float32
-
-  bool demonstrations = false;
-  double bonus = 0;
-  bool bonus_is_relative = false;
-
-  size_t eviction_candidates = 0;  // 0 evicts the oldest.
-  size_t eviction_channel = 0;
-  double eviction_alpha = 0;
-
-  bool hindsight = false;
-  Goal goal_strategy = Goal::future;
-  double relabel_probability = 0;
-
-  int return_column = kNoColumn;  // float32. While a row waits, it holds the bootstrap value.
-  int score_column = kNoColumn;   // float64
-  double score_floor = 0;
-  double score_exponent = 1;
-
-  size_t streams() const { return demonstrations ? 2 * num_envs : num_envs; }
-  bool scored() const { return score_column != kNoColumn; }
-  bool whole_episodes() const { return scored() || return_column != kNoColumn; }
-};
 
 struct Counters {
   int64_t inserts = 0;  // Unpinned steps accepted.
@@ -65,42 +28,63 @@ struct Counters {
 };
 
 class Buffer {
+  // Tells the policies that are present, always in this order.
+  template <class Self, class Tell>
+  static void for_each_policy(Self& self, Tell tell) {
+    const auto all = [&](auto&... policies) { ((policies ? tell(*policies) : void()), ...); };
+    all(self.pinned, self.episodes, self.eviction, self.snapshots, self.waiting);
+  }
+
  public:
-  explicit Buffer(const Options& chosen)
+  Buffer(const Options& chosen, const uint64_t* seed)
       : options(chosen),
+        checks(options),
         columns(options.obs, options.others, options.streams(),
                 options.capacity + 1 + (options.whole_episodes() ? kWaitingAllowance : 0)),
         table(options.capacity, columns.stride(), columns.header()),
         streams(options.streams()),
         spare_rows_(2 * columns.stride()) {
+    std::copy_n(seed, 4, random.state);
     spare_rows_.grow(2 * columns.stride());
-    if (options.demonstrations) pinned.emplace(options.capacity);
-    for (const ChannelOptions& channel : options.channels) {
-      channels.emplace_back(channel, options.capacity, pinned ? &*pinned : nullptr);
+    if (options.policy("demonstrations")) pinned.emplace(table);
+    if (options.policy("hindsight") || options.scored()) episodes.emplace(table);
+    if (auto* settings = options.policy("hindsight")) hindsight.emplace(*settings, *episodes);
+    if (auto* settings = options.policy("eviction")) eviction.emplace(*settings, table);
+    if (options.policy("snapshots")) snapshots.emplace();
+    if (options.whole_episodes()) waiting.emplace(columns, streams.size());
+    const StoredSteps stored{options, columns, table, pinned ? &*pinned : nullptr,
+                             episodes ? &*episodes : nullptr};
+    for (const Settings& settings : options.samplers) {
+      samplers.push_back(new_sampler(settings, stored));
     }
-    if (options.eviction_candidates > 0) {
-      eviction.emplace(table, options.eviction_alpha, options.eviction_candidates);
-    }
-    if (options.hindsight || options.scored()) episodes.emplace(options.capacity, options.scored());
-    if (options.whole_episodes()) waiting.emplace(columns, options.streams());
   }
 
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
 
+  size_t size() const { return table.size(); }
   size_t num_pinned() const { return pinned ? pinned->size() : 0; }
   size_t num_waiting() const { return waiting ? waiting->size() : 0; }
+  const Counters& counts() const { return counters; }
+  // A long read watches this, to notice that its slots are gone.
+  uint64_t clears() const { return clears_; }
   uint8_t* scratch_row() { return spare_rows_.data(); }
   const uint8_t* zero_row() const { return spare_rows_.data() + columns.stride(); }
+  size_t stream_of(size_t env, bool is_pinned) const {
+    return is_pinned ? options.num_envs + env : env;
+  }
+
+  // The part that all samplers share.
+  Sampler& sampler(size_t channel) {
+    return std::visit([](Sampler& base) -> Sampler& { return base; }, samplers[channel]);
+  }
 
   size_t nbytes() const {
     size_t bytes = table.nbytes() + columns.frame_bytes() + streams.size() * sizeof(Stream);
-    for (const Channel& channel : channels) bytes += channel.nbytes();
-    if (pinned) bytes += pinned->nbytes();
-    if (eviction) bytes += eviction->nbytes();
-    if (episodes) bytes += episodes->nbytes();
-    if (waiting) bytes += waiting->nbytes();
-    return bytes + snapshot_bytes_ + snapshots.size() * sizeof(std::string);
+    const auto count = [&](const auto& part) { bytes += part.nbytes(); };
+    for (const AnySampler& sampler : samplers) std::visit(count, sampler);
+    for_each_policy(*this, count);
+    return bytes;
   }
 
   double duration(const uint8_t* row) const {
@@ -110,14 +94,6 @@ class Buffer {
   // What a step multiplies the discount by.
   double discount(const uint8_t* row, double gamma) const {
     return options.duration_column == kNoColumn ? gamma : std::pow(gamma, duration(row));
-  }
-
-  double episode_mass(Slot slot) const {
-    if (!options.scored()) return 0;
-    const double score = columns[options.score_column].get<double>(table.row(slot));
-    // The least mass is as good as none beside any other, and draws uniformly among its like.
-    const double base = score + options.score_floor;
-    return base > 0 ? power(base, options.score_exponent) : kLeastPower;
   }
 
   void require_room(size_t steps, bool are_pinned) const {
@@ -137,11 +113,12 @@ class Buffer {
     return slot;
   }
 
-  // Moves a packed row into a slot, as its stream's newest step. Give it priorities next.
-  void insert(const uint8_t* row, Slot slot) {
+  // Moves a packed row into a slot, as its stream's newest step. Its priorities are those of row
+  // `i` of `steps`, which is null if it has none.
+  void insert(const uint8_t* row, Slot slot, const Steps* steps, size_t i) {
     uint32_t generation = table.first_generation;
     if (slot == table.size()) {
-      if (options.snapshots) snapshots.resize(slot + 1);
+      if (snapshots) snapshots->resize(slot + 1);
       table.resize(slot + 1);
     } else {
       generation = table[slot].generation + 1;
@@ -155,83 +132,87 @@ class Buffer {
     step.previous = step.next = kNoSlot;
     const Slot before = std::exchange(streams[step.stream].last, slot);
     if (before != kNoSlot) table.link(before, slot);
-    if (step.is(kPinned)) pinned->add(slot);
-    if (episodes) episodes->add(slot, step.is(kFirst) ? kNoSlot : before, episode_mass(slot));
+    announce(slot, steps, i);
   }
 
-  // Makes a stored step a new one that belongs to no stream. Give it priorities next.
-  void renew(Slot slot) {
+  // Makes a stored step a new one that belongs to no stream, with the outcome of row `i`.
+  void renew(Slot slot, const Steps& steps, size_t i) {
     detach(slot);
     Step& step = table[slot];
     step.generation += 1;
     step.serial = table.next_serial++;
-    step.flags |= kFirst;
-    if (episodes) episodes->add(slot, kNoSlot, episode_mass(slot));
+    step.reward = steps[kRewardInput].get<float>(i);
+    step.flags = kFirst | steps.end_flags(i);
+    announce(slot, &steps, i);
   }
 
-  void set_priority(size_t channel, Slot slot, double priority) {
-    channels[channel].set(slot, priority);
-    if (evicts_by(channel)) eviction->set(slot, priority);
-  }
-
-  bool evicts_by(size_t channel) const { return eviction && channel == options.eviction_channel; }
-
-  // What a pinned step's priority is raised by, given the greatest priority in the same call.
-  double bonus(double greatest) const {
-    return options.bonus_is_relative ? options.bonus * greatest : options.bonus;
-  }
-
-  void set_snapshot(Slot slot, std::string bytes) {
-    snapshot_bytes_ += bytes.size() - snapshots[slot].size();
-    snapshots[slot].swap(bytes);
-  }
+  bool evicts_by(size_t channel) const { return eviction && channel == eviction->channel(); }
 
   // Episodes in progress are forgotten, but an environment that is about to reset still will.
   void clear() {
     table.clear();
     columns.clear();
-    for (Stream& stream : streams) stream = {stream.clock, kNoSlot, false, stream.next_row};
-    for (Channel& channel : channels) channel.clear();
-    if (pinned) pinned->clear();
-    if (eviction) eviction->clear();
-    if (episodes) episodes->clear();
-    if (waiting) waiting->clear();
-    snapshots = std::vector<std::string>();
-    snapshot_bytes_ = 0;
+    for (Stream& stream : streams) stream = {stream.frame_number, kNoSlot, false, stream.next_row};
+    for (size_t channel = 0; channel < samplers.size(); ++channel) {
+      std::visit([](auto& sampler) { sampler.clear(); }, samplers[channel]);
+      sampler(channel).max_seen = 1;
+      sampler(channel).batches = 0;
+    }
+    for_each_policy(*this, [](auto& policy) { policy.clear(); });
     counters = {};
     cursor = 0;
-    ++clears;
+    ++clears_;
   }
 
   const Options options;
+  const ValueChecks checks;
   Columns columns;
   StepTable table;
   std::vector<Stream> streams;
-  std::vector<Channel> channels;
   std::optional<PinnedSteps> pinned;
-  std::optional<PrioritizedEviction> eviction;
   std::optional<Episodes> episodes;
+  std::optional<Hindsight> hindsight;
+  std::optional<PrioritizedEviction> eviction;
+  std::optional<Snapshots> snapshots;
   std::optional<WaitingRoom> waiting;
-  std::vector<std::string> snapshots;
+  std::vector<AnySampler> samplers;
   Random random;
   Counters counters;
-  Slot cursor = 0;      // Where a full ring looks for its oldest step.
-  uint64_t clears = 0;  // Lets a long read notice that its slots are gone.
+  Slot cursor = 0;  // Where a full ring looks for its oldest step.
 
  private:
   // Frame stores reserve addresses for this many waiting steps.
   static constexpr size_t kWaitingAllowance = 1 << 22;
 
+  // This goes row by row, because a new step's priority may decide what the next row evicts.
+  // Samplers read the policies, so they hear of a new step last, and of a removal first.
+  void announce(Slot slot, const Steps* steps, size_t i) {
+    for_each_policy(*this, [&](auto& policy) { policy.on_insert(slot); });
+    for (size_t c = 0; c < samplers.size(); ++c) {
+      std::optional<double> priority;
+      if (steps && steps->priority(c)) {
+        priority = steps->priority(c).get<double>(i) + checks.rule(c).epsilon;
+        if (steps->pinned) *priority += steps->bonuses[c];
+      }
+      const auto tell = [&](auto& sampler) {
+        sampler.on_insert(slot, priority);
+        if (evicts_by(c)) eviction->set(slot, sampler.priority(slot));
+      };
+      std::visit(tell, samplers[c]);
+    }
+  }
+
   void detach(Slot slot) {
+    const auto tell = [&](auto& part) { part.on_remove(slot); };
+    for (AnySampler& sampler : samplers) std::visit(tell, sampler);
+    for_each_policy(*this, tell);
     Stream& stream = streams[table[slot].stream];
     if (stream.last == slot) stream.last = kNoSlot;
     table.unlink(slot);
-    if (eviction) eviction->forget(slot);
-    if (episodes) episodes->remove(slot);
   }
 
   PagedArray<uint8_t> spare_rows_;
-  size_t snapshot_bytes_ = 0;
+  uint64_t clears_ = 0;
 };
 
 }  // namespace ecore::replay

@@ -12,10 +12,10 @@
 #include <memory>
 #include <vector>
 
-#include "paged_array.hpp"
-#include "replay/frame_store.hpp"
+#include "base/paged_array.hpp"
+#include "base/runtime.hpp"
+#include "replay/frames/frame_store.hpp"
 #include "replay/step.hpp"
-#include "runtime.hpp"
 
 namespace ecore::replay {
 
@@ -30,6 +30,7 @@ struct Leaf {
 struct Input {
   const uint8_t* data = nullptr;
   size_t stride = 0;
+  size_t bytes = 0;  // Those of one value.
 
   explicit operator bool() const { return data != nullptr; }
   const uint8_t* at(size_t row) const { return data + row * stride; }
@@ -82,7 +83,7 @@ inline void copy_long(const uint8_t* const* rows, size_t count, size_t offset, s
   for (size_t i = 0; i < count; ++i) std::memcpy(out + i * bytes, rows[i] + offset, bytes);
 }
 
-// The best of those for values of this many bytes.
+// Chooses the fastest of those routines for values of this many bytes.
 inline decltype(&copy_long) copier_for(size_t bytes) {
   static constexpr decltype(&copy_long) kSixteens[] = {
       copy_pieces<16, 1>, copy_pieces<16, 2>, copy_pieces<16, 3>, copy_pieces<16, 4>,
@@ -142,18 +143,20 @@ class Columns {
     for (const auto& store : stores_) store->reserve(2);
   }
 
-  // Fills a row's columns from row `i` of a batch. Columns that are not given become zeros.
-  void pack(const Input* inputs, size_t i, size_t stream, uint8_t* row) {
+  // Fills a row's columns from row `i` of a batch, and takes its next_obs from `successor`.
+  // Columns that are not given become zeros.
+  void pack(const Input* inputs, const Input* successor, size_t i, size_t stream, uint8_t* row) {
     for (size_t c = 0; c < columns_.size(); ++c) {
       const Column& column = columns_[c];
-      if (!inputs[c]) {
+      const Input& input = is_next_obs(c) ? successor[c - obs_count_] : inputs[c];
+      if (!input) {
         std::memset(row + column.offset, 0, column.stored_bytes);
       } else if (!column.frames) {
-        std::memcpy(row + column.offset, inputs[c].at(i), column.stored_bytes);
-      } else if (c < obs_count_ && column.frames->continues(stream, inputs[c].at(i))) {
+        std::memcpy(row + column.offset, input.at(i), column.stored_bytes);
+      } else if (c < obs_count_ && column.frames->continues(stream, input.at(i))) {
         column.frames->repeat(stream, column.ids(row));
       } else {
-        column.frames->store(stream, inputs[c].at(i), column.ids(row));
+        column.frames->store(stream, input.at(i), column.ids(row));
       }
     }
   }

@@ -47,7 +47,7 @@ struct Outputs {
 };
 
 // What to read from each chosen step: a window if `length` is 0, and else a sequence.
-struct Reading {
+struct ReadOptions {
   size_t channel = 0;  // Whose priorities to report.
   size_t n_step = 1;
   double gamma = 1;
@@ -89,14 +89,14 @@ inline void copy_steps(const Buffer& buffer, const uint8_t* const* all, size_t c
 // A block of n-step windows, as they are extended.
 class Windows {
  public:
-  Windows(const Buffer& buffer, const Reading& reading, const int64_t* slots, size_t count)
+  Windows(const Buffer& buffer, const ReadOptions& reading, const int64_t* slots, size_t count)
       : buffer_(buffer), reading_(reading), count_(count) {
     for (size_t i = 0; i < count; ++i) starts_[i] = ends_[i] = buffer.table.row(slots[i]);
     RowFetcher fetch(buffer.table, 0, bytes_needed(1));
     // In a ring, a stream's next step usually lies one row of each environment further on.
     // Fetching that guess now spares a wait at each link.
     const size_t hop = buffer.table.stride() * (buffer.waiting ? 1 : buffer.options.num_envs);
-    const size_t guesses = buffer.eviction ? 0 : std::min(reading.n_step - 1, kMostGuesses);
+    const size_t guesses = buffer.eviction ? 0 : std::min(reading.n_step - 1, kMaxGuesses);
     for (size_t k = 1; k <= guesses; ++k) {
       fetch.add(k * hop + buffer.columns.header(), k * hop + bytes_needed(k + 1));
     }
@@ -141,7 +141,7 @@ class Windows {
   }
 
  private:
-  static constexpr size_t kMostGuesses = 4;
+  static constexpr size_t kMaxGuesses = 4;
 
   // How far into its row a window reads its k-th step, counting from 1.
   size_t bytes_needed(size_t k) const {
@@ -150,7 +150,7 @@ class Windows {
   }
 
   const Buffer& buffer_;
-  const Reading& reading_;
+  const ReadOptions& reading_;
   size_t count_;
   const uint8_t* starts_[kBlock];
   const uint8_t* ends_[kBlock];
@@ -159,7 +159,7 @@ class Windows {
   int32_t steps_[kBlock];
 };
 
-inline void read_windows(const Buffer& buffer, const Reading& reading, const int64_t* slots,
+inline void read_windows(const Buffer& buffer, const ReadOptions& reading, const int64_t* slots,
                          size_t count, const Outputs& out, size_t first) {
   auto* step_rewards = reinterpret_cast<float*>(out.arrays[kStepRewardsOutput]);
   if (step_rewards) {
@@ -172,7 +172,7 @@ inline void read_windows(const Buffer& buffer, const Reading& reading, const int
 }
 
 // The slots of `count` sequences, one after another, with kNoSlot for padding.
-inline std::vector<Slot> follow_sequences(const Buffer& buffer, const Reading& reading,
+inline std::vector<Slot> follow_sequences(const Buffer& buffer, const ReadOptions& reading,
                                           const int64_t* starts, size_t count) {
   const StepTable& table = buffer.table;
   const size_t span = reading.burn_in + reading.length;
@@ -199,7 +199,7 @@ inline std::vector<Slot> follow_sequences(const Buffer& buffer, const Reading& r
   return slots;
 }
 
-inline void read_sequences(const Buffer& buffer, const Reading& reading, const int64_t* starts,
+inline void read_sequences(const Buffer& buffer, const ReadOptions& reading, const int64_t* starts,
                            size_t count, const Outputs& out, size_t first) {
   const std::vector<Slot> all = follow_sequences(buffer, reading, starts, count);
   first *= reading.burn_in + reading.length;
@@ -221,9 +221,13 @@ inline void read_sequences(const Buffer& buffer, const Reading& reading, const i
 }
 
 // Fills positions [begin, end) of every output but the weights, from those of `slots`.
-inline void read(const Buffer& buffer, const Reading& reading, const int64_t* slots, size_t begin,
-                 size_t end, const Outputs& out) {
-  const Channel& channel = buffer.channels[reading.channel];
+inline void read(const Buffer& buffer, const ReadOptions& reading, const int64_t* slots,
+                 size_t begin, size_t end, const Outputs& out) {
+  const auto copy_priorities = [&](const auto& sampler) {
+    out.fill<double>(kPriorityOutput, begin, end - begin,
+                     [&](size_t i) { return sampler.priority(slots[begin + i]); });
+  };
+  std::visit(copy_priorities, buffer.samplers[reading.channel]);
   for (; begin < end; begin += kBlock) {
     const size_t count = std::min(kBlock, end - begin);
     const int64_t* block = slots + begin;
@@ -231,42 +235,7 @@ inline void read(const Buffer& buffer, const Reading& reading, const int64_t* sl
                                                           begin);
     out.fill<int64_t>(kHandleOutput, begin, count,
                       [&](size_t i) { return buffer.table.handle(block[i]); });
-    out.fill<double>(kPriorityOutput, begin, count,
-                     [&](size_t i) { return channel.priority(block[i]); });
   }
-}
-
-inline std::vector<Slot> slots_by_age(const Buffer& buffer) {
-  return buffer.table.by_age([](const Step&) { return true; });
-}
-
-// An unbroken run of an episode's stored steps.
-struct EpisodeSummary {
-  int64_t handle;
-  int64_t length;
-  double total_reward;
-  double score;
-  bool finished;
-};
-
-inline std::vector<EpisodeSummary> summarize_episodes(const Buffer& buffer) {
-  const StepTable& table = buffer.table;
-  const auto opens = [](const Step& step) { return step.is(kFirst) || step.previous == kNoSlot; };
-  std::vector<EpisodeSummary> summaries;
-  for (Slot slot : table.by_age(opens)) {
-    EpisodeSummary summary{table.handle(slot), 1, table[slot].reward, 0, true};
-    for (; table[slot].is(kContinues); ++summary.length) {
-      slot = table[slot].next;
-      summary.total_reward += table[slot].reward;
-    }
-    const Stream& stream = buffer.streams[table[slot].stream];
-    summary.finished = buffer.waiting || !stream.open || stream.last != slot;
-    if (buffer.options.scored()) {
-      summary.score = buffer.columns[buffer.options.score_column].get<double>(table.row(slot));
-    }
-    summaries.push_back(summary);
-  }
-  return summaries;
 }
 
 }  // namespace ecore::replay

@@ -9,7 +9,6 @@
 #include <iterator>
 
 #include "replay/step_table.hpp"
-#include "segment_tree.hpp"
 
 namespace ecore::replay {
 
@@ -37,7 +36,7 @@ class RowFetcher {
     for (size_t i = 0; i < count; ++i) {
       const bool inside = reinterpret_cast<uintptr_t>(rows[i]) + offsets_[size_ - 1] < end;
       const size_t lines = inside ? size_ : own_;
-      for (size_t k = 0; k < lines; ++k) touch(rows[i] + offsets_[k]);
+      for (size_t k = 0; k < lines; ++k) load_line(rows[i] + offsets_[k]);
     }
   }
 

@@ -41,13 +41,14 @@ struct Step {
 #pragma pack(pop)
 
 // What an environment's next row will be, under next-step autoreset. Part of the file format.
-enum NextRow : uint8_t { kTransition = 0, kReset = 1, kResetIfClockWentBack = 2 };
+enum NextRow : uint8_t { kTransition = 0, kReset = 1, kResetIfGameRestarted = 2 };
 
-// The clock and the next row belong to an environment, so only its unpinned stream uses them.
+// The frame number and the next row belong to an environment, so only its unpinned stream uses
+// them.
 struct Stream {
-  int64_t clock = -1;    // The emulator's frame number at the last row, or -1 if none was given.
-  Slot last = kNoSlot;   // The newest stored step, unless it was evicted.
-  uint8_t open = false;  // Whether an episode is in progress.
+  int64_t frame_number = -1;  // The emulator's, at the last row, or -1 if none was given.
+  Slot last = kNoSlot;        // The newest stored step, unless it was evicted.
+  uint8_t open = false;       // Whether an episode is in progress.
   uint8_t next_row = kTransition;
 };
 

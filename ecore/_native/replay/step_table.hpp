@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "paged_array.hpp"
+#include "base/paged_array.hpp"
 #include "replay/step.hpp"
 
 namespace ecore::replay {
@@ -93,13 +93,17 @@ class StepTable {
       if (test((*this)[slot])) slots.push_back(slot);
     }
     const auto older = [this](Slot a, Slot b) { return (*this)[a].serial < (*this)[b].serial; };
-    // A plain ring needs only turning.
+    // The slots of a plain ring are already in order, but for one rotation.
     std::rotate(slots.begin(), std::is_sorted_until(slots.begin(), slots.end(), older),
                 slots.end());
     if (!std::is_sorted(slots.begin(), slots.end(), older)) {
       std::stable_sort(slots.begin(), slots.end(), older);
     }
     return slots;
+  }
+
+  std::vector<Slot> by_age() const {
+    return by_age([](const Step&) { return true; });
   }
 
   void clear() {
@@ -114,11 +118,6 @@ class StepTable {
   int64_t next_serial = 0;
 
  private:
-  static size_t checked_product(size_t a, size_t b) {
-    if (b > SIZE_MAX / a) throw std::bad_alloc();
-    return a * b;
-  }
-
   PagedArray<uint8_t> bytes_;
   size_t capacity_;
   size_t stride_;

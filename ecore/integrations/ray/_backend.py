@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ecore import backends
-from ecore._options import as_int
+from ecore._core.checks import as_int
 from ecore.backends._base import Keys, Slots
 from ecore.integrations.ray import _shards
 from ecore.integrations.ray._shards import ShardError, Shards

@@ -13,17 +13,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ecore._convert import as_column, as_indices
-from ecore._options import as_float, as_int
-from ecore._state import CheckpointError
+from ecore._core.checks import as_float, as_int
+from ecore._core.convert import as_indices
+from ecore._persistent.state import CheckpointError
 from ecore.integrations.ray._drawing import delivered, global_handles, merged, owners_of_draws
 from ecore.integrations.ray._folder import Manifest, saving_into
-from ecore.integrations.ray._replay_shard import ReplayShard, mask_bits, take
+from ecore.integrations.ray._replay_shard import ReplayShard, mask_bits
 from ecore.integrations.ray._shards import ShardError, Shards
-from ecore.integrations.ray._writing import ShardWriter, StepReader, cleaned, share_maxima, split
-from ecore.replay import EpisodePrioritized, LinearSchedule, Prioritized, ReplayBuffer
+from ecore.integrations.ray._writing import ShardWriter, share_maxima, split
+from ecore.replay import LinearSchedule, Prioritized, ReplayBuffer, Uniform
+from ecore.replay._adding import AddsSteps
+from ecore.replay._bindings.converter import StepConverter, StepRows
 from ecore.replay._config import MAX_CAPACITY, Config, encode
-from ecore.replay._spaces import env_options
+from ecore.replay._gymnasium import env_options
+from ecore.replay._layout import Layout
+from ecore.replay._nested import map_leaves
 
 Batch = dict[str, Any]
 
@@ -36,9 +40,11 @@ def _refuse_what_cannot_be_sharded(config: Config) -> None:
     reasons = {
         "eviction and snapshots: they choose among all steps": config.eviction or config.snapshots,
         "insert_limit: it would stall a shard": config.insert_limit,
-        "EpisodePrioritized: shards do not report their episodes' scores": any(
-            isinstance(one, EpisodePrioritized) for one in samplers
-        ),
+        **{
+            f"{type(one).__name__}: shards do not report the totals that it draws by": True
+            for one in samplers
+            if not isinstance(one, Uniform | Prioritized)
+        },
         "Prioritized(draw='distinct'): each draw would change every shard's share": any(
             one.draw == "distinct" for one in prioritized
         ),
@@ -54,18 +60,12 @@ def _refuse_what_cannot_be_sharded(config: Config) -> None:
             raise ValueError(f"a sharded buffer cannot have {reason}")
 
 
-def _as_locally(name: str) -> Any:
-    """An attribute that needs no shard."""
-    doc = getattr(ReplayBuffer, name).__doc__
-    return property(lambda self: getattr(self._template, name), doc=doc)
-
-
 def _summed(name: str) -> Any:
     doc = f"{getattr(ReplayBuffer, name).__doc__} Over all shards."
     return property(lambda self: sum(self._shards.call_all("attribute", name)), doc=doc)
 
 
-class ShardedReplayBuffer:
+class ShardedReplayBuffer(AddsSteps):
     """A `ReplayBuffer` over several Ray actors, with draws and weights as if it were one.
 
     `options` are the local buffer's. Environment e's stream stays on shard e mod `shards`, so
@@ -75,7 +75,8 @@ class ShardedReplayBuffer:
 
     Passing the buffer to a Ray task or actor shares it: copies reach the same shards. Those live
     until `close`, until no copy is left, or until the process that made them ends. Any call that
-    needs a dead shard raises `ShardError`.
+    needs a dead shard raises `ShardError`. `add` and `extend` wait for the shards, so collectors
+    should use `writer`.
 
     Raises ValueError for an option that cannot work across shards, before Ray starts.
     """
@@ -96,19 +97,23 @@ class ShardedReplayBuffer:
         self._shards.call("open", {shard: (*self._opening(shard), 0) for shard in range(count)})
 
     def _configure(self, capacity: int, options: dict[str, Any], count: int, entropy: int) -> None:
-        self._template = ReplayBuffer(1, **options)  # Holds the options, and no steps.
-        _refuse_what_cannot_be_sharded(self._template._config)
-        streams = self._template.num_envs or 1
+        config = Config(1, **options)  # The steps need not fit this machine, so it leaves them out.
+        self._converter = StepConverter(config)
+        _refuse_what_cannot_be_sharded(config)
+        streams = config.num_envs or 1
         if streams < count:
             raise ValueError(
                 f"num_envs must be at least shards={count}, as each stream stays on one shard, "
-                f"got {self._template.num_envs}"
+                f"got {config.num_envs}"
             )
         capacity = as_int(capacity, "capacity", streams, MAX_CAPACITY)
-        self._config = dataclasses.replace(self._template._config, capacity=capacity)
+        self._config = dataclasses.replace(config, capacity=capacity)
         self._count, self._entropy = count, entropy
         self._batches = dict.fromkeys(self._config.channels, 0)
-        self._reader = StepReader(self._config)
+
+    @property
+    def _layout(self) -> Layout:
+        return self._converter.layout
 
     def _opening(self, shard: int) -> tuple[dict[str, Any], int]:
         """A shard's options and seed."""
@@ -126,52 +131,43 @@ class ShardedReplayBuffer:
         """As `ReplayBuffer.for_env`."""
         return cls(capacity, **env_options(env, options))
 
-    def add(self, *arguments: Any, **options: Any) -> Any:
-        """As `ReplayBuffer.add`. It waits for the shards, so collectors should use `writer`."""
-        return self._write("add", arguments, options)
-
-    def extend(self, *arguments: Any, **options: Any) -> Any:
-        """As `ReplayBuffer.extend`: one call to each shard concerned."""
-        return self._write("extend", arguments, options)
-
     def writer(self, *, batch_size: int = 1024, max_pending: int = 4) -> ShardWriter:
         """A fast `add` and `extend` that give no handles. Use it in a `with` block.
 
         It sends steps once it has `batch_size` of them, and waits only when a shard already has
         `max_pending` of its messages to store.
         """
-        return ShardWriter(self._shards, self._config, batch_size, max_pending)
+        return ShardWriter(self._shards, self._converter.config, batch_size, max_pending)
 
-    def _write(self, method: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        steps, shape = self._reader.read(method, *arguments, **options)
+    def _store(self, rows: StepRows) -> Any:
+        steps = rows.pack()
         parts = {shard: ([part],) for shard, part in split(steps, self._count).items()}
         replies = self._shards.call("write", parts)
         share_maxima(self._shards, (maxima for _, maxima in replies.values()))
-        handles = np.empty(steps.arrays["reward"].shape, np.int64)
+        handles = np.empty((steps.length, len(steps.env_ids)), np.int64)
         for shard, (own, _) in replies.items():
             lanes = steps.env_ids % self._count == shard
             handles[:, lanes] = global_handles(own, shard, self._count)
-        return handles.reshape(shape) if shape else handles.item()
+        return handles.reshape(rows.shape) if rows.shape else handles.item()
 
-    def end_episodes(self, env_ids: ArrayLike | None = None, *, bootstrap: Any = None) -> None:
+    def end_episodes(
+        self, env_ids: ArrayLike | None = None, *, bootstrap: Any = None, discard: bool = False
+    ) -> None:
         """As `ReplayBuffer.end_episodes`. Flush any writer of these environments first."""
-        self._reader.checker.end_episodes(env_ids, bootstrap=bootstrap)
-        ids = self._reader.env_ids(env_ids)
-        if bootstrap is not None:
-            bootstrap = as_column(bootstrap, np.dtype(np.float32), len(ids), "bootstrap", True)
+        envs, bootstrap, discard = self._converter.end_episodes(env_ids, bootstrap, discard)
         calls = {}
-        for shard, (own, rows) in self._route(ids).items():
+        for shard, (own, rows) in self._route(envs.env_ids).items():
             values = None if bootstrap is None else bootstrap[rows]
-            calls[shard] = "end_episodes", (own,), {"bootstrap": values}
+            calls[shard] = "end_episodes", (own,), {"bootstrap": values, "discard": discard}
         self._shards.call("call", calls)
 
     def sample(self, batch_size: int, **options: Any) -> Batch:
         """As `ReplayBuffer.sample`, with probabilities and weights over all shards."""
-        return self._draw("sample", batch_size, self._template.batch_keys, **options)
+        return self._draw("sample", batch_size, self._layout.window_keys, **options)
 
     def sample_sequences(self, batch_size: int, length: int, **options: Any) -> Batch:
         """As `ReplayBuffer.sample_sequences`, with probabilities and weights over all shards."""
-        keys = self._template._layout.sequence_keys
+        keys = self._layout.sequence_keys
         return self._draw("sample_sequences", batch_size, keys, length=length, **options)
 
     def _draw(
@@ -188,7 +184,7 @@ class ShardedReplayBuffer:
         **options: Any,
     ) -> Batch:
         count = as_int(batch_size, "batch_size", 0, MAX_CAPACITY)
-        name = self._channel(options.get("channel"))
+        name = list(self._config.channels)[self._converter.channel_number(options.get("channel"))]
         sampler: Any = self._config.channels[name]
         step = self._batches[name] if step is None else as_int(step, "step")
         beta = getattr(sampler, "beta", 0.0) if beta is None else beta
@@ -235,10 +231,6 @@ class ShardedReplayBuffer:
             batch["weight"][:] = (smallest / priorities) ** (sampler.alpha * beta)
         return batch
 
-    def _channel(self, name: str | None) -> str | None:
-        self._template._priority_stats(name)  # Raises for an unknown one.
-        return next(iter(self._config.channels)) if name is None else name
-
     def get(self, handles: ArrayLike, *, out: Any = None, **options: Any) -> Batch:
         """As `ReplayBuffer.get`."""
         batch: Batch = delivered(self._read("get", handles, options), out)
@@ -254,24 +246,24 @@ class ShardedReplayBuffer:
 
     def _read(self, method: str, handles: ArrayLike, options: dict[str, Any]) -> Any:
         given, single = as_indices(handles, None, "handles")
-        calls = {s: (method, own, (), options) for s, (own, _) in self._route(given).items()}
+        calls = {s: (method, own, options) for s, (own, _) in self._route(given).items()}
         try:
-            parts = self._shards.call("call_on", calls or {0: (method, given, (), options)})
+            parts = self._shards.call("call_on", calls or {0: (method, given, options)})
         except IndexError:  # The shard's message would give its own number for the handle.
             stale = given[~self.is_live(given)]
             raise IndexError(f"handles must be live, but {stale[0]} is stale") from None
         result = merged(parts, given % self._count, self._count)
         if not single:
             return result
-        return take(result, np.s_[0, ...]) if isinstance(result, dict) else result.item()
+        if isinstance(result, dict):
+            return map_leaves(lambda array: array[0, ...], result)
+        return result.item()
 
     def update_priorities(
         self, handles: ArrayLike, priorities: Any, *, channel: str | None = None
     ) -> int:
         """As `ReplayBuffer.update_priorities`."""
-        given = as_indices(handles, None, "handles")[0]
-        self._template.update_priorities(given, priorities, channel=channel)
-        values = as_column(priorities, np.dtype(np.float64), len(given), "priorities")
+        _, given, values, _ = self._converter.update_priorities(handles, priorities, channel)
         calls = {s: (own, values[rows], channel) for s, (own, rows) in self._route(given).items()}
         replies = self._shards.call("update", calls).values()
         share_maxima(self._shards, (maxima for _, maxima in replies))
@@ -279,16 +271,10 @@ class ShardedReplayBuffer:
 
     def set_extras(self, handles: ArrayLike, extras: Any) -> int:
         """As `ReplayBuffer.set_extras`."""
-        self._template.set_extras(handles, extras)
-        given, spec = as_indices(handles, None, "handles")[0], self._config.extras
-        if isinstance(spec, dict):
-            spec = {name: spec[name] for name in extras}
-        values = cleaned(spec, extras, given.shape)
-        calls: dict[int, Any] = {
-            shard: ("set_extras", own, (take(values, rows),), {})
-            for shard, (own, rows) in self._route(given).items()
-        }
-        return int(sum(self._shards.call("call_on", calls).values()))
+        packed = self._converter.set_extras(handles, extras).pack()
+        routes = self._route(as_indices(handles, None, "handles")[0])
+        calls = {s: (own, packed.select(rows, packed.env_ids)) for s, (own, rows) in routes.items()}
+        return int(sum(self._shards.call("set_extras", calls).values()))
 
     def handles(self) -> NDArray[np.int64]:
         """The handles of all stored steps: shard by shard, and oldest first within each."""
@@ -400,16 +386,16 @@ class ShardedReplayBuffer:
     num_pinned = _summed("num_pinned")
     num_waiting = _summed("num_waiting")
     num_cuts = _summed("num_cuts")
-    batch_keys = _as_locally("batch_keys")
-    obs_spec = _as_locally("obs_spec")
-    action_spec = _as_locally("action_spec")
-    extras_spec = _as_locally("extras_spec")
-    sampler = _as_locally("sampler")
-    n_step = _as_locally("n_step")
-    gamma = _as_locally("gamma")
-    num_envs = _as_locally("num_envs")
-    autoreset = _as_locally("autoreset")
-    durations = _as_locally("durations")
-    demonstrations = _as_locally("demonstrations")
-    hindsight = _as_locally("hindsight")
-    admission = _as_locally("admission")
+    batch_keys = ReplayBuffer.batch_keys
+    obs_spec = ReplayBuffer.obs_spec
+    action_spec = ReplayBuffer.action_spec
+    extras_spec = ReplayBuffer.extras_spec
+    sampler = ReplayBuffer.sampler
+    n_step = ReplayBuffer.n_step
+    gamma = ReplayBuffer.gamma
+    num_envs = ReplayBuffer.num_envs
+    autoreset = ReplayBuffer.autoreset
+    durations = ReplayBuffer.durations
+    demonstrations = ReplayBuffer.demonstrations
+    hindsight = ReplayBuffer.hindsight
+    admission = ReplayBuffer.admission

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ecore.integrations.ray._replay_shard import handle_keys
-from ecore.replay._leaves import map_leaves
+from ecore.replay._nested import map_leaves
 
 
 def owners_of_draws(

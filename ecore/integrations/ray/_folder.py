@@ -16,9 +16,9 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from ecore._atomic_file import replacing
-from ecore._options import as_int
-from ecore._state import CheckpointError
+from ecore._core.checks import as_int
+from ecore._persistent.atomic_file import replacing
+from ecore._persistent.state import CheckpointError
 from ecore.integrations.ray._replay_shard import mask_bits
 
 _VERSION = 1

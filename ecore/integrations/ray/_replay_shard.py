@@ -1,26 +1,21 @@
-"""The actor behind one shard of a replay buffer, and the nested arrays that it trades in."""
+"""The actor behind one shard of a replay buffer."""
 
 from __future__ import annotations
 
-import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ecore._persistent import load
-from ecore._state import CheckpointError
+from ecore._persistent.state import CheckpointError
 from ecore.integrations.ray._shards import ShardError
 from ecore.replay import ReplayBuffer
 from ecore.replay._config import encode
-from ecore.replay._leaves import map_leaves
+from ecore.replay._packed import PackedSteps
 
 #: The largest priority of each channel in which it has risen, for the other shards to adopt.
 Maxima = dict[str | None, float]
-
-
-def take(tree: Any, index: Any) -> Any:
-    return map_leaves(operator.itemgetter(index), tree)
 
 
 def handle_keys(result: Any) -> set[str]:
@@ -31,15 +26,6 @@ def handle_keys(result: Any) -> set[str]:
 def mask_bits(shards: int) -> int:
     """The widest mask that leaves room in an int64 for the shard's number."""
     return 63 - shards.bit_length()
-
-
-class Steps(NamedTuple):
-    """The arguments of one `extend`, or of consecutive `add` calls, as (T, n, ...) arrays."""
-
-    arrays: dict[str, Any]
-    env_ids: NDArray[np.int64]
-    pinned: bool
-    real: bool  # Every row is a real transition, so one `extend` stores them all.
 
 
 class ReplayShard:
@@ -88,9 +74,9 @@ class ReplayShard:
             result[key] = self._masked(result[key])
         return result
 
-    def call_on(self, method: str, handles: Any, arguments: Any, options: dict[str, Any]) -> Any:
+    def call_on(self, method: str, handles: Any, options: dict[str, Any]) -> Any:
         """As `call`, for a method that takes handles first."""
-        return self.call(method, (self._masked(handles), *arguments), options)
+        return self.call(method, (self._masked(handles),), options)
 
     def handles(self) -> NDArray[np.int64]:
         return self._masked(self._buffer.handles())
@@ -102,15 +88,15 @@ class ReplayShard:
     def attribute(self, name: str) -> Any:
         return getattr(self._buffer, name)
 
-    def write(self, batches: list[Steps]) -> tuple[NDArray[np.int64], Maxima]:
+    def write(self, batches: list[PackedSteps]) -> tuple[NDArray[np.int64], Maxima]:
         """Stores the batches in order. Returns the last one's (T, n) handles."""
-        for arrays, env_ids, pinned, real in batches:
-            if real:
-                handles = self._buffer.extend(**arrays, env_ids=env_ids, pinned=pinned)
-            else:
-                steps = (take(arrays, t) for t in range(len(arrays["reward"])))
-                handles = [self._buffer.add(**s, env_ids=env_ids, pinned=pinned) for s in steps]
-        return self._masked(np.asarray(handles)), self.risen_maxima()
+        for steps in batches:
+            handles = self._buffer._store(self._buffer._converter.unpack(steps))
+        return self._masked(handles), self.risen_maxima()
+
+    def set_extras(self, handles: Any, extras: PackedSteps) -> int:
+        rows = self._buffer._converter.unpack(extras, self._masked(handles))
+        return self._buffer._writer.set_extras(rows)
 
     def update(self, handles: Any, priorities: Any, channel: str | None) -> tuple[int, Maxima]:
         live = self._buffer.update_priorities(self._masked(handles), priorities, channel=channel)

@@ -17,7 +17,7 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.vec_env import VecNormalize
 
 from ecore import replay
-from ecore._options import as_flag, as_float, as_int
+from ecore._core.checks import as_flag, as_float, as_int
 from ecore.integrations.sb3._observations import Declaration, declare, restack
 from ecore.integrations.sb3._owner import check_owner
 from ecore.integrations.torch._tensors import to_tensors

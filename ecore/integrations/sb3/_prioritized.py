@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from ecore._options import as_float
+from ecore._core.checks import as_float
 from ecore.integrations.sb3._buffer import ReplayBuffer, Samples, WeightedSamples
 from ecore.replay import LinearSchedule, Prioritized
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from ecore._options import as_flag, as_float
+from ecore._core.checks import as_flag, as_float
 from ecore.episodic import DifferentiableDictionary
 
 Actions = ArrayLike | torch.Tensor
@@ -47,7 +47,7 @@ class DictionaryModule(torch.nn.Module):
     ) -> torch.Tensor:
         """Q of (m, dim) embeddings: (m,) for their actions, in the embeddings' dtype.
 
-        Without `actions`, a dictionary that has several gives (m, num_actions). Neighbours count
+        Without `actions`, a dictionary that has several gives (m, num_actions). SearchResult count
         as used if `touch` is true; it defaults to the module's training mode.
         """
         if not (isinstance(embeddings, torch.Tensor) and embeddings.is_floating_point()):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ecore._options import as_int
+from ecore._core.checks import as_int
 from ecore.integrations.torch._tensors import map_tensors, to_tensors
 
 

@@ -1,0 +1,1 @@
+"""What every binding needs. It imports nothing else of ecore."""

@@ -1,0 +1,30 @@
+cdef extern from "base/runtime.hpp" namespace "ecore" nogil:
+    cdef cppclass Runtime:
+        void after_fork() except +
+    Runtime* shared_runtime
+    size_t num_threads()
+
+cdef extern from "chunks.hpp" namespace "ecore":
+    int run_in_chunks(size_t count, size_t chunk, bint brief, ...) except -1
+
+
+cdef Runtime* process_runtime() noexcept
+cdef int check_signals() except -1 nogil
+
+
+cdef inline void share_runtime() noexcept:
+    """Makes the calling extension use the process's SIMD level and pool. Call it on import."""
+    (&shared_runtime)[0] = process_runtime()
+
+
+cdef class Lock:
+    cdef unsigned long _owner
+    cdef unsigned long _next_owner
+    cdef unsigned long _next_owner_forks
+    cdef int _depth
+    cdef int _waiters
+
+    cdef int acquire(self) except -1
+    cdef void release(self) noexcept
+    cdef bint _is_free_for(self, unsigned long thread) noexcept
+    cdef int _wait(self, unsigned long thread) except -1

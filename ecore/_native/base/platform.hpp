@@ -1,0 +1,111 @@
+// All that ecore asks of the operating system and the compiler: memory, CPU features and builtins.
+//
+// A port to another system or compiler starts here. Beyond this header, only the vector kernels
+// use anything outside standard C++17.
+#pragma once
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <new>
+
+#if defined(__x86_64__)
+#define ECORE_X86 1
+#define ECORE_TARGET_AVX2 __attribute__((target("avx2,fma,bmi,bmi2,popcnt")))
+#define ECORE_TARGET_AVX512 \
+  __attribute__((target("avx2,fma,bmi,bmi2,popcnt,avx512bw,avx512dq,avx512vl,avx512vnni")))
+#elif defined(__aarch64__)
+#define ECORE_NEON 1
+#endif
+
+#define ECORE_INLINE inline __attribute__((always_inline))
+
+namespace ecore {
+
+// Memory.
+
+inline constexpr size_t kCacheLine = 64;
+inline constexpr size_t kHugePage = 2 << 20;
+
+inline size_t physical_memory_bytes() {
+  return static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+}
+
+// Reserves addresses that read as zeros. The system commits a page when it is first written.
+// With `in_place_of`, they replace those addresses, whose memory goes back to the system.
+inline char* reserve_pages(size_t bytes, char* in_place_of = nullptr) {
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (in_place_of ? MAP_FIXED : 0);
+  void* address = mmap(in_place_of, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
+  if (address == MAP_FAILED) throw std::bad_alloc();
+#ifdef __linux__
+  madvise(address, bytes, MADV_NOHUGEPAGE);
+#endif
+  return static_cast<char*>(address);
+}
+
+inline void release_pages(char* start, size_t bytes) { munmap(start, bytes); }
+
+// Asks for huge pages from now on, and for the first `used` bytes to be moved into them. Where the
+// system refuses, small pages stay.
+inline void commit_in_huge_pages([[maybe_unused]] char* start, [[maybe_unused]] size_t bytes,
+                                 [[maybe_unused]] size_t used) {
+#ifdef __linux__
+  constexpr int kCollapse = 25;  // This is MADV_COLLAPSE, which older C libraries do not name.
+  madvise(start, bytes, MADV_HUGEPAGE);
+  madvise(start, used, kCollapse);
+#endif
+}
+
+inline void prefetch(const void* address) {
+  __builtin_prefetch(address);
+  asm volatile("");  // Without this, GCC drops the calls to a function that only prefetches.
+}
+
+// Brings a cache line in by reading it. A tight loop of these overlaps all their misses, whereas
+// some CPUs drop most of a burst of prefetches.
+inline void load_line(const void* address) {
+  [[maybe_unused]] const char byte = *static_cast<const volatile char*>(address);
+}
+
+// Integers.
+
+using Uint128 = __uint128_t;
+
+// The product of two sizes. One that overflows could never be allocated, so it throws.
+inline size_t checked_product(size_t a, size_t b) {
+  size_t product;
+  if (__builtin_mul_overflow(a, b, &product)) throw std::bad_alloc();
+  return product;
+}
+
+// The position of the lowest set bit. There must be one.
+ECORE_INLINE size_t lowest_bit(uint64_t bits) { return static_cast<size_t>(__builtin_ctzll(bits)); }
+
+// The number of set bits. This is one instruction in a vector kernel, and a library call elsewhere.
+ECORE_INLINE size_t count_bits(uint32_t bits) {
+  return static_cast<size_t>(__builtin_popcount(bits));
+}
+
+// CPU features.
+
+enum class Simd { scalar, avx2, avx512, neon };
+
+inline bool cpu_supports(Simd level) {
+#if defined(ECORE_X86)
+  __builtin_cpu_init();
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                    __builtin_cpu_supports("bmi2");
+  if (level == Simd::avx2) return avx2;
+  if (level == Simd::avx512) {
+    return avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+  }
+#elif defined(ECORE_NEON)
+  if (level == Simd::neon) return true;
+#endif
+  return level == Simd::scalar;
+}
+
+}  // namespace ecore

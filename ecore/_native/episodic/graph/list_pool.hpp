@@ -1,0 +1,109 @@
+// Many short growable lists, packed into a few large arrays.
+//
+// Against one heap block per list, this wastes no bytes on headers and gets huge pages, which
+// matter when lists are visited in no order.
+//
+// Layout: a list's room is a block of a power of two of items, cut from the newest slab. A freed
+// block joins the chain of its size, linked through its own first bytes, and is used again.
+// Invariant: a List of zero bytes is empty. A list is more than an eighth full after `shrink`, so
+// memory follows the most items held at once, and not how many have come and gone.
+// Complexity: O(1) amortised per item.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cassert>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+#include "base/paged_array.hpp"
+
+namespace ecore::episodic {
+
+template <class Item>
+struct List {
+  Item* items;
+  uint32_t size, room;
+
+  Item* begin() const { return items; }
+  Item* end() const { return items + size; }
+  Item& back() const { return (*this)[size - 1]; }
+  Item& operator[](size_t i) const {
+    assert(i < size);
+    return items[i];
+  }
+
+  // The list must have room.
+  Item& push_back(const Item& item) { return (*this)[size++] = item; }
+};
+
+template <class Item>
+class ListPool {
+  static_assert(sizeof(Item) >= sizeof(Item*), "a free block holds a link");
+
+ public:
+  size_t nbytes() const {
+    size_t total = 0;
+    for (const auto& slab : slabs_) total += slab.nbytes();
+    return total;
+  }
+
+  // Makes room for one more item.
+  void make_room(List<Item>& list) {
+    if (list.size < list.room) return;
+    if (list.room > UINT32_MAX / 2) throw std::bad_alloc();
+    move(list, std::max(1u, 2 * list.room));
+  }
+
+  // Gives back the room of a list that has lost most of its items.
+  void shrink(List<Item>& list) {
+    if (list.size == 0) {
+      release(list);
+    } else if (list.size <= list.room / 8) {
+      move(list, list.room / 4);
+    }
+  }
+
+  void release(List<Item>& list) {
+    if (list.room > 0) {
+      Item*& first = chain(list.room);
+      std::memcpy(static_cast<void*>(list.items), &first, sizeof first);
+      first = list.items;
+    }
+    list = {};
+  }
+
+ private:
+  static constexpr size_t kFirstSlabItems = 256;
+  static constexpr size_t kLargestSlabItems = size_t{1} << 24;
+
+  Item*& chain(uint32_t room) { return free_blocks_[lowest_bit(room)]; }
+
+  void move(List<Item>& list, uint32_t room) {
+    const List<Item> moved{allocate(room), list.size, room};
+    std::copy(list.begin(), list.end(), moved.items);
+    release(list);
+    list = moved;
+  }
+
+  Item* allocate(uint32_t room) {
+    if (Item* const block = chain(room)) {
+      std::memcpy(&chain(room), block, sizeof block);
+      return block;
+    }
+    if (slabs_.empty() || slabs_.back().size() + room > slabs_.back().max_size()) {
+      const size_t items = slabs_.empty() ? kFirstSlabItems : 64 * slabs_.back().max_size();
+      slabs_.emplace_back(std::max<size_t>(std::min(items, kLargestSlabItems), room));
+    }
+    PagedArray<Item>& slab = slabs_.back();
+    slab.grow(slab.size() + room);
+    return slab.end() - room;
+  }
+
+  std::vector<PagedArray<Item>> slabs_;
+  std::array<Item*, 32> free_blocks_{};
+};
+
+}  // namespace ecore::episodic

@@ -1,0 +1,99 @@
+// The axes that a tree works on: the keys' own, or a rotation onto their principal axes.
+//
+// The rotation is a product of at most 32 Householder reflections. That is orthogonal however
+// badly it was fitted, so exactness never rests on the fit, and it costs O(32 dim) a key, not
+// O(dim^2). It brings 32 axes to the front and leaves the rest in no order.
+// Layout: point = x - sum_j (x . w_j) v_j, where x = key - centre, v_j is the j-th unit normal, and
+// w_j is 2 v_j carried back through the reflections before it. All is float64 until the last step.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <vector>
+
+#include "knn/kdtree/kernels.hpp"
+
+namespace ecore::knn::kdtree {
+
+inline double dot(const double* a, const double* b, size_t size) {
+  double lanes[4] = {};
+  for (size_t i = 0; i < size; i += 4) {
+    for (size_t lane = 0; lane < 4; ++lane) lanes[lane] += a[i + lane] * b[i + lane];
+  }
+  return (lanes[0] + lanes[2]) + (lanes[1] + lanes[3]);
+}
+
+// Mirrors x in the plane with this normal, whose length is 1, or 0 for no change.
+inline void reflect(const double* normal, double* x, size_t size) {
+  const double twice = 2 * dot(normal, x, size);
+  for (size_t i = 0; i < size; ++i) x[i] -= twice * normal[i];
+}
+
+class Basis {
+ public:
+  static constexpr size_t kAxes = 32;
+
+  // The keys' own axes.
+  explicit Basis(const Shape& shape) : shape_(shape) {}
+
+  // `normals` is (kAxes, stride), and `centre` has `dim` coordinates.
+  Basis(const Shape& shape, std::vector<double> centre, std::vector<double> normals)
+      : shape_(shape),
+        centre_(std::move(centre)),
+        normals_(std::move(normals)),
+        readers_(shape.dim * kAxes) {
+    const size_t stride = shape.stride;
+    std::vector<double> reader(stride);
+    for (size_t j = 0; j < kAxes; ++j) {
+      std::copy_n(&normals_[j * stride], stride, reader.begin());
+      for (size_t i = j; i-- > 0;) reflect(&normals_[i * stride], reader.data(), stride);
+      for (size_t axis = 0; axis < shape.dim; ++axis)
+        readers_[axis * kAxes + j] = -2 * reader[axis];
+    }
+  }
+
+  bool rotates() const { return !normals_.empty(); }
+
+  size_t nbytes() const {
+    return (centre_.size() + normals_.size() + readers_.size()) * sizeof(double);
+  }
+
+  // Turns a direction of `stride` numbers in place.
+  void turn(double* x) const {
+    if (!rotates()) return;
+    double weights[kAxes] = {};
+    const auto combine = kernels().combine;
+    combine(x, readers_.data(), shape_.dim, kAxes, weights);
+    combine(weights, normals_.data(), kAxes, shape_.stride, x);
+  }
+
+  // Writes the key's point: `stride` floats.
+  void place(const float* key, float* point, std::vector<double>& scratch) const {
+    if (!rotates()) {
+      std::fill_n(point + shape_.stride - kStageAxes, kStageAxes, 0.0f);
+      std::copy_n(key, shape_.dim, point);
+      return;
+    }
+    scratch.resize(shape_.stride);
+    std::fill_n(scratch.end() - kStageAxes, kStageAxes, 0.0);
+    for (size_t i = 0; i < shape_.dim; ++i) scratch[i] = key[i] - centre_[i];
+    turn(scratch.data());
+    for (size_t i = 0; i < shape_.stride; ++i) point[i] = static_cast<float>(scratch[i]);
+  }
+
+  // A point is at most this share of its length from where an exact rotation would put it, apart
+  // from underflow. Rounding to float32 gives 2^-24. The float64 work gives under 2^-53 dim for
+  // each of the 32 x 32 reflections behind the w_j, times a small constant for which 8 is ample.
+  double relative_error() const {
+    return rotates() ? 0x1p-23 + 0x1p-40 * static_cast<double>(shape_.stride) : 0;
+  }
+
+ private:
+  Shape shape_;
+  std::vector<double> centre_;
+  std::vector<double> normals_;  // (kAxes, stride): the v_j.
+  std::vector<double> readers_;  // (dim, kAxes): the -w_j, as columns.
+};
+
+}  // namespace ecore::knn::kdtree

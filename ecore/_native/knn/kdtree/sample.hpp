@@ -1,0 +1,143 @@
+// A sample of keys, from which a basis is fitted and by which it is judged.
+//
+// Layout: float64 rows about their centre. The last rows are kept out of the fit, so that a basis
+// gets no credit for fitting noise. Outliers are pulled in first, or one would own the centre.
+// Complexity: O(rows dim 32) for each of a fixed number of iterations.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <vector>
+
+#include "knn/kdtree/basis.hpp"
+
+namespace ecore::knn::kdtree {
+
+class Sample {
+ public:
+  // How many keys to draw from this many, so that a fit takes milliseconds.
+  static size_t size_for(const Shape& shape, size_t keys) {
+    return kHeldOut + std::clamp<size_t>(std::min(keys / 8, (1 << 18) / shape.dim), 256, 2048);
+  }
+
+  Sample(const Shape& shape, const std::vector<const float*>& keys)
+      : shape_(shape), count_(keys.size()), centre_(shape.dim), rows_(count_ * shape.stride) {
+    std::vector<double> column(127);
+    for (size_t axis = 0; axis < shape.dim; ++axis) {
+      for (size_t i = 0; i < column.size(); ++i) column[i] = keys[i][axis];
+      centre_[axis] = median(column);
+    }
+    for (size_t i = 0; i < count_; ++i) {
+      for (size_t axis = 0; axis < shape.dim; ++axis) row(i)[axis] = keys[i][axis] - centre_[axis];
+    }
+    pull_in_outliers();
+    centre_on_mean();
+  }
+
+  // The variance that a basis brings to the axes which boxes bound, in no particular unit.
+  double score(const Basis& basis) const {
+    std::vector<double> x(shape_.stride);
+    double total = 0;
+    for (size_t i = count_ - kHeldOut; i < count_; ++i) {
+      std::copy_n(&rows_[i * shape_.stride], shape_.stride, x.begin());
+      basis.turn(x.data());
+      total += dot(x.data(), x.data(), kBoxAxes);
+    }
+    return total;
+  }
+
+  // The principal axes, by orthogonal iteration from some of the rows.
+  Basis fit() const {
+    std::vector<double> axes(rows_.begin(), rows_.begin() + kAxes * shape_.stride);
+    for (size_t i = 0; i < kIterations; ++i) axes = times_covariance(axes_of(normals_for(axes)));
+    return Basis(shape_, centre_, normals_for(axes));
+  }
+
+ private:
+  static constexpr size_t kAxes = Basis::kAxes;
+  static constexpr size_t kHeldOut = 256;
+  static constexpr size_t kIterations = 6;
+
+  double* row(size_t i) { return &rows_[i * shape_.stride]; }
+
+  static double median(std::vector<double> values) {
+    std::nth_element(values.begin(), values.begin() + values.size() / 2, values.end());
+    return values[values.size() / 2];
+  }
+
+  void pull_in_outliers() {
+    std::vector<double> lengths(count_);
+    for (size_t i = 0; i < count_; ++i) lengths[i] = std::sqrt(dot(row(i), row(i), shape_.stride));
+    const double longest = 4 * median(lengths);
+    for (size_t i = 0; i < count_; ++i) {
+      if (lengths[i] <= longest) continue;
+      for (size_t axis = 0; axis < shape_.dim; ++axis) row(i)[axis] *= longest / lengths[i];
+    }
+  }
+
+  void centre_on_mean() {
+    const std::vector<double> weights(count_, 1.0 / static_cast<double>(count_));
+    std::vector<double> mean(shape_.stride);
+    kernels().combine(weights.data(), rows_.data(), count_, shape_.stride, mean.data());
+    for (size_t i = 0; i < count_; ++i) {
+      for (size_t axis = 0; axis < shape_.dim; ++axis) row(i)[axis] -= mean[axis];
+    }
+    for (size_t axis = 0; axis < shape_.dim; ++axis) centre_[axis] += mean[axis];
+  }
+
+  // Householder's QR: the reflections that take the span of the first j vectors to the first j
+  // coordinates. A vector that adds nothing to that span gets no reflection.
+  std::vector<double> normals_for(std::vector<double> vectors) const {
+    const size_t stride = shape_.stride;
+    for (size_t j = 0; j < kAxes; ++j) {
+      double* normal = &vectors[j * stride];
+      for (size_t i = 0; i < j; ++i) reflect(&vectors[i * stride], normal, stride);
+      std::fill_n(normal, j, 0.0);
+      normal[j] += std::copysign(std::sqrt(dot(normal, normal, stride)), normal[j]);
+      const double length = std::sqrt(dot(normal, normal, stride));
+      const double factor = length > 1e-140 ? 1 / length : 0;
+      for (size_t axis = 0; axis < stride; ++axis) normal[axis] *= factor;
+    }
+    return vectors;
+  }
+
+  // The leading axes under these reflections, as the columns of a (stride, kAxes) matrix.
+  std::vector<double> axes_of(const std::vector<double>& normals) const {
+    const size_t stride = shape_.stride;
+    std::vector<double> columns(stride * kAxes), x;
+    for (size_t j = 0; j < kAxes; ++j) {
+      x.assign(stride, 0.0);
+      x[j] = 1;
+      for (size_t i = j + 1; i-- > 0;) reflect(&normals[i * stride], x.data(), stride);
+      for (size_t axis = 0; axis < stride; ++axis) columns[axis * kAxes + j] = x[axis];
+    }
+    return columns;
+  }
+
+  // Takes columns and gives rows. A few sample rows at a time, so that they stay in the cache.
+  std::vector<double> times_covariance(const std::vector<double>& columns) const {
+    constexpr size_t kStep = 32;
+    const size_t stride = shape_.stride, fitted = count_ - kHeldOut;
+    const auto combine = kernels().combine;
+    std::vector<double> product(kAxes * stride);
+    for (size_t first = 0; first + kStep <= fitted; first += kStep) {
+      const double* rows = &rows_[first * stride];
+      double along[kStep][kAxes] = {}, weights[kStep];
+      for (size_t i = 0; i < kStep; ++i) {
+        combine(rows + i * stride, columns.data(), stride, kAxes, along[i]);
+      }
+      for (size_t j = 0; j < kAxes; ++j) {
+        for (size_t i = 0; i < kStep; ++i) weights[i] = along[i][j];
+        combine(weights, rows, kStep, stride, &product[j * stride]);
+      }
+    }
+    return product;
+  }
+
+  Shape shape_;
+  size_t count_;
+  std::vector<double> centre_, rows_;
+};
+
+}  // namespace ecore::knn::kdtree

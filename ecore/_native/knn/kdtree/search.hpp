@@ -1,0 +1,174 @@
+// The order in which queries visit a tree's leaves. One thread uses one Search.
+//
+// A lone query walks the tree depth first, nearer child first. Wide keys make it visit more leaves
+// than a cache holds, so a group of queries goes cell by cell instead, a cell being a subtree that
+// fits the cache: each query first searches the cell it falls in, to get a good bound, and then
+// each other cell is read once for all the queries that reach it. Threads share a lone query's
+// cells in the same way. The order never changes the result.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <vector>
+
+#include "knn/kdtree/query.hpp"
+#include "knn/kdtree/scan.hpp"
+#include "knn/kdtree/tree.hpp"
+
+namespace ecore::knn::kdtree {
+
+class Search {
+ public:
+  static constexpr size_t kCellBytes = 256 << 10;
+
+  // Adds the bytes of boxes, codes and keys that it reads to `tally`.
+  Search(const KeyStore& store, const Leaves& leaves, size_t k, std::atomic<uint64_t>& tally)
+      : store_(store),
+        shape_(leaves.shape()),
+        leaves_(leaves),
+        k_(k),
+        tally_(tally),
+        scan_(store, leaves, k) {
+    stack_.reserve(64);
+  }
+
+  ~Search() {
+    const size_t box_bytes = boxes_read_ * 2 * shape_.box_axes * sizeof(float);
+    tally_.fetch_add(box_bytes + scan_.bytes_read(), std::memory_order_relaxed);
+  }
+
+  void alone(const Tree& tree, Query& query) {
+    query.enter(shape_, tree.basis(), scratch_);
+    stack_.push_back({Nodes::kRoot, 0});
+    walk(tree.nodes(), query, true);
+  }
+
+  void together(const Tree& tree, Query* queries, size_t count) {
+    const Nodes& nodes = tree.nodes();
+    std::vector<Visitor> visitors(count);
+    for (size_t i = 0; i < count; ++i) {
+      queries[i].enter(shape_, tree.basis(), scratch_);
+      visitors[i] = {&queries[i], nodes.route(queries[i].point(), cell_leaves())};
+    }
+    std::sort(visitors.begin(), visitors.end(),
+              [](const Visitor& a, const Visitor& b) { return a.home < b.home; });
+    for (const Visitor& visitor : visitors) {
+      stack_.push_back({visitor.home, 0});
+      walk(nodes, *visitor.query, true);
+    }
+    sweep(nodes, Nodes::kRoot, visitors.data(), visitors.data() + count);
+  }
+
+  void with_threads(const Tree& tree, Query& query) {
+    const Nodes& nodes = tree.nodes();
+    query.enter(shape_, tree.basis(), scratch_);
+    const NodeId home = nodes.route(query.point(), cell_leaves());
+    stack_.push_back({home, 0});
+    walk(nodes, query, true);
+
+    std::vector<Pending> cells;
+    collect(nodes, Nodes::kRoot, query, home, cells);
+    std::sort(cells.begin(), cells.end(),
+              [](const Pending& a, const Pending& b) { return a.gap > b.gap; });
+    const size_t parts = std::min(num_threads(), cells.size() / kCellsPerThread);
+    if (parts < 2) {
+      stack_.assign(cells.begin(), cells.end());
+      return walk(nodes, query, true);
+    }
+    std::vector<Query> helpers(parts, query.helper(k_));
+    parallel_for(parts, [&](size_t part) {
+      Search search(store_, leaves_, k_, tally_);
+      for (size_t i = part; i < cells.size(); i += parts) search.stack_.push_back(cells[i]);
+      search.walk(nodes, helpers[part], true);
+    });
+    std::vector<double> distances(k_);
+    std::vector<int64_t> slots(k_);
+    for (Query& helper : helpers) {
+      helper.nearest().drain(distances.data(), slots.data());
+      for (size_t i = 0; i < k_ && slots[i] >= 0; ++i)
+        query.nearest().offer(distances[i], slots[i]);
+    }
+  }
+
+ private:
+  static constexpr size_t kCellsPerThread = 8;
+  static constexpr NodeId kNone = UINT32_MAX;
+
+  struct Pending {
+    NodeId node;
+    float gap;
+  };
+
+  struct Visitor {
+    Query* query;
+    NodeId home;
+  };
+
+  size_t cell_leaves() const {
+    return std::max<size_t>(kCellBytes / (shape_.leaf_keys * 3 / 4 * shape_.code_bytes), 1);
+  }
+
+  // Searches the subtrees on the stack. They are `cold` unless they have just been read.
+  void walk(const Nodes& nodes, Query& query, bool cold) {
+    for (Pending leaf; (leaf = next_leaf(nodes, query)).node != kNone;) {
+      scan_(query, nodes[leaf.node].link, cold);
+    }
+  }
+
+  Pending next_leaf(const Nodes& nodes, const Query& query) {
+    while (!stack_.empty()) {
+      Pending near = stack_.back();
+      stack_.pop_back();
+      while (!query.excludes_box(near.gap)) {
+        const Node& node = nodes[near.node];
+        if (node.is_leaf()) return near;
+        const float first = nodes.gap(node.link, query.point());
+        const float second = nodes.gap(node.link + 1, query.point());
+        boxes_read_ += 2;
+        near = {node.link + (second < first), std::min(first, second)};
+        stack_.push_back({near.node ^ 1, std::max(first, second)});
+      }
+    }
+    return {kNone, 0};
+  }
+
+  // Takes the visitors through the cells under a node, and leaves them in another order.
+  void sweep(const Nodes& nodes, NodeId id, Visitor* begin, Visitor* end) {
+    end = std::partition(begin, end, [&](const Visitor& visitor) {
+      return visitor.home != id &&
+             !visitor.query->excludes_box(nodes.gap(id, visitor.query->point()));
+    });
+    if (begin == end) return;
+    if (nodes[id].leaf_count > cell_leaves()) {
+      sweep(nodes, nodes[id].link, begin, end);
+      sweep(nodes, nodes[id].link + 1, begin, end);
+      return;
+    }
+    for (const Visitor* visitor = begin; visitor != end; ++visitor) {
+      stack_.push_back({id, 0});
+      walk(nodes, *visitor->query, visitor == begin);
+    }
+  }
+
+  void collect(const Nodes& nodes, NodeId id, const Query& query, NodeId home,
+               std::vector<Pending>& cells) const {
+    const float gap = nodes.gap(id, query.point());
+    if (id == home || query.excludes_box(gap)) return;
+    if (nodes[id].leaf_count <= cell_leaves()) return cells.push_back({id, gap});
+    collect(nodes, nodes[id].link, query, home, cells);
+    collect(nodes, nodes[id].link + 1, query, home, cells);
+  }
+
+  const KeyStore& store_;
+  const Shape shape_;
+  const Leaves& leaves_;
+  const size_t k_;
+  std::atomic<uint64_t>& tally_;
+  size_t boxes_read_ = 0;
+  LeafScan scan_;
+  std::vector<Pending> stack_;
+  std::vector<double> scratch_;
+};
+
+}  // namespace ecore::knn::kdtree

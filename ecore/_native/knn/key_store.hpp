@@ -1,0 +1,175 @@
+// The one host copy of a backend's keys, and the log that lets its index catch up with them.
+//
+// Layout: float32 rows by slot, a live flag per slot, and the slots changed since the index last
+// looked, each once. A removed key's row stays readable.
+// Writes are O(dim) and cannot fail, so a memory may make them in the middle of its bookkeeping.
+// A native index catches up in flush(); a Python one reads changes() before it searches.
+// Callers check slots and hold the owner's lock.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "base/paged_array.hpp"
+#include "knn/distance.hpp"
+#include "knn/nearest.hpp"
+
+namespace ecore::knn {
+
+// A search structure derived from a KeyStore.
+class KeyIndex {
+ public:
+  virtual ~KeyIndex() = default;
+
+  // These distinct slots were inserted, overwritten or removed: the store tells which.
+  // If this throws, it is called again with the same slots, and maybe more.
+  virtual void update(const int64_t* slots, size_t count) = 0;
+
+  // Writes (count, k) exact squared distances and slots, as Nearest::drain does. Needs k >= 1.
+  virtual void search(const float* queries, size_t count, size_t k, double* distances,
+                      int64_t* slots) = 0;
+
+  virtual void clear() = 0;
+  virtual size_t nbytes() const = 0;
+};
+
+class KeyStore {
+ public:
+  KeyStore(size_t capacity, size_t dim)
+      : dim_(dim), keys_(capacity * dim), live_(capacity), logged_(capacity), changes_(capacity) {}
+
+  size_t capacity() const { return live_.max_size(); }
+  size_t dim() const { return dim_; }
+  size_t size() const { return size_; }
+  // One past the highest slot written since the last clear().
+  size_t extent() const { return live_.size(); }
+  bool live(size_t slot) const { return slot < extent() && live_[slot]; }
+  const float* key(size_t slot) const { return &keys_[slot * dim_]; }
+  const float* keys() const { return keys_.data(); }
+  const uint8_t* live_flags() const { return live_.data(); }
+
+  size_t nbytes() const {
+    return keys_.nbytes() + live_.nbytes() + logged_.nbytes() + changes_.nbytes() +
+           (index_ ? index_->nbytes() : 0);
+  }
+
+  void set(size_t slot, const float* key) {
+    keys_.grow((slot + 1) * dim_);
+    live_.grow(slot + 1);
+    logged_.grow(slot + 1);
+    std::memmove(&keys_[slot * dim_], key, dim_ * sizeof(float));
+    size_ += !live_[slot];
+    live_[slot] = true;
+    log(slot);
+  }
+
+  // Does nothing if the slot is empty.
+  void remove(size_t slot) {
+    if (!live(slot)) return;
+    live_[slot] = false;
+    --size_;
+    log(slot);
+  }
+
+  void clear() {
+    if (index_) index_->clear();
+    keys_.clear();
+    live_.clear();
+    logged_.clear();
+    changes_.clear();
+    size_ = 0;
+    ++clears_;
+  }
+
+  // How often clear() has run. When this moves, a Python index must forget all it holds.
+  uint64_t clears() const { return clears_; }
+
+  const int64_t* changes() const { return changes_.data(); }
+  size_t change_count() const { return changes_.size(); }
+
+  void forget_changes() {
+    const bool bulk = changes_.size() > kLongLog;
+    while (!changes_.empty()) logged_[changes_.pop_back()] = false;
+    if (bulk) changes_.clear();
+  }
+
+  // Takes ownership of the index. The store must be empty.
+  void attach(KeyIndex* index) { index_.reset(index); }
+  bool indexed() const { return index_ != nullptr; }
+
+  // Brings a native index up to date. Writers call it after each batch, so that searches never
+  // inherit their work.
+  void flush() {
+    if (!index_ || changes_.empty()) return;
+    index_->update(changes(), change_count());
+    forget_changes();
+  }
+
+  // Exact search, as KeyIndex::search: through the native index, or by a scan if there is none.
+  void search(const float* queries, size_t count, size_t k, double* distances, int64_t* slots) {
+    flush();
+    if (index_) return index_->search(queries, count, k, distances, slots);
+    const DistanceKernel distance = distance_kernel();
+    for_each_query(count, extent(), [&](size_t row) {
+      Nearest nearest(k);
+      for (size_t slot = 0; slot < extent(); ++slot) {
+        if (live_[slot]) nearest.offer(distance(queries + row * dim_, key(slot), dim_), slot);
+      }
+      nearest.drain(distances + row * k, slots + row * k);
+    });
+  }
+
+  // As search(), but among each query's `width` candidates only. These may be any numbers: what
+  // is not a live slot is skipped, and so are repeats.
+  void rank(const float* queries, size_t count, const int64_t* candidates, size_t width, size_t k,
+            double* distances, int64_t* slots) const {
+    const DistanceKernel distance = distance_kernel();
+    for_each_query(count, width, [&](size_t row) {
+      std::vector<int64_t> distinct(candidates + row * width, candidates + (row + 1) * width);
+      std::sort(distinct.begin(), distinct.end());
+      distinct.erase(std::unique(distinct.begin(), distinct.end()), distinct.end());
+      for (const int64_t slot : distinct) prefetch_key(slot);
+      Nearest nearest(k);
+      for (const int64_t slot : distinct) {
+        if (live(slot)) nearest.offer(distance(queries + row * dim_, key(slot), dim_), slot);
+      }
+      nearest.drain(distances + row * k, slots + row * k);
+    });
+  }
+
+ private:
+  static constexpr size_t kLongLog = 1 << 15;       // A longer log gives its memory back.
+  static constexpr size_t kWorthThreads = 1 << 17;  // Coordinates; less is done before they wake.
+
+  template <class Work>
+  void for_each_query(size_t count, size_t keys_each, Work work) const {
+    if (count * keys_each * dim_ >= kWorthThreads) return parallel_for(count, work);
+    for (size_t row = 0; row < count; ++row) work(row);
+  }
+
+  // The first lines only: the hardware follows a longer key by itself.
+  void prefetch_key(size_t slot) const {
+    if (slot >= extent()) return;
+    prefetch(&live_[slot]);
+    for (size_t i = 0; i < std::min<size_t>(dim_, 64); i += 16) prefetch(key(slot) + i);
+  }
+
+  void log(size_t slot) {
+    if (!std::exchange(logged_[slot], true)) changes_.push_back(static_cast<int64_t>(slot));
+  }
+
+  size_t dim_;
+  size_t size_ = 0;
+  uint64_t clears_ = 0;
+  PagedArray<float> keys_;
+  PagedArray<uint8_t> live_, logged_;
+  PagedArray<int64_t> changes_;
+  std::unique_ptr<KeyIndex> index_;
+};
+
+}  // namespace ecore::knn

@@ -1,0 +1,260 @@
+// Reference-counted frames of one size, each kept whole or as a patch on another frame.
+//
+// Ids:  0 is the all-zero frame and takes no storage;  1 + i is whole frame i, in a fixed-size
+// slot; 2^31 + i is patch i, in a RecordLog. A whole frame costs the same with or without
+// compression.
+//
+// Invariants: a patch holds one reference to its base, which is never frame 0; following bases
+// reaches a whole frame within kMaxDepth patches; a frame is freed when its count reaches zero. So
+// frames may be released in any order. Which frame to patch on is the caller's choice.
+//
+// Decoding is one copy of a frame plus its chain's pieces. Everything else is O(frame bytes) or
+// less.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <new>
+#include <stdexcept>
+
+#include "base/paged_array.hpp"
+#include "replay/frames/frame_patch.hpp"
+#include "replay/frames/index_allocator.hpp"
+#include "replay/frames/record_log.hpp"
+
+namespace ecore::replay {
+
+using FrameId = uint32_t;
+
+class FramePool {
+ public:
+  static constexpr FrameId kZeroFrame = 0;
+  static constexpr FrameId kFirstPatch = FrameId{1} << 31;
+  static constexpr size_t kMaxDepth = 16;  // the file format's limit
+
+  // A frame whose bytes are at hand.
+  struct Decoded {
+    FrameId id = kZeroFrame;
+    const uint8_t* bytes = nullptr;
+  };
+
+  // What lies between a frame and the whole frame under it.
+  struct Chain {
+    FrameId root;
+    size_t depth, bytes;
+  };
+
+  // `max_frames` bounds the distinct frames that callers hold at once. Each pins at most one whole
+  // frame and one chain. Only addresses are reserved.
+  FramePool(size_t frame_bytes, size_t max_frames, bool with_patches)
+      : frame_bytes_(frame_bytes),
+        max_whole_(
+            std::min({max_frames, kMaxIndices, max_bytes() / std::max<size_t>(frame_bytes, 1)})),
+        max_patches_(with_patches ? std::min(max_whole_ * kMaxDepth, kMaxIndices) : 0),
+        whole_slots_(max_whole_),
+        whole_refs_(max_whole_),
+        whole_(max_whole_ * frame_bytes),
+        patch_slots_(max_patches_),
+        patches_(max_patches_),
+        log_(max_patches_, std::min(frame_bytes, kMaxPatchBytes),
+             std::min(2 * max_whole_ * frame_bytes, max_bytes())) {}
+
+  static bool is_patch(FrameId id) { return id >= kFirstPatch; }
+  size_t frame_bytes() const { return frame_bytes_; }
+  size_t max_patch_bytes() const {
+    return max_patches_ ? std::min(frame_bytes_, kMaxPatchBytes) : 0;
+  }
+  size_t size() const { return whole_slots_.used() + patch_slots_.used(); }
+
+  size_t nbytes() const {
+    return whole_slots_.size() * (frame_bytes_ + sizeof(uint64_t)) + whole_slots_.nbytes() +
+           patch_slots_.size() * sizeof(Patch) + patch_slots_.nbytes() + log_.nbytes();
+  }
+
+  // After this, the next `count` add_whole() calls allocate nothing.
+  void reserve(size_t count) {
+    const size_t slots = whole_slots_.reserve(count);
+    whole_refs_.grow(slots);
+    whole_.grow(slots * frame_bytes_);
+  }
+
+  // The add functions give the caller one reference. They throw std::bad_alloc, changing nothing.
+  FrameId add_whole(const uint8_t* frame) {
+    if (whole_slots_.available() == 0) throw std::bad_alloc();
+    reserve(1);
+    const uint32_t slot = whole_slots_.take();
+    std::memcpy(whole_.data() + slot * frame_bytes_, frame, frame_bytes_);
+    whole_refs_[slot] = 1;
+    return slot + 1;
+  }
+
+  // Requires a stored base with a chain shorter than kMaxDepth, and bytes <= max_patch_bytes().
+  FrameId add_patch(FrameId base, const uint8_t* patch, size_t bytes) {
+    const FrameId id = insert_patch(base, patch, bytes);
+    retain(base);
+    return id;
+  }
+
+  void retain(FrameId id) noexcept {
+    if (id != kZeroFrame) ++(is_patch(id) ? patches_[id - kFirstPatch].refs : whole_refs_[id - 1]);
+  }
+
+  void release(FrameId id) noexcept {
+    while (is_patch(id)) {
+      const uint32_t slot = id - kFirstPatch;
+      if (--patches_[slot].refs > 0) return;
+      id = patches_[slot].base;
+      patches_[slot].base = kZeroFrame;
+      log_.erase(slot);
+      patch_slots_.free(slot);
+    }
+    if (id != kZeroFrame && --whole_refs_[id - 1] == 0) whole_slots_.free(id - 1);
+  }
+
+  void clear() {
+    whole_slots_.clear();
+    patch_slots_.clear();
+    whole_refs_.clear();
+    whole_.clear();
+    patches_.clear();
+    log_.clear();
+  }
+
+  Chain chain(FrameId id) const {
+    Chain chain{id, 0, 0};
+    for (; is_patch(chain.root); chain.root = base_of(chain.root)) {
+      ++chain.depth;
+      chain.bytes += log_.size(chain.root - kFirstPatch);
+    }
+    return chain;
+  }
+
+  const uint8_t* whole(FrameId id) const { return whole_.data() + (id - 1) * frame_bytes_; }
+
+  // Writes the frame to `out`, starting from `known` if that is on its chain.
+  void decode(FrameId id, Decoded known, uint8_t* out) const noexcept {
+    if (id == kZeroFrame) {
+      std::memset(out, 0, frame_bytes_);
+      return;
+    }
+    uint32_t slots[kMaxDepth];
+    size_t depth = 0;
+    for (; is_patch(id) && id != known.id; id = base_of(id)) slots[depth++] = id - kFirstPatch;
+    std::memmove(out, id == known.id ? known.bytes : whole(id), frame_bytes_);
+    while (depth > 0) {
+      const uint32_t slot = slots[--depth];
+      frame_patch::apply(log_.data(slot), log_.size(slot) / frame_patch::kPieceBytes, out);
+    }
+  }
+
+  // The two stages of fetching a frame ahead of decode(): its table entries, then its bytes.
+  void prefetch_entry(FrameId id) const noexcept {
+    if (!is_patch(id)) return;
+    prefetch(&patches_[id - kFirstPatch]);
+    log_.prefetch_place(id - kFirstPatch);
+  }
+
+  void prefetch_bytes(FrameId id, FrameId known) const noexcept {
+    for (; is_patch(id) && id != known; id = base_of(id)) {
+      prefetch_start(log_.data(id - kFirstPatch), log_.size(id - kFirstPatch));
+    }
+    if (id != known && id != kZeroFrame) prefetch_start(whole(id), frame_bytes_);
+  }
+
+  // Saving: both tables by slot. A free whole slot holds stale bytes; a free patch has base 0.
+  size_t num_whole_slots() const { return whole_slots_.size(); }
+  size_t num_patch_slots() const { return patch_slots_.size(); }
+  const uint8_t* whole_slots() const { return whole_.data(); }
+  FrameId patch_base(size_t slot) const { return patches_[slot].base; }
+  size_t patch_bytes(size_t slot) const { return log_.size(slot); }
+  const uint8_t* patch_data(size_t slot) const { return log_.data(slot); }
+
+  // Loading, into an empty pool: every slot in order, then link_loaded(), adopt() for each outside
+  // reference, and drop_unused(). Until then each slot holds one provisional reference. Impossible
+  // contents throw std::invalid_argument, after which the pool may only be destroyed.
+  void load_whole(const uint8_t* frame) {
+    require(whole_slots_.available() > 0, "there are more frames than the buffer can hold");
+    add_whole(frame);
+  }
+
+  void load_patch(FrameId base, const uint8_t* patch, size_t bytes) {
+    require((base == kZeroFrame) == (bytes == 0), "a frame patch lacks its base or its pieces");
+    require(bytes <= max_patch_bytes() && bytes % frame_patch::kPieceBytes == 0,
+            "a frame patch has an impossible size");
+    require(bytes == 0 || frame_patch::fits(patch, bytes / frame_patch::kPieceBytes, frame_bytes_),
+            "a frame patch writes outside its frame");
+    try {
+      insert_patch(base, patch, bytes);
+    } catch (const std::bad_alloc&) {
+      require(false, "there are more frame patches than the buffer can hold");
+    }
+  }
+
+  void link_loaded() {
+    for (size_t slot = 0; slot < num_patch_slots(); ++slot) adopt(patch_base(slot));
+    for (size_t slot = 0; slot < num_patch_slots(); ++slot) {
+      size_t depth = 1;
+      for (FrameId id = patch_base(slot); is_patch(id); id = base_of(id)) {
+        require(++depth <= kMaxDepth, "a chain of frame patches is circular or too long");
+      }
+    }
+  }
+
+  void adopt(FrameId id) {
+    require(is_patch(id) ? id - kFirstPatch < num_patch_slots() && base_of(id) != kZeroFrame
+                         : id <= num_whole_slots(),
+            "a frame id names no stored frame");
+    retain(id);
+  }
+
+  void drop_unused() noexcept {
+    for (size_t slot = 0; slot < num_patch_slots(); ++slot) release(kFirstPatch + slot);
+    for (size_t slot = 0; slot < num_whole_slots(); ++slot) release(1 + slot);
+  }
+
+ private:
+  static constexpr size_t kMaxIndices = kFirstPatch - 1;
+  static constexpr size_t kMaxPatchBytes = size_t{1} << 24;
+
+  struct Patch {
+    uint64_t refs;  // a still screen is one frame that every row names, so 32 bits could overflow
+    FrameId base;
+  };
+
+  // More than this machine could fill, swap included.
+  static size_t max_bytes() { return 2 * physical_memory_bytes(); }
+
+  static void require(bool condition, const char* problem) {
+    if (!condition) throw std::invalid_argument(problem);
+  }
+
+  // The hardware's own prefetcher takes over after the first lines.
+  static void prefetch_start(const uint8_t* bytes, size_t size) noexcept {
+    for (size_t at = 0; at < std::min<size_t>(size, 512); at += kCacheLine) prefetch(bytes + at);
+  }
+
+  FrameId base_of(FrameId id) const { return patches_[id - kFirstPatch].base; }
+
+  FrameId insert_patch(FrameId base, const uint8_t* patch, size_t bytes) {
+    if (patch_slots_.available() == 0) throw std::bad_alloc();
+    const size_t slots = patch_slots_.reserve(1);
+    patches_.grow(slots);
+    log_.reserve(slots, bytes);
+    const uint32_t slot = patch_slots_.take();
+    log_.insert(slot, patch, bytes);
+    patches_[slot] = {1, base};
+    return kFirstPatch + slot;
+  }
+
+  size_t frame_bytes_, max_whole_, max_patches_;
+  IndexAllocator whole_slots_;
+  PagedArray<uint64_t> whole_refs_;
+  PagedArray<uint8_t> whole_;
+  IndexAllocator patch_slots_;
+  PagedArray<Patch> patches_;
+  RecordLog log_;
+};
+
+}  // namespace ecore::replay

@@ -1,0 +1,197 @@
+// Moves finished episodes out of the waiting room, once the user's functions have judged them.
+//
+// Those functions run without the lock. So a write first only queues its rows; then it either
+// admits the episodes that it finished, or takes its rows back. Tickets make both safe if another
+// thread got to the same stream in between.
+// Complexity: O(1) a step, beyond storing it.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "replay/reading.hpp"
+#include "replay/writing.hpp"
+
+namespace ecore::replay {
+
+struct FinishedEpisode {
+  size_t stream = 0;
+  size_t begin = 0;  // In the stream's waiting list, when it was found.
+  size_t length = 0;
+  int64_t ticket = 0;  // That of its last row.
+  int64_t order = 0;   // The greatest such ticket in its stream so far.
+  bool pinned = false;
+  size_t env = 0;
+
+  // The verdict.
+  bool admitted = true;
+  double score = 0;
+  double bootstrap = NAN;  // If a number, it replaces the one that came with the last row.
+};
+
+class Admission {
+ public:
+  // Remembers the streams that a call is about to write to.
+  void begin_write(Buffer& buffer, const Steps& steps) {
+    std::vector<size_t> streams;
+    for (size_t lane = 0; lane < steps.width; ++lane) {
+      streams.push_back(buffer.stream_of(steps.env(lane), steps.pinned));
+      // Autoreset keeps its notes in the unpinned stream.
+      if (steps.pinned && steps.may_hold_resets) streams.push_back(steps.env(lane));
+    }
+    begin(buffer, std::move(streams));
+  }
+
+  // Remembers the streams whose episodes a call is about to end.
+  void begin_ending(Buffer& buffer, const Steps& steps) {
+    begin(buffer, streams_of(buffer, steps));
+  }
+
+  // Lists the finished episodes of those streams in the order of their ends, and keeps count of
+  // what the call has done so far.
+  void find_finished() {
+    WaitingRoom& room = *buffer_->waiting;
+    for (size_t stream : streams_) {
+      const size_t end =
+          buffer_->streams[stream].open ? room.newest_episode(stream) : room.size(stream);
+      // A signal handler can add rows in the middle of an earlier call, so a stream's tickets
+      // do not always rise. The running maximum does.
+      int64_t order = 0;
+      for (size_t begin = 0, next = 1; begin < end; begin = next++) {
+        while (next < end && !room.step(stream, next).is(kFirst)) ++next;
+        const Step& last = room.step(stream, next - 1);
+        order = std::max(order, int64_t{last.serial});
+        finished.push_back({stream, begin, next - begin, last.serial, order, last.is(kPinned),
+                            stream % buffer_->options.num_envs});
+      }
+    }
+    std::stable_sort(finished.begin(), finished.end(),
+                     [](const auto& a, const auto& b) { return a.order < b.order; });
+    after_ = buffer_->counters;
+  }
+
+  // Copies out the steps of an episode that was just found.
+  void copy(const FinishedEpisode& episode, const Outputs& out) const {
+    std::vector<const uint8_t*> rows(episode.length);
+    for (size_t i = 0; i < rows.size(); ++i) {
+      rows[i] = buffer_->waiting->row(episode.stream, episode.begin + i);
+    }
+    copy_steps(*buffer_, rows.data(), rows.size(), out, 0);
+  }
+
+  // Carries out the verdicts. The call's own `count` rows get their handles if they are stored.
+  void finish(int64_t* handles, size_t count) {
+    check_verdicts();
+    WaitingRoom& room = *buffer_->waiting;
+    std::vector<size_t> taken(buffer_->streams.size());
+    for (const FinishedEpisode& episode : finished) {
+      const size_t begin = taken[episode.stream], end = begin + episode.length;
+      if (end > room.size(episode.stream)) continue;
+      if (room.step(episode.stream, end - 1).serial != episode.ticket) continue;
+      take(episode, begin, handles, count);
+      taken[episode.stream] = end;
+    }
+    for (size_t stream : streams_) {
+      if (taken[stream] > 0) room.keep(stream, taken[stream], room.size(stream));
+    }
+  }
+
+  // Drops the finished episodes of those streams, unjudged.
+  void discard() {
+    find_finished();
+    for (FinishedEpisode& episode : finished) episode.admitted = false;
+    finish(nullptr, 0);
+  }
+
+  // Takes back the call's rows, as if it had never been made.
+  void undo() {
+    WaitingRoom& room = *buffer_->waiting;
+    for (size_t i = 0; i < streams_.size(); ++i) {
+      const size_t stream = streams_[i];
+      size_t end = room.size(stream);
+      while (end > 0 && room.step(stream, end - 1).serial >= first_ticket_) {
+        buffer_->columns.release(room.row(stream, --end));
+      }
+      room.keep(stream, 0, end);
+      Stream restored = streams_before_[i];
+      restored.last = buffer_->streams[stream].last;
+      restored.open &= end > 0 && !room.step(stream, end - 1).ends_episode();
+      buffer_->streams[stream] = restored;
+    }
+    for (auto counter : {&Counters::inserts, &Counters::cuts, &Counters::joins}) {
+      int64_t& value = buffer_->counters.*counter;
+      value = std::max<int64_t>(0, value - (after_.*counter - before_.*counter));
+    }
+  }
+
+  std::vector<FinishedEpisode> finished;
+
+ private:
+  void begin(Buffer& buffer, std::vector<size_t> streams) {
+    buffer_ = &buffer;
+    streams_ = std::move(streams);
+    for (size_t stream : streams_) streams_before_.push_back(buffer.streams[stream]);
+    before_ = buffer.counters;
+    first_ticket_ = buffer.waiting->next_ticket;
+  }
+
+  void check_verdicts() const {
+    size_t pinned = 0, unpinned = 0;
+    for (const FinishedEpisode& episode : finished) {
+      if (!episode.admitted) continue;
+      (episode.pinned ? pinned : unpinned) += episode.length;
+      for (const AnySampler& sampler : buffer_->samplers) {
+        const auto* by_episode = std::get_if<EpisodeSampler>(&sampler);
+        if (!by_episode || by_episode->takes_score(episode.score)) continue;
+        refuse("a score", "small enough for sums of score**(1 / temperature)", episode.score);
+      }
+    }
+    buffer_->require_room(pinned, true);
+    buffer_->require_room(pinned + std::min<size_t>(unpinned, 1), true);
+  }
+
+  void write_returns(const FinishedEpisode& episode, size_t begin) {
+    WaitingRoom& room = *buffer_->waiting;
+    const Column& column = buffer_->columns[buffer_->options.return_column];
+    const size_t last = begin + episode.length - 1;
+    double value = episode.bootstrap;
+    if (std::isnan(value)) value = column.get<float>(room.row(episode.stream, last));
+    if (room.step(episode.stream, last).is(kTerminated)) value = 0;
+    for (size_t i = last + 1; i-- > begin;) {
+      uint8_t* row = room.row(episode.stream, i);
+      value = room.step(episode.stream, i).reward +
+              buffer_->discount(row, buffer_->options.gamma) * value;
+      column.set<float>(row, value);
+    }
+  }
+
+  void take(const FinishedEpisode& episode, size_t begin, int64_t* handles, size_t count) {
+    Buffer& buffer = *buffer_;
+    const Options& options = buffer.options;
+    if (options.return_column != kNoColumn) write_returns(episode, begin);
+    const size_t room = episode.admitted ? options.capacity - buffer.num_pinned() : 0;
+    const size_t dropped = episode.length - std::min(episode.length, room);
+    // What is left of a long episode must not pass for the rest of the one before it.
+    if (dropped > 0 && episode.admitted) buffer.streams[episode.stream].last = kNoSlot;
+    for (size_t i = 0; i < episode.length; ++i) {
+      uint8_t* row = buffer.waiting->row(episode.stream, begin + i);
+      if (i < dropped) {
+        buffer.columns.release(row);
+        continue;
+      }
+      if (options.scored()) buffer.columns[options.score_column].set<double>(row, episode.score);
+      const Slot slot = buffer.choose_slot();
+      buffer.insert(row, slot, nullptr, 0);
+      const uint64_t position = buffer.columns.step(row).serial - first_ticket_;
+      if (position < count) handles[position] = buffer.table.handle(slot);
+    }
+  }
+
+  Buffer* buffer_ = nullptr;
+  std::vector<size_t> streams_;
+  std::vector<Stream> streams_before_;
+  Counters before_, after_;
+  int64_t first_ticket_ = 0;
+};
+
+}  // namespace ecore::replay

@@ -1,0 +1,77 @@
+// Packed rows that wait for their episode to end.
+//
+// Layout: one list of rows for each stream, oldest first. A waiting row has no links, and its
+// serial is a ticket that tells which call brought it.
+// Invariant: a list that is not empty starts with a row marked kFirst.
+// Complexity: amortised O(1) a row.
+#pragma once
+
+#include <vector>
+
+#include "replay/columns.hpp"
+#include "replay/policies/policy.hpp"
+
+namespace ecore::replay {
+
+class WaitingRoom : public Policy {
+ public:
+  WaitingRoom(const Columns& columns, size_t streams) : columns_(columns), lists_(streams) {}
+
+  size_t size() const { return total_; }
+  size_t size(size_t stream) const { return lists_[stream].bytes.size() / columns_.stride(); }
+  uint8_t* row(size_t stream, size_t i) { return &lists_[stream].bytes[i * columns_.stride()]; }
+  Step& step(size_t stream, size_t i) { return columns_.step(row(stream, i)); }
+  // Where the stream's newest episode starts.
+  size_t newest_episode(size_t stream) const { return lists_[stream].newest_episode; }
+
+  size_t nbytes() const {
+    size_t bytes = 0;
+    for (const List& list : lists_) bytes += list.bytes.capacity();
+    return bytes;
+  }
+
+  // After this, one push() cannot fail.
+  void reserve(size_t stream) {
+    std::vector<uint8_t>& bytes = lists_[stream].bytes;
+    if (bytes.size() + columns_.stride() > bytes.capacity()) {
+      bytes.reserve(2 * bytes.size() + columns_.stride());
+    }
+  }
+
+  void push(size_t stream, const uint8_t* row) {
+    List& list = lists_[stream];
+    if (columns_.step(row).is(kFirst)) list.newest_episode = size(stream);
+    list.bytes.insert(list.bytes.end(), row, row + columns_.stride());
+    ++total_;
+  }
+
+  // Keeps the rows in [begin, end). The caller has dealt with the others' frames.
+  void keep(size_t stream, size_t begin, size_t end) {
+    List& list = lists_[stream];
+    total_ -= size(stream) - (end - begin);
+    list.bytes.resize(end * columns_.stride());
+    list.bytes.erase(list.bytes.begin(), list.bytes.begin() + begin * columns_.stride());
+    size_t start = end - begin;
+    while (start > 0 && !step(stream, --start).is(kFirst)) continue;
+    list.newest_episode = start;
+  }
+
+  void clear() {
+    for (List& list : lists_) list = {};
+    total_ = 0;
+  }
+
+  int64_t next_ticket = 0;
+
+ private:
+  struct List {
+    std::vector<uint8_t> bytes;
+    size_t newest_episode = 0;
+  };
+
+  const Columns& columns_;
+  std::vector<List> lists_;
+  size_t total_ = 0;
+};
+
+}  // namespace ecore::replay

@@ -1,0 +1,94 @@
+// Small questions about a buffer's steps, asked by handle.
+//
+// Those that need a live handle throw std::out_of_range for any other.
+// Complexity: O(1) a handle, and O(n) for those about all steps.
+#pragma once
+
+#include "replay/buffer.hpp"
+
+namespace ecore::replay {
+
+// Writes size() handles, oldest first.
+inline void list_handles(const Buffer& buffer, int64_t* handles) {
+  for (Slot slot : buffer.table.by_age()) *handles++ = buffer.table.handle(slot);
+}
+
+inline bool is_live(const Buffer& buffer, int64_t handle) {
+  return buffer.table.find(handle) != kNoSlot;
+}
+inline Slot live_slot(const Buffer& buffer, int64_t handle) {
+  return buffer.table.find_live(handle);
+}
+inline int64_t handle_at(const Buffer& buffer, Slot slot) { return buffer.table.handle(slot); }
+inline int64_t slot_mask(const Buffer& buffer) { return buffer.table.slot_of(-1); }
+
+// The slot that a plain ring writes next.
+inline Slot ring_position(const Buffer& buffer) {
+  return buffer.table.full() ? buffer.cursor : buffer.size();
+}
+
+inline std::string snapshot_of(const Buffer& buffer, int64_t handle) {
+  return (*buffer.snapshots)[live_slot(buffer, handle)];
+}
+
+inline void copy_priorities(const Buffer& buffer, size_t channel, const int64_t* handles,
+                            size_t count, double* priorities) {
+  const auto copy = [&](const auto& sampler) {
+    for (size_t i = 0; i < count; ++i)
+      priorities[i] = sampler.priority(live_slot(buffer, handles[i]));
+  };
+  std::visit(copy, buffer.samplers[channel]);
+}
+
+inline PriorityStats priority_stats(const Buffer& buffer, size_t channel, bool pinned_only) {
+  return std::visit([&](const auto& sampler) { return sampler.stats(pinned_only); },
+                    buffer.samplers[channel]);
+}
+
+inline int64_t batches_drawn(Buffer& buffer, size_t channel) {
+  return buffer.sampler(channel).batches;
+}
+
+inline void raise_max_priority(Buffer& buffer, size_t channel, double priority) {
+  require(priority <= buffer.checks.rule(channel).limit, "the priority is too large");
+  buffer.sampler(channel).max_seen = std::max(buffer.sampler(channel).max_seen, priority);
+}
+
+// The handles of `count` distinct unpinned steps, or if it is negative of the usual number.
+inline std::vector<int64_t> eviction_candidates(Buffer& buffer, int64_t count) {
+  if (count < 0) count = buffer.eviction->usual_count(buffer.size() - buffer.num_pinned());
+  std::vector<int64_t> found = buffer.eviction->candidates(buffer.random, count);
+  for (int64_t& slot : found) slot = buffer.table.handle(slot);
+  return found;
+}
+
+// An unbroken run of an episode's stored steps.
+struct EpisodeSummary {
+  int64_t handle;
+  int64_t length;
+  double total_reward;
+  double score;
+  bool finished;
+};
+
+inline std::vector<EpisodeSummary> summarize_episodes(const Buffer& buffer) {
+  const StepTable& table = buffer.table;
+  const auto opens = [](const Step& step) { return step.is(kFirst) || step.previous == kNoSlot; };
+  std::vector<EpisodeSummary> summaries;
+  for (Slot slot : table.by_age(opens)) {
+    EpisodeSummary summary{table.handle(slot), 1, table[slot].reward, 0, true};
+    for (; table[slot].is(kContinues); ++summary.length) {
+      slot = table[slot].next;
+      summary.total_reward += table[slot].reward;
+    }
+    const Stream& stream = buffer.streams[table[slot].stream];
+    summary.finished = buffer.waiting || !stream.open || stream.last != slot;
+    if (buffer.options.scored()) {
+      summary.score = buffer.columns[buffer.options.score_column].get<double>(table.row(slot));
+    }
+    summaries.push_back(summary);
+  }
+  return summaries;
+}
+
+}  // namespace ecore::replay

@@ -1,0 +1,152 @@
+// Draws a step in proportion to priority**alpha, and gives importance weights.
+//
+// Layout: priorities by slot. With demonstrations, a second copy of the pinned steps' priorities
+// by rank, so that drawing only those needs no rejection. A max tree only for "max_stored".
+// Complexity: O(log n) a draw or update.
+#pragma once
+
+#include "replay/samplers/power.hpp"
+#include "replay/samplers/priorities.hpp"
+#include "replay/samplers/sampler.hpp"
+
+namespace ecore::replay {
+
+class PrioritizedSampler : public Sampler {
+ public:
+  static constexpr const char* kKind = "prioritized";
+
+  PrioritizedSampler(const Settings& settings, StoredSteps steps)
+      : Sampler(steps),
+        alpha_(settings.number("alpha")),
+        how_(draw_setting(settings)),
+        normalize_over_batch_(settings.is("normalize", "batch")),
+        all_(steps.table.capacity()) {
+    if (steps.pinned) of_pinned_.emplace(steps.table.capacity());
+    if (settings.is("initial", "max_stored")) greatest_.emplace(steps.table.capacity());
+  }
+
+  static PriorityRule rule(const Settings& settings) {
+    return {settings.number("epsilon"), greatest_base(settings.number("alpha"))};
+  }
+
+  double priority(Slot slot) const { return all_[slot]; }
+
+  PriorityStats stats(bool pinned_only) const {
+    const size_t count = steps_.size(pinned_only);
+    if (count == 0) return {0, 0, HUGE_VAL, max_seen};
+    const Priorities& from = pinned_only ? *of_pinned_ : all_;
+    return {count, from.masses().root(), from.least(), max_seen};
+  }
+
+  size_t nbytes() const {
+    return all_.nbytes() + (of_pinned_ ? of_pinned_->nbytes() : 0) +
+           (greatest_ ? greatest_->nbytes() : 0);
+  }
+
+  void draw(Random& random, const DrawOptions& wanted, int64_t* slots, float* weights) {
+    Priorities& from = wanted.pinned_only ? *of_pinned_ : all_;
+    if (how_ == Draw::distinct) require_distinct(wanted.count, steps_.size(wanted.pinned_only));
+    if (from.masses().root() == 0)
+      throw std::invalid_argument("cannot sample: every priority is 0");
+    if (how_ == Draw::distinct) {
+      Random trial = random;
+      require_distinct(wanted.count, draw_distinct(trial, from.masses(), slots, wanted.count));
+      random = trial;
+    } else {
+      draw_by_mass(random, from.masses(), how_, slots, wanted.count);
+    }
+    if (weights) weigh(from, slots, wanted.count, wanted.beta, weights);
+    if (wanted.pinned_only) steps_.pinned->ranks_to_slots(slots, wanted.count);
+  }
+
+  void on_insert(Slot slot, std::optional<double> given) {
+    const double priority = given ? *given : initial();
+    if (priority != last_priority_) {  // New steps mostly share one priority, and so one mass.
+      last_priority_ = priority;
+      last_mass_ = mass_of(priority);
+    }
+    all_.set(slot, priority, last_mass_);
+    max_seen = std::max(max_seen, priority);
+    mirror(slot, priority, last_mass_);
+  }
+
+  void update(const int64_t* slots, const double* priorities, size_t count) {
+    for (size_t i = 0; i < count; ++i) prefetch(all_.values() + slots[i]);
+    double masses[kDrawBlock];
+    power(priorities, alpha_, masses, count);
+    for (size_t i = 0; i < count; ++i) {
+      if (priorities[i] == 0) masses[i] = 0;
+      if (priorities[i] > max_seen) max_seen = priorities[i];
+    }
+    all_.set(slots, priorities, masses, count);
+    if (!greatest_ && !of_pinned_) return;
+    for (size_t i = 0; i < count; ++i) mirror(slots[i], priorities[i], masses[i]);
+  }
+
+  const double* saved_array(size_t index) const {
+    return index == 0 ? all_.values() : all_.masses().leaves();
+  }
+
+  void load(size_t first, size_t count, const double* const* arrays) {
+    const double *priorities = arrays[0], *masses = arrays[1];
+    for (size_t i = 0; i < count; ++i) {
+      require(priorities[i] >= 0 && priorities[i] <= max_seen, "a priority is out of range");
+      require(priorities[i] == 0 ? masses[i] == 0
+                                 : masses[i] >= kLeastPower && masses[i] <= kGreatestPower,
+              "a priority's mass is out of range");
+    }
+    all_.assign(first, priorities, masses, count);
+    for (size_t i = 0; i < count; ++i) mirror(first + i, priorities[i], masses[i]);
+  }
+
+  void clear() {
+    all_.clear();
+    if (of_pinned_) of_pinned_->clear();
+    if (greatest_) greatest_->clear();
+  }
+
+ private:
+  double mass_of(double priority) const { return priority > 0 ? power(priority, alpha_) : 0; }
+
+  // The priority of a step that comes without one.
+  double initial() const {
+    if (!greatest_) return max_seen;
+    return greatest_->root() > 0 ? greatest_->root() : 1;
+  }
+
+  // Keeps the two optional structures in step with a new priority.
+  void mirror(Slot slot, double priority, double mass) {
+    if (greatest_) greatest_->set(slot, priority);
+    if (of_pinned_ && steps_.pinned->contains(slot)) {
+      of_pinned_->set(steps_.pinned->rank(slot), priority, mass);
+    }
+  }
+
+  void weigh(const Priorities& from, const int64_t* drawn, size_t count, double beta,
+             float* weights) const {
+    const double* masses = from.masses().leaves();
+    double least = normalize_over_batch_ ? HUGE_VAL : mass_of(from.least());
+    if (normalize_over_batch_) {
+      for (size_t i = 0; i < count; ++i) least = std::min(least, masses[drawn[i]]);
+    }
+    double ratios[kDrawBlock];
+    for (size_t first = 0; first < count; first += kDrawBlock) {
+      const size_t block = std::min(kDrawBlock, count - first);
+      for (size_t i = 0; i < block; ++i)
+        ratios[i] = std::min(least / masses[drawn[first + i]], 1.0);
+      power(ratios, beta, ratios, block);
+      std::copy_n(ratios, block, weights + first);
+    }
+  }
+
+  double alpha_;
+  Draw how_;
+  bool normalize_over_batch_;
+  Priorities all_;
+  std::optional<Priorities> of_pinned_;
+  std::optional<trees::MaxTree> greatest_;
+  double last_priority_ = 0;
+  double last_mass_ = 0;
+};
+
+}  // namespace ecore::replay

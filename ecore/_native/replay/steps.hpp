@@ -1,0 +1,137 @@
+// A batch of clean rows on their way into a buffer, and the checks that need no buffer.
+//
+// Layout: one table of inputs, each of which points into the caller's arrays:
+//   [the named inputs | one for each column | a final_obs for each obs leaf | one for each channel]
+// Rows are time-major: row i comes from environment env_ids[i % width].
+#pragma once
+
+#include <cfloat>
+#include <cstdio>
+#include <string_view>
+
+#include "replay/samplers/any_sampler.hpp"
+
+namespace ecore::replay {
+
+enum InputName {
+  kRewardInput,       // float32
+  kTerminatedInput,   // bool
+  kTruncatedInput,    // bool
+  kEpisodeEndInput,   // bool: whether the environment really reset, where the two above mislead
+  kFirstInput,        // bool: whether the row opens an episode, in place of comparing observations
+  kHasFinalObsInput,  // bool: whether the row has a final_obs
+  kFrameNumberInput,  // int64: the emulator's
+  kTargetInput,       // int64: the handle whose place the row takes, if it is live
+  kColumnsInput,
+};
+
+struct Steps {
+  // Makes the table, with no input given yet.
+  void open(const Options& options) {
+    first_final_obs = kColumnsInput + 2 * options.obs.size() + options.others.size();
+    first_priority = first_final_obs + options.obs.size();
+    inputs.resize(first_priority + options.samplers.size());
+  }
+
+  const Input& operator[](size_t index) const { return inputs[index]; }
+  const Input* columns() const { return inputs.data() + kColumnsInput; }
+  const Input& priority(size_t channel) const { return inputs[first_priority + channel]; }
+
+  size_t env(size_t row) const {
+    const size_t lane = width == 1 ? 0 : row % width;
+    return env_ids.empty() ? lane : env_ids[lane];
+  }
+  uint32_t end_flags(size_t row) const {
+    return (inputs[kTerminatedInput].flag(row) ? +kTerminated : 0) |
+           (inputs[kTruncatedInput].flag(row) ? +kTruncated : 0);
+  }
+
+  std::vector<Input> inputs;
+  size_t first_final_obs = 0, first_priority = 0;
+  size_t count = 1;
+  size_t width = 1;
+  std::vector<int64_t> env_ids;  // Distinct and in range. None means 0, 1, 2...
+  bool has_env_axis = false;
+  bool pinned = false;
+  bool may_hold_resets = false;  // Whether autoreset applies to these rows.
+  std::vector<std::string_view> snapshots;
+
+  std::vector<double> bonuses;  // For each channel, if the rows are pinned. ValueChecks fills it.
+  int64_t first_ticket = 0;     // That of row 0, if rows wait for their episode's end.
+};
+
+[[noreturn]] inline void refuse(const char* name, const char* expected, double value) {
+  char text[160];
+  std::snprintf(text, sizeof text, "%s must be %s, got %g", name, expected, value);
+  throw std::invalid_argument(text);
+}
+
+template <class T>
+void require_within(const Input& input, size_t count, double low, const char* name) {
+  for (size_t i = 0; i < count; ++i) {
+    const double value = input.get<T>(i);
+    if (value >= low && value <= DBL_MAX) continue;
+    refuse(name, low == 0 ? "finite and at least 0" : "finite", value);
+  }
+}
+
+// Refuses the numbers that no buffer with these options could take.
+class ValueChecks {
+ public:
+  explicit ValueChecks(const Options& options)
+      : duration_column_(options.duration_column), return_column_(options.return_column) {
+    for (const Settings& settings : options.samplers) rules_.push_back(priority_rule(settings));
+    if (const Settings* demonstrations = options.policy("demonstrations")) {
+      bonus_ = demonstrations->number("bonus");
+      bonus_is_relative_ = demonstrations->number("relative") != 0;
+    }
+  }
+
+  const PriorityRule& rule(size_t channel) const { return rules_[channel]; }
+
+  void check(Steps& steps) const {
+    require_within<float>(steps[kRewardInput], steps.count, -DBL_MAX, "reward");
+    if (duration_column_ != kNoColumn && steps.columns()[duration_column_]) {
+      require_within<float>(steps.columns()[duration_column_], steps.count, 0, "duration");
+    }
+    if (return_column_ != kNoColumn && steps.columns()[return_column_]) {
+      require_within<float>(steps.columns()[return_column_], steps.count, -DBL_MAX, "bootstrap");
+    }
+    if (steps.pinned) steps.bonuses.resize(rules_.size());
+    for (size_t c = 0; c < rules_.size(); ++c) {
+      if (!steps.priority(c)) continue;
+      const double bonus = check_priorities(c, steps.priority(c), steps.count, "priority");
+      if (steps.pinned) steps.bonuses[c] = bonus;
+    }
+  }
+
+  // Returns the bonus that the pinned steps among them get.
+  double check_priorities(size_t channel, const Input& given, size_t count,
+                          const char* name) const {
+    // Valid priorities order as their bits do, and the bits of any other number but -0 are greater.
+    // So one integer maximum both finds the greatest and shows whether any is invalid.
+    uint64_t greatest_bits = 0;
+    for (size_t i = 0; i < count; ++i) {
+      greatest_bits = std::max(greatest_bits, given.get<uint64_t>(i));
+    }
+    double greatest;
+    std::memcpy(&greatest, &greatest_bits, sizeof greatest);
+    if (std::signbit(greatest) || !std::isfinite(greatest)) {
+      require_within<double>(given, count, 0, name);
+      for (size_t i = 0; i < count; ++i) greatest = std::max(greatest, given.get<double>(i));
+    }
+    const double bonus = bonus_is_relative_ ? bonus_ * greatest : bonus_;
+    if (count > 0 && greatest + rules_[channel].epsilon + bonus > rules_[channel].limit) {
+      refuse(name, "small enough for sums of priority**alpha to stay finite", greatest);
+    }
+    return bonus;
+  }
+
+ private:
+  int duration_column_, return_column_;
+  std::vector<PriorityRule> rules_;
+  double bonus_ = 0;
+  bool bonus_is_relative_ = false;
+};
+
+}  // namespace ecore::replay

@@ -1,0 +1,146 @@
+"""Saving, loading, pickling and copying, for every class that can describe its state."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import json
+import os
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from numpy.typing import NDArray
+
+from ecore._core.checks import TooLargeError
+from ecore._persistent.state import (
+    FORMAT_VERSION,
+    CheckpointError,
+    MemorySource,
+    MissingArgumentError,
+    Source,
+    State,
+    whole_copy,
+)
+
+if TYPE_CHECKING:
+    from ecore._core.runtime import Lock
+
+_KINDS: dict[str, type[Persistent]] = {}
+
+
+class Persistent:
+    """Gives `save`, `load`, pickle and deepcopy to a class with `_state` and `_restore`.
+
+    `class Tree(Persistent, kind="Tree")` names the class in files, so a kind never changes.
+    """
+
+    __slots__ = ()
+    _kind: ClassVar[str]
+
+    if TYPE_CHECKING:
+
+        @property
+        def _lock(self) -> Lock: ...
+
+    def __init_subclass__(cls, *, kind: str | None = None, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if kind is not None:
+            cls._kind = kind
+            _KINDS[kind] = cls
+
+    def _state(self) -> State:
+        """Describes the object. The caller holds its lock."""
+        raise NotImplementedError
+
+    @classmethod
+    def _restore(cls, source: Source) -> Any:
+        """Builds an object from untrusted state. Keywords added here are `load`'s overrides.
+
+        An error from indexing the config, or from the constructor's checks, is reported as a
+        CheckpointError, so the config needs no second validation.
+        """
+        raise NotImplementedError
+
+    def save(self, path: str | os.PathLike[str], *, progress: bool = False) -> None:
+        """Writes the whole state to one file, for `ecore.load`.
+
+        The file is synced and then renamed into place, so `path` always holds the old file or the
+        new one. Other threads' calls on this object wait while it is written. `progress` shows a
+        progress line on standard error. Raises OSError, with nothing lost, if the disk refuses.
+        """
+        from ecore._persistent.archive import write_archive
+        from ecore._persistent.atomic_file import replacing
+
+        with replacing(path) as file, self._lock:
+            write_archive(file, self._kind, self._state(), progress=progress)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with self._lock:
+            state = self._state()
+            config = json.dumps(state.config)
+            arrays = {name: whole_copy(array) for name, array in state.arrays.items()}
+        subclass = None if type(self) is _KINDS[self._kind] else type(self)
+        arguments = (self._kind, FORMAT_VERSION, config, arrays, state.unsaved, subclass)
+        return _unpickle, arguments, self._added_attributes() if subclass else None
+
+    def _added_attributes(self) -> dict[str, Any]:
+        """What a user's subclass has set on the object. Private names may be ours, so they stay."""
+        attributes = getattr(self, "__dict__", {})
+        return {name: value for name, value in attributes.items() if not name.startswith("_")}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        rebuild, arguments, attributes = self.__reduce__()
+        twin = memo[id(self)] = rebuild(*arguments)  # The arguments are already copies.
+        if attributes:
+            vars(twin).update(copy.deepcopy(attributes, memo))
+        return twin
+
+
+def load(path: str | os.PathLike[str], *, progress: bool = False, **overrides: Any) -> Any:
+    """Opens a file written by `save`, and returns a tree or memory that goes on exactly as it was.
+
+    `overrides` may name another `backend` and `backend_options` for an episodic memory. They also
+    give back the callbacks that a file cannot hold: a TypeError names any that is needed.
+    Raises CheckpointError for a damaged, foreign, newer or impossible file, and OSError for one
+    that cannot be read.
+    """
+    from ecore._persistent.archive import open_archive
+
+    with open_archive(path, progress=progress) as archive:
+        return _restore(archive.kind, archive, overrides)
+
+
+def _unpickle(
+    kind: str,
+    version: int,
+    config: str,
+    arrays: dict[str, NDArray[Any]],
+    unsaved: dict[str, Any],
+    subclass: type | None,
+) -> Any:
+    """Pickles name this function, so its place and its arguments never change."""
+    if version > FORMAT_VERSION:
+        raise CheckpointError(f"this pickle has format version {version}: upgrade ecore to load it")
+    restored = _restore(kind, MemorySource(json.loads(config), arrays), unsaved)
+    if subclass is not None:
+        restored.__class__ = subclass
+    return restored
+
+
+def _restore(kind: str, source: Source, overrides: dict[str, Any]) -> Any:
+    if kind not in _KINDS:
+        raise CheckpointError(f"it holds a {kind!r}, which this version of ecore does not know")
+    restore = _KINDS[kind]._restore
+    try:
+        inspect.signature(restore).bind(source, **overrides)
+    except TypeError as error:
+        raise TypeError(f"loading a {kind}: {error}") from None
+    try:
+        return restore(source, **overrides)
+    except (CheckpointError, MissingArgumentError):
+        raise
+    except TooLargeError as error:
+        raise CheckpointError(f"it is too large to open here: {error}") from None
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        given = f", or unusable {' or '.join(overrides)}" if overrides else ""
+        problem = f"no {error}" if isinstance(error, KeyError) else error
+        raise CheckpointError(f"impossible contents{given}: {problem}") from error

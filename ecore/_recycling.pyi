@@ -1,1 +1,0 @@
-"""This extension has a C interface only, declared in _recycling.pxd."""

@@ -1,0 +1,46 @@
+from libc.stdint cimport int64_t, uint8_t, uint64_t
+
+from ecore._core.runtime cimport Lock
+
+cdef extern from "knn/key_store.hpp" namespace "ecore::knn" nogil:
+    cdef cppclass KeyIndex:
+        pass
+
+    cdef cppclass KeyStore:
+        KeyStore(size_t capacity, size_t dim) except +
+        size_t capacity()
+        size_t dim()
+        size_t size()
+        size_t extent()
+        size_t nbytes()
+        bint live(size_t slot)
+        const float* key(size_t slot)
+        const float* keys()
+        const uint8_t* live_flags()
+        void set(size_t slot, const float* key)
+        void remove(size_t slot)
+        void clear() except +
+        uint64_t clears()
+        const int64_t* changes()
+        size_t change_count()
+        void forget_changes() except +
+        void attach(KeyIndex* index)
+        bint indexed()
+        void flush() except +
+        void search(
+            const float* queries, size_t count, size_t k, double* distances, int64_t* slots
+        ) except +
+        void rank(
+            const float* queries,
+            size_t count,
+            const int64_t* candidates,
+            size_t width,
+            size_t k,
+            double* distances,
+            int64_t* slots,
+        ) except +
+
+
+cdef class Keys:
+    cdef KeyStore* store
+    cdef readonly Lock lock

@@ -1,0 +1,228 @@
+"""The base of every episodic memory: keyed LRU tables over backends, and their saved state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from ecore import backends
+from ecore._core.checks import as_float, as_int, require_fit
+from ecore._core.runtime import Lock
+from ecore._persistent import Persistent
+from ecore._persistent.state import (
+    Chunks,
+    MissingArgumentError,
+    Shape,
+    Source,
+    State,
+    rows_per_chunk,
+    spans,
+)
+from ecore.episodic._bindings.tables import Tables
+
+Backend = str | type[backends.KnnBackend]
+Handles = NDArray[np.int64]
+Memory = TypeVar("Memory", bound="KeyedMemory")
+
+MAX_TABLES = 2**16
+_BOOKKEEPING_BYTES = 38  # Per entry: LRU links, handle, hash cells, and the key store's flags.
+_MAX_GENERATION = 2**62
+
+
+class KeyedMemory(Persistent):
+    """Holds `num_tables` tables of `capacity` entries, each searched through its own backend.
+
+    A subclass keeps its columns by slot. `entry_bytes` is their size, for the check that all fits.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        dim: int,
+        num_tables: int,
+        *,
+        threshold: float,
+        backend: Backend,
+        backend_options: Mapping[str, Any] | None,
+        entry_bytes: int = 0,
+    ) -> None:
+        capacity = as_int(capacity, "capacity", 1, 2**31 - 1)
+        dim = as_int(dim, "dim", 1, 2**24)
+        self._threshold = as_float(threshold, "threshold", 0)
+        if not isinstance(backend_options, Mapping | None):
+            raise TypeError(f"backend_options must be a dict or None, got {backend_options!r}")
+        self._backend_options = options = dict(backend_options or {})
+        require_fit(
+            num_tables * capacity * (4 * dim + _BOOKKEEPING_BYTES + entry_bytes),
+            f"{num_tables:,} × {capacity:,} entries of width {dim}",
+            "lower the capacity, or project the keys to a smaller width",
+        )
+        first = backends.create(backend, capacity, dim, **options)
+        chosen = first.name if backend == "auto" else backend
+        rest = [backends.create(chosen, capacity, dim, **options) for _ in range(num_tables - 1)]
+        # Options suit only the backend that took them, so with any, "auto" is saved as its choice.
+        self._backend = chosen if options else backend
+        self._tables = Tables([first, *rest], self._threshold)
+
+    @property
+    def _lock(self) -> Lock:
+        return self._tables._lock
+
+    @property
+    def capacity(self) -> int:
+        """The most entries that one table holds."""
+        return self._tables.capacity
+
+    @property
+    def dim(self) -> int:
+        """The keys' width."""
+        return self._tables.dim
+
+    @property
+    def backend_name(self) -> str:
+        """The name of the backend that searches the keys."""
+        return self._tables.backends[0].name
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes committed so far, those of the search indexes included."""
+        return self._tables.nbytes
+
+    def __len__(self) -> int:
+        return len(self._tables)
+
+    def handles(self) -> Handles:
+        """Every entry's int64 handle: table by table, the least recently used first."""
+        return self._tables.handles()
+
+    # Files list the entries table by table, in slot order. Columns go in and out by handle, a
+    # chunk at a time, so saving and loading need no second copy of them.
+
+    def _column(
+        self, dtype: DTypeLike, row_shape: Shape, read: Callable[[Handles], NDArray[Any] | None]
+    ) -> Chunks:
+        """An array to save, whose rows `read` gives for some handles."""
+        shape = (len(self), *row_shape)
+        parts = (np.asarray(read(self._tables.numbered(*span))) for span in spans(dtype, shape))
+        return Chunks(dtype, shape, parts)
+
+    def _load_column(
+        self,
+        source: Source,
+        name: str,
+        dtype: DTypeLike,
+        row_shape: Shape,
+        write: Callable[[Handles, NDArray[Any]], object],
+    ) -> None:
+        """Streams a saved array into `write`, which takes handles and their rows."""
+        for start, rows in source.chunks(name, dtype, (len(self), *row_shape)):
+            write(self._tables.numbered(start, start + len(rows)), rows)
+
+    def _table_state(self, options: Mapping[str, Any] | None = None) -> State:
+        """The tables' arrays, with the constructor's other `options` in the config."""
+        tables = self._tables
+        state = State(
+            {"capacity": self.capacity, "dim": self.dim, **(options or {})},
+            {
+                "sizes": tables.sizes(),
+                "first_generations": np.array(tables.first_generations(), np.int64),
+                "keys": self._column(np.float32, (self.dim,), tables.keys),
+                "generations": self._column(np.int64, (), tables.generations),
+                "lru_order": Chunks(np.int32, (len(self),), self._lru_orders()),
+            },
+        )
+        if tables.has_ids:
+            state.arrays["ids"] = self._column(np.int64, (), tables.ids)
+        backend, chosen = self._backend, self._backend_options
+        (state.config if isinstance(backend, str) else state.unsaved)["backend"] = backend
+        (state.config if _are_plain(chosen) else state.unsaved)["backend_options"] = chosen
+        return state
+
+    def _lru_orders(self) -> Iterator[NDArray[np.int64]]:
+        for table in range(self._tables.num_tables):
+            handles = self._tables.handles(table)
+            for start, stop in spans(np.int64, handles.shape):
+                yield self._tables.locate(handles[start:stop])[1]
+
+    @classmethod
+    def _from_config(
+        cls: type[Memory],
+        source: Source,
+        num_tables: int,
+        backend: Backend | None,
+        backend_options: Mapping[str, Any] | None,
+    ) -> Memory:
+        """Builds the memory whose constructor's arguments are the config, and fills its tables."""
+        source.shape("sizes", np.int64, (as_int(num_tables, "the number of tables"),))
+        config = dict(source.config)
+        saved, saved_options = config.pop("backend", None), config.pop("backend_options", None)
+        chosen = source.argument("backend", saved) if backend is None else backend
+        is_as_saved = chosen == saved or (saved is None and not isinstance(chosen, str))
+        if backend_options is None and is_as_saved:
+            if saved_options is None:
+                raise MissingArgumentError(
+                    "files hold only backend options that are numbers, strings or None: "
+                    "call ecore.load(path, backend_options=...)"
+                )
+            source.require(_are_plain(saved_options), "backend_options must hold plain values")
+            backend_options = saved_options
+        try:
+            memory = cls(**config, backend=chosen, backend_options=backend_options)
+        except backends.BackendUnavailableError as error:
+            if backend is not None:
+                raise
+            raise backends.BackendUnavailableError(
+                f"{str(error).rstrip('.')}. The memory was saved with backend={saved!r}. "
+                "To open it on another, call ecore.load(path, backend='kdtree')."
+            ) from error
+        memory._restore_tables(source)
+        return memory
+
+    def _restore_tables(self, source: Source) -> None:
+        """Fills empty tables with the saved entries, in the slots that they had."""
+        tables = self._tables
+        sizes = source.read("sizes", np.int64, (tables.num_tables,))
+        source.require(_within(sizes, self.capacity), "a table's size is beyond its capacity")
+        first = source.read("first_generations", np.int64, sizes.shape)
+        source.require(_within(first, _MAX_GENERATION), "a first generation is out of range")
+        tables.restore_first_generations(first)
+
+        ends = np.cumsum(sizes)
+        count = int(ends[-1])
+        step = rows_per_chunk(np.float32, (count, self.dim))
+        generations = source.chunks("generations", np.int64, (count,), rows=step)
+        ids = source.chunks("ids", np.int64, (count,), rows=step) if "ids" in source else None
+        keys = source.chunks("keys", np.float32, (count, self.dim), rows=step)
+        for (start, part), (_, generation) in zip(keys, generations, strict=True):
+            source.require(_within(generation, _MAX_GENERATION), "a generation is out of range")
+            owners = np.searchsorted(ends, np.arange(start, start + len(part)), side="right")
+            tables.restore_rows(part, owners, None if ids is None else next(ids)[1], generation)
+
+        order = source.read("lru_order", np.int32, (count,))
+        for table, slots in enumerate(np.split(order, ends[:-1])):
+            source.require(_is_permutation(slots), "an LRU order must list each slot once")
+            for start, stop in spans(np.int64, slots.shape):
+                tables.touch(tables.handles_at(table, slots[start:stop]))
+
+
+def _are_plain(options: object) -> bool:
+    """Files hold no nested options: some, such as a Ray actor's, can name a program to run."""
+    return isinstance(options, dict) and all(
+        isinstance(value, str | int | float | None) for value in options.values()
+    )
+
+
+def _within(numbers: ArrayLike, most: int) -> bool:
+    array = np.asarray(numbers)
+    return array.size == 0 or bool(array.min() >= 0 and array.max() <= most)
+
+
+def _is_permutation(slots: NDArray[np.int32]) -> bool:
+    if not _within(slots, len(slots) - 1):
+        return False
+    seen = np.zeros(len(slots), np.bool_)
+    seen[slots] = True
+    return bool(seen.all())

@@ -1,0 +1,50 @@
+from typing import final
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ecore.episodic._bindings.tables import Tables
+
+_Floats = NDArray[np.float64]
+_Reading = tuple[_Floats, _Floats, NDArray[np.bool_], NDArray[np.int64]]
+
+@final
+class Graph:
+    def __new__(
+        cls, tables: Tables, num_actions: int, maximum: bool, gamma: float, tolerance: float
+    ) -> Graph: ...
+    @property
+    def num_edges(self) -> int: ...
+    @property
+    def pending(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    def add(
+        self,
+        keys: ArrayLike,
+        actions: ArrayLike,
+        rewards: ArrayLike,
+        next_keys: ArrayLike,
+        terminated: ArrayLike,
+        ids: ArrayLike | None,
+        next_ids: ArrayLike | None,
+        budget: int,
+    ) -> NDArray[np.int64]: ...
+    def sweep(self, budget: int) -> int: ...
+    def read(
+        self,
+        keys: ArrayLike,
+        ids: ArrayLike | None,
+        k: int,
+        bandwidth: float,
+        pseudo_counts: bool,
+        touch: bool,
+        default: float,
+    ) -> _Reading: ...
+    def describe(self, handles: ArrayLike) -> _Reading: ...
+    def passed_values(self, handles: ArrayLike) -> _Floats: ...
+    def edges(self, handles: ArrayLike) -> tuple[NDArray[np.int32], _Floats]: ...
+    def clear(self) -> None: ...
+    def restore_states(self) -> None: ...
+    def restore_edges(self, links: NDArray[np.int32], tallies: _Floats) -> None: ...
+    def restore_values(self, first: int, values: _Floats, passed: _Floats) -> None: ...

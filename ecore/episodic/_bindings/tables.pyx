@@ -1,0 +1,265 @@
+"""Keyed LRU tables over any backend: the part that all episodic memories share."""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memcpy
+from libcpp.vector cimport vector
+
+from ecore._core.convert cimport (
+    FLOAT64, INT64, as_column, as_indices, as_keys, as_shaped, new_matrix, new_vector
+)
+from ecore.backends._key_store cimport Keys, KeyStore
+from ecore._core.runtime cimport check_signals, share_runtime
+
+import numpy as np
+
+cnp.import_array()
+share_runtime()
+
+cdef extern from "base/random.hpp" namespace "ecore" nogil:
+    cdef cppclass Random:
+        uint64_t[4] state
+
+cdef extern from "episodic/entries.hpp" namespace "ecore::episodic" nogil:
+    void locate_all(const KeyedTables&, const int64_t*, size_t, int64_t*, int64_t*) except +
+    void copy_keys(const KeyedTables&, const int64_t*, size_t, float*) except +
+    void copy_ids(const KeyedTables&, const int64_t*, size_t, int64_t*) except +
+    void copy_generations(const KeyedTables&, const int64_t*, size_t, int64_t*) except +
+    void list_oldest_first(const KeyedTable&, int64_t*)
+    void list_numbered(const KeyedTables&, size_t, size_t, int64_t*) except +
+    size_t touch_all(KeyedTables&, const int64_t*, size_t)
+    size_t move_keys(KeyedTables&, const int64_t*, size_t, const float*) except +
+    void restore_rows(KeyedTables&, const Rows&, const int64_t*) except +
+    void draw_uniform(const KeyedTables&, Random&, size_t, int64_t*) except +
+    void draw_balanced(const KeyedTables&, Random&, size_t, int64_t*) except +
+
+
+cdef inline int64_t* integers(cnp.ndarray array) noexcept nogil:
+    return <int64_t*>cnp.PyArray_DATA(array)
+
+
+cdef cnp.ndarray as_handles(object handles):
+    return as_indices(handles, None, "handles")[0]
+
+
+cdef cnp.ndarray as_actions(object actions, Py_ssize_t limit, Py_ssize_t count):
+    """One action in [0, limit) per row. It is a copy, so no thread can change it once checked."""
+    cdef cnp.ndarray given
+    given, one_for_all = as_indices(actions, None, "actions")
+    if not one_for_all and given.shape[0] != count:
+        raise ValueError(f"actions must be one action or {count} of them, got {given.shape[0]}")
+    given = as_indices(cnp.PyArray_Copy(given), limit, "actions")[0]
+    return given if given.shape[0] == count else given.repeat(count)
+
+
+cdef int search_backend(
+    void* owner, size_t table, const float* queries, size_t count, size_t k,
+    double* distances, int64_t* slots,
+) except -1 with gil:
+    cdef Tables tables = <Tables>owner
+    cdef cnp.ndarray array = new_matrix(count, tables.dim, cnp.NPY_FLOAT32)
+    memcpy(array.data, queries, cnp.PyArray_NBYTES(array))
+    found_distances, found_slots = tables.backends[table].search(array, k)
+    array = as_shaped(found_distances, FLOAT64, (count, k), "a backend's distances")
+    memcpy(distances, array.data, cnp.PyArray_NBYTES(array))
+    array = as_shaped(found_slots, INT64, (count, k), "a backend's slots")
+    memcpy(slots, array.data, cnp.PyArray_NBYTES(array))
+    return 0
+
+
+@cython.final
+@cython.no_gc
+cdef class KeyRows:
+    """Checked rows for the engine, with the arrays that they point into."""
+
+
+@cython.final
+cdef class Tables:
+    """One keyed LRU table over each of these empty backends, and the lock of their memory."""
+
+    def __cinit__(self, backends, double threshold):
+        self.backends = tuple(backends)
+        self.num_tables = len(self.backends)
+        self.capacity = self.backends[0].capacity
+        self.dim = self.backends[0].dim
+        self._lock = Lock()
+        cdef vector[KeyStore*] stores
+        for backend in self.backends:
+            stores.push_back((<Keys?>backend._keys).store)
+        cdef Host host
+        host.context = <void*>self
+        host.search = search_backend
+        host.check_signals = check_signals
+        self.native = new KeyedTables(stores, threshold, host)
+
+    def __dealloc__(self):
+        del self.native
+
+    cdef KeyRows batch(self, object keys, object tables, object ids):
+        cdef KeyRows batch = KeyRows.__new__(KeyRows)
+        batch._keys, batch.single = as_keys(keys, self.dim, "keys")
+        batch.rows.keys = <const float*>batch._keys.data
+        batch.rows.count = batch._keys.shape[0]
+        if type(tables) is int and 0 <= tables < self.num_tables:
+            batch.rows.table = tables
+        elif tables is not None:
+            batch._tables = as_actions(tables, self.num_tables, batch.rows.count)
+            batch.rows.tables = integers(batch._tables)
+        elif self.num_tables > 1:
+            raise ValueError(f"actions are required, as this memory has {self.num_tables}")
+        if ids is not None:
+            batch._ids = as_column(ids, INT64, batch.rows.count, "ids")
+            batch.rows.ids = integers(batch._ids)
+        return batch
+
+    def __len__(self):
+        with self._lock:
+            return self.native.size()
+
+    @property
+    def has_ids(self):
+        with self._lock:
+            return self.native.has_ids()
+
+    @property
+    def nbytes(self):
+        with self._lock:
+            return self.native.nbytes() + sum([backend.nbytes for backend in self.backends])
+
+    def sizes(self):
+        """The number of entries in each table."""
+        cdef cnp.ndarray sizes = new_vector(self.num_tables, cnp.NPY_INT64)
+        cdef Py_ssize_t table
+        with self._lock:
+            for table in range(self.num_tables):
+                integers(sizes)[table] = self.native.table(table).size()
+        return sizes
+
+    def handles(self, table=None):
+        """One table's handles, or each table's in turn, the least recently used first."""
+        cdef cnp.ndarray handles
+        cdef KeyedTable* chosen
+        with self._lock:
+            if table is None:
+                return np.concatenate([self.handles(table) for table in range(self.num_tables)])
+            chosen = &self.native.table(integers(as_actions(table, self.num_tables, 1))[0])
+            handles = new_vector(chosen.size(), cnp.NPY_INT64)
+            with nogil:
+                list_oldest_first(chosen[0], integers(handles))
+        return handles
+
+    def handles_at(self, table, slots):
+        """The handles of one table's slots. Raises IndexError for an empty slot."""
+        cdef KeyedTable* chosen
+        cdef cnp.ndarray handles
+        cdef Py_ssize_t i
+        with self._lock:
+            chosen = &self.native.table(integers(as_actions(table, self.num_tables, 1))[0])
+            handles = as_indices(slots, chosen.size(), "slots")[0].copy()
+            for i in range(handles.shape[0]):
+                integers(handles)[i] = chosen.handle(integers(handles)[i])
+        return handles
+
+    def numbered(self, size_t start, size_t stop):
+        """The handles of entries `start` to `stop`, counted table by table in slot order."""
+        cdef cnp.ndarray handles
+        with self._lock:
+            stop = min(stop, self.native.size())
+            handles = new_vector(stop - min(start, stop), cnp.NPY_INT64)
+            list_numbered(self.native[0], start, handles.shape[0], integers(handles))
+        return handles
+
+    def draw(self, uint64_t[::1] random_state, Py_ssize_t count, bint balanced):
+        """Handles drawn with replacement. Advances the four words of `random_state` in place."""
+        cdef cnp.ndarray handles = new_vector(count, cnp.NPY_INT64)
+        cdef Random random
+        with self._lock:
+            if self.native.size() == 0:
+                raise ValueError("there are no keys to sample: the memory is empty")
+            memcpy(random.state, &random_state[0], sizeof(random.state))
+            if balanced:
+                draw_balanced(self.native[0], random, count, integers(handles))
+            else:
+                draw_uniform(self.native[0], random, count, integers(handles))
+            memcpy(&random_state[0], random.state, sizeof(random.state))
+        return handles
+
+    def locate(self, handles):
+        """Each handle's table and slot. Like every read, it raises IndexError for a stale one."""
+        cdef cnp.ndarray given = as_handles(handles)
+        cdef size_t count = given.shape[0]
+        cdef cnp.ndarray tables = new_vector(count, cnp.NPY_INT64)
+        cdef cnp.ndarray slots = new_vector(count, cnp.NPY_INT64)
+        with self._lock:
+            locate_all(self.native[0], integers(given), count, integers(tables), integers(slots))
+        return tables, slots
+
+    def keys(self, handles):
+        cdef cnp.ndarray given = as_handles(handles)
+        cdef size_t count = given.shape[0]
+        cdef cnp.ndarray keys = new_matrix(count, self.dim, cnp.NPY_FLOAT32)
+        with self._lock, nogil:
+            copy_keys(self.native[0], integers(given), count, <float*>keys.data)
+        return keys
+
+    def ids(self, handles):
+        """None if the tables were not written with ids."""
+        cdef cnp.ndarray given = as_handles(handles)
+        cdef cnp.ndarray ids = new_vector(given.shape[0], cnp.NPY_INT64)
+        with self._lock:
+            if not self.native.has_ids():
+                return None
+            copy_ids(self.native[0], integers(given), given.shape[0], integers(ids))
+        return ids
+
+    def generations(self, handles):
+        cdef cnp.ndarray given = as_handles(handles)
+        cdef cnp.ndarray generations = new_vector(given.shape[0], cnp.NPY_INT64)
+        with self._lock:
+            copy_generations(self.native[0], integers(given), given.shape[0], integers(generations))
+        return generations
+
+    def touch(self, handles):
+        """Uses the entries in this order, and returns how many were live."""
+        cdef cnp.ndarray given = as_handles(handles)
+        with self._lock:
+            return touch_all(self.native[0], integers(given), given.shape[0])
+
+    def move_keys(self, handles, keys):
+        """Replaces keys in place, which is not a use. Returns how many handles were live."""
+        cdef cnp.ndarray given = as_handles(handles)
+        cdef cnp.ndarray moved = as_keys(keys, self.dim, "keys")[0]
+        cdef size_t live = 0, count = given.shape[0]
+        if moved.shape[0] != given.shape[0]:
+            raise ValueError(f"keys must have {count} rows, one per handle, got {moved.shape[0]}")
+        with self._lock, nogil:
+            live = move_keys(self.native[0], integers(given), count, <const float*>moved.data)
+        return live
+
+    def clear(self, table=None):
+        """Empties one table, or all. The caller empties its own columns, under the same lock."""
+        with self._lock:
+            if table is None:
+                self.native.clear()
+            else:
+                self.native.clear(integers(as_actions(table, self.num_tables, 1))[0])
+
+    def first_generations(self):
+        """The generation that each table's unused slots start with."""
+        with self._lock:
+            return [self.native.table(t).first_generation() for t in range(self.num_tables)]
+
+    def restore_first_generations(self, generations):
+        cdef cnp.ndarray given = as_column(generations, INT64, self.num_tables, "generations")
+        cdef Py_ssize_t table
+        with self._lock:
+            for table in range(self.num_tables):
+                self.native.table(table).set_first_generation(integers(given)[table])
+
+    def restore_rows(self, keys, tables, ids, generations):
+        """Inserts saved entries."""
+        cdef KeyRows batch = self.batch(keys, tables, ids)
+        cdef cnp.ndarray given = as_column(generations, INT64, batch.rows.count, "generations")
+        with self._lock, nogil:
+            restore_rows(self.native[0], batch.rows, integers(given))

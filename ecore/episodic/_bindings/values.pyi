@@ -1,0 +1,70 @@
+from typing import Any, final
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ecore.episodic._bindings.tables import Tables
+
+_Layout = tuple[np.dtype[Any], tuple[int, ...]]
+
+UPDATES: tuple[str, ...]
+KERNELS: tuple[str, ...]
+
+def discounted_sums(
+    rewards: ArrayLike, count: int, gamma: float, name: str
+) -> NDArray[np.float64]: ...
+
+@final
+class Values:
+    def __new__(
+        cls,
+        tables: Tables,
+        *,
+        k: int,
+        update: str | float,
+        kernel: str,
+        delta: float,
+        default: float,
+        bandwidth: float = 1.0,
+        internal_step: float = 0.0,
+        num_flags: int = 0,
+        payload: _Layout | None = None,
+        match_suffices: bool = True,
+    ) -> Values: ...
+    @property
+    def columns(self) -> dict[str, _Layout]: ...
+    @property
+    def nbytes(self) -> int: ...
+    def clear(self) -> None: ...
+    def write(
+        self,
+        keys: ArrayLike,
+        values: ArrayLike,
+        actions: ArrayLike | None,
+        ids: ArrayLike | None,
+        merge: bool,
+        internals: ArrayLike | None = None,
+        payloads: ArrayLike | None = None,
+    ) -> NDArray[np.int64]: ...
+    def lookup(
+        self, keys: ArrayLike, actions: ArrayLike | None, ids: ArrayLike | None, touch: bool
+    ) -> NDArray[np.float64]: ...
+    def lookup_counts(
+        self, keys: ArrayLike, actions: ArrayLike | None, ids: ArrayLike | None, touch: bool
+    ) -> tuple[NDArray[np.float64], NDArray[np.float64]]: ...
+    def estimate(
+        self, keys: ArrayLike, ids: ArrayLike | None, touch: bool
+    ) -> NDArray[np.float64]: ...
+    def read(self, keys: ArrayLike, ids: ArrayLike | None, touch: bool) -> tuple[Any, ...]: ...
+    def query(
+        self, keys: ArrayLike, actions: ArrayLike | None, k: int, touch: bool
+    ) -> tuple[Any, ...]: ...
+    def gather(self, name: str, handles: ArrayLike) -> NDArray[Any]: ...
+    def scatter(self, name: str, handles: ArrayLike, rows: ArrayLike) -> int: ...
+    def descend(
+        self,
+        handles: NDArray[np.int64],
+        key_gradients: ArrayLike | None,
+        value_gradients: ArrayLike | None,
+        rate: float,
+    ) -> int: ...

@@ -1,0 +1,313 @@
+"""Values, counts, flags and payloads over keyed LRU tables."""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int64_t, uint8_t
+
+from ecore._core.convert cimport (
+    BOOL, FLOAT64, INT64, as_column, as_indices, as_shaped, new_matrix, new_vector, require_finite
+)
+from ecore.episodic._bindings.tables cimport KeyRows, Kernel, KernelKind, KeyedTables, Rows, Tables, as_actions
+from ecore._core.runtime cimport share_runtime
+
+import math
+
+import numpy as np
+
+from ecore._core.checks import as_flag, require_fit
+
+cnp.import_array()
+share_runtime()
+
+cdef extern from "episodic/gradient_step.hpp" namespace "ecore::episodic" nogil:
+    cdef enum class Column:
+        pass
+
+    cdef enum class Update:
+        step
+
+    cdef cppclass ValueRules:
+        Update update
+        double step, internal_step, empty_value
+        size_t num_flags, payload_bytes, k
+        Kernel kernel
+        bint match_suffices
+
+    cdef cppclass WrittenValues:
+        const double* values
+        const double* internals
+        const int64_t* flagged
+        const uint8_t* payloads
+
+    cdef cppclass ValueOutputs:
+        double* values
+        double* counts
+        uint8_t* matched
+        double* flags
+
+    cdef cppclass NeighborLists:
+        double* distances
+        int64_t* handles
+        float* keys
+        double* values
+        uint8_t* payloads
+
+    cdef cppclass ValueMemory:
+        ValueMemory(KeyedTables& tables, const ValueRules& rules) except +
+        size_t nbytes()
+        void clear() except +
+        void write(const Rows&, const WrittenValues&, bint merge, int64_t* handles) except +
+        void lookup(const Rows&, bint touch, const ValueOutputs&) except +
+        void estimate(const Rows&, bint touch, const ValueOutputs&) except +
+        void query(const Rows&, size_t k, bint touch, const NeighborLists&) except +
+        void gather(Column, const int64_t* handles, size_t count, uint8_t* out) except +
+        size_t scatter(Column, const int64_t* handles, size_t count, const uint8_t*) except +
+
+    size_t descend(
+        ValueMemory&, const int64_t*, size_t, const double*, const double*, double rate
+    ) except +
+    void native_discounted_sums "ecore::episodic::discounted_sums"(const double*, size_t, double, double*)
+
+# In the order of the native enums.
+UPDATES = ("max", "mean", "replace")
+KERNELS = ("uniform", "inverse", "softmax")
+cdef tuple COLUMNS = ("value", "internal", "count", "best_actions", "payload")
+
+
+cdef inline bint flag(object value, str name) except -1:
+    return value is True or (value is not False and as_flag(value, name))
+
+
+cdef inline void* data_or_null(cnp.ndarray array) noexcept:
+    return NULL if array is None else array.data
+
+
+cdef ValueOutputs readings(
+    cnp.ndarray values, cnp.ndarray counts, cnp.ndarray flags, cnp.ndarray matched
+) noexcept:
+    cdef ValueOutputs out
+    out.values = <double*>data_or_null(values)
+    out.counts = <double*>data_or_null(counts)
+    out.flags = <double*>data_or_null(flags)
+    out.matched = <uint8_t*>data_or_null(matched)
+    return out
+
+
+cdef cnp.ndarray as_values(object values, Py_ssize_t count, str name):
+    return require_finite(as_column(values, FLOAT64, count, name), name)
+
+
+cdef tuple unbatched(tuple arrays, bint single):
+    return tuple([None if a is None else a[0] for a in arrays]) if single else arrays
+
+
+def discounted_sums(rewards, Py_ssize_t count, double gamma, str name):
+    """For each of `count` steps, the discounted sum of the rewards from there on."""
+    cdef cnp.ndarray given = as_values(rewards, count, name)
+    cdef cnp.ndarray sums = new_vector(count, cnp.NPY_FLOAT64)
+    native_discounted_sums(<const double*>given.data, count, gamma, <double*>sums.data)
+    return require_finite(sums, f"the discounted sums of {name}")
+
+
+@cython.final
+cdef class Values:
+    """The columns of a value memory, and its calls. The options come checked."""
+
+    cdef ValueMemory* native
+    cdef Tables tables
+    cdef ValueRules rules
+    #: The dtype and row shape of each column in use, by name.
+    cdef readonly dict columns
+
+    def __cinit__(
+        self, Tables tables not None, *, k, update, kernel, delta, default, bandwidth=1.0,
+        internal_step=0.0, num_flags=0, payload=None, match_suffices=True,
+    ):
+        self.tables = tables
+        self.columns = {"value": (FLOAT64, ()), "count": (INT64, ())}
+        if internal_step:
+            self.columns["internal"] = (FLOAT64, ())
+        if num_flags:
+            self.columns["best_actions"] = (BOOL, (num_flags,))
+        if payload is not None:
+            self.columns["payload"] = payload
+            self.rules.payload_bytes = payload[0].itemsize * math.prod(payload[1])
+        if update in UPDATES:
+            self.rules.update = <Update><int>UPDATES.index(update)
+        else:
+            self.rules.update = Update.step
+            self.rules.step = update
+        self.rules.internal_step = internal_step
+        self.rules.num_flags = num_flags
+        self.rules.kernel.kind = <KernelKind><int>KERNELS.index(kernel)
+        self.rules.kernel.delta = delta
+        self.rules.kernel.bandwidth = bandwidth
+        self.rules.k = k
+        self.rules.empty_value = default
+        self.rules.match_suffices = match_suffices
+        self.native = new ValueMemory(tables.native[0], self.rules)
+
+    def __dealloc__(self):
+        del self.native
+
+    @property
+    def nbytes(self):
+        with self.tables._lock:
+            return self.native.nbytes()
+
+    def clear(self):
+        with self.tables._lock:
+            self.native.clear()
+
+    def write(self, keys, values, actions, ids, merge, internals=None, payloads=None):
+        """With flags, `actions` names the flag to set, and not a table."""
+        cdef KeyRows batch = self.tables.batch(keys, None if self.rules.num_flags else actions, ids)
+        cdef Py_ssize_t count = batch.rows.count
+        cdef bint merging = flag(merge, "merge")
+        flagged = None
+        if self.rules.internal_step:
+            values = as_values(values, count, "external")
+            internals = as_values(internals, count, "internal")
+        else:
+            values, internals = as_values(values, count, "values"), None
+        if self.rules.num_flags:
+            if actions is None:
+                raise ValueError("actions are required, as this memory keeps best_actions")
+            flagged = as_actions(actions, self.rules.num_flags, count)
+        payloads = self._as_payloads(payloads, count)
+
+        cdef WrittenValues written
+        written.values = <const double*>data_or_null(values)
+        written.internals = <const double*>data_or_null(internals)
+        written.flagged = <const int64_t*>data_or_null(flagged)
+        written.payloads = <const uint8_t*>data_or_null(payloads)
+        cdef cnp.ndarray handles = new_vector(count, cnp.NPY_INT64)
+        with self.tables._lock, nogil:
+            self.native.write(batch.rows, written, merging, <int64_t*>handles.data)
+        return handles[0] if batch.single else handles
+
+    cdef object _as_payloads(self, object payloads, Py_ssize_t count):
+        if "payload" not in self.columns:
+            if payloads is not None:
+                raise ValueError("payloads must be None: no payload_shape or payload_dtype is set")
+            return None
+        dtype, shape = self.columns["payload"]
+        if payloads is None:
+            raise ValueError(f"payloads are required: {dtype} of shape {shape} for each key")
+        return as_shaped(payloads, dtype, (count, *shape), "payloads")
+
+    def lookup(self, keys, actions, ids, touch):
+        """Values, with NaN for a miss."""
+        cdef KeyRows batch = self.tables.batch(keys, actions, ids)
+        values = new_vector(batch.rows.count, cnp.NPY_FLOAT64)
+        self._lookup(batch, flag(touch, "touch"), readings(values, None, None, None))
+        return values[0] if batch.single else values
+
+    def lookup_counts(self, keys, actions, ids, touch):
+        """Values and counts, with NaN and 0 for a miss."""
+        cdef KeyRows batch = self.tables.batch(keys, actions, ids)
+        values = new_vector(batch.rows.count, cnp.NPY_FLOAT64)
+        counts = new_vector(batch.rows.count, cnp.NPY_FLOAT64)
+        self._lookup(batch, flag(touch, "touch"), readings(values, counts, None, None))
+        return unbatched((values, counts), batch.single)
+
+    cdef void _lookup(self, KeyRows batch, bint touch, ValueOutputs out):
+        with self.tables._lock, nogil:
+            self.native.lookup(batch.rows, touch, out)
+
+    def estimate(self, keys, ids, touch):
+        """Values, for every table."""
+        cdef KeyRows batch = self.tables.batch(keys, 0, ids)
+        values = new_matrix(batch.rows.count, self.tables.num_tables, cnp.NPY_FLOAT64)
+        self._estimate(batch, flag(touch, "touch"), readings(values, None, None, None))
+        return values[0] if batch.single else values
+
+    def read(self, keys, ids, touch):
+        """Values, counts, flags (or None) and whether the key matched, for every table."""
+        cdef KeyRows batch = self.tables.batch(keys, 0, ids)
+        cdef Py_ssize_t count = batch.rows.count, width = self.tables.num_tables
+        values = new_matrix(count, width, cnp.NPY_FLOAT64)
+        counts = new_matrix(count, width, cnp.NPY_FLOAT64)
+        matched = new_matrix(count, width, cnp.NPY_BOOL)
+        flags = None
+        if self.rules.num_flags:
+            flags = new_matrix(count, width * self.rules.num_flags, cnp.NPY_FLOAT64)
+        self._estimate(batch, flag(touch, "touch"), readings(values, counts, flags, matched))
+        return unbatched((values, counts, flags, matched), batch.single)
+
+    cdef void _estimate(self, KeyRows batch, bint touch, ValueOutputs out):
+        with self.tables._lock, nogil:
+            self.native.estimate(batch.rows, touch, out)
+
+    def query(self, keys, actions, Py_ssize_t k, touch):
+        """Squared distances, handles, keys, values and payloads (or None), nearest first."""
+        cdef KeyRows batch = self.tables.batch(keys, actions, None)
+        cdef bint touching = flag(touch, "touch")
+        cdef Py_ssize_t count = batch.rows.count
+        cdef double place_bytes = 24 + 4 * self.tables.dim + self.rules.payload_bytes
+        if place_bytes * count * k > 1e8:  # Lesser results are spared the check's cost.
+            what = f"the result for {count:,} keys and k={k:,}"
+            require_fit(int(place_bytes * count * k), what, "lower k, or query fewer keys at once")
+        found_keys = np.empty((count, k, self.tables.dim), np.float32)
+        distances = new_matrix(count, k, cnp.NPY_FLOAT64)
+        handles = new_matrix(count, k, cnp.NPY_INT64)
+        values = new_matrix(count, k, cnp.NPY_FLOAT64)
+        payloads = None
+        if "payload" in self.columns:
+            dtype, shape = self.columns["payload"]
+            payloads = np.empty((count, k, *shape), dtype)
+        cdef NeighborLists out
+        out.distances = <double*>data_or_null(distances)
+        out.handles = <int64_t*>data_or_null(handles)
+        out.keys = <float*>data_or_null(found_keys)
+        out.values = <double*>data_or_null(values)
+        out.payloads = <uint8_t*>data_or_null(payloads)
+        with self.tables._lock, nogil:
+            self.native.query(batch.rows, k, touching, out)
+        return unbatched((distances, handles, found_keys, values, payloads), batch.single)
+
+    def gather(self, str name, handles):
+        """One column's rows. Raises IndexError for a stale handle."""
+        dtype, shape = self.columns[name]
+        cdef Column column = <Column><int>COLUMNS.index(name)
+        cdef cnp.ndarray given = as_indices(handles, None, "handles")[0]
+        cdef size_t count = given.shape[0]
+        cdef cnp.ndarray rows = np.empty((count, *shape), dtype)
+        with self.tables._lock, nogil:
+            self.native.gather(column, <const int64_t*>given.data, count, <uint8_t*>rows.data)
+        return rows
+
+    def scatter(self, str name, handles, rows):
+        """Overwrites one column's rows, and returns how many handles were live."""
+        dtype, shape = self.columns[name]
+        cdef Column column = <Column><int>COLUMNS.index(name)
+        cdef cnp.ndarray given = as_indices(handles, None, "handles")[0]
+        cdef size_t count = given.shape[0]
+        cdef cnp.ndarray clean = as_shaped(rows, dtype, (count, *shape), f"{name}s")
+        if name in ("value", "internal"):
+            require_finite(clean, f"{name}s")
+        with self.tables._lock:
+            return self.native.scatter(
+                column, <const int64_t*>given.data, count, <const uint8_t*>clean.data
+            )
+
+    def descend(self, handles, key_gradients, value_gradients, double rate):
+        """One gradient step. The gradients have the shape of `handles`, and either may be None."""
+        cdef cnp.ndarray given = as_indices(handles.reshape(-1), None, "handles")[0]
+        cdef size_t live = 0, count = given.shape[0]
+        key_shape = (*handles.shape, self.tables.dim)
+        key_gradients = as_gradients(key_gradients, key_shape, "key_gradients")
+        value_gradients = as_gradients(value_gradients, handles.shape, "value_gradients")
+        cdef const double* on_keys = <const double*>data_or_null(key_gradients)
+        cdef const double* on_values = <const double*>data_or_null(value_gradients)
+        with self.tables._lock, nogil:
+            live = descend(
+                self.native[0], <const int64_t*>given.data, count, on_keys, on_values, rate
+            )
+        return live
+
+
+cdef object as_gradients(object gradients, tuple shape, str name):
+    if gradients is None:
+        return None
+    return require_finite(as_shaped(gradients, FLOAT64, shape, name), name)

@@ -1,0 +1,45 @@
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport uint8_t
+from libcpp.vector cimport vector
+
+from ecore.replay._bindings.native cimport Outputs
+
+cdef enum:
+    MAX_AXES = 20
+
+
+@cython.final
+cdef class Nest:
+    cdef str name
+    cdef tuple children  # None for a leaf
+    cdef tuple keys  # None for a leaf or a tuple
+    cdef dict template
+    cdef Py_ssize_t index
+    cdef cnp.dtype dtype
+    cdef tuple shape
+    cdef int ndim
+    cdef cnp.npy_intp dims[MAX_AXES]
+    cdef size_t nbytes
+    cdef bint timed, broadcast
+
+
+@cython.final
+cdef class OutputArrays:
+    cdef Py_ssize_t count  # -1 for no batch axis
+    cdef Py_ssize_t time
+    cdef size_t nbytes  # of one item
+    cdef size_t fresh_bytes  # of all the arrays that are not the caller's
+    cdef vector[uint8_t*] pointers
+    cdef dict arrays
+
+    cdef Outputs outputs(self, size_t offset) noexcept
+    cdef object _build(self, Nest nest, object out)
+    cdef cnp.ndarray _leaf(self, Nest leaf, object out)
+
+
+cdef int require_keys(Nest nest, object value, bint partial, str name) except -1
+cdef OutputArrays new_batch(
+    Nest plan, size_t num_outputs, Py_ssize_t count, Py_ssize_t time, object out
+)
+cdef object with_callers_objects(object arrays, object out)

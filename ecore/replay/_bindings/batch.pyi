@@ -1,0 +1,23 @@
+from typing import final
+
+from numpy.typing import DTypeLike
+
+OUTPUTS: dict[str, tuple[int, str]]
+
+@final
+class Nest:
+    @staticmethod
+    def leaf(
+        name: str,
+        index: int,
+        dtype: DTypeLike,
+        shape: tuple[int, ...] = (),
+        *,
+        timed: bool = False,
+        broadcast: bool = False,
+    ) -> Nest: ...
+    @staticmethod
+    def branch(name: str, children: dict[str, Nest] | tuple[Nest, ...]) -> Nest: ...
+
+@final
+class OutputArrays: ...

@@ -1,0 +1,260 @@
+"""Plans of nested dicts and tuples of arrays, and the result arrays that the engine fills."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.buffer cimport PyBuffer_FillInfo
+from cpython.object cimport PyObject, PyTypeObject
+from cpython.ref cimport Py_INCREF
+from libc.stdint cimport int64_t
+
+from ecore.replay._bindings cimport native
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ecore._core import machine
+
+cnp.import_array()
+
+cdef extern from "numpy/arrayobject.h":
+    PyTypeObject PyArray_Type
+    cnp.ndarray PyArray_NewFromDescr(
+        PyTypeObject*, cnp.dtype, int, cnp.npy_intp*, cnp.npy_intp*, void*, int, PyObject*
+    )
+
+cdef enum:
+    RECYCLED_FROM = 64 << 10  # malloc keeps smaller blocks by itself.
+    MAX_IDLE_BLOCKS = 32
+    MAX_IDLE_BYTES = 64 << 20
+    FITS_ANY_MACHINE = 1 << 26
+
+#: The position and dtype of each array that the engine can compute. Columns come after them.
+OUTPUTS = {
+    "reward": (native.kRewardOutput, "float32"),
+    "terminated": (native.kTerminatedOutput, "bool"),
+    "truncated": (native.kTruncatedOutput, "bool"),
+    "first": (native.kFirstOutput, "bool"),
+    "pinned": (native.kPinnedOutput, "bool"),
+    "valid": (native.kValidOutput, "bool"),
+    "relabeled": (native.kRelabeledOutput, "bool"),
+    "steps": (native.kStepsOutput, "int32"),
+    "discount": (native.kDiscountOutput, "float32"),
+    "weight": (native.kWeightOutput, "float32"),
+    "handle": (native.kHandleOutput, "int64"),
+    "step_handle": (native.kStepHandleOutput, "int64"),
+    "priority": (native.kPriorityOutput, "float64"),
+    "step_rewards": (native.kStepRewardsOutput, "float32"),
+}
+
+
+@cython.final
+cdef class Nest:
+    """A dict or tuple of nests, or a leaf: one array, with its place in the table of pointers."""
+
+    @staticmethod
+    def leaf(str name, index, dtype, tuple shape=(), *, timed=False, broadcast=False):
+        """`timed` outputs have a time axis. One scalar may stand for a `broadcast` input."""
+        cdef Nest nest = Nest.__new__(Nest)
+        nest.name, nest.index, nest.dtype, nest.shape = name, index, np.dtype(dtype), shape
+        nest.timed, nest.broadcast = timed, broadcast and not shape
+        nest.ndim, nest.nbytes = len(shape), nest.dtype.itemsize
+        for axis, length in enumerate(shape):
+            nest.dims[axis] = length
+            nest.nbytes *= length
+        return nest
+
+    @staticmethod
+    def branch(str name, children):
+        """From a dict or a tuple of nests."""
+        cdef Nest nest = Nest.__new__(Nest)
+        nest.name = name
+        if isinstance(children, dict):
+            nest.keys, nest.template = tuple(children), dict.fromkeys(children)
+            children = tuple(children.values())
+        nest.children = children
+        return nest
+
+
+cdef int require_keys(Nest nest, object value, bint partial, str name) except -1:
+    """Checks that a value has a branch's keys or length, or with `partial` no other keys."""
+    if nest.keys is None:
+        if not isinstance(value, (tuple, list)):
+            raise TypeError(f"{name} must be a tuple, got {type(value).__name__}")
+        if len(value) != len(nest.children):
+            raise ValueError(f"{name} must have {len(nest.children)} items, got {len(value)}")
+        return 0
+    if type(value) is not dict and not isinstance(value, Mapping):
+        raise TypeError(
+            f"{name} must be a dict with the keys {list(nest.keys)}, got {type(value).__name__}"
+        )
+    for key in value:
+        if key not in nest.template:
+            raise ValueError(f"{name} has the unknown key {key!r}: expected {list(nest.keys)}")
+    if not partial and len(value) != len(nest.keys):
+        raise ValueError(f"{name} lacks the keys {[key for key in nest.keys if key not in value]}")
+    return 0
+
+
+# malloc returns a freed batch of images to the system, and faulting its pages back in costs ten
+# times as much as filling them. So a few such blocks are kept. The GIL guards the list of them.
+cdef list idle = []  # The oldest block comes first.
+cdef Py_ssize_t idle_bytes = 0
+
+
+@cython.final
+@cython.internal
+@cython.no_gc
+cdef class Lease:
+    """The base of one result. It dies with the last view of that result, and frees the block."""
+
+    cdef cnp.ndarray block
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        # NumPy asks the base for this before it makes a read-only result writable again.
+        if self.block is None:
+            raise BufferError("this lease holds no memory")
+        PyBuffer_FillInfo(view, self, self.block.data, self.block.shape[0], False, flags)
+
+    def __dealloc__(self):
+        global idle_bytes
+        if self.block is None:
+            return
+        idle.append(self.block)
+        idle_bytes += self.block.shape[0]
+        while idle_bytes > MAX_IDLE_BYTES or len(idle) > MAX_IDLE_BLOCKS:
+            idle_bytes -= len(idle.pop(0))
+
+
+cdef cnp.ndarray take_block(cnp.npy_intp size):
+    global idle_bytes
+    cdef Py_ssize_t i
+    for i in reversed(range(len(idle))):  # The newest is the likeliest to be in the cache.
+        if (<cnp.ndarray>idle[i]).shape[0] == size:
+            idle_bytes -= size
+            return idle.pop(i)
+    return cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, 0)
+
+
+cdef cnp.ndarray recycled_empty(cnp.dtype dtype, int ndim, cnp.npy_intp* dims):
+    """An uninitialised C-contiguous array that shares memory with no living one."""
+    cdef double size = dtype.itemsize  # A double cannot overflow.
+    cdef int axis
+    for axis in range(ndim):
+        size *= dims[axis]
+    if not RECYCLED_FROM <= size <= MAX_IDLE_BYTES:
+        Py_INCREF(dtype)
+        return PyArray_NewFromDescr(&PyArray_Type, dtype, ndim, dims, NULL, NULL, 0, NULL)
+    cdef Lease lease = Lease.__new__(Lease)
+    lease.block = take_block(<cnp.npy_intp>size)
+    Py_INCREF(dtype)
+    cdef cnp.ndarray array = PyArray_NewFromDescr(
+        &PyArray_Type, dtype, ndim, dims, NULL, lease.block.data, cnp.NPY_ARRAY_CARRAY, NULL
+    )
+    cnp.set_array_base(array, lease)
+    return array
+
+
+cdef cnp.ndarray as_target(object out, cnp.dtype dtype, tuple shape, str name):
+    """The caller's array, or a view of the caller's tensor, if it can be written as it is."""
+    name = f"out for {name}"
+    if not isinstance(out, np.ndarray):
+        try:
+            view = out.numpy()
+            # Other libraries' numpy() may give a copy, which would leave the tensor unfilled.
+            shared = view.size == 0 or view.ctypes.data == out.data_ptr()
+        except (AttributeError, TypeError, RuntimeError):
+            shared = False
+        if not shared:
+            raise TypeError(
+                f"{name} must be a NumPy array, or a torch CPU tensor that needs no gradient, "
+                f"got {type(out).__name__}"
+            )
+        out = view
+    if out.dtype != dtype or out.shape != shape:
+        raise ValueError(f"{name} must be {dtype} of shape {shape}, got {out.dtype} {out.shape}")
+    if not cnp.PyArray_ISCARRAY(out):
+        raise ValueError(f"{name} must be writable, C-contiguous and aligned")
+    return out
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(4)
+cdef class OutputArrays:
+    """Uninitialised result arrays, and a table of pointers to them for the engine to fill."""
+
+    cdef Outputs outputs(self, size_t offset) noexcept:
+        cdef Outputs outputs
+        outputs.arrays = self.pointers.data() + offset
+        return outputs
+
+    cdef object _build(self, Nest nest, object out):
+        cdef Py_ssize_t i
+        cdef dict built
+        if nest.children is None:
+            return self._leaf(nest, out)
+        if out is not None:
+            require_keys(nest, out, True, f"out for {nest.name}")
+        if nest.keys is None:
+            return tuple([
+                self._build(nest.children[i], None if out is None else out[i])
+                for i in range(len(nest.children))
+            ])
+        built = nest.template.copy()
+        for i in range(len(nest.keys)):
+            key = nest.keys[i]
+            built[key] = self._build(nest.children[i], None if out is None else out.get(key))
+        return built
+
+    cdef cnp.ndarray _leaf(self, Nest leaf, object out):
+        cdef cnp.npy_intp[MAX_AXES + 2] dims
+        cdef int axis, ndim = 0
+        cdef cnp.ndarray array
+        if self.count >= 0:
+            dims[ndim] = self.count
+            ndim += 1
+        if leaf.timed:
+            dims[ndim] = self.time
+            ndim += 1
+        for axis in range(leaf.ndim):
+            dims[ndim + axis] = leaf.dims[axis]
+        ndim += leaf.ndim
+        if out is None:
+            array = recycled_empty(leaf.dtype, ndim, dims)
+            self.fresh_bytes += cnp.PyArray_NBYTES(array)
+        else:
+            shape = tuple([dims[axis] for axis in range(ndim)])
+            array = as_target(out, leaf.dtype, shape, leaf.name)
+        self.pointers[leaf.index] = <uint8_t*>array.data
+        self.nbytes += leaf.nbytes * (self.time if leaf.timed else 1)
+        return array
+
+
+cdef OutputArrays new_batch(
+    Nest plan, size_t num_outputs, Py_ssize_t count, Py_ssize_t time, object out
+):
+    """The arrays of a plan: those that `out` has, and fresh ones."""
+    cdef OutputArrays batch = OutputArrays.__new__(OutputArrays)
+    batch.count, batch.time = count, time
+    batch.pointers.resize(num_outputs)
+    batch.arrays = batch._build(plan, out)
+    # The system grants each array without memory behind it, and kills the process that fills them.
+    cdef size_t needed = batch.fresh_bytes + max(count, 1) * sizeof(int64_t)  # It needs slots too.
+    if needed > FITS_ANY_MACHINE and needed > machine.memory_bytes():
+        raise MemoryError(
+            f"this batch would take {needed / 1e9:,.1f} GB, but this machine has "
+            f"{machine.memory_bytes() / 1e9:,.1f} GB: read fewer steps or fields at a time"
+        )
+    return batch
+
+
+cdef object with_callers_objects(object arrays, object out):
+    """The batch, with the caller's tensors in place of the views of them."""
+    if out is None:
+        return arrays
+    if isinstance(arrays, dict):
+        return {key: with_callers_objects(part, out.get(key)) for key, part in arrays.items()}
+    if isinstance(arrays, tuple):
+        return tuple([with_callers_objects(part, given) for part, given in zip(arrays, out)])
+    return out

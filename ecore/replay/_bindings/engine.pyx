@@ -1,0 +1,175 @@
+"""Owns a native buffer and its lock, and answers the small questions about it."""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int64_t, uint64_t
+from libcpp.vector cimport vector
+
+from ecore._core.convert cimport as_indices, new_vector
+from ecore._core.runtime cimport share_runtime
+from ecore.replay._bindings cimport native
+from ecore.replay._bindings.converter cimport channel_index, native_options
+
+import warnings
+
+import numpy as np
+
+from ecore._core.checks import as_float, as_int, random_state
+
+cnp.import_array()
+share_runtime()
+
+cdef enum:
+    CUTS_BEFORE_WARNING = 32
+
+
+cdef object result(cnp.ndarray array, bint single):
+    return array[0].item() if single else array
+
+
+@cython.final
+cdef class Engine:
+    def __cinit__(self, config, layout, seed):
+        cdef cnp.ndarray words = random_state(seed)
+        self.lock, self.config, self.channels = Lock(), config, config.channel_numbers
+        self.buffer = new native.Buffer(native_options(config, layout), <uint64_t*>words.data)
+
+    def __dealloc__(self):
+        del self.buffer
+
+    cdef int warn_of_cuts(self) except -1:
+        """For calls that rely on steps following one another."""
+        cdef int64_t cuts = self.buffer.counts().cuts, joins = self.buffer.counts().joins
+        if cuts >= CUTS_BEFORE_WARNING and cuts > joins and not self.warned_of_cuts:
+            self.warned_of_cuts = True
+            warnings.warn(
+                f"{cuts} of {cuts + joins} steps did not follow the step before, because their obs "
+                "was not its next_obs, so windows and episodes stop there. If several "
+                "environments share this buffer, declare num_envs.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return 0
+
+    def __len__(self):
+        self.lock.acquire()
+        cdef size_t size = self.buffer.size()
+        self.lock.release()
+        return size
+
+    @property
+    def nbytes(self):
+        with self.lock:
+            return self.buffer.nbytes()
+
+    @property
+    def num_pinned(self):
+        with self.lock:
+            return self.buffer.num_pinned()
+
+    @property
+    def num_waiting(self):
+        with self.lock:
+            return self.buffer.num_waiting()
+
+    @property
+    def num_cuts(self):
+        with self.lock:
+            return self.buffer.counts().cuts
+
+    @property
+    def cursor(self):
+        with self.lock:
+            return native.ring_position(self.buffer[0])
+
+    def clear(self):
+        with self.lock:
+            self.buffer.clear()
+
+    def handles(self):
+        cdef cnp.ndarray handles
+        with self.lock:
+            handles = new_vector(self.buffer.size(), cnp.NPY_INT64)
+            with nogil:
+                native.list_handles(self.buffer[0], <int64_t*>handles.data)
+        return handles
+
+    def is_live(self, handles):
+        cdef cnp.ndarray given
+        given, single = as_indices(handles, None, "handles")
+        cdef cnp.ndarray live = new_vector(given.shape[0], cnp.NPY_BOOL)
+        cdef Py_ssize_t i
+        with self.lock:
+            for i in range(given.shape[0]):
+                live.data[i] = native.is_live(self.buffer[0], (<int64_t*>given.data)[i])
+        return result(live, single)
+
+    def handles_at(self, positions):
+        cdef cnp.ndarray given, handles
+        cdef Py_ssize_t i
+        with self.lock:
+            given, single = as_indices(positions, self.buffer.size(), "positions")
+            handles = new_vector(given.shape[0], cnp.NPY_INT64)
+            for i in range(given.shape[0]):
+                slot = (<int64_t*>given.data)[i]
+                (<int64_t*>handles.data)[i] = native.handle_at(self.buffer[0], slot)
+        return result(handles, single)
+
+    def positions_of(self, handles):
+        cdef cnp.ndarray given
+        given, single = as_indices(handles, None, "handles")
+        return result(given & native.slot_mask(self.buffer[0]), single)
+
+    def priorities(self, handles, channel):
+        cdef size_t index = channel_index(self.channels, channel)
+        cdef cnp.ndarray given
+        given, single = as_indices(handles, None, "handles")
+        cdef cnp.ndarray values = new_vector(given.shape[0], cnp.NPY_FLOAT64)
+        with self.lock:
+            native.copy_priorities(
+                self.buffer[0], index, <int64_t*>given.data, given.shape[0], <double*>values.data
+            )
+        return result(values, single)
+
+    def priority_stats(self, channel, bint pinned_only):
+        cdef size_t index = channel_index(self.channels, channel)
+        with self.lock:
+            stats = native.priority_stats(self.buffer[0], index, pinned_only)
+        return stats.count, stats.total_mass, stats.least, stats.max_seen
+
+    def raise_max_priority(self, priority, channel):
+        cdef size_t index = channel_index(self.channels, channel)
+        cdef double value = as_float(priority, "priority", 0)
+        with self.lock:
+            native.raise_max_priority(self.buffer[0], index, value)
+
+    def snapshots(self, handles):
+        if not self.config.snapshots:
+            raise ValueError("get_snapshots needs a buffer made with snapshots=True")
+        given, single = as_indices(handles, None, "handles")
+        with self.lock:
+            found = [native.snapshot_of(self.buffer[0], handle) for handle in given.tolist()]
+        return found[0] if single else found
+
+    def eviction_candidates(self, count):
+        if self.config.eviction is None:
+            raise ValueError("eviction_candidates needs eviction=PrioritizedEviction()")
+        with self.lock:
+            unpinned = self.buffer.size() - self.buffer.num_pinned()
+            wanted = -1 if count is None else as_int(count, "count", 0, unpinned)
+            return np.array(native.eviction_candidates(self.buffer[0], wanted), np.int64)
+
+    def episodes(self):
+        cdef vector[native.EpisodeSummary] found
+        with self.lock, nogil:
+            found = native.summarize_episodes(self.buffer[0])
+        cdef size_t i, count = found.size()
+        table = {
+            "handle": np.array([found[i].handle for i in range(count)], np.int64),
+            "length": np.array([found[i].length for i in range(count)], np.int64),
+            "total_reward": np.array([found[i].total_reward for i in range(count)], np.float64),
+            "finished": np.array([found[i].finished for i in range(count)], np.bool_),
+        }
+        if self.config.episode_sampler is not None:
+            table["score"] = np.array([found[i].score for i in range(count)], np.float64)
+        return table

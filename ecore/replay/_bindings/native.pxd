@@ -1,0 +1,222 @@
+# Declarations of ecore/_native/replay/*.hpp, where each name is explained.
+# A Buffer is opaque here: the bindings only call functions on it.
+
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libcpp cimport bool
+from libcpp.map cimport map
+from libcpp.string cimport string
+from libcpp.string_view cimport string_view
+from libcpp.vector cimport vector
+
+
+cdef extern from "replay/frames/frame_store.hpp" namespace "ecore::replay" nogil:
+    ctypedef uint32_t FrameId
+    const size_t kPieceBytes "ecore::replay::frame_patch::kPieceBytes"
+
+    cdef struct FrameLayout:
+        size_t outer
+        size_t stack
+        size_t inner
+
+    cdef cppclass FramePool:
+        size_t frame_bytes()
+        size_t num_whole_slots()
+        size_t num_patch_slots()
+        const uint8_t* whole_slots()
+        FrameId patch_base(size_t slot)
+        size_t patch_bytes(size_t slot)
+        const uint8_t* patch_data(size_t slot)
+        void load_whole(const uint8_t* frame) except +
+        void load_patch(FrameId base, const uint8_t* patch, size_t bytes) except +
+        void link_loaded() except +
+
+    cdef cppclass FrameStore:
+        FramePool& pool()
+        size_t num_streams()
+        size_t stream_words()
+        void save_stream(size_t stream, uint32_t* words)
+        void load_stream(size_t stream, const uint32_t* words) except +
+
+cdef extern from "replay/options.hpp" namespace "ecore::replay" nogil:
+    cdef enum class Autoreset:
+        none, next_step, same_step
+
+    cdef cppclass Leaf:
+        size_t bytes
+        FrameLayout frames
+        bool compress
+
+    cdef cppclass Settings:
+        map[string, double] numbers
+        map[string, string] words
+
+    cdef cppclass Options:
+        size_t capacity, num_envs
+        vector[Leaf] obs, others
+        double gamma
+        Autoreset autoreset
+        vector[Settings] samplers, policies
+        int duration_column, return_column, score_column
+
+cdef extern from "replay/autoreset.hpp" namespace "ecore::replay" nogil:
+    cdef enum InputName:
+        kRewardInput, kTerminatedInput, kTruncatedInput, kEpisodeEndInput, kFirstInput
+        kHasFinalObsInput, kFrameNumberInput, kTargetInput, kColumnsInput
+
+    cdef cppclass Input:
+        const uint8_t* data
+        size_t stride, bytes
+        const uint8_t* at(size_t row)
+
+    cdef cppclass Steps:
+        void open(const Options& options) except +
+        size_t env(size_t row)
+        vector[Input] inputs
+        size_t first_final_obs, first_priority, count, width
+        vector[int64_t] env_ids
+        bool has_env_axis, pinned, may_hold_resets
+        vector[string_view] snapshots
+
+    cdef cppclass ValueChecks:
+        ValueChecks(const Options& options) except +
+        void check(Steps& steps) except +
+        double check_priorities(size_t channel, const Input&, size_t count, const char*) except +
+
+    cdef cppclass Stream:
+        pass
+
+    bool reports_reset(const Steps& steps, size_t row)
+    void require_final_obs(const Steps& steps, const Stream* envs) except +
+
+cdef extern from "replay/writing.hpp" namespace "ecore::replay" nogil:
+    cdef cppclass Counters:
+        int64_t inserts, samples, cuts, joins
+
+    cdef cppclass Buffer:
+        Buffer(const Options& options, const uint64_t* seed) except +
+        size_t size()
+        size_t num_pinned()
+        size_t num_waiting()
+        size_t nbytes()
+        Counters counts()
+        uint64_t clears()
+        void clear() except +
+
+    void check(Buffer&, Steps&) except +
+    void write(Buffer&, const Steps&, size_t begin, size_t end, int64_t* handles) except +
+    void end_episodes(Buffer&, const Steps&) except +
+    void replace(Buffer&, const Steps&, int64_t* handles) except +
+    size_t set_columns(Buffer&, const Steps&) except +
+    size_t update_priorities(
+        Buffer&, size_t channel, const int64_t* handles, const double* given, double bonus,
+        size_t begin, size_t end,
+    ) except +
+
+cdef extern from "replay/reading.hpp" namespace "ecore::replay" nogil:
+    cdef enum Output:
+        kRewardOutput, kTerminatedOutput, kTruncatedOutput, kFirstOutput, kPinnedOutput
+        kValidOutput, kRelabeledOutput, kStepsOutput, kDiscountOutput, kWeightOutput
+        kHandleOutput, kStepHandleOutput, kPriorityOutput, kStepRewardsOutput, kColumnsOutput
+
+    cdef cppclass Outputs:
+        uint8_t** arrays
+
+    cdef cppclass ReadOptions:
+        size_t channel, n_step
+        double gamma
+        size_t length, burn_in
+        bool cross_episodes
+
+    void read(
+        const Buffer&, const ReadOptions&, const int64_t* slots, size_t begin, size_t end,
+        const Outputs& out,
+    ) except +
+
+cdef extern from "replay/policies/admission.hpp" namespace "ecore::replay" nogil:
+    cdef cppclass FinishedEpisode:
+        size_t env, length
+        bool pinned, admitted
+        double score, bootstrap
+
+    cdef cppclass Admission:
+        void begin_write(Buffer& buffer, const Steps& steps) except +
+        void begin_ending(Buffer& buffer, const Steps& steps) except +
+        void find_finished() except +
+        void copy(const FinishedEpisode& episode, const Outputs& out) except +
+        void finish(int64_t* handles, size_t count) except +
+        void discard() except +
+        void undo()
+        vector[FinishedEpisode] finished
+
+cdef extern from "replay/sampling.hpp" namespace "ecore::replay" nogil:
+    cdef cppclass DrawOptions:
+        size_t count
+        double beta
+        bool pinned_only
+
+    cdef cppclass HindsightDraw:
+        void begin(Buffer& buffer, size_t channel, size_t count)
+        size_t choose_goals(const int64_t* slots, int64_t* positions, int64_t*, int64_t*)
+        void rewind()
+
+    void draw(Buffer&, size_t channel, const DrawOptions&, int64_t* slots, float* weights) except +
+
+cdef extern from "replay/queries.hpp" namespace "ecore::replay" nogil:
+    cdef struct PriorityStats:
+        size_t count
+        double total_mass, least, max_seen
+
+    cdef cppclass EpisodeSummary:
+        int64_t handle, length
+        double total_reward, score
+        bool finished
+
+    void list_handles(const Buffer&, int64_t* handles) except +
+    bool is_live(const Buffer&, int64_t handle)
+    size_t live_slot(const Buffer&, int64_t handle) except +
+    int64_t handle_at(const Buffer&, size_t slot)
+    int64_t slot_mask(const Buffer&)
+    size_t ring_position(const Buffer&)
+    string snapshot_of(const Buffer&, int64_t handle) except +
+    void copy_priorities(const Buffer&, size_t channel, const int64_t*, size_t, double*) except +
+    PriorityStats priority_stats(const Buffer&, size_t channel, bool pinned_only)
+    int64_t batches_drawn(Buffer&, size_t channel)
+    void raise_max_priority(Buffer&, size_t channel, double priority) except +
+    vector[int64_t] eviction_candidates(Buffer&, int64_t count) except +
+    vector[EpisodeSummary] summarize_episodes(const Buffer&) except +
+
+cdef extern from "replay/state_io.hpp" namespace "ecore::replay" nogil:
+    cdef cppclass RawState:
+        uint8_t* rows
+        size_t stride, header, num_streams
+        Stream* streams
+        uint64_t* random
+
+    cdef cppclass Column:
+        size_t offset
+        FrameStore* frames
+
+    cdef cppclass Snapshots:
+        size_t size()
+        const string& operator[](size_t slot)
+        void set(size_t slot, string bytes) except +
+
+    cdef struct SavedCounters:
+        uint32_t cursor, first_generation
+        int64_t next_serial, inserts, samples, cuts, joins
+        vector[double] max_seen
+        vector[int64_t] batches
+
+    RawState raw_state(Buffer&)
+    Column column_of(const Buffer&, size_t index)
+    Snapshots* snapshots_of(Buffer&)
+    const double* saved_array(const Buffer&, size_t channel, size_t index)
+    void copy_waiting(Buffer&, uint8_t* out)
+    void label_episodes(const Buffer&, size_t begin, size_t end, uint32_t* labels)
+    SavedCounters save_counters(Buffer&) except +
+    void load_counters(Buffer&, const SavedCounters&) except +
+    void load_waiting(Buffer&, uint8_t* rows, size_t count) except +
+    void resize_rows(Buffer&, size_t size) except +
+    void load_steps(Buffer&) except +
+    void load_episodes(Buffer&, const uint32_t* labels) except +
+    void load_sampler(Buffer&, size_t channel, size_t first, size_t count, const double**) except +

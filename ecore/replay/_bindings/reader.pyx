@@ -1,0 +1,242 @@
+"""Draws and reads batches: checks the arguments, makes the arrays, and has the engine fill them."""
+
+cimport cython
+cimport numpy as cnp
+from libc.float cimport DBL_MAX
+from libc.stdint cimport INT32_MAX, int64_t, uint64_t
+from libcpp.vector cimport vector
+
+from ecore._core.convert cimport as_indices, new_vector
+from ecore._core.runtime cimport run_in_chunks, share_runtime
+from ecore.replay._bindings cimport native
+from ecore.replay._bindings.engine cimport BRIEF_BYTES, CHUNK_BYTES, Engine
+from ecore.replay._bindings.converter cimport channel_index
+from ecore.replay._bindings.batch cimport OutputArrays, Nest, new_batch, with_callers_objects
+
+from ecore._core.checks import as_flag, as_float, as_int
+from ecore.replay._policies import LinearSchedule
+
+cnp.import_array()
+share_runtime()
+
+# Draws of more steps than this release the GIL.
+cdef enum:
+    LONG_DRAW = 1 << 14
+
+
+cdef Py_ssize_t as_count(object value, str name, Py_ssize_t low) except -1:
+    if type(value) is int and low <= value <= INT32_MAX:
+        return value
+    return as_int(value, name, low, INT32_MAX)
+
+
+cdef double as_number(object value, str name, double high) except -1:
+    if type(value) is float and 0 <= <double>value <= high:
+        return value
+    return as_float(value, name, 0, high)
+
+
+cdef int is_set(object value, str name) except -1:
+    return value is not False and as_flag(value, name)
+
+
+cdef int read_rows(
+    native.Buffer* buffer, uint64_t clears, const native.ReadOptions* reading, const int64_t* slots,
+    native.Outputs* out, size_t begin, size_t end,
+) except -1 nogil:
+    if buffer.clears() != clears:
+        raise RuntimeError("a signal handler cleared the buffer while it was being read")
+    native.read(buffer[0], reading[0], slots, begin, end, out[0])
+    return 0
+
+
+@cython.final
+cdef class Reader:
+    cdef Engine engine
+    cdef native.Buffer* buffer
+    cdef object layout, relabeler
+    cdef Nest window_plan, sequence_plan
+    cdef size_t num_outputs, n_step
+    cdef double gamma
+    cdef list betas
+    cdef bint uses_episodes
+
+    def __cinit__(self, Engine engine not None, config, layout, relabeler):
+        self.engine, self.buffer = engine, engine.buffer
+        self.layout, self.relabeler = layout, relabeler
+        self.window_plan, self.sequence_plan = layout.window_plan(None), layout.sequence_plan(None)
+        self.num_outputs, self.n_step = layout.num_outputs, config.n_step
+        self.gamma, self.uses_episodes = config.gamma, config.has_episodes
+        self.betas = [getattr(sampler, "beta", 0.0) for sampler in config.channels.values()]
+
+    def sample(self, batch_size, beta, n_step, gamma, channel, step, pinned_only, fields, out):
+        cdef native.ReadOptions reading
+        self.read_windows(reading, n_step, gamma)
+        return self.draw_batch(reading, batch_size, beta, channel, step, pinned_only, fields, out)
+
+    def sample_sequences(
+        self, batch_size, length, burn_in, cross_episodes, beta, channel, step, pinned_only,
+        fields, out,
+    ):
+        cdef native.ReadOptions reading
+        if self.relabeler is not None:
+            raise ValueError(
+                "sample_sequences cannot relabel goals, so it does not combine with hindsight; "
+                "get(handles, length=...) gives sequences as they were stored"
+            )
+        self.read_sequences(reading, length, burn_in, cross_episodes)
+        return self.draw_batch(reading, batch_size, beta, channel, step, pinned_only, fields, out)
+
+    def get(self, handles, n_step, gamma, length, burn_in, cross_episodes, channel, fields, out):
+        cdef native.ReadOptions reading
+        if length is None:
+            if as_count(burn_in, "burn_in", 0) or is_set(cross_episodes, "cross_episodes"):
+                raise ValueError("burn_in and cross_episodes are for sequences: give length too")
+            self.read_windows(reading, n_step, gamma)
+        elif n_step is not None or gamma is not None:
+            raise ValueError("n_step and gamma must be None with length: sequences sum no rewards")
+        else:
+            self.read_sequences(reading, length, burn_in, cross_episodes)
+        cdef cnp.ndarray given
+        given, single = as_indices(handles, None, "handles")
+        cdef size_t i, count = given.shape[0]
+        cdef OutputArrays batch = self.allocate(reading, -1 if single else len(given), fields, out)
+        if channel is not None or "priority" in batch.arrays:
+            reading.channel = channel_index(self.engine.channels, channel)
+        cdef vector[int64_t] slots = vector[int64_t](count)
+        with self.engine.lock:
+            for i in range(count):
+                slots[i] = native.live_slot(self.buffer[0], (<int64_t*>given.data)[i])
+            self.fill(batch, reading, slots.data(), count)
+        if "weight" in batch.arrays:
+            batch.arrays["weight"].fill(1)
+        return with_callers_objects(batch.arrays, out)
+
+    cdef int read_windows(self, native.ReadOptions& reading, n_step, gamma) except -1:
+        reading.n_step = self.n_step if n_step is None else as_count(n_step, "n_step", 1)
+        reading.gamma = self.gamma if gamma is None else as_number(gamma, "gamma", 1)
+        return 0
+
+    cdef int read_sequences(self, native.ReadOptions& reading, length, burn_in, cross) except -1:
+        reading.length = as_count(length, "length", 1)
+        reading.burn_in = as_count(burn_in, "burn_in", 0)
+        reading.cross_episodes = is_set(cross, "cross_episodes")
+        return 0
+
+    cdef OutputArrays allocate(
+        self, const native.ReadOptions& reading, Py_ssize_t count, fields, out
+    ):
+        cdef Nest plan
+        if reading.length > 0:
+            plan = self.sequence_plan if fields is None else self.layout.sequence_plan(fields)
+            return new_batch(plan, self.num_outputs, count, reading.burn_in + reading.length, out)
+        if fields is None:
+            return new_batch(self.window_plan, self.num_outputs, count, reading.n_step, out)
+        plan = self.layout.window_plan(fields)
+        # The arrays of "one_step" have a second table of pointers.
+        tables = 2 if "one_step" in plan.template else 1
+        return new_batch(plan, tables * self.num_outputs, count, reading.n_step, out)
+
+    cdef double beta_for(self, size_t channel, beta, step) except -1:
+        if beta is None:
+            beta = self.betas[channel]
+        if step is not None:
+            step = as_int(step, "step")
+        if type(beta) is not float and isinstance(beta, LinearSchedule):
+            return beta(native.batches_drawn(self.buffer[0], channel) if step is None else step)
+        return as_number(beta, "beta", DBL_MAX)
+
+    cdef object draw_batch(
+        self, native.ReadOptions& reading, batch_size, beta, channel, step, pinned_only, fields, out
+    ):
+        cdef native.DrawOptions drawing
+        reading.channel = channel_index(self.engine.channels, channel)
+        drawing.count = as_count(batch_size, "batch_size", 0)
+        drawing.beta = self.beta_for(reading.channel, beta, step)
+        drawing.pinned_only = is_set(pinned_only, "pinned_only")
+        if reading.n_step > 1 or reading.length > 0 or self.uses_episodes:
+            self.engine.warn_of_cuts()
+        cdef OutputArrays batch = self.allocate(reading, drawing.count, fields, out)
+        cdef vector[int64_t] slots = vector[int64_t](drawing.count)
+        if self.relabeler is not None:
+            self.draw_with_hindsight(batch, reading, drawing, slots.data())
+            return with_callers_objects(batch.arrays, out)
+        self.engine.lock.acquire()
+        try:
+            self.draw(batch, reading, drawing, slots.data())
+        finally:
+            self.engine.lock.release()
+        return with_callers_objects(batch.arrays, out)
+
+    cdef int draw(
+        self, OutputArrays batch, const native.ReadOptions& reading,
+        native.DrawOptions how, int64_t* slots
+    ) except -1:
+        cdef native.Buffer* buffer = self.buffer
+        cdef float* weights = <float*>batch.pointers[<size_t>native.kWeightOutput]
+        if how.count < LONG_DRAW:
+            native.draw(buffer[0], reading.channel, how, slots, weights)
+        else:
+            with nogil:
+                native.draw(buffer[0], reading.channel, how, slots, weights)
+        return self.fill(batch, reading, slots, how.count)
+
+    cdef int fill(
+        self, OutputArrays batch, const native.ReadOptions& reading,
+        const int64_t* slots, size_t count
+    ) except -1:
+        cdef native.ReadOptions one_step
+        self.copy(batch.outputs(0), batch.nbytes, reading, slots, count)
+        if batch.pointers.size() > self.num_outputs:
+            one_step.gamma = reading.gamma
+            self.copy(batch.outputs(self.num_outputs), batch.nbytes, one_step, slots, count)
+        return 0
+
+    cdef int copy(
+        self, native.Outputs out, size_t item_bytes, const native.ReadOptions& reading,
+        const int64_t* slots, size_t count,
+    ) except -1:
+        # Following a link costs about as much as copying a cache line.
+        cdef size_t work = item_bytes + 64 * (reading.n_step + reading.burn_in + reading.length)
+        return run_in_chunks(
+            count, 1 + CHUNK_BYTES // work, count * work <= BRIEF_BYTES,
+            read_rows, self.buffer, self.buffer.clears(), &reading, slots, &out,
+        )
+
+    cdef int draw_with_hindsight(
+        self, OutputArrays batch, const native.ReadOptions& reading,
+        native.DrawOptions how, int64_t* slots
+    ) except -1:
+        cdef native.HindsightDraw goal_draw
+        with self.engine.lock:
+            goal_draw.begin(self.buffer[0], reading.channel, how.count)
+            self.draw(batch, reading, how, slots)
+            chosen, goals, windows = self.read_goals(goal_draw, slots, how.count, reading.n_step)
+        try:
+            self.relabeler(batch.arrays, chosen, goals, windows, reading.gamma)
+        except BaseException:
+            with self.engine.lock:
+                goal_draw.rewind()
+            raise
+        return 0
+
+    cdef tuple read_goals(
+        self, native.HindsightDraw& goal_draw, const int64_t* slots, size_t count, size_t n_step
+    ):
+        """The positions to relabel, the steps that give their goals, and their windows' steps."""
+        cdef cnp.ndarray positions = new_vector(count, cnp.NPY_INT64)
+        cdef vector[int64_t] starts = vector[int64_t](count), sources = vector[int64_t](count)
+        cdef size_t chosen = goal_draw.choose_goals(
+            slots, <int64_t*>positions.data, starts.data(), sources.data()
+        )
+        cdef native.ReadOptions single, sequence
+        sequence.length = min(n_step, self.buffer.size())
+        cdef OutputArrays goals = new_batch(
+            self.relabeler.goal_plan, self.num_outputs, chosen, 1, None
+        )
+        cdef OutputArrays windows = new_batch(
+            self.relabeler.window_plan, self.num_outputs, chosen, sequence.length, None
+        )
+        self.fill(goals, single, sources.data(), chosen)
+        self.fill(windows, sequence, starts.data(), chosen)
+        return positions[:chosen], goals.arrays, windows.arrays

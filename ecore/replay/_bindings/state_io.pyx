@@ -1,0 +1,282 @@
+"""Shows a native buffer's state as arrays, and takes it back. _saving.py gives them their names."""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport uint8_t, uint32_t
+from libc.string cimport memcpy
+from libcpp.string cimport string
+from libcpp.vector cimport vector
+
+from ecore._core.convert cimport new_vector
+from ecore._core.runtime cimport share_runtime
+from ecore.replay._bindings cimport native
+from ecore.replay._bindings.engine cimport Engine
+from ecore.replay._bindings.native cimport FramePool, FrameStore, kPieceBytes
+
+import numpy as np
+
+from ecore._persistent.state import CHUNK_BYTES, CheckpointError, Chunks
+
+cnp.import_array()
+share_runtime()
+
+# These mirror the structs in replay/step.hpp. Files call a stream's frame number its clock.
+STEP = np.dtype([
+    ("serial", np.int64),
+    ("generation", np.uint32),
+    ("stream", np.uint32),
+    ("previous", np.uint32),
+    ("next", np.uint32),
+    ("reward", np.float32),
+    ("flags", np.uint32),
+])
+STREAM = np.dtype(
+    [("clock", np.int64), ("last", np.uint32), ("open", np.uint8), ("next_row", np.uint8)],
+    align=True,
+)
+
+
+@cython.final
+cdef class StateIo:
+    """Arrays named as views are writable windows on the engine. The caller holds its lock."""
+
+    cdef Engine engine
+    cdef native.Buffer* buffer
+    cdef native.RawState raw
+
+    def __cinit__(self, Engine engine not None):
+        self.engine, self.buffer = engine, engine.buffer
+        self.raw = native.raw_state(self.buffer[0])
+
+    cdef view(self, const void* data, size_t count, object dtype):
+        cdef cnp.npy_intp size = count * np.dtype(dtype).itemsize
+        array = cnp.PyArray_SimpleNewFromData(1, &size, cnp.NPY_UINT8, <void*>data)
+        cnp.set_array_base(array, self.engine)
+        return array.view(dtype)
+
+    def row_dtype(self, columns):
+        """A structured dtype for packed rows, given each column's (name, dtype, stored shape)."""
+        header = self.raw.header
+        fields = {name: (dtype, header + offset) for name, (dtype, offset) in STEP.fields.items()}
+        for index, (name, dtype, shape) in enumerate(columns):
+            offset = native.column_of(self.buffer[0], index).offset
+            fields[name] = (np.dtype((dtype, shape)), offset)
+        return np.dtype({
+            "names": list(fields),
+            "formats": [dtype for dtype, _ in fields.values()],
+            "offsets": [offset for _, offset in fields.values()],
+            "itemsize": self.raw.stride,
+        })
+
+    def rows_view(self, dtype):
+        return self.view(self.raw.rows, self.buffer.size(), dtype)
+
+    def streams_view(self):
+        return self.view(self.raw.streams, self.raw.num_streams, STREAM)
+
+    def random_view(self):
+        return self.view(self.raw.random, 4, np.uint64)
+
+    def sampler_view(self, size_t channel, size_t index):
+        """One of the arrays that the channel's option names."""
+        cdef const double* values = native.saved_array(self.buffer[0], channel, index)
+        return self.view(values, self.buffer.size(), np.float64)
+
+    def counters(self):
+        return native.save_counters(self.buffer[0])
+
+    def load_counters(self, saved):
+        native.load_counters(self.buffer[0], <native.SavedCounters>saved)
+
+    def frames(self, size_t column, str prefix):
+        return frame_arrays(native.column_of(self.buffer[0], column).frames, prefix, self.engine)
+
+    def load_frames(self, size_t column, str prefix, source):
+        restore_frames(native.column_of(self.buffer[0], column).frames, prefix, source)
+
+    def waiting_rows(self, dtype):
+        """A copy of the rows that wait, in their order of arrival."""
+        cdef size_t size = self.buffer.num_waiting() * self.raw.stride
+        cdef cnp.ndarray rows = new_vector(size, cnp.NPY_UINT8)
+        native.copy_waiting(self.buffer[0], <uint8_t*>rows.data)
+        packed = rows.view(dtype)
+        return packed[np.argsort(packed["serial"])]
+
+    def load_waiting(self, cnp.ndarray rows not None):
+        native.load_waiting(self.buffer[0], <uint8_t*>rows.data, rows.shape[0])
+
+    def resize(self, size_t size):
+        native.resize_rows(self.buffer[0], size)
+
+    def load_steps(self):
+        with nogil:
+            native.load_steps(self.buffer[0])
+
+    def episode_labels(self, size_t start, size_t stop):
+        cdef cnp.ndarray labels = new_vector(stop - start, cnp.NPY_UINT32)
+        native.label_episodes(self.buffer[0], start, stop, <uint32_t*>labels.data)
+        return labels
+
+    def load_episodes(self, cnp.ndarray labels not None):
+        native.load_episodes(self.buffer[0], <const uint32_t*>labels.data)
+
+    def load_sampler(self, size_t channel, size_t first, size_t count, parts):
+        """`parts` has `count` float64 values from each of the sampler's arrays."""
+        cdef vector[const double*] arrays
+        for part in parts:
+            arrays.push_back(<const double*>cnp.PyArray_DATA(part))
+        native.load_sampler(self.buffer[0], channel, first, count, arrays.data())
+
+    def snapshot_sizes(self):
+        cdef native.Snapshots* snapshots = native.snapshots_of(self.buffer[0])
+        cdef cnp.ndarray sizes = new_vector(snapshots.size(), cnp.NPY_INT64)
+        cdef size_t slot
+        for slot in range(snapshots.size()):
+            (<cnp.int64_t*>sizes.data)[slot] = snapshots[0][slot].size()
+        return sizes
+
+    def snapshot_bytes(self, size_t start, size_t at_least):
+        """The joined snapshots from slot `start` on, and the slot after the last of them."""
+        cdef native.Snapshots* snapshots = native.snapshots_of(self.buffer[0])
+        cdef string joined
+        while start < snapshots.size() and joined.size() < at_least:
+            joined.append(snapshots[0][start])
+            start += 1
+        return np.frombuffer(<bytes>joined, np.uint8), start
+
+    def load_snapshots(self, const cnp.int64_t[::1] sizes, chunks):
+        """The sizes add up to the bytes in the (first byte, bytes) chunks."""
+        cdef cnp.ndarray chunk = new_vector(0, cnp.NPY_UINT8)
+        cdef size_t slot, part, used = 0
+        cdef string snapshot
+        for slot in range(<size_t>sizes.shape[0]):
+            snapshot.clear()
+            while snapshot.size() < <size_t>sizes[slot]:
+                if used == <size_t>chunk.shape[0]:
+                    chunk, used = next(chunks)[1], 0
+                part = min(<size_t>sizes[slot] - snapshot.size(), <size_t>chunk.shape[0] - used)
+                snapshot.append(chunk.data + used, part)
+                used += part
+            native.snapshots_of(self.buffer[0]).set(slot, snapshot)
+        for _ in chunks:  # A source verifies its checksum at the end.
+            pass
+
+
+cdef dict frame_arrays(FrameStore* store, str prefix, object owner):
+    """The arrays of docs/formats/frames.md, as views and lazy chunks that keep `owner` alive."""
+    cdef FrameSaver saver = FrameSaver.__new__(FrameSaver)
+    saver.store, saver.owner = store, owner
+    patches = (store.pool().num_patch_slots(), 2)
+    pieces = (saver.num_pieces(), kPieceBytes)
+    return {
+        f"{prefix}whole": saver.whole(),
+        f"{prefix}patches": Chunks(np.uint32, patches, saver.patches()),
+        f"{prefix}pieces": Chunks(np.uint8, pieces, saver.pieces()),
+        f"{prefix}streams": saver.streams(),
+    }
+
+
+@cython.internal
+cdef class FrameSaver:
+    cdef FrameStore* store
+    cdef object owner
+
+    cdef size_t num_pieces(self) noexcept:
+        cdef size_t slot, total = 0
+        for slot in range(self.store.pool().num_patch_slots()):
+            total += self.store.pool().patch_bytes(slot)
+        return total // kPieceBytes
+
+    cdef whole(self):
+        cdef FramePool* pool = &self.store.pool()
+        cdef cnp.npy_intp[2] shape = [pool.num_whole_slots(), pool.frame_bytes()]
+        view = cnp.PyArray_SimpleNewFromData(2, shape, cnp.NPY_UINT8, <void*>pool.whole_slots())
+        cnp.set_array_base(view, self)
+        view.flags.writeable = False
+        return view
+
+    cdef streams(self):
+        table = np.empty((self.store.num_streams(), self.store.stream_words()), np.uint32)
+        cdef uint32_t[:, ::1] words = table
+        for stream in range(words.shape[0]):
+            self.store.save_stream(stream, &words[stream, 0])
+        return table
+
+    def patches(self):
+        cdef FramePool* pool = &self.store.pool()
+        cdef uint32_t[:, ::1] rows
+        cdef size_t i, start = 0
+        while start < pool.num_patch_slots():
+            part = np.empty((min(CHUNK_BYTES // 8, pool.num_patch_slots() - start), 2), np.uint32)
+            rows = part
+            for i in range(<size_t>rows.shape[0]):
+                rows[i, 0] = pool.patch_base(start + i)
+                rows[i, 1] = pool.patch_bytes(start + i) // kPieceBytes
+            start += rows.shape[0]
+            yield part
+
+    def pieces(self):
+        cdef FramePool* pool = &self.store.pool()
+        cdef size_t size, slot = 0, chunk = CHUNK_BYTES
+        cdef char* out
+        while slot < pool.num_patch_slots():
+            part = np.empty(chunk + pool.frame_bytes(), np.uint8)
+            out, size = cnp.PyArray_BYTES(part), 0
+            while slot < pool.num_patch_slots() and size < chunk:
+                memcpy(out + size, pool.patch_data(slot), pool.patch_bytes(slot))
+                size += pool.patch_bytes(slot)
+                slot += 1
+            yield part[:size].reshape(-1, kPieceBytes)
+
+
+cdef int restore_frames(FrameStore* store, str prefix, object source) except -1:
+    """Fills a new store. Loading the steps then counts its references."""
+    try:
+        _restore_whole(&store.pool(), prefix, source)
+        _restore_patches(&store.pool(), prefix, source)
+        store.pool().link_loaded()
+        _restore_streams(store, prefix, source)
+    except CheckpointError:
+        raise
+    except ValueError as error:
+        source.require(False, str(error))
+    return 0
+
+
+cdef _restore_whole(FramePool* pool, str prefix, source):
+    cdef size_t i
+    name, expected = f"{prefix}whole", (None, pool.frame_bytes())
+    count, size = source.shape(name, np.uint8, expected)
+    source.require(size or not count, "there are frames of no bytes")
+    for _, part in source.chunks(name, np.uint8, expected):
+        for i in range(<size_t>len(part)):
+            pool.load_whole(<const uint8_t*>cnp.PyArray_BYTES(part) + i * pool.frame_bytes())
+
+
+cdef _restore_patches(FramePool* pool, str prefix, source):
+    cdef const uint32_t[:, ::1] rows
+    cdef size_t i, size, used = 0
+    pieces = source.chunks(f"{prefix}pieces", np.uint8, (None, kPieceBytes))
+    cdef cnp.ndarray pending = np.empty(0, np.uint8)
+    for _, part in source.chunks(f"{prefix}patches", np.uint32, (None, 2)):
+        rows = part
+        for i in range(<size_t>rows.shape[0]):
+            size = rows[i, 1] * kPieceBytes
+            while used + size > <size_t>pending.shape[0]:
+                source.require(size <= pool.frame_bytes(), "a frame patch is larger than a frame")
+                _, more = next(pieces, (None, None))
+                source.require(more is not None, "the frame patches run past their pieces")
+                pending, used = np.concatenate([pending[used:], more.reshape(-1)]), 0
+            pool.load_patch(rows[i, 0], <const uint8_t*>cnp.PyArray_BYTES(pending) + used, size)
+            used += size
+    source.require(
+        used == <size_t>pending.shape[0] and next(pieces, None) is None,
+        "there are pieces that no frame patch uses",
+    )
+
+
+cdef _restore_streams(FrameStore* store, str prefix, source):
+    shape = (store.num_streams(), store.stream_words())
+    cdef const uint32_t[:, ::1] words = source.read(f"{prefix}streams", np.uint32, shape)
+    for stream in range(words.shape[0]):
+        store.load_stream(stream, &words[stream, 0])

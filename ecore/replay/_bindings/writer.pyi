@@ -1,0 +1,20 @@
+from typing import Any, final
+
+from ecore.replay._admission import EpisodeAdmission
+from ecore.replay._bindings.converter import StepRows
+from ecore.replay._bindings.engine import Engine
+from ecore.replay._config import Config
+from ecore.replay._layout import Layout
+
+@final
+class Writer:
+    def __new__(
+        cls, engine: Engine, config: Config, layout: Layout, admission: EpisodeAdmission | None
+    ) -> Writer: ...
+    def store(self, rows: StepRows) -> Any: ...
+    def replace(self, rows: StepRows) -> Any: ...
+    def set_extras(self, rows: StepRows) -> int: ...
+    def update_priorities(
+        self, channel: int, handles: Any, priorities: Any, bonus: float
+    ) -> int: ...
+    def end_episodes(self, rows: StepRows, bootstrap: Any, discard: bool) -> None: ...

@@ -1,0 +1,197 @@
+"""Stores converted steps, and changes stored ones."""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int64_t
+
+from ecore._core.convert cimport new_vector
+from ecore._core.runtime cimport run_in_chunks, share_runtime
+from ecore.replay._bindings cimport native
+from ecore.replay._bindings.batch cimport Nest, OutputArrays, new_batch
+from ecore.replay._bindings.converter cimport StepRows
+from ecore.replay._bindings.engine cimport BRIEF_BYTES, CHUNK_BYTES, Engine
+
+import time
+
+cnp.import_array()
+share_runtime()
+
+cdef enum:
+    UPDATES_PER_CHUNK = 1 << 14
+
+
+cdef int write_rows(
+    native.Buffer* buffer, native.Steps* steps, int64_t* handles, size_t begin, size_t end
+) except -1 nogil:
+    native.write(buffer[0], steps[0], begin, end, handles)
+    return 0
+
+
+cdef int update_rows(
+    native.Buffer* buffer, size_t channel, const int64_t* handles, const double* priorities,
+    double bonus, size_t* live, size_t begin, size_t end,
+) except -1 nogil:
+    live[0] += native.update_priorities(buffer[0], channel, handles, priorities, bonus, begin, end)
+    return 0
+
+
+@cython.final
+cdef class Writer:
+    """Its methods take what the StepConverter of the same config returns."""
+
+    cdef Engine engine
+    cdef native.Buffer* buffer
+    cdef Nest episode_plan
+    cdef object admission, limit
+    cdef size_t num_outputs, row_work
+    cdef bint uses_windows
+
+    def __cinit__(self, Engine engine not None, config, layout, admission):
+        self.engine, self.buffer = engine, engine.buffer
+        self.admission, self.limit = admission, config.insert_limit
+        self.episode_plan = None if admission is None else admission.plan
+        self.num_outputs = layout.num_outputs
+        candidates = 0 if config.eviction is None else config.eviction.candidates
+        self.row_work = layout.value_bytes + 256 * (1 + candidates)
+        self.uses_windows = config.n_step > 1 or config.hindsight is not None or bool(admission)
+
+    def replace(self, StepRows rows not None):
+        cdef cnp.ndarray renewed = new_vector(rows.steps.count, cnp.NPY_INT64)
+        cdef int64_t* handles = <int64_t*>renewed.data
+        with self.engine.lock:
+            native.replace(self.buffer[0], rows.steps, handles)
+        return renewed if rows.ndim else handles[0]
+
+    def set_extras(self, StepRows rows not None):
+        with self.engine.lock:
+            return native.set_columns(self.buffer[0], rows.steps)
+
+    def update_priorities(
+        self, size_t channel, cnp.ndarray handles, cnp.ndarray priorities, double bonus
+    ):
+        cdef size_t live = 0, count = handles.shape[0]
+        self.engine.lock.acquire()
+        try:
+            run_in_chunks(
+                count, UPDATES_PER_CHUNK, count <= UPDATES_PER_CHUNK, update_rows, self.buffer,
+                channel, <const int64_t*>handles.data, <const double*>priorities.data, bonus, &live,
+            )
+        finally:
+            self.engine.lock.release()
+        return live
+
+    def end_episodes(self, StepRows rows not None, bootstrap, bint discard):
+        cdef native.Admission ending
+        cdef size_t i
+        with self.engine.lock:
+            if self.admission is not None:
+                ending.begin_ending(self.buffer[0], rows.steps)
+            native.end_episodes(self.buffer[0], rows.steps)
+            if self.admission is None:
+                return
+            if discard:
+                ending.discard()
+                return
+            episodes = self.finished_episodes(ending)
+        if bootstrap is not None:
+            values = dict(zip(rows.env_ids.tolist(), bootstrap))
+            for i in range(ending.finished.size()):
+                ending.finished[i].bootstrap = values[ending.finished[i].env]
+        self.admit(ending, episodes, NULL, 0)
+
+    def store(self, StepRows rows not None):
+        cdef int64_t handle = -1
+        cdef int64_t* handles = &handle
+        cdef cnp.ndarray array = None
+        if rows.ndim:
+            array = cnp.PyArray_EMPTY(rows.ndim, rows.dims, cnp.NPY_INT64, 0)
+            handles = <int64_t*>array.data
+        if self.uses_windows:
+            self.engine.warn_of_cuts()
+        if self.admission is None:
+            self.lock_for(rows.steps)
+            try:
+                self.write(rows.steps, handles)
+            finally:
+                self.engine.lock.release()
+        else:
+            self.write_waiting(rows.steps, handles)
+        return handle if array is None else array
+
+    cdef int lock_for(self, native.Steps& steps) except -1:
+        """Takes the lock, once the insert limit lets these steps in."""
+        self.engine.lock.acquire()
+        if self.limit is None or steps.pinned or steps.count == 0:
+            return 0
+        cdef native.Counters counters = self.buffer.counts()
+        cdef double head_start = self.limit.head_start, ratio = self.limit.inserts_per_sample
+        cdef double waited = 0, start = 0
+        # An empty buffer cannot be sampled, so waiting on one would never end.
+        while counters.inserts >= head_start + ratio * counters.samples and self.buffer.size():
+            self.engine.lock.release()
+            start = start or time.monotonic()
+            waited = time.monotonic() - start
+            if waited >= self.limit.timeout:
+                raise TimeoutError(
+                    f"the insert limit held this call for {waited:.3g} s: {counters.inserts} steps "
+                    f"were added, and only {counters.samples} sampled"
+                )
+            time.sleep(min(1e-4 + waited / 8, 0.01))
+            self.engine.lock.acquire()
+            counters = self.buffer.counts()
+        return 0
+
+    cdef int write(self, native.Steps& steps, int64_t* handles) except -1:
+        native.check(self.buffer[0], steps)
+        # A chunk is whole time steps, so an interruption leaves every environment at the same one.
+        cdef size_t width = steps.width or 1
+        cdef size_t chunk = width * (1 + CHUNK_BYTES // (self.row_work * width))
+        cdef bint brief = steps.count * self.row_work <= BRIEF_BYTES
+        return run_in_chunks(steps.count, chunk, brief, write_rows, self.buffer, &steps, handles)
+
+    cdef int write_waiting(self, native.Steps& steps, int64_t* handles) except -1:
+        cdef native.Admission admission
+        self.lock_for(steps)
+        try:
+            admission.begin_write(self.buffer[0], steps)
+            self.write(steps, handles)
+            episodes = self.finished_episodes(admission)
+        finally:
+            self.engine.lock.release()
+        return self.admit(admission, episodes, handles, steps.count)
+
+    cdef list finished_episodes(self, native.Admission& admission):
+        cdef OutputArrays batch
+        cdef size_t i
+        admission.find_finished()
+        episodes = []
+        for i in range(admission.finished.size()):
+            length = admission.finished[i].length
+            batch = new_batch(self.episode_plan, self.num_outputs, length, 1, None)
+            admission.copy(admission.finished[i], batch.outputs(0))
+            episodes.append(batch.arrays)
+        return episodes
+
+    cdef int admit(
+        self, native.Admission& admission, list episodes, int64_t* handles, size_t count
+    ) except -1:
+        """Has the episodes judged, without the lock, and stores them or takes the call back."""
+        cdef native.FinishedEpisode* episode
+        cdef size_t i
+        if not episodes:
+            return 0
+        try:
+            for i in range(admission.finished.size()):
+                episode = &admission.finished[i]
+                episode.admitted, episode.score = self.admission(episodes[i], episode.pinned)
+            with self.engine.lock:
+                if count * self.row_work <= BRIEF_BYTES:
+                    admission.finish(handles, count)
+                else:
+                    with nogil:
+                        admission.finish(handles, count)
+        except BaseException:
+            with self.engine.lock:
+                admission.undo()
+            raise
+        return 0

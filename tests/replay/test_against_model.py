@@ -1,0 +1,96 @@
+"""The engine agrees with the slow model, under random options and random calls."""
+
+import copy
+import itertools
+import pickle
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ecore
+from tests.support.replay_driver import (
+    CALLBACKS,
+    FEATURES,
+    REFUSED,
+    Player,
+    options_for,
+    random_features,
+)
+from tests.support.replay_model import same
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*did not follow the step before")
+
+RECIPES = Path(__file__).parents[2] / "docs" / "replay-recipes.md"
+
+
+def play(features, seed, calls):
+    player = Player(options_for(features, np.random.default_rng(seed)), seed)
+    for _ in range(calls):
+        player.play()
+    player.check_contents()
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_options_agree_with_the_model(seed):
+    play(random_features(np.random.default_rng(seed)), seed, 100)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    "variant",
+    [{"extras"}, {"demonstrations"}, {"eviction", "snapshots"}, {"hindsight"}, {"whole episodes"}],
+    ids=min,
+)
+def test_each_variant_works_with_priorities_n_step_frames_and_vector_envs(variant, seed):
+    play({*variant, "priorities", "n-step", "frames", "vector"}, seed, 100)
+
+
+def documented_combinations():
+    lines = RECIPES.read_text().split("## What combines with what")[1].splitlines()
+    cells = [re.split(r" *\| *", line)[1:-1] for line in lines if re.match(r"\| \d", line)]
+    names = [row[0].split(" ", 1)[1] for row in cells]
+    return {
+        frozenset((name, other)): row[1 + column]
+        for name, row in zip(names, cells, strict=True)
+        for column, other in enumerate(names[: names.index(name)])
+    }
+
+
+@pytest.mark.parametrize(("seed", "pair"), list(enumerate(itertools.combinations(FEATURES, 2))))
+def test_the_documented_table_says_what_combines(seed, pair):
+    mark = documented_combinations()[frozenset(pair)]
+    assert mark == ("no" if set(pair) in REFUSED else "✓")
+    if mark == "✓":
+        play(set(pair), seed, 25)
+    else:
+        with pytest.raises(ValueError, match="not combine"):
+            play(set(pair), seed, 0)
+
+
+def through_a_file(buffer, path):
+    buffer.save(path)
+    needed = buffer._state().unsaved
+    return ecore.load(path, **{name: CALLBACKS[name] for name in needed})
+
+
+@pytest.mark.parametrize("seed", range(100, 130))
+def test_a_run_that_is_saved_and_loaded_equals_one_that_never_stopped(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    options = options_for(random_features(rng), rng)
+    steady, stopped = Player(options, seed), Player(options, seed)
+    copiers = itertools.cycle(
+        [
+            lambda buffer: through_a_file(buffer, tmp_path / "buffer.npz"),
+            lambda buffer: pickle.loads(pickle.dumps(buffer)),
+            copy.deepcopy,
+        ]
+    )
+    for _ in range(60):
+        steady.play()
+        stopped.play()
+        if rng.random() < 0.1:
+            stopped.buffer = next(copiers)(stopped.buffer)
+    assert same(tuple(steady.log), tuple(stopped.log))
+    assert pickle.dumps(steady.buffer) == pickle.dumps(stopped.buffer)

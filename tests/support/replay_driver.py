@@ -1,0 +1,424 @@
+"""Plays seeded random calls on a buffer and on the slow model, and compares what they hold."""
+
+import numpy as np
+
+import ecore
+from tests.support.replay_model import Model, Step, stack, tree_map
+
+GOAL = ecore.Field((2,))
+PICTURES = {
+    "plain": ecore.Field((3, 8, 8), "uint8"),
+    "frames": ecore.Frames((3, 8, 8), stack=3),
+    "compressed": ecore.Frames((3, 8, 8), stack=3, compress=True),
+}
+EXTRAS = {"cost": ecore.Field(), "more": (ecore.Field((3,), "bool"), ecore.Frames((2, 5), "int16"))}
+
+
+def goal_reward(achieved, desired, info):
+    return info.get("cost", 0) - np.abs(achieved - desired).sum(axis=1)
+
+
+def goal_reached(achieved, desired, info):
+    return achieved[:, 1] == desired[:, 1]
+
+
+def score_by_length(episode):
+    return float(len(episode["reward"]) % 3)
+
+
+def admit_odd(episode):
+    return episode["action"][-1] % 2 == 1
+
+
+CALLBACKS = {
+    "compute_reward": goal_reward,
+    "compute_terminated": goal_reached,
+    "score": score_by_length,
+    "admit": admit_odd,
+}
+
+
+def pick(rng, *choices):
+    return choices[rng.integers(len(choices))]
+
+
+def random_prioritized(rng):
+    return ecore.Prioritized(
+        alpha=pick(rng, 0.0, 0.6, 1.0, 2.0),
+        epsilon=pick(rng, 0.0, 0.0, 0.25),
+        initial=pick(rng, "max_seen", "max_stored"),
+        draw=pick(rng, "stratified", "independent", "distinct"),
+        normalize=pick(rng, "buffer", "batch"),
+    )
+
+
+#: Each feature, as the options that switch it on.
+FEATURES = {
+    "priorities": lambda rng: {"sampler": random_prioritized(rng)},
+    "channels": lambda rng: {
+        "sampler": {
+            "a": random_prioritized(rng),
+            "b": ecore.Uniform(),
+            "c": random_prioritized(rng),
+        }
+    },
+    "n-step": lambda rng: {"n_step": pick(rng, 2, 3, 5), "gamma": pick(rng, 0.0, 0.5, 0.9, 1.0)},
+    "durations": lambda rng: {"durations": True},
+    "extras": lambda rng: {"extras": EXTRAS},
+    "frames": lambda rng: {"picture": pick(rng, "frames", "compressed", "compressed")},
+    "vector": lambda rng: {
+        "num_envs": pick(rng, 1, 2, 3),
+        "autoreset": pick(rng, None, "next_step", "same_step", "disabled"),
+    },
+    "demonstrations": lambda rng: {"demonstrations": ecore.Demonstrations()},
+    "hindsight": lambda rng: {
+        "hindsight": ecore.Hindsight(
+            goal_reward,
+            compute_terminated=pick(rng, None, goal_reached),
+            strategy=pick(rng, "future", "final", "episode"),
+        )
+    },
+    "episode priorities": lambda rng: {"episodes": ecore.EpisodePrioritized(score_by_length)},
+    "whole episodes": lambda rng: {
+        "admission": ecore.WholeEpisodes(admit=pick(rng, "all", "positive_reward", admit_odd))
+    },
+    "eviction": lambda rng: {"eviction": True},
+    "snapshots": lambda rng: {"snapshots": True},
+    "insert limit": lambda rng: {"insert_limit": ecore.InsertLimit(1.0, head_start=10**9)},
+}
+REFUSED = [
+    {"hindsight", "whole episodes"},
+    {"snapshots", "whole episodes"},
+    {"snapshots", "episode priorities"},
+]
+
+
+def random_features(rng):
+    while True:
+        features = {name for name in FEATURES if rng.random() < 0.35}
+        if not any(pair <= features for pair in REFUSED):
+            return features
+
+
+def options_for(features, rng):
+    """A buffer's options with these features, in some random form."""
+    options = {"capacity": pick(rng, 1, 2, 3, 5, 8, 13, 20)}
+    for name, choose in FEATURES.items():
+        if name in features:
+            options |= choose(rng)
+    if options.get("eviction"):
+        sampler = options.setdefault("sampler", random_prioritized(rng))
+        named = isinstance(sampler, dict)
+        options["eviction"] = ecore.PrioritizedEviction(channel="c" if named else None)
+    if "demonstrations" in options:
+        options["capacity"] += 4
+        if "sampler" in options:
+            options["demonstrations"] = ecore.Demonstrations(bonus=0.5, relative=rng.random() < 0.5)
+    if episodes := options.pop("episodes", None):
+        others = options.get("sampler")
+        if isinstance(others, ecore.Prioritized):
+            others = {"a": others}
+        options["sampler"] = {**others, "episodes": episodes} if others else episodes
+    picture = PICTURES[options.pop("picture", "plain")]
+    obs = {"achieved_goal": GOAL, "desired_goal": GOAL, "picture": picture}
+    return options | {"obs": obs, "action": ecore.Field((), "int64")}
+
+
+def assert_matches(got, expected):
+    def check(mine, theirs):
+        assert np.shape(mine) == np.shape(theirs)
+        if np.asarray(mine).dtype.kind == "f":
+            assert np.allclose(mine, theirs, rtol=2e-6, atol=1e-5), (mine, theirs)
+        else:
+            assert np.array_equal(mine, theirs), (mine, theirs)
+
+    tree_map(check, got, {key: expected[key] for key in got})
+
+
+class Player:
+    """`log` keeps every result that the buffer gave, so that two runs can be compared."""
+
+    def __init__(self, options, seed):
+        self.options, self.rng = options, np.random.default_rng(seed)
+        self.buffer, self.model = ecore.ReplayBuffer(**options, seed=seed), Model(**options)
+        self.count, self.seen, self.log = 0, [], []
+        self.current = {key: self.new_obs() for key in self.model.streams}
+        self.num_envs = options.get("num_envs")
+
+    def chance(self, probability):
+        return self.rng.random() < probability
+
+    def new_obs(self, before=None):
+        self.count += 1
+        frame = np.full((1, 8, 8), 7, np.uint8)
+        frame[0, self.count % 8, self.count // 8 % 8] = self.count % 251
+        padding = pick(self.rng, frame, 0 * frame).repeat(2, axis=0)
+        return {
+            "achieved_goal": np.float32([self.count, self.count % 3]),
+            "desired_goal": np.float32([-1, -1]),
+            "picture": np.concatenate([before["picture"][1:] if before else padding, frame]),
+        }
+
+    def new_extras(self):
+        more = (self.rng.random(3) < 0.5, self.rng.integers(-3, 3, (2, 5), np.int16))
+        return {"cost": np.float32(self.rng.integers(4)), "more": more}
+
+    def new_step(self, env=0, pinned=False):
+        obs = self.new_obs() if self.chance(0.05) else self.current[env, pinned]
+        next_obs, ending = self.new_obs(obs), 0.3 if pinned else 0.1
+        step = Step(obs, self.count, float(self.rng.integers(-3, 2)), next_obs, False, False)
+        step.terminated, step.truncated = self.chance(ending), self.chance(ending)
+        step.pinned, step.snapshot = pinned, b""
+        if "extras" in self.options:
+            step.extras = self.new_extras()
+        if self.options.get("durations"):
+            step.duration = pick(self.rng, 0.5, 1.0, 3.0)
+        if self.options.get("snapshots"):
+            step.snapshot = self.rng.bytes(self.rng.integers(0, 40))
+        if "admission" in self.options:
+            step.bootstrap = float(self.rng.integers(5))
+        self.current[env, pinned] = (
+            self.new_obs() if step.terminated or step.truncated else next_obs
+        )
+        return step
+
+    def some_envs(self):
+        """The environments, their `env_ids`, and whether arguments have their axis."""
+        if self.num_envs is None or self.chance(0.6):
+            return list(range(self.num_envs or 1)), None, self.num_envs is not None
+        envs = self.rng.permutation(self.num_envs)[: self.rng.integers(1, self.num_envs + 1)]
+        return (list(envs), envs, True) if self.chance(0.7) else ([envs[0]], envs[0], False)
+
+    def some_steps(self):
+        """Live and stale ones, with duplicates."""
+        recent = self.seen[-2 * self.options["capacity"] :]
+        return [pick(self.rng, *recent) for _ in range(self.rng.integers(5) if recent else 0)]
+
+    def some_priorities(self, shape):
+        return self.rng.choice([0, 0, 0.5, 1, 2, 7], shape)
+
+    def may_pin(self, count):
+        waiting = sum(len(s.waiting) for key, s in self.model.streams.items() if key[1])
+        room = self.model.capacity - self.model.num_pinned - waiting
+        return "demonstrations" in self.options and count < room and self.chance(0.25)
+
+    def arguments(self, steps, lead):
+        keys = ["obs", "action", "reward", "next_obs", "terminated", "truncated"]
+        keys += ["extras"] * ("extras" in self.options)
+        keys += ["duration"] * ("durations" in self.options)
+        keys += ["bootstrap"] * ("admission" in self.options)
+        rows = stack([{key: getattr(step, key) for key in keys} for step in steps])
+        arguments = tree_map(lambda array: array.reshape(lead + array.shape[1:])[()], rows)
+        if self.options.get("snapshots"):
+            snapshots = np.array([step.snapshot for step in steps], object)
+            arguments["snapshot"] = snapshots.reshape(lead).tolist()
+        return arguments
+
+    def write(self, times=None):
+        """One call to add, or with `times` to extend."""
+        envs, env_ids, has_axis = self.some_envs()
+        lead = (() if times is None else (times,)) + ((len(envs),) if has_axis else ())
+        envs = envs * (times or 1)
+        pinned = self.may_pin(len(envs))
+        steps = [self.new_step(env, pinned) for env in envs]
+        arguments = self.arguments(steps, lead) | {"env_ids": env_ids, "pinned": pinned}
+        values, channels = self.some_priorities(len(steps)), []
+        if not self.model.waits and self.chance(0.4):
+            channels, arguments["priority"] = list(self.model.channels), values.reshape(lead)
+            if "c" in channels and self.chance(0.5):
+                channels, arguments["priority"] = ["c"], {"c": values.reshape(lead)}
+        victims = [None] * len(steps)
+        unpinned = [step for step in self.seen[-9:] if not step.pinned]
+        if times is None and self.recycles and unpinned and self.chance(0.3):
+            victims = [pick(self.rng, *unpinned) for _ in steps]
+            arguments["evict"] = np.reshape([step.handle for step in victims], lead)
+        if times is None and self.options.get("autoreset") == "same_step":
+            self.hide_final_observations(arguments, steps, envs, lead)
+
+        handles = (self.buffer.add if times is None else self.buffer.extend)(**arguments)
+        for env, step, value, victim in zip(envs, steps, values, victims, strict=True):
+            priority, bonus = dict.fromkeys(channels, value), self.model.bonus(values)
+            self.model.add(
+                env, step, autoreset=times is None, priority=priority, bonus=bonus, evict=victim
+            )
+        self.settle()
+        assert np.shape(handles) == lead
+        for step, handle in zip(steps, np.ravel(handles), strict=True):
+            assert (
+                handle == step.handle
+                if step in self.model.steps
+                else not self.buffer.is_live(handle)
+            )
+        self.log.append(handles)
+
+    def hide_final_observations(self, arguments, steps, envs, lead):
+        finals = np.full(len(steps), None)
+        shown = [self.current[env, step.pinned] for env, step in zip(envs, steps, strict=True)]
+        for i, step in enumerate(steps):
+            if step.terminated or step.truncated:
+                finals[i] = step.next_obs
+        arguments["next_obs"] = stack(shown) if lead else shown[0]
+        arguments["info"] = {"final_obs": finals if lead else finals[0]}
+
+    @property
+    def recycles(self):
+        return "eviction" in self.options and not self.model.waits
+
+    def settle(self):
+        """Learns the new steps' handles, and sees that the others keep theirs."""
+        self.model.settle()
+        for step, handle in zip(self.model.steps, self.buffer.handles().tolist(), strict=True):
+            if step.handle is None:
+                assert all(handle != other.handle for other in self.seen)
+                step.handle = handle
+                self.seen.append(step)
+            assert step.handle == handle
+
+    def add(self):
+        self.write()
+
+    def extend(self):
+        self.write(int(self.rng.integers(1, 7)))
+
+    def end_episodes(self):
+        envs, env_ids, _ = self.some_envs()
+        values = self.rng.integers(5, size=len(envs))
+        bootstrap = values if "admission" in self.options and self.chance(0.5) else None
+        self.buffer.end_episodes(env_ids, bootstrap=bootstrap)
+        self.model.end_episodes(envs, bootstrap)
+        self.settle()
+
+    def update_priorities(self):
+        steps, name = self.some_steps(), pick(self.rng, *self.model.channels)
+        values = self.some_priorities(len(steps))
+        live = self.buffer.update_priorities([s.handle for s in steps], values, channel=name)
+        assert live == self.model.update_priorities(steps, values, name)
+
+    def set_extras(self):
+        if "extras" not in self.options or not (steps := self.some_steps()):
+            return
+        key = pick(self.rng, "cost", "more")
+        extras = [{key: self.new_extras()[key]} for _ in steps]
+        live = self.buffer.set_extras([step.handle for step in steps], stack(extras))
+        assert live == sum(step in self.model.steps for step in steps)
+        for step, new in zip(steps, extras, strict=True):
+            step.extras = step.extras | new
+
+    def replace(self):
+        olds = [step for step in self.some_steps() if not step.pinned]
+        if not self.recycles or not olds:
+            return
+        current = dict(self.current)
+        news, values = [self.new_step() for _ in olds], self.some_priorities(len(olds))
+        self.current = current
+        arguments = self.arguments(news, (len(olds),))
+        for key in ("obs", "extras", "snapshot"):
+            arguments.pop(key, None)
+        handles = self.buffer.replace([step.handle for step in olds], **arguments, priority=values)
+        for old, new, value in zip(olds, news, values, strict=True):
+            if old in self.model.steps:
+                self.model.replace(old, new, dict.fromkeys(self.model.channels, value))
+        self.settle()
+        assert handles.tolist() == [-1 if new.handle is None else new.handle for new in news]
+
+    def clear(self):
+        self.buffer.clear()
+        self.model.clear()
+
+    def draw_options(self):
+        """A batch size and the options of a draw that can succeed, or None."""
+        name = pick(self.rng, *self.model.channels)
+        sampler = self.model.channels[name]
+        pinned_only = self.chance(0.3) and not isinstance(sampler, ecore.EpisodePrioritized)
+        steps = [step for step in self.model.steps if step.pinned or not pinned_only]
+        drawable = [step for step in steps if step.priority.get(name, 1) > 0]
+        if not drawable:
+            return None
+        most = len(drawable) if getattr(sampler, "draw", "") == "distinct" else 6
+        options = {"channel": name, "beta": pick(self.rng, 0, 0.4, 1), "pinned_only": pinned_only}
+        return int(self.rng.integers(1, most + 1)), options
+
+    def check_draw(self, batch, channel, beta, pinned_only):
+        self.log.append(dict(batch))
+        by_handle = {step.handle: step for step in self.model.steps}
+        drawn = [by_handle[handle] for handle in batch["handle"]]
+        assert all(step.priority.get(channel, 1) > 0 for step in drawn)
+        assert all(step.pinned or not pinned_only for step in drawn)
+        if getattr(self.model.channels[channel], "draw", "") == "distinct":
+            assert len(set(drawn)) == len(drawn)
+        weights = self.model.weights(drawn, channel, beta, pinned_only)
+        assert np.allclose(batch.pop("weight"), weights, rtol=1e-6, atol=0)
+        return drawn
+
+    def goal_of(self, step, batch, i):
+        if "relabeled" not in batch or not batch["relabeled"][i]:
+            return None
+        sources = {
+            "future": step.episode[step.episode.index(step) :],
+            "final": step.episode[-1:],
+            "episode": step.episode,
+        }[self.options["hindsight"].strategy]
+        goal = batch["obs"]["desired_goal"][i]
+        assert any((goal == source.next_obs["achieved_goal"]).all() for source in sources)
+        return goal
+
+    def sample(self):
+        if not (chosen := self.draw_options()):
+            return
+        n_step, gamma = pick(self.rng, None, None, 1, 4), pick(self.rng, None, None, 0.7)
+        fields = (*self.buffer.batch_keys, "one_step", "step_rewards")
+        batch = self.buffer.sample(
+            chosen[0], n_step=n_step, gamma=gamma, fields=fields, **chosen[1]
+        )
+        drawn = self.check_draw(batch, **chosen[1])
+        n_step, gamma = n_step or self.buffer.n_step, gamma or self.buffer.gamma
+        goals = [self.goal_of(step, batch, i) for i, step in enumerate(drawn)]
+        for got, n in ((batch.pop("one_step"), 1), (batch, n_step)):
+            rows = [self.model.window(s, n, gamma, g) for s, g in zip(drawn, goals, strict=True)]
+            assert_matches(got, stack(rows))
+
+    def sample_sequences(self):
+        if not (chosen := self.draw_options()):
+            return
+        shape = {
+            "length": pick(self.rng, 1, 2, 5),
+            "burn_in": pick(self.rng, 0, 1, 3),
+            "cross_episodes": self.chance(0.5),
+        }
+        if "hindsight" in self.options:
+            drawn = self.model.steps[:6]
+            batch = self.buffer.get([step.handle for step in drawn], **shape)
+            assert (batch.pop("weight") == 1).all()
+        else:
+            batch = self.buffer.sample_sequences(chosen[0], **shape, **chosen[1])
+            drawn = self.check_draw(batch, **chosen[1])
+        assert_matches(batch, stack([self.model.sequence(step, **shape) for step in drawn]))
+
+    def check_contents(self):
+        buffer, model = self.buffer, self.model
+        counts = (len(model.steps), model.num_pinned, model.num_waiting, model.cuts)
+        assert (len(buffer), buffer.num_pinned, buffer.num_waiting, buffer.num_cuts) == counts
+        live = buffer.is_live([step.handle for step in self.seen])
+        assert live.tolist() == [step in model.steps for step in self.seen]
+        if not model.steps:
+            return
+        handles = [step.handle for step in model.steps]
+        rows = [model.window(step, buffer.n_step, buffer.gamma) for step in model.steps]
+        assert_matches(buffer.get(handles), stack(rows) | {"weight": np.ones(len(rows))})
+        assert_matches(buffer.episodes(), stack(model.episodes()))
+        for name in model.prioritized:
+            expected = [step.priority[name] for step in model.steps]
+            assert buffer.get_priorities(handles, channel=name).tolist() == expected
+        if buffer.snapshots:
+            assert buffer.get_snapshots(handles) == [step.snapshot for step in model.steps]
+
+    CALLS = (
+        *[add] * 12,
+        *[extend, update_priorities, sample] * 4,
+        *[sample_sequences, check_contents, replace] * 2,
+        end_episodes,
+        set_extras,
+    )
+
+    def play(self):
+        (Player.clear if self.chance(0.01) else pick(self.rng, *self.CALLS))(self)
