@@ -20,7 +20,7 @@ from bench.harness import Report, timings
 
 Calls = dict[str, Callable[[], object]]
 
-ROUNDS = 15
+ROUNDS = 41
 _calls: Calls = {}
 
 
@@ -119,6 +119,7 @@ def gaussian_keys() -> Calls:
 
 def start(folder: str) -> None:
     os.environ["ECORE_NUM_THREADS"] = "1"
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # Both builds get the same core.
     sys.path.insert(0, folder)
     import ecore
 
@@ -133,7 +134,7 @@ def prepare(group: Callable[[], Calls]) -> list[str]:
 
 
 def time_one_round(name: str) -> float:
-    return timings({name: _calls[name]}, seconds=0.04, rounds=1)[name]
+    return timings({name: _calls[name]}, seconds=0.02, rounds=1)[name]
 
 
 def main() -> None:
@@ -150,7 +151,9 @@ def main() -> None:
                 [build.submit(time_one_round, name).result() for build in builds]
                 for _ in range(ROUNDS)
             ]
-            ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+            ours = statistics.median(one for one, _ in rounds)
+            # Noise comes in spells, so each round is compared with its own twin.
+            theirs = ours * statistics.median(other / one for one, other in rounds)
             report.speedup(name, ours, {"the other build": theirs}, target=0.9)
 
 

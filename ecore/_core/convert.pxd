@@ -9,6 +9,8 @@ cpdef cnp.ndarray as_column(
 cpdef tuple as_indices(object value, object limit, str name)
 cpdef tuple as_keys(object value, Py_ssize_t dim, str name)
 cpdef cnp.ndarray require_finite(cnp.ndarray array, str name)
+cdef Py_ssize_t as_count(object value, str name, Py_ssize_t low) except -1
+cdef bint is_set(object value, str name) except -1
 
 cdef cnp.dtype BOOL, INT64, FLOAT32, FLOAT64
 

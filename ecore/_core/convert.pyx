@@ -7,9 +7,11 @@ own, and read-only: copy from it, and never write to it or keep it.
 cimport numpy as cnp
 from libc.float cimport DBL_MAX, FLT_MAX
 from libc.math cimport INFINITY, fabsf
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport INT32_MAX, int64_t, uint64_t
 
 import numpy as np
+
+from ecore._core.checks import as_flag, as_int
 
 cnp.import_array()
 
@@ -20,6 +22,16 @@ FLOAT64 = np.dtype(np.float64)
 
 # Squared distances between such keys stay finite even in float32, at moderate widths.
 cdef float KEY_LIMIT = 1e17
+
+
+cdef Py_ssize_t as_count(object value, str name, Py_ssize_t low) except -1:
+    if type(value) is int and low <= value <= INT32_MAX:
+        return value
+    return as_int(value, name, low, INT32_MAX)
+
+
+cdef bint is_set(object value, str name) except -1:
+    return value is True or (value is not False and as_flag(value, name))
 
 
 cdef inline bint is_clean(object value, cnp.dtype dtype):

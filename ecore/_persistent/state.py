@@ -135,6 +135,15 @@ class Source(ABC):
         shape = self.shape(name, dtype, expected)
         return self._stream(name, shape, rows or rows_per_chunk(dtype, shape))
 
+    def side_by_side(
+        self, arrays: Mapping[str, tuple[DTypeLike, Shape]]
+    ) -> Iterator[tuple[int, list[NDArray[Any]]]]:
+        """Streams the same rows of several arrays, as (first row, a part of each) pairs."""
+        rows = min(rows_per_chunk(*layout) for layout in arrays.values())
+        streams = [self.chunks(name, *layout, rows=rows) for name, layout in arrays.items()]
+        for parts in zip(*streams, strict=True):
+            yield parts[0][0], [part for _, part in parts]
+
     def read(self, name: str, dtype: DTypeLike, expected: ShapePattern) -> NDArray[Any]:
         """A whole array, fresh and writable. Use `chunks` or `read_into` for large ones."""
         array = np.empty(self.shape(name, dtype, expected), dtype)

@@ -4,10 +4,10 @@ cimport cython
 cimport numpy as cnp
 from libc.string cimport memcpy
 
-from ecore._core.convert cimport as_indices, as_keys, new_matrix, new_vector
+from ecore._core.convert cimport as_count, as_indices, as_keys, new_matrix, new_vector
 from ecore._core.runtime cimport num_threads, run_in_chunks, share_runtime
 
-from ecore._core.checks import as_int, require_fit
+from ecore._core.checks import require_fit
 
 cnp.import_array()
 share_runtime()
@@ -34,12 +34,6 @@ cdef tuple empty_results(size_t count, size_t k):
     if <double>count * k > 1e8:
         require_fit(16 * int(count) * int(k), "the results", "lower k, or search in batches")
     return new_matrix(count, k, cnp.NPY_FLOAT64), new_matrix(count, k, cnp.NPY_INT64)
-
-
-cdef size_t as_k(object k) except 0:
-    if type(k) is int and 0 < k < 1_000_000:
-        return k
-    return as_int(k, "k", 1, 2**31 - 1)
 
 
 cdef int write_rows(
@@ -92,7 +86,7 @@ cdef class Keys:
 
     def prepare(self, queries, k):
         """The clean (m, dim) queries, and k."""
-        return as_keys(queries, self.store.dim(), "queries")[0], as_k(k)
+        return as_keys(queries, self.store.dim(), "queries")[0], as_count(k, "k", 1)
 
     def set(self, slots, keys):
         cdef size_t dim = self.store.dim()
@@ -170,7 +164,7 @@ cdef class Keys:
 
     def search(self, queries, k):
         """Exact (m, k) squared distances and slots: by the native index, or else by a scan."""
-        cdef size_t dim = self.store.dim(), width = as_k(k)
+        cdef size_t dim = self.store.dim(), width = as_count(k, "k", 1)
         cdef cnp.ndarray rows = as_keys(queries, dim, "queries")[0]
         cdef size_t count = rows.shape[0]
         cdef tuple results = empty_results(count, width)
@@ -190,7 +184,7 @@ cdef class Keys:
 
     def rank(self, queries, const cnp.int64_t[:, ::1] candidates not None, k):
         """As `search`, among each query's candidates. Those that hold no key are skipped."""
-        cdef size_t width = as_k(k)
+        cdef size_t width = as_count(k, "k", 1)
         cdef cnp.ndarray rows = as_keys(queries, self.store.dim(), "queries")[0]
         if candidates.shape[0] != rows.shape[0]:
             raise ValueError(f"candidates must have {len(rows)} rows, got {candidates.shape[0]}")

@@ -85,7 +85,8 @@ class PrioritizedReplayBuffer(ReplayBuffer, kind="compat.PrioritizedReplayBuffer
         with self._lock:
             engine = self._filled()
             batch = engine.sample(batch_size, beta=beta, fields=(*TRANSITION, "weight", "handle"))
-            return *self._transitions(batch), batch["weight"], engine._positions_of(batch["handle"])
+            idxes = engine._engine.positions_of(batch["handle"])
+            return *self._transitions(batch), batch["weight"], idxes
 
     def update_priorities(self, idxes: Any, priorities: Any) -> None:
         """Raises IndexError for an unfilled position, and ValueError for a bad priority."""

@@ -64,7 +64,7 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
     @property
     def index(self) -> int:
         """The position that the next step is written to."""
-        return 0 if self._engine is None else self._engine._cursor
+        return 0 if self._engine is None else self._engine._engine.next_position()
 
     @property
     def full(self) -> bool:
@@ -160,12 +160,13 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
             obs["ims"], next_obs["ims"] = self._stacks(steps["ims"])
         first = as_shaped(steps["first"], _DTYPES["first"], (len(steps["obs"]),), "data['first']")
         extras = {key: steps[key] for key in self._EXTRAS} or None
-        engine._extend_linked(
-            first, obs, steps["act"], steps["rew"], next_obs, steps["don"], extras=extras
+        rows = engine._converter.extend(
+            obs, steps["act"], steps["rew"], next_obs, steps["don"], extras=extras, first=first
         )
+        engine._store(rows)
 
     def _handles_at(self, indices: Any) -> NDArray[np.int64]:
-        return np.atleast_1d(self._filled()._handles_at(indices))
+        return np.atleast_1d(self._filled()._engine.handles_at(indices))
 
     def _draw(self, batch_size: int, n: int = 1) -> Any:
         as_int(n, "n", 1)  # before the draw, so that a refused call leaves the random stream alone

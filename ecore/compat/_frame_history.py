@@ -109,7 +109,7 @@ class FrameHistoryBuffer(ReplayAdapter, kind="compat.FrameHistoryBuffer"):
             steps = tuple(batch[key] for key in TRANSITION)
             if self.alpha is None:
                 return steps
-            return *steps, batch["weight"], engine._positions_of(batch["handle"])
+            return *steps, batch["weight"], engine._engine.positions_of(batch["handle"])
 
     def update_priorities(self, idxes: Any, priorities: Any) -> None:
         """Sets the priorities of sampled steps. Raises ValueError without `alpha`."""

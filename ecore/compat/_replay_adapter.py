@@ -77,7 +77,7 @@ class ReplayAdapter(Persistent):
     def _update_priorities(self, idxes: Any, priorities: Any) -> None:
         with self._lock:
             engine = self._filled()
-            engine.update_priorities(engine._handles_at(idxes), priorities)
+            engine.update_priorities(engine._engine.handles_at(idxes), priorities)
 
     def _state(self) -> State:
         engine = State({}, {}) if self._engine is None else self._engine._state()

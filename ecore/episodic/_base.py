@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -12,20 +12,11 @@ from ecore import backends
 from ecore._core.checks import as_float, as_int, require_fit
 from ecore._core.runtime import Lock
 from ecore._persistent import Persistent
-from ecore._persistent.state import (
-    Chunks,
-    MissingArgumentError,
-    Shape,
-    Source,
-    State,
-    rows_per_chunk,
-    spans,
-)
+from ecore._persistent.state import Chunks, MissingArgumentError, Shape, Source, State, spans
 from ecore.episodic._bindings.tables import Tables
 
 Backend = str | type[backends.KnnBackend]
 Handles = NDArray[np.int64]
-Memory = TypeVar("Memory", bound="KeyedMemory")
 
 MAX_TABLES = 2**16
 _BOOKKEEPING_BYTES = 38  # Per entry: LRU links, handle, hash cells, and the key store's flags.
@@ -37,6 +28,9 @@ class KeyedMemory(Persistent):
 
     A subclass keeps its columns by slot. `entry_bytes` is their size, for the check that all fits.
     """
+
+    #: The constructor's argument that gives the number of tables, if there may be several.
+    _tables_option: ClassVar[str | None] = None
 
     def __init__(
         self,
@@ -130,12 +124,12 @@ class KeyedMemory(Persistent):
                 "sizes": tables.sizes(),
                 "first_generations": np.array(tables.first_generations(), np.int64),
                 "keys": self._column(np.float32, (self.dim,), tables.keys),
-                "generations": self._column(np.int64, (), tables.generations),
+                "generations": self._column(np.int64, (), lambda found: tables.locate(found)[2]),
                 "lru_order": Chunks(np.int32, (len(self),), self._lru_orders()),
             },
         )
         if tables.has_ids:
-            state.arrays["ids"] = self._column(np.int64, (), tables.ids)
+            state.arrays["ids"] = self._column(np.int64, (), lambda found: tables.locate(found)[3])
         backend, chosen = self._backend, self._backend_options
         (state.config if isinstance(backend, str) else state.unsaved)["backend"] = backend
         (state.config if _are_plain(chosen) else state.unsaved)["backend_options"] = chosen
@@ -148,14 +142,15 @@ class KeyedMemory(Persistent):
                 yield self._tables.locate(handles[start:stop])[1]
 
     @classmethod
-    def _from_config(
-        cls: type[Memory],
+    def _restore(
+        cls,
         source: Source,
-        num_tables: int,
-        backend: Backend | None,
-        backend_options: Mapping[str, Any] | None,
-    ) -> Memory:
-        """Builds the memory whose constructor's arguments are the config, and fills its tables."""
+        *,
+        backend: Backend | None = None,
+        backend_options: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """Builds the memory whose constructor's arguments are the config, and fills it."""
+        num_tables = source.config[cls._tables_option] if cls._tables_option else 1
         source.shape("sizes", np.int64, (as_int(num_tables, "the number of tables"),))
         config = dict(source.config)
         saved, saved_options = config.pop("backend", None), config.pop("backend_options", None)
@@ -178,11 +173,11 @@ class KeyedMemory(Persistent):
                 f"{str(error).rstrip('.')}. The memory was saved with backend={saved!r}. "
                 "To open it on another, call ecore.load(path, backend='kdtree')."
             ) from error
-        memory._restore_tables(source)
+        memory._load(source)
         return memory
 
-    def _restore_tables(self, source: Source) -> None:
-        """Fills empty tables with the saved entries, in the slots that they had."""
+    def _load(self, source: Source) -> None:
+        """Puts the saved entries in the slots that they had. A subclass adds its own arrays."""
         tables = self._tables
         sizes = source.read("sizes", np.int64, (tables.num_tables,))
         source.require(_within(sizes, self.capacity), "a table's size is beyond its capacity")
@@ -192,14 +187,13 @@ class KeyedMemory(Persistent):
 
         ends = np.cumsum(sizes)
         count = int(ends[-1])
-        step = rows_per_chunk(np.float32, (count, self.dim))
-        generations = source.chunks("generations", np.int64, (count,), rows=step)
-        ids = source.chunks("ids", np.int64, (count,), rows=step) if "ids" in source else None
-        keys = source.chunks("keys", np.float32, (count, self.dim), rows=step)
-        for (start, part), (_, generation) in zip(keys, generations, strict=True):
+        names = ("generations", "ids") if "ids" in source else ("generations",)
+        arrays = dict.fromkeys(names, (np.int64, (count,)))
+        keys = {"keys": (np.float32, (count, self.dim))}
+        for start, (part, generation, *ids) in source.side_by_side(keys | arrays):
             source.require(_within(generation, _MAX_GENERATION), "a generation is out of range")
             owners = np.searchsorted(ends, np.arange(start, start + len(part)), side="right")
-            tables.restore_rows(part, owners, None if ids is None else next(ids)[1], generation)
+            tables.restore_rows(part, owners, ids[0] if ids else None, generation)
 
         order = source.read("lru_order", np.int32, (count,))
         for table, slots in enumerate(np.split(order, ends[:-1])):

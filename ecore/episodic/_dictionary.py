@@ -241,18 +241,10 @@ class DifferentiableDictionary(ValuedMemory, kind="DifferentiableDictionary"):
         state.arrays["random_state"] = self._random_state
         return state
 
-    @classmethod
-    def _restore(
-        cls,
-        source: Source,
-        *,
-        backend: Backend | None = None,
-        backend_options: Mapping[str, Any] | None = None,
-    ) -> Any:
-        memory = super()._restore(source, backend=backend, backend_options=backend_options)
-        source.read_into("random_state", memory._random_state)
-        source.require(memory._random_state.any(), "the random state is all zeros")
-        return memory
+    def _load(self, source: Source) -> None:
+        super()._load(source)
+        source.read_into("random_state", self._random_state)
+        source.require(self._random_state.any(), "the random state is all zeros")
 
 
 def _payload_dtype(value: DTypeLike | None) -> np.dtype[Any]:

@@ -36,6 +36,8 @@ class EpisodicNovelty(KeyedMemory, kind="EpisodicNovelty"):
         backend_options: Keywords for that backend.
     """
 
+    _tables_option = "num_envs"
+
     def __init__(
         self,
         capacity: int,
@@ -96,7 +98,7 @@ class EpisodicNovelty(KeyedMemory, kind="EpisodicNovelty"):
         with self._lock:
             entries: dict[str, NDArray[Any]] = {
                 "key": self._tables.keys(handles),
-                "env": self._tables.locate(handles)[0],
+                "env": self._tables.locate(handles)[0].copy(),
             }
         return {name: rows[0] for name, rows in entries.items()} if single else entries
 
@@ -130,19 +132,11 @@ class EpisodicNovelty(KeyedMemory, kind="EpisodicNovelty"):
         state.arrays["distance_count"] = np.array(count, np.int64)
         return state
 
-    @classmethod
-    def _restore(
-        cls,
-        source: Source,
-        *,
-        backend: Backend | None = None,
-        backend_options: Mapping[str, Any] | None = None,
-    ) -> EpisodicNovelty:
+    def _load(self, source: Source) -> None:
         source.require("ids" not in source, "a novelty memory has no ids")
-        memory = cls._from_config(source, source.config["num_envs"], backend, backend_options)
+        super()._load(source)
         total = float(source.read("distance_sum", np.float64, ()))
         count = int(source.read("distance_count", np.int64, ()))
         source.require(0 <= total <= 1e200, "distance_sum is out of range")
         source.require(0 <= count <= 2**62, "distance_count is out of range")
-        memory._novelty.distances_seen = total, count
-        return memory
+        self._novelty.distances_seen = total, count

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_choice, as_flag, as_float, as_int
 from ecore._core.convert import as_indices
-from ecore._persistent.state import Chunks, Source, State, rows_per_chunk, spans
+from ecore._persistent.state import Chunks, Source, State, spans
 from ecore.episodic._base import MAX_TABLES, Backend, KeyedMemory
 from ecore.episodic._bindings.graph import Graph
 
@@ -192,8 +192,8 @@ class GraphMemory(KeyedMemory, kind="GraphMemory"):
                 "count": counts.astype(np.int64),
                 "open": is_open,
             }
-            if (ids := self._tables.ids(handles)) is not None:
-                states["id"] = ids
+            if self._tables.has_ids:
+                states["id"] = self._tables.locate(handles)[3].copy()
         return {name: rows[0] for name, rows in states.items()} if single else states
 
     def edges(self, handles: ArrayLike | None = None) -> dict[str, NDArray[Any]]:
@@ -271,29 +271,16 @@ class GraphMemory(KeyedMemory, kind="GraphMemory"):
         for start, stop in spans(np.float64, (len(self), edges_per_state, 4)):
             yield self._graph.edges(self._tables.numbered(start, stop))[which]
 
-    @classmethod
-    def _restore(
-        cls,
-        source: Source,
-        *,
-        backend: Backend | None = None,
-        backend_options: Mapping[str, Any] | None = None,
-    ) -> GraphMemory:
-        memory = cls._from_config(source, 1, backend, backend_options)
-        graph, states = memory._graph, len(memory)
-        shape = source.shape("values", np.float64, (states, memory.num_actions))
+    def _load(self, source: Source) -> None:
+        super()._load(source)
+        graph, states = self._graph, len(self)
+        shape = source.shape("values", np.float64, (states, self.num_actions))
         graph.restore_states()
 
         edges = source.shape("edge_links", np.int32, (None, 4))[0]
-        rows = rows_per_chunk(np.int32, (edges, 4))
-        links = source.chunks("edge_links", np.int32, (edges, 4), rows=rows)
-        tallies = source.chunks("edge_tallies", np.float64, (edges, 2), rows=rows)
-        for (_, some_links), (_, some_tallies) in zip(links, tallies, strict=True):
-            graph.restore_edges(some_links, some_tallies)
-
-        rows = rows_per_chunk(np.float64, shape)
-        values = source.chunks("values", np.float64, shape, rows=rows)
-        passed = source.chunks("passed_values", np.float64, (states,), rows=rows)
-        for (first, some_values), (_, some_passed) in zip(values, passed, strict=True):
-            graph.restore_values(first, some_values, some_passed)
-        return memory
+        links = {"edge_links": (np.int32, (edges, 4)), "edge_tallies": (np.float64, (edges, 2))}
+        for _, parts in source.side_by_side(links):
+            graph.restore_edges(*parts)
+        values = {"values": (np.float64, shape), "passed_values": (np.float64, (states,))}
+        for first, parts in source.side_by_side(values):
+            graph.restore_values(first, *parts)

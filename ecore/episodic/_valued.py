@@ -70,6 +70,8 @@ def as_handle_array(handles: ArrayLike) -> Handles:
 class ValuedMemory(KeyedMemory):
     """`options` are a subclass's checked keywords, for files; `rules` go to the native columns."""
 
+    _tables_option = "num_actions"
+
     def __init__(
         self,
         capacity: int,
@@ -155,11 +157,11 @@ class ValuedMemory(KeyedMemory):
         with self._lock:
             entries: dict[str, NDArray[Any]] = {
                 "key": self._tables.keys(handles),
-                "action": self._tables.locate(handles)[0],
+                "action": self._tables.locate(handles)[0].copy(),
                 **{name: self._values.gather(name, handles) for name in self._values.columns},
             }
-            if (ids := self._tables.ids(handles)) is not None:
-                entries["id"] = ids
+            if self._tables.has_ids:
+                entries["id"] = self._tables.locate(handles)[3].copy()
         return {name: rows[0] for name, rows in entries.items()} if single else entries
 
     def set_values(self, handles: ArrayLike, values: ArrayLike) -> int:
@@ -181,19 +183,11 @@ class ValuedMemory(KeyedMemory):
             state.arrays[name] = self._column(dtype, shape, read)
         return state
 
-    @classmethod
-    def _restore(
-        cls,
-        source: Source,
-        *,
-        backend: Backend | None = None,
-        backend_options: Mapping[str, Any] | None = None,
-    ) -> Any:
-        memory = cls._from_config(source, source.config["num_actions"], backend, backend_options)
-        for name, (dtype, shape) in memory._values.columns.items():
-            write = functools.partial(memory._load_rows, source, name)
-            memory._load_column(source, name, dtype, shape, write)
-        return memory
+    def _load(self, source: Source) -> None:
+        super()._load(source)
+        for name, (dtype, shape) in self._values.columns.items():
+            write = functools.partial(self._load_rows, source, name)
+            self._load_column(source, name, dtype, shape, write)
 
     def _load_rows(self, source: Source, name: str, handles: Handles, rows: NDArray[Any]) -> None:
         if name == "count":

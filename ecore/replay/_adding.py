@@ -80,6 +80,6 @@ class AddsSteps:
         """
         rows = self._converter.extend(
             obs, action, reward, next_obs, terminated, truncated, extras, env_ids, priority,
-            duration, pinned, bootstrap, snapshot, None,
+            duration, pinned, bootstrap, snapshot,
         )  # fmt: skip
         return self._store(rows)

@@ -295,17 +295,17 @@ class ReplayBuffer(AddsSteps, Persistent, kind="ReplayBuffer"):
     @property
     def num_pinned(self) -> int:
         """How many of the stored steps are pinned."""
-        return self._engine.num_pinned
+        return self._engine.count("pinned")
 
     @property
     def num_waiting(self) -> int:
         """How many steps wait for their episode's end. They do not count in len()."""
-        return self._engine.num_waiting
+        return self._engine.count("waiting")
 
     @property
     def num_cuts(self) -> int:
         """How many steps came in mid-episode with an `obs` that was not the last `next_obs`."""
-        return self._engine.num_cuts
+        return self._engine.count("cuts")
 
     @property
     def batch_keys(self) -> tuple[str, ...]:
@@ -329,51 +329,15 @@ class ReplayBuffer(AddsSteps, Persistent, kind="ReplayBuffer"):
     eviction = _option("eviction", "The PrioritizedEviction option, or None.")
     insert_limit = _option("insert_limit", "The InsertLimit option, or None.")
 
-    # For ecore's own adapters. Without pinning or prioritized eviction, the i-th step added is at
-    # position i % capacity.
-
     @property
     def _lock(self) -> Lock:
         return self._engine.lock
-
-    @property
-    def _cursor(self) -> int:
-        return self._engine.cursor
-
-    def _handles_at(self, positions: ArrayLike) -> Any:
-        return self._engine.handles_at(positions)
-
-    def _positions_of(self, handles: ArrayLike) -> Any:
-        return self._engine.positions_of(handles)
 
     def _priority_stats(
         self, channel: str | None = None, pinned_only: bool = False
     ) -> tuple[int, float, float, float]:
         """The number of steps, their total mass, their least positive p, and the most seen."""
         return self._engine.priority_stats(channel, pinned_only)
-
-    def _raise_max_priority(self, priority: float, channel: str | None = None) -> None:
-        self._engine.raise_max_priority(priority, channel)
-
-    def _extend_linked(
-        self,
-        first: Any,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any = False,
-        *,
-        extras: Any = None,
-        duration: Any = None,
-    ) -> Any:
-        """As `extend`, but the flags `first` say where episodes open, not the observations."""
-        rows = self._converter.extend(
-            obs, action, reward, next_obs, terminated, truncated, extras, None, None, duration,
-            False, None, None, first,
-        )  # fmt: skip
-        return self._store(rows)
 
     def _state(self) -> State:
         return _saving.describe(self._config, self._layout, self._engine)

@@ -138,13 +138,8 @@ class Layout:
             {key: self.output(key, timed=timed and key not in _UNTIMED_KEYS) for key in keys},
         )
 
-    def window_plan(self, fields: Any) -> Nest:
-        return self._chosen_plan(fields, False)
-
-    def sequence_plan(self, fields: Any) -> Nest:
-        return self._chosen_plan(fields, True)
-
-    def _chosen_plan(self, fields: Any, timed: bool) -> Nest:
+    def chosen_plan(self, fields: Any, *, timed: bool) -> Nest:
+        """The plan of the fields that a user asked for: of sequences if `timed`."""
         usual = self.sequence_keys if timed else self.window_keys
         try:
             keys = usual if fields is None else (fields,) if isinstance(fields, str) else (*fields,)

@@ -80,6 +80,9 @@ inline size_t checked_product(size_t a, size_t b) {
   return product;
 }
 
+// The fewest bits that can number this many things.
+inline int bits_for(size_t count) { return count <= 1 ? 0 : 64 - __builtin_clzll(count - 1); }
+
 // The position of the lowest set bit. There must be one.
 ECORE_INLINE size_t lowest_bit(uint64_t bits) { return static_cast<size_t>(__builtin_ctzll(bits)); }
 

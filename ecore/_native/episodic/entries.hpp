@@ -26,34 +26,21 @@ inline Entry live_entry(const KeyedTables& tables, int64_t handle) {
                           ", which is stale or was never given out");
 }
 
-inline void locate_all(const KeyedTables& tables, const int64_t* handles, size_t count,
-                       int64_t* table_out, int64_t* slot_out) {
+// Writes four rows of `count`: the entries' tables, slots, generations, and ids if there are any.
+inline void describe_entries(const KeyedTables& tables, const int64_t* handles, size_t count,
+                             int64_t* out) {
   for (size_t i = 0; i < count; ++i) {
-    const Entry entry = live_entry(tables, handles[i]);
-    table_out[i] = static_cast<int64_t>(entry.table);
-    slot_out[i] = entry.slot;
+    const auto [table, slot] = live_entry(tables, handles[i]);
+    out[i] = static_cast<int64_t>(table);
+    out[count + i] = slot;
+    out[2 * count + i] = tables[table].generation(slot);
+    out[3 * count + i] = tables.has_ids() ? tables[table].id(slot) : 0;
   }
 }
 
 inline void copy_keys(const KeyedTables& tables, const int64_t* handles, size_t count, float* out) {
   for (size_t i = 0; i < count; ++i) {
     std::copy_n(tables.key(live_entry(tables, handles[i])), tables.dim(), out + i * tables.dim());
-  }
-}
-
-inline void copy_ids(const KeyedTables& tables, const int64_t* handles, size_t count,
-                     int64_t* out) {
-  for (size_t i = 0; i < count; ++i) {
-    const Entry entry = live_entry(tables, handles[i]);
-    out[i] = tables[entry.table].id(entry.slot);
-  }
-}
-
-inline void copy_generations(const KeyedTables& tables, const int64_t* handles, size_t count,
-                             int64_t* out) {
-  for (size_t i = 0; i < count; ++i) {
-    const Entry entry = live_entry(tables, handles[i]);
-    out[i] = tables[entry.table].generation(entry.slot);
   }
 }
 

@@ -193,12 +193,6 @@ class KeyedTables {
   static constexpr size_t kSearchWork = size_t{1} << 33;
   static constexpr size_t kBriefSearchWork = size_t{1} << 28;
 
-  static int bits_for(size_t count) {
-    int bits = 0;
-    while ((size_t{1} << bits) < count) ++bits;
-    return bits;
-  }
-
   template <class Visit>
   void for_each_chunk(const Rows& rows, size_t length, Visit visit) {
     for (size_t start = 0; start < rows.count; start += length) {

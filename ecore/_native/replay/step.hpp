@@ -7,8 +7,13 @@
 #pragma once
 
 #include <cstdint>
+#include <stdexcept>
 
 namespace ecore::replay {
+
+inline void require(bool condition, const char* problem) {
+  if (!condition) throw std::invalid_argument(problem);
+}
 
 // A row's place in the table.
 using Slot = uint32_t;

@@ -23,9 +23,8 @@ class StepTable {
       : bytes_(checked_product(capacity, stride)),
         capacity_(capacity),
         stride_(stride),
-        header_(header) {
-    while ((size_t{1} << slot_bits_) < capacity) ++slot_bits_;
-  }
+        header_(header),
+        slot_bits_(bits_for(capacity)) {}
 
   size_t size() const { return size_; }
   size_t capacity() const { return capacity_; }
@@ -123,7 +122,7 @@ class StepTable {
   size_t stride_;
   size_t header_;
   size_t size_ = 0;
-  int slot_bits_ = 0;
+  int slot_bits_;
 };
 
 }  // namespace ecore::replay

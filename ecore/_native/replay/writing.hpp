@@ -51,9 +51,10 @@ inline const uint8_t* open_end(Buffer& buffer, size_t index) {
 }
 
 // Packs row `i` into the scratch row, header included.
-inline const uint8_t* pack(Buffer& buffer, const Steps& steps, size_t i, size_t stream) {
+inline const uint8_t* pack(Buffer& buffer, const Steps& steps, size_t i, size_t env,
+                           size_t stream) {
   uint8_t* row = buffer.scratch_row();
-  const Input* next_obs = successor(buffer.options, buffer.streams[steps.env(i)], steps, i);
+  const Input* next_obs = successor(buffer.options, buffer.streams[env], steps, i);
   buffer.columns.pack(steps.columns(), next_obs, i, stream, row);
   bool follows = false;
   if (const uint8_t* before = open_end(buffer, stream); before && steps[kFirstInput]) {
@@ -70,15 +71,15 @@ inline const uint8_t* pack(Buffer& buffer, const Steps& steps, size_t i, size_t 
   return row;
 }
 
-inline int64_t write_row(Buffer& buffer, const Steps& steps, size_t i) {
-  const size_t stream = buffer.stream_of(steps.env(i), steps.pinned);
+inline int64_t write_row(Buffer& buffer, const Steps& steps, size_t i, size_t env) {
+  const size_t stream = buffer.stream_of(env, steps.pinned);
   // All that may fail comes first. A signal handler may have used the room since check().
   if (buffer.pinned) buffer.require_room(1, steps.pinned);
   buffer.columns.reserve_row();
   if (buffer.waiting) buffer.waiting->reserve(stream);
   std::string snapshot(steps.snapshots.empty() ? std::string_view() : steps.snapshots[i]);
 
-  const uint8_t* row = pack(buffer, steps, i, stream);
+  const uint8_t* row = pack(buffer, steps, i, env, stream);
   buffer.streams[stream].open = !steps.end_flags(i) && !reports_reset(steps, i);
   buffer.counters.inserts += !steps.pinned;
   if (buffer.waiting) {
@@ -96,9 +97,10 @@ inline int64_t write_row(Buffer& buffer, const Steps& steps, size_t i) {
 // Writes the rows in [begin, end) of a checked batch.
 inline void write(Buffer& buffer, const Steps& steps, size_t begin, size_t end, int64_t* handles) {
   for (size_t i = begin; i < end; ++i) {
-    Stream& env = buffer.streams[steps.env(i)];
-    handles[i] = only_resets(env, steps, i) ? kNoHandle : write_row(buffer, steps, i);
-    note_row(buffer.options, env, steps, i);
+    const size_t env = steps.env(i);
+    const bool dropped = only_resets(buffer.streams[env], steps, i);
+    handles[i] = dropped ? kNoHandle : write_row(buffer, steps, i, env);
+    note_row(buffer.options, buffer.streams[env], steps, i);
   }
 }
 

@@ -13,34 +13,18 @@ class Graph:
     def __new__(
         cls, tables: Tables, num_actions: int, maximum: bool, gamma: float, tolerance: float
     ) -> Graph: ...
-    @property
-    def num_edges(self) -> int: ...
-    @property
-    def pending(self) -> int: ...
-    @property
-    def nbytes(self) -> int: ...
+    num_edges: int
+    pending: int
+    nbytes: int
     def add(
-        self,
-        keys: ArrayLike,
-        actions: ArrayLike,
-        rewards: ArrayLike,
-        next_keys: ArrayLike,
-        terminated: ArrayLike,
-        ids: ArrayLike | None,
-        next_ids: ArrayLike | None,
-        budget: int,
-    ) -> NDArray[np.int64]: ...
+        self, keys: ArrayLike, actions: ArrayLike, rewards: ArrayLike, next_keys: ArrayLike,
+        terminated: ArrayLike, ids: ArrayLike | None, next_ids: ArrayLike | None, budget: int,
+    ) -> NDArray[np.int64]: ...  # fmt: skip
     def sweep(self, budget: int) -> int: ...
     def read(
-        self,
-        keys: ArrayLike,
-        ids: ArrayLike | None,
-        k: int,
-        bandwidth: float,
-        pseudo_counts: bool,
-        touch: bool,
-        default: float,
-    ) -> _Reading: ...
+        self, keys: ArrayLike, ids: ArrayLike | None, k: int, bandwidth: float,
+        pseudo_counts: bool, touch: bool, default: float,
+    ) -> _Reading: ...  # fmt: skip
     def describe(self, handles: ArrayLike) -> _Reading: ...
     def passed_values(self, handles: ArrayLike) -> _Floats: ...
     def edges(self, handles: ArrayLike) -> tuple[NDArray[np.int32], _Floats]: ...

@@ -9,15 +9,9 @@ from ecore.episodic._bindings.tables import Tables
 class Novelty:
     distances_seen: tuple[float, int]
     def __new__(
-        cls,
-        tables: Tables,
-        *,
-        k: int,
-        epsilon: float,
-        cluster_distance: float,
-        offset: float,
+        cls, tables: Tables, *, k: int, epsilon: float, cluster_distance: float, offset: float,
         max_similarity: float,
-    ) -> Novelty: ...
+    ) -> Novelty: ...  # fmt: skip
     def peek(self, keys: ArrayLike, env_ids: ArrayLike | None) -> NDArray[np.float64]: ...
     def observe(
         self, keys: ArrayLike, ended: ArrayLike, env_ids: ArrayLike | None

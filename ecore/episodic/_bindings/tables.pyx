@@ -22,10 +22,8 @@ cdef extern from "base/random.hpp" namespace "ecore" nogil:
         uint64_t[4] state
 
 cdef extern from "episodic/entries.hpp" namespace "ecore::episodic" nogil:
-    void locate_all(const KeyedTables&, const int64_t*, size_t, int64_t*, int64_t*) except +
+    void describe_entries(const KeyedTables&, const int64_t*, size_t, int64_t*) except +
     void copy_keys(const KeyedTables&, const int64_t*, size_t, float*) except +
-    void copy_ids(const KeyedTables&, const int64_t*, size_t, int64_t*) except +
-    void copy_generations(const KeyedTables&, const int64_t*, size_t, int64_t*) except +
     void list_oldest_first(const KeyedTable&, int64_t*)
     void list_numbered(const KeyedTables&, size_t, size_t, int64_t*) except +
     size_t touch_all(KeyedTables&, const int64_t*, size_t)
@@ -186,14 +184,12 @@ cdef class Tables:
         return handles
 
     def locate(self, handles):
-        """Each handle's table and slot. Like every read, it raises IndexError for a stale one."""
+        """The handles' tables, slots, generations and ids. A stale one raises IndexError."""
         cdef cnp.ndarray given = as_handles(handles)
-        cdef size_t count = given.shape[0]
-        cdef cnp.ndarray tables = new_vector(count, cnp.NPY_INT64)
-        cdef cnp.ndarray slots = new_vector(count, cnp.NPY_INT64)
+        cdef cnp.ndarray found = new_matrix(4, given.shape[0], cnp.NPY_INT64)
         with self._lock:
-            locate_all(self.native[0], integers(given), count, integers(tables), integers(slots))
-        return tables, slots
+            describe_entries(self.native[0], integers(given), given.shape[0], integers(found))
+        return found
 
     def keys(self, handles):
         cdef cnp.ndarray given = as_handles(handles)
@@ -202,23 +198,6 @@ cdef class Tables:
         with self._lock, nogil:
             copy_keys(self.native[0], integers(given), count, <float*>keys.data)
         return keys
-
-    def ids(self, handles):
-        """None if the tables were not written with ids."""
-        cdef cnp.ndarray given = as_handles(handles)
-        cdef cnp.ndarray ids = new_vector(given.shape[0], cnp.NPY_INT64)
-        with self._lock:
-            if not self.native.has_ids():
-                return None
-            copy_ids(self.native[0], integers(given), given.shape[0], integers(ids))
-        return ids
-
-    def generations(self, handles):
-        cdef cnp.ndarray given = as_handles(handles)
-        cdef cnp.ndarray generations = new_vector(given.shape[0], cnp.NPY_INT64)
-        with self._lock:
-            copy_generations(self.native[0], integers(given), given.shape[0], integers(generations))
-        return generations
 
     def touch(self, handles):
         """Uses the entries in this order, and returns how many were live."""

@@ -17,35 +17,17 @@ def discounted_sums(
 @final
 class Values:
     def __new__(
-        cls,
-        tables: Tables,
-        *,
-        k: int,
-        update: str | float,
-        kernel: str,
-        delta: float,
-        default: float,
-        bandwidth: float = 1.0,
-        internal_step: float = 0.0,
-        num_flags: int = 0,
-        payload: _Layout | None = None,
-        match_suffices: bool = True,
-    ) -> Values: ...
-    @property
-    def columns(self) -> dict[str, _Layout]: ...
-    @property
-    def nbytes(self) -> int: ...
+        cls, tables: Tables, *, k: int, update: str | float, kernel: str, delta: float,
+        default: float, bandwidth: float = 1.0, internal_step: float = 0.0, num_flags: int = 0,
+        payload: _Layout | None = None, match_suffices: bool = True,
+    ) -> Values: ...  # fmt: skip
+    columns: dict[str, _Layout]
+    nbytes: int
     def clear(self) -> None: ...
     def write(
-        self,
-        keys: ArrayLike,
-        values: ArrayLike,
-        actions: ArrayLike | None,
-        ids: ArrayLike | None,
-        merge: bool,
-        internals: ArrayLike | None = None,
-        payloads: ArrayLike | None = None,
-    ) -> NDArray[np.int64]: ...
+        self, keys: ArrayLike, values: ArrayLike, actions: ArrayLike | None, ids: ArrayLike | None,
+        merge: bool, internals: ArrayLike | None = None, payloads: ArrayLike | None = None,
+    ) -> NDArray[np.int64]: ...  # fmt: skip
     def lookup(
         self, keys: ArrayLike, actions: ArrayLike | None, ids: ArrayLike | None, touch: bool
     ) -> NDArray[np.float64]: ...
@@ -62,9 +44,6 @@ class Values:
     def gather(self, name: str, handles: ArrayLike) -> NDArray[Any]: ...
     def scatter(self, name: str, handles: ArrayLike, rows: ArrayLike) -> int: ...
     def descend(
-        self,
-        handles: NDArray[np.int64],
-        key_gradients: ArrayLike | None,
-        value_gradients: ArrayLike | None,
-        rate: float,
-    ) -> int: ...
+        self, handles: NDArray[np.int64], key_gradients: ArrayLike | None,
+        value_gradients: ArrayLike | None, rate: float,
+    ) -> int: ...  # fmt: skip

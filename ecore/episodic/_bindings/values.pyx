@@ -5,16 +5,19 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t, uint8_t
 
 from ecore._core.convert cimport (
-    BOOL, FLOAT64, INT64, as_column, as_indices, as_shaped, new_matrix, new_vector, require_finite
+    BOOL, FLOAT64, INT64, as_column, as_indices, as_shaped, is_set, new_matrix, new_vector,
+    require_finite,
 )
-from ecore.episodic._bindings.tables cimport KeyRows, Kernel, KernelKind, KeyedTables, Rows, Tables, as_actions
+from ecore.episodic._bindings.tables cimport (
+    Kernel, KernelKind, KeyedTables, KeyRows, Rows, Tables, as_actions
+)
 from ecore._core.runtime cimport share_runtime
 
 import math
 
 import numpy as np
 
-from ecore._core.checks import as_flag, require_fit
+from ecore._core.checks import require_fit
 
 cnp.import_array()
 share_runtime()
@@ -66,16 +69,12 @@ cdef extern from "episodic/gradient_step.hpp" namespace "ecore::episodic" nogil:
     size_t descend(
         ValueMemory&, const int64_t*, size_t, const double*, const double*, double rate
     ) except +
-    void native_discounted_sums "ecore::episodic::discounted_sums"(const double*, size_t, double, double*)
+    void discount "ecore::episodic::discounted_sums"(const double*, size_t, double, double*)
 
 # In the order of the native enums.
 UPDATES = ("max", "mean", "replace")
 KERNELS = ("uniform", "inverse", "softmax")
 cdef tuple COLUMNS = ("value", "internal", "count", "best_actions", "payload")
-
-
-cdef inline bint flag(object value, str name) except -1:
-    return value is True or (value is not False and as_flag(value, name))
 
 
 cdef inline void* data_or_null(cnp.ndarray array) noexcept:
@@ -105,7 +104,7 @@ def discounted_sums(rewards, Py_ssize_t count, double gamma, str name):
     """For each of `count` steps, the discounted sum of the rewards from there on."""
     cdef cnp.ndarray given = as_values(rewards, count, name)
     cdef cnp.ndarray sums = new_vector(count, cnp.NPY_FLOAT64)
-    native_discounted_sums(<const double*>given.data, count, gamma, <double*>sums.data)
+    discount(<const double*>given.data, count, gamma, <double*>sums.data)
     return require_finite(sums, f"the discounted sums of {name}")
 
 
@@ -163,7 +162,7 @@ cdef class Values:
         """With flags, `actions` names the flag to set, and not a table."""
         cdef KeyRows batch = self.tables.batch(keys, None if self.rules.num_flags else actions, ids)
         cdef Py_ssize_t count = batch.rows.count
-        cdef bint merging = flag(merge, "merge")
+        cdef bint merging = is_set(merge, "merge")
         flagged = None
         if self.rules.internal_step:
             values = as_values(values, count, "external")
@@ -200,7 +199,7 @@ cdef class Values:
         """Values, with NaN for a miss."""
         cdef KeyRows batch = self.tables.batch(keys, actions, ids)
         values = new_vector(batch.rows.count, cnp.NPY_FLOAT64)
-        self._lookup(batch, flag(touch, "touch"), readings(values, None, None, None))
+        self._lookup(batch, is_set(touch, "touch"), readings(values, None, None, None))
         return values[0] if batch.single else values
 
     def lookup_counts(self, keys, actions, ids, touch):
@@ -208,7 +207,7 @@ cdef class Values:
         cdef KeyRows batch = self.tables.batch(keys, actions, ids)
         values = new_vector(batch.rows.count, cnp.NPY_FLOAT64)
         counts = new_vector(batch.rows.count, cnp.NPY_FLOAT64)
-        self._lookup(batch, flag(touch, "touch"), readings(values, counts, None, None))
+        self._lookup(batch, is_set(touch, "touch"), readings(values, counts, None, None))
         return unbatched((values, counts), batch.single)
 
     cdef void _lookup(self, KeyRows batch, bint touch, ValueOutputs out):
@@ -219,7 +218,7 @@ cdef class Values:
         """Values, for every table."""
         cdef KeyRows batch = self.tables.batch(keys, 0, ids)
         values = new_matrix(batch.rows.count, self.tables.num_tables, cnp.NPY_FLOAT64)
-        self._estimate(batch, flag(touch, "touch"), readings(values, None, None, None))
+        self._estimate(batch, is_set(touch, "touch"), readings(values, None, None, None))
         return values[0] if batch.single else values
 
     def read(self, keys, ids, touch):
@@ -232,7 +231,7 @@ cdef class Values:
         flags = None
         if self.rules.num_flags:
             flags = new_matrix(count, width * self.rules.num_flags, cnp.NPY_FLOAT64)
-        self._estimate(batch, flag(touch, "touch"), readings(values, counts, flags, matched))
+        self._estimate(batch, is_set(touch, "touch"), readings(values, counts, flags, matched))
         return unbatched((values, counts, flags, matched), batch.single)
 
     cdef void _estimate(self, KeyRows batch, bint touch, ValueOutputs out):
@@ -242,7 +241,7 @@ cdef class Values:
     def query(self, keys, actions, Py_ssize_t k, touch):
         """Squared distances, handles, keys, values and payloads (or None), nearest first."""
         cdef KeyRows batch = self.tables.batch(keys, actions, None)
-        cdef bint touching = flag(touch, "touch")
+        cdef bint touching = is_set(touch, "touch")
         cdef Py_ssize_t count = batch.rows.count
         cdef double place_bytes = 24 + 4 * self.tables.dim + self.rules.payload_bytes
         if place_bytes * count * k > 1e8:  # Lesser results are spared the check's cost.

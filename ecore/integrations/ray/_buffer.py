@@ -62,7 +62,7 @@ def _refuse_what_cannot_be_sharded(config: Config) -> None:
 
 def _summed(name: str) -> Any:
     doc = f"{getattr(ReplayBuffer, name).__doc__} Over all shards."
-    return property(lambda self: sum(self._shards.call_all("attribute", name)), doc=doc)
+    return property(lambda self: sum(self._everywhere("__getattribute__", name)), doc=doc)
 
 
 class ShardedReplayBuffer(AddsSteps):
@@ -373,15 +373,11 @@ class ShardedReplayBuffer(AddsSteps):
         return f"ShardedReplayBuffer(capacity={self.capacity}, shards={self._count})"
 
     @property
-    def capacity(self) -> int:
-        """The most steps that all shards hold together."""
-        return self._config.capacity
-
-    @property
     def shards(self) -> int:
         """The number of shards."""
         return self._count
 
+    capacity = ReplayBuffer.capacity
     nbytes = _summed("nbytes")
     num_pinned = _summed("num_pinned")
     num_waiting = _summed("num_waiting")

@@ -85,9 +85,6 @@ class ReplayShard:
         """Its own inverse. -1 stays -1."""
         return np.where(handles < 0, handles, handles ^ self._mask) if self._mask else handles
 
-    def attribute(self, name: str) -> Any:
-        return getattr(self._buffer, name)
-
     def write(self, batches: list[PackedSteps]) -> tuple[NDArray[np.int64], Maxima]:
         """Stores the batches in order. Returns the last one's (T, n) handles."""
         for steps in batches:
@@ -117,5 +114,5 @@ class ReplayShard:
 
     def adopt(self, maxima: Maxima) -> None:
         for channel, priority in maxima.items():
-            self._buffer._raise_max_priority(priority, channel)
+            self._buffer._engine.raise_max_priority(priority, channel)
             self._shared[channel] = max(priority, self._shared.get(channel, 1))

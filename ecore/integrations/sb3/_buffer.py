@@ -174,7 +174,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def _get_samples(self, batch_inds: NDArray[Any], env: VecNormalize | None = None) -> Samples:  # type: ignore[override]
         """SB3's hook for subclasses that choose rows themselves: each in a random environment."""
         envs = np.random.randint(self.n_envs, size=len(batch_inds))  # noqa: NPY002
-        handles = self.memory._handles_at(np.asarray(batch_inds) * self.n_envs + envs)
+        handles = self.memory._engine.handles_at(np.asarray(batch_inds) * self.n_envs + envs)
         return self._as_samples(self.memory.get(handles, fields=self._fields(env)), env)
 
     @staticmethod

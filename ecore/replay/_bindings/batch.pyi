@@ -8,14 +8,9 @@ OUTPUTS: dict[str, tuple[int, str]]
 class Nest:
     @staticmethod
     def leaf(
-        name: str,
-        index: int,
-        dtype: DTypeLike,
-        shape: tuple[int, ...] = (),
-        *,
-        timed: bool = False,
-        broadcast: bool = False,
-    ) -> Nest: ...
+        name: str, index: int, dtype: DTypeLike, shape: tuple[int, ...] = (), *,
+        timed: bool = False, broadcast: bool = False,
+    ) -> Nest: ...  # fmt: skip
     @staticmethod
     def branch(name: str, children: dict[str, Nest] | tuple[Nest, ...]) -> Nest: ...
 

@@ -9,28 +9,25 @@ from ecore.replay._packed import PackedSteps
 
 @final
 class StepRows:
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def env_ids(self) -> NDArray[np.int64]: ...
+    shape: tuple[int, ...]
+    env_ids: NDArray[np.int64]
     def pack(self) -> PackedSteps: ...
 
 @final
 class StepConverter:
     def __new__(cls, config: Config) -> StepConverter: ...
-    @property
-    def config(self) -> Config: ...
-    @property
-    def layout(self) -> Layout: ...
+    config: Config
+    layout: Layout
     def add(
         self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
         extras: Any, info: Any, env_ids: Any, episode_end: Any, priority: Any, duration: Any,
         pinned: bool, bootstrap: Any, snapshot: Any, evict: Any,
     ) -> StepRows: ...  # fmt: skip
     def extend(
-        self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
-        extras: Any, env_ids: Any, priority: Any, duration: Any, pinned: bool, bootstrap: Any,
-        snapshot: Any, first: Any,
+        self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any,
+        truncated: Any = ..., extras: Any = ..., env_ids: Any = ..., priority: Any = ...,
+        duration: Any = ..., pinned: bool = ..., bootstrap: Any = ..., snapshot: Any = ...,
+        first: Any = ...,
     ) -> StepRows: ...  # fmt: skip
     def replace(
         self, handles: Any, action: Any, reward: Any, next_obs: Any, terminated: Any,

@@ -10,7 +10,7 @@ from libcpp.algorithm cimport copy_n
 from libcpp.string_view cimport string_view
 
 from ecore._core.convert cimport (
-    FLOAT32, FLOAT64, as_array, as_column, as_indices, as_shaped, new_vector, require_finite
+    FLOAT32, FLOAT64, as_array, as_column, as_indices, as_shaped, is_set, new_vector, require_finite
 )
 from ecore._core.runtime cimport share_runtime
 from ecore.replay._bindings.batch cimport require_keys
@@ -20,7 +20,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ecore._core.checks import as_flag
 from ecore.replay._fields import Frames
 from ecore.replay._gymnasium import final_observation, frame_numbers
 from ecore.replay._layout import Layout
@@ -306,9 +305,10 @@ cdef class StepConverter:
         return rows
 
     def extend(
-        self, obs, action, reward, next_obs, terminated, truncated, extras, env_ids, priority,
-        duration, pinned, bootstrap, snapshot, first,
+        self, obs, action, reward, next_obs, terminated, truncated=False, extras=None, env_ids=None,
+        priority=None, duration=None, pinned=False, bootstrap=None, snapshot=None, first=None,
     ):
+        """The flags `first` may say where episodes open, in place of the observations."""
         cdef StepRows rows = self.rows_for(env_ids)
         cdef cnp.ndarray rewards = as_array(reward, FLOAT32, "reward")
         if rewards.ndim == 0:
@@ -361,7 +361,7 @@ cdef class StepConverter:
 
     def end_episodes(self, env_ids, bootstrap, discard):
         """Rows that only name the environments, their bootstrap values or None, and `discard`."""
-        discard = as_flag(discard, "discard")
+        discard = is_set(discard, "discard")
         if discard:
             needs(self.whole_episodes, "discard", "WholeEpisodes or EpisodePrioritized")
         cdef StepRows rows = self.rows_for(env_ids)
@@ -448,7 +448,7 @@ cdef class StepConverter:
         if duration is not None or self.duration is not None:
             needs(self.duration, "duration", "durations=True")
             rows.take(self.duration, 1.0 if duration is None else duration)
-        if pinned is not False and as_flag(pinned, "pinned"):
+        if is_set(pinned, "pinned"):
             needs(self.config.demonstrations, "pinned", "demonstrations=Demonstrations()")
             rows.steps.pinned = True
         if bootstrap is not None:

@@ -62,23 +62,16 @@ cdef class Engine:
         with self.lock:
             return self.buffer.nbytes()
 
-    @property
-    def num_pinned(self):
+    def count(self, str what):
+        """The steps that are "pinned" or "waiting", or the "cuts"."""
         with self.lock:
-            return self.buffer.num_pinned()
+            if what == "cuts":
+                return self.buffer.counts().cuts
+            return self.buffer.num_pinned() if what == "pinned" else self.buffer.num_waiting()
 
-    @property
-    def num_waiting(self):
-        with self.lock:
-            return self.buffer.num_waiting()
-
-    @property
-    def num_cuts(self):
-        with self.lock:
-            return self.buffer.counts().cuts
-
-    @property
-    def cursor(self):
+    # Positions are for ecore's own adapters. Without pinning or prioritized eviction, the i-th
+    # step added is at position i % capacity.
+    def next_position(self):
         with self.lock:
             return native.ring_position(self.buffer[0])
 
@@ -163,13 +156,8 @@ cdef class Engine:
         cdef vector[native.EpisodeSummary] found
         with self.lock, nogil:
             found = native.summarize_episodes(self.buffer[0])
-        cdef size_t i, count = found.size()
-        table = {
-            "handle": np.array([found[i].handle for i in range(count)], np.int64),
-            "length": np.array([found[i].length for i in range(count)], np.int64),
-            "total_reward": np.array([found[i].total_reward for i in range(count)], np.float64),
-            "finished": np.array([found[i].finished for i in range(count)], np.bool_),
-        }
+        dtypes = {"handle": "i8", "length": "i8", "total_reward": "f8", "finished": "?"}
         if self.config.episode_sampler is not None:
-            table["score"] = np.array([found[i].score for i in range(count)], np.float64)
-        return table
+            dtypes["score"] = "f8"
+        cdef list rows = found
+        return {key: np.array([row[key] for row in rows], dtype) for key, dtype in dtypes.items()}

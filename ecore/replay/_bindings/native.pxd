@@ -166,7 +166,7 @@ cdef extern from "replay/queries.hpp" namespace "ecore::replay" nogil:
         size_t count
         double total_mass, least, max_seen
 
-    cdef cppclass EpisodeSummary:
+    cdef struct EpisodeSummary:
         int64_t handle, length
         double total_reward, score
         bool finished

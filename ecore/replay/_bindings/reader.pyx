@@ -3,17 +3,17 @@
 cimport cython
 cimport numpy as cnp
 from libc.float cimport DBL_MAX
-from libc.stdint cimport INT32_MAX, int64_t, uint64_t
+from libc.stdint cimport int64_t, uint64_t
 from libcpp.vector cimport vector
 
-from ecore._core.convert cimport as_indices, new_vector
+from ecore._core.convert cimport as_count, as_indices, is_set, new_vector
 from ecore._core.runtime cimport run_in_chunks, share_runtime
 from ecore.replay._bindings cimport native
 from ecore.replay._bindings.engine cimport BRIEF_BYTES, CHUNK_BYTES, Engine
 from ecore.replay._bindings.converter cimport channel_index
 from ecore.replay._bindings.batch cimport OutputArrays, Nest, new_batch, with_callers_objects
 
-from ecore._core.checks import as_flag, as_float, as_int
+from ecore._core.checks import as_float, as_int
 from ecore.replay._policies import LinearSchedule
 
 cnp.import_array()
@@ -24,20 +24,10 @@ cdef enum:
     LONG_DRAW = 1 << 14
 
 
-cdef Py_ssize_t as_count(object value, str name, Py_ssize_t low) except -1:
-    if type(value) is int and low <= value <= INT32_MAX:
-        return value
-    return as_int(value, name, low, INT32_MAX)
-
-
 cdef double as_number(object value, str name, double high) except -1:
     if type(value) is float and 0 <= <double>value <= high:
         return value
     return as_float(value, name, 0, high)
-
-
-cdef int is_set(object value, str name) except -1:
-    return value is not False and as_flag(value, name)
 
 
 cdef int read_rows(
@@ -64,7 +54,8 @@ cdef class Reader:
     def __cinit__(self, Engine engine not None, config, layout, relabeler):
         self.engine, self.buffer = engine, engine.buffer
         self.layout, self.relabeler = layout, relabeler
-        self.window_plan, self.sequence_plan = layout.window_plan(None), layout.sequence_plan(None)
+        self.window_plan = layout.chosen_plan(None, timed=False)
+        self.sequence_plan = layout.chosen_plan(None, timed=True)
         self.num_outputs, self.n_step = layout.num_outputs, config.n_step
         self.gamma, self.uses_episodes = config.gamma, config.has_episodes
         self.betas = [getattr(sampler, "beta", 0.0) for sampler in config.channels.values()]
@@ -126,16 +117,14 @@ cdef class Reader:
     cdef OutputArrays allocate(
         self, const native.ReadOptions& reading, Py_ssize_t count, fields, out
     ):
-        cdef Nest plan
-        if reading.length > 0:
-            plan = self.sequence_plan if fields is None else self.layout.sequence_plan(fields)
-            return new_batch(plan, self.num_outputs, count, reading.burn_in + reading.length, out)
-        if fields is None:
-            return new_batch(self.window_plan, self.num_outputs, count, reading.n_step, out)
-        plan = self.layout.window_plan(fields)
+        cdef bint timed = reading.length > 0
+        cdef Py_ssize_t time = reading.burn_in + reading.length if timed else reading.n_step
+        cdef Nest plan = self.sequence_plan if timed else self.window_plan
+        if fields is not None:
+            plan = self.layout.chosen_plan(fields, timed=timed)
         # The arrays of "one_step" have a second table of pointers.
-        tables = 2 if "one_step" in plan.template else 1
-        return new_batch(plan, tables * self.num_outputs, count, reading.n_step, out)
+        tables = 2 if fields is not None and "one_step" in plan.template else 1
+        return new_batch(plan, tables * self.num_outputs, count, time, out)
 
     cdef double beta_for(self, size_t channel, beta, step) except -1:
         if beta is None:

@@ -89,10 +89,28 @@ cdef class StateIo:
         native.load_counters(self.buffer[0], <native.SavedCounters>saved)
 
     def frames(self, size_t column, str prefix):
-        return frame_arrays(native.column_of(self.buffer[0], column).frames, prefix, self.engine)
+        cdef FrameSaver saver = FrameSaver.__new__(FrameSaver)
+        saver.store, saver.io = native.column_of(self.buffer[0], column).frames, self
+        cdef FramePool* pool = &saver.store.pool()
+        whole = self.view(pool.whole_slots(), pool.num_whole_slots() * pool.frame_bytes(), np.uint8)
+        return {
+            f"{prefix}whole": whole.reshape(pool.num_whole_slots(), pool.frame_bytes()),
+            f"{prefix}patches": Chunks(np.uint32, (pool.num_patch_slots(), 2), saver.patches()),
+            f"{prefix}pieces": Chunks(np.uint8, (saver.num_pieces(), kPieceBytes), saver.pieces()),
+            f"{prefix}streams": saver.streams(),
+        }
 
     def load_frames(self, size_t column, str prefix, source):
-        restore_frames(native.column_of(self.buffer[0], column).frames, prefix, source)
+        cdef FrameStore* store = native.column_of(self.buffer[0], column).frames
+        try:
+            _restore_whole(&store.pool(), prefix, source)
+            _restore_patches(&store.pool(), prefix, source)
+            store.pool().link_loaded()
+            _restore_streams(store, prefix, source)
+        except CheckpointError:
+            raise
+        except ValueError as error:
+            source.require(False, str(error))
 
     def waiting_rows(self, dtype):
         """A copy of the rows that wait, in their order of arrival."""
@@ -162,38 +180,18 @@ cdef class StateIo:
             pass
 
 
-cdef dict frame_arrays(FrameStore* store, str prefix, object owner):
-    """The arrays of docs/formats/frames.md, as views and lazy chunks that keep `owner` alive."""
-    cdef FrameSaver saver = FrameSaver.__new__(FrameSaver)
-    saver.store, saver.owner = store, owner
-    patches = (store.pool().num_patch_slots(), 2)
-    pieces = (saver.num_pieces(), kPieceBytes)
-    return {
-        f"{prefix}whole": saver.whole(),
-        f"{prefix}patches": Chunks(np.uint32, patches, saver.patches()),
-        f"{prefix}pieces": Chunks(np.uint8, pieces, saver.pieces()),
-        f"{prefix}streams": saver.streams(),
-    }
-
-
 @cython.internal
 cdef class FrameSaver:
+    """Gives the arrays of docs/formats/frames.md, as views and lazy chunks."""
+
     cdef FrameStore* store
-    cdef object owner
+    cdef StateIo io
 
     cdef size_t num_pieces(self) noexcept:
         cdef size_t slot, total = 0
         for slot in range(self.store.pool().num_patch_slots()):
             total += self.store.pool().patch_bytes(slot)
         return total // kPieceBytes
-
-    cdef whole(self):
-        cdef FramePool* pool = &self.store.pool()
-        cdef cnp.npy_intp[2] shape = [pool.num_whole_slots(), pool.frame_bytes()]
-        view = cnp.PyArray_SimpleNewFromData(2, shape, cnp.NPY_UINT8, <void*>pool.whole_slots())
-        cnp.set_array_base(view, self)
-        view.flags.writeable = False
-        return view
 
     cdef streams(self):
         table = np.empty((self.store.num_streams(), self.store.stream_words()), np.uint32)
@@ -227,20 +225,6 @@ cdef class FrameSaver:
                 size += pool.patch_bytes(slot)
                 slot += 1
             yield part[:size].reshape(-1, kPieceBytes)
-
-
-cdef int restore_frames(FrameStore* store, str prefix, object source) except -1:
-    """Fills a new store. Loading the steps then counts its references."""
-    try:
-        _restore_whole(&store.pool(), prefix, source)
-        _restore_patches(&store.pool(), prefix, source)
-        store.pool().link_loaded()
-        _restore_streams(store, prefix, source)
-    except CheckpointError:
-        raise
-    except ValueError as error:
-        source.require(False, str(error))
-    return 0
 
 
 cdef _restore_whole(FramePool* pool, str prefix, source):

@@ -45,7 +45,7 @@ class Index final : public KeyIndex {
     if (old_ || !tree_) change([&] { migrate(count * kMovesPerQuery); });
     const Call call{queries, k, distances, slots};
     const size_t threads = worth_threads(count, k) ? num_threads() : 1;
-    if (count < threads) return answer_sharing_each(call, count);
+    if (count < threads) return answer_each(call, 0, count, true);
     if (!suits_product(count / threads, k)) return answer_by_tree(call, 0, count, threads);
     if (store_.size() <= shape_.leaf_keys) return answer_by_product(call, 0, count, threads);
     if (share_read_for_first(call) < kPoorPruning) return answer_by_tree(call, 1, count, threads);
@@ -256,22 +256,15 @@ class Index final : public KeyIndex {
     for (size_t i = 0; i < group.size(); ++i) finish(call, first + i * step, group[i]);
   }
 
-  void answer_each(const Call& call, size_t begin, size_t end) const {
+  // With `share_each`, all the threads work on one query at a time.
+  void answer_each(const Call& call, size_t begin, size_t end, bool share_each = false) const {
     Search search(store_, leaves_, call.k, bytes_read_);
     Query query;
     for (size_t row = begin; row < end; ++row) {
       start(call, row, query);
-      for_each_tree([&](const Tree& tree) { search.alone(tree, query); });
-      finish(call, row, query);
-    }
-  }
-
-  void answer_sharing_each(const Call& call, size_t count) const {
-    Search search(store_, leaves_, call.k, bytes_read_);
-    Query query;
-    for (size_t row = 0; row < count; ++row) {
-      start(call, row, query);
-      for_each_tree([&](const Tree& tree) { search.with_threads(tree, query); });
+      for_each_tree([&](const Tree& tree) {
+        share_each ? search.with_threads(tree, query) : search.alone(tree, query);
+      });
       finish(call, row, query);
     }
   }

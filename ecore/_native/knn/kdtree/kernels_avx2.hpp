@@ -150,27 +150,21 @@ ECORE_TARGET_AVX2 inline void round_finely(const float* key, const float* centre
 
 using Int8 = int32_t __attribute__((vector_size(32)));  // GCC copies __m256i sums at each step.
 
-// Adds the dot products of kProductKeys keys with a panel. Needs a pair at least.
-ECORE_TARGET_AVX2 ECORE_INLINE void add_products(const int16_t* keys, const PanelRow* panel,
-                                                 size_t pairs, Int8 (&sums)[kProductKeys][2]) {
-  size_t pair = 0;
-  do {
-    const __m256i low = load(panel[pair].codes), high = load(panel[pair].codes + 8);
-    for (size_t i = 0; i < kProductKeys; ++i) {
-      int32_t both;
-      std::memcpy(&both, keys + 2 * (i * pairs + pair), sizeof both);
-      const __m256i key = _mm256_set1_epi32(both);
-      sums[i][0] += reinterpret_cast<Int8>(_mm256_madd_epi16(key, low));
-      sums[i][1] += reinterpret_cast<Int8>(_mm256_madd_epi16(key, high));
-    }
-  } while (++pair < pairs);
-}
-
 ECORE_TARGET_AVX2 inline void multiply(const int16_t* keys, size_t count, const PanelRow* panel,
                                        size_t pairs, int32_t* dots) {
   for (size_t first = 0; first < count; first += kProductKeys) {
     Int8 sums[kProductKeys][2] = {};
-    add_products(keys + 2 * first * pairs, panel, pairs, sums);
+    size_t pair = 0;
+    do {
+      const __m256i low = load(panel[pair].codes), high = load(panel[pair].codes + 8);
+      for (size_t i = 0; i < kProductKeys; ++i) {
+        int32_t both;
+        std::memcpy(&both, keys + 2 * ((first + i) * pairs + pair), sizeof both);
+        const __m256i key = _mm256_set1_epi32(both);
+        sums[i][0] += reinterpret_cast<Int8>(_mm256_madd_epi16(key, low));
+        sums[i][1] += reinterpret_cast<Int8>(_mm256_madd_epi16(key, high));
+      }
+    } while (++pair < pairs);
     for (size_t i = 0; i < kProductKeys; ++i) {
       store(dots + (first + i) * kPanelQueries, reinterpret_cast<__m256i>(sums[i][0]));
       store(dots + (first + i) * kPanelQueries + 8, reinterpret_cast<__m256i>(sums[i][1]));

@@ -17,12 +17,12 @@
 #include <cstdint>
 #include <cstring>
 #include <new>
-#include <stdexcept>
 
 #include "base/paged_array.hpp"
 #include "replay/frames/frame_patch.hpp"
 #include "replay/frames/index_allocator.hpp"
 #include "replay/frames/record_log.hpp"
+#include "replay/step.hpp"
 
 namespace ecore::replay {
 
@@ -225,10 +225,6 @@ class FramePool {
 
   // More than this machine could fill, swap included.
   static size_t max_bytes() { return 2 * physical_memory_bytes(); }
-
-  static void require(bool condition, const char* problem) {
-    if (!condition) throw std::invalid_argument(problem);
-  }
 
   // The hardware's own prefetcher takes over after the first lines.
   static void prefetch_start(const uint8_t* bytes, size_t size) noexcept {

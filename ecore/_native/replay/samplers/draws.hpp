@@ -22,10 +22,8 @@ inline constexpr size_t kDrawBlock = 256;
 // A set of up to `most` indices, by open addressing.
 class SeenSet {
  public:
-  explicit SeenSet(size_t most) {
-    while ((size_t{1} << bits_) < 4 * most) ++bits_;
-    cells_.assign(size_t{1} << bits_, -1);
-  }
+  explicit SeenSet(size_t most)
+      : bits_(bits_for(4 * std::max<size_t>(most, 1))), cells_(size_t{1} << bits_, -1) {}
 
   // False if it was there already.
   bool insert(int64_t index) {
@@ -38,8 +36,8 @@ class SeenSet {
   }
 
  private:
+  int bits_;
   std::vector<int32_t> cells_;
-  int bits_ = 1;
 };
 
 // Draws from [0, n). Distinct draws need count <= n.

@@ -90,10 +90,6 @@ inline Draw draw_setting(const Settings& settings) {
                                              : Draw::independent;
 }
 
-inline void require(bool condition, const char* problem) {
-  if (!condition) throw std::invalid_argument(problem);
-}
-
 inline void require_distinct(size_t count, size_t available) {
   if (count <= available) return;
   throw std::invalid_argument("batch_size must be at most " + std::to_string(available) +
