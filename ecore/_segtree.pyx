@@ -112,7 +112,7 @@ cdef class Tree:
         for i in range(count):
             if not self.tree.accepts(values[i]):
                 expected = "a number" if isnan(values[i]) else "finite and at least 0"
-                raise ValueError(f"value must be {expected}, got {values[i]}")
+                raise ValueError(f"value must be {expected}, got {values[i]} for leaf {leaves[i]}")
         self._lock.acquire()
         try:
             # A batch that might be refused goes in one piece, so that it can be undone.
@@ -164,7 +164,7 @@ cdef int check_masses(SumTree& tree, const double* masses, Py_ssize_t count) exc
     for i in range(count):
         if not 0 <= masses[i] <= total * ROUNDING or masses[i] == INFINITY:
             with gil:
-                raise ValueError(f"mass must be in [0, {total}], got {masses[i]}")
+                raise ValueError(f"mass must be in [0, {total}], got {masses[i]} at index {i}")
     return 0
 
 

@@ -4,25 +4,34 @@ from __future__ import annotations
 
 import math
 import numbers
+import operator
+import sys
+import warnings
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ecore._core.machine import memory_bytes
 
 
-def _as_number(value: Any, name: str, expected: str) -> Any:
-    """Unwraps a NumPy scalar, or an array or tensor of one element."""
+def _unwrapped(value: Any) -> Any:
+    """The Python number in any library's scalar, or in its array of one element."""
     if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:
-        value = value.item()
+        return value.item()
+    if hasattr(value, "__index__") and not hasattr(value, "shape") and type(value) is not bool:
+        return operator.index(value)
+    return value
+
+
+def _as_number(value: Any, name: str, expected: str) -> Any:
+    value = _unwrapped(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be {expected}, got {value!r}")
     return value
 
 
-def as_int(value: Any, name: str, low: int = 0, high: int = 2**62) -> int:
+def as_int(value: Any, name: str, low: int = 0, high: int | None = 2**62) -> int:
     """An integer in [low, high]. A whole float, such as 1e6, counts as one."""
     if type(value) is not int:
         value = _as_number(value, name, "an integer")
@@ -30,7 +39,7 @@ def as_int(value: Any, name: str, low: int = 0, high: int = 2**62) -> int:
             raise ValueError(f"{name} must be an integer, got {value!r}")
     if value < low:
         raise ValueError(f"{name} must be at least {low}, got {value!r}")
-    if value > high:
+    if high is not None and value > high:
         raise ValueError(f"{name} must be at most {high}, got {value!r}")
     return int(value)
 
@@ -60,7 +69,8 @@ def as_float(
 
 def as_flag(value: Any, name: str) -> bool:
     """True or False, which may come as 1 or 0."""
-    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
+    value = _unwrapped(value)
+    if not isinstance(value, numbers.Integral) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
 
@@ -72,10 +82,37 @@ def as_choice(value: Any, name: str, choices: Collection[str]) -> str:
     return str(value)
 
 
-def random_state(seed: Any) -> NDArray[np.uint64]:
-    """The four words that start a native random stream. A seed of None draws fresh ones."""
-    entropy = None if seed is None else as_int(seed, "seed", 0, 2**128)
-    return np.asarray(np.random.SeedSequence(entropy).generate_state(4, np.uint64), np.uint64)
+def dtype_name(dtype: Any) -> str:
+    """The bare name of any library's dtype: "float32" for torch.float32 or pandas' Float32."""
+    return str(getattr(dtype, "name", dtype)).rpartition(".")[2].lower()
+
+
+def as_dtype(value: Any, name: str) -> np.dtype[Any]:
+    """The NumPy dtype for any library's bool, integer or float of up to 64 bits."""
+    found = None
+    for spelling in (value, dtype_name(value)) if value is not None else ():
+        try:
+            found = np.dtype(spelling)
+            break
+        except (TypeError, ValueError):
+            continue
+    # A dtype that another library adds to NumPy could not be read from a file without it.
+    if found is None or found.kind not in "biuf" or found.itemsize > 8 or found.isbuiltin == 2:
+        is_small = dtype_name(value if found is None else found).startswith(("bfloat", "float8"))
+        advice = ": declare float32, which holds its values exactly" if is_small else ""
+        raise TypeError(
+            f"{name} must be a boolean, integer or floating dtype that NumPy has, of up to 64 "
+            f"bits, got {value!r}{advice}"
+        )
+    return np.dtype(found.name)
+
+
+def warn(message: str) -> None:
+    """Issues a RuntimeWarning at the nearest line that is not ecore's own."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "ecore":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
 class TooLargeError(ValueError):

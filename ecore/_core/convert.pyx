@@ -1,7 +1,8 @@
 """Turns arrays as users have them into clean ones, or says why not.
 
 A clean array is C-contiguous, aligned and of the native dtype asked for. It may be the caller's
-own, and read-only: copy from it, and never write to it or keep it.
+own, and read-only: copy from it, and never write to it or keep it. Other libraries' values come in
+by `__array__`, DLPack, `__index__` and `keys()`, so none of those libraries is imported.
 """
 
 cimport numpy as cnp
@@ -9,9 +10,12 @@ from libc.float cimport DBL_MAX, FLT_MAX
 from libc.math cimport INFINITY, fabsf
 from libc.stdint cimport INT32_MAX, int64_t, uint64_t
 
+import operator
+from collections.abc import Mapping
+
 import numpy as np
 
-from ecore._core.checks import as_flag, as_int
+from ecore._core.checks import as_flag, as_int, dtype_name
 
 cnp.import_array()
 
@@ -34,44 +38,124 @@ cdef bint is_set(object value, str name) except -1:
     return value is True or (value is not False and as_flag(value, name))
 
 
-cdef inline bint is_clean(object value, cnp.dtype dtype):
-    return (
-        cnp.PyArray_CheckExact(value)
-        and <void*>cnp.PyArray_DESCR(<cnp.ndarray>value) == <void*>dtype
-        and cnp.PyArray_ISCARRAY_RO(<cnp.ndarray>value)
-    )
+cpdef str place_of(tuple index):
+    """The words that tell where a bad value is. A scalar needs none."""
+    if not index:
+        return ""
+    return f" at index {index[0] if len(index) == 1 else index}"
+
+
+cdef object refusal(str problem, object array, object bad):
+    """A ValueError for the first value that is `bad`. Its `index` lets a caller say more."""
+    index = tuple(map(int, np.unravel_index(np.argmax(bad), array.shape)))
+    error = ValueError(f"{problem}, got {array[index]}{place_of(index)}")
+    error.index = index
+    return error
+
+
+cpdef dict as_mapping(object value):
+    """A dict of the parts of a mapping, a table or a structured array. None for anything else.
+
+    It asks for the keys, because a TensorDict iterates over its rows.
+    """
+    if type(value) is dict:
+        return value
+    if isinstance(value, (np.ndarray, np.void)):
+        names = value.dtype.names
+        return None if names is None else {name: value[name] for name in names}
+    if hasattr(value, "keys") and hasattr(value, "__getitem__"):
+        return {key: value[key] for key in value.keys()}
+    return None
+
+
+cdef object from_tensor(object tensor):
+    tensor = tensor.detach().cpu()
+    try:
+        return tensor.numpy()
+    except TypeError:  # NumPy has no bfloat16 and no float8. float32 holds them exactly.
+        if not tensor.is_floating_point():
+            raise
+        return tensor.float().numpy()
 
 
 cdef object untangled(object value, int depth):
-    """Replaces tensors and object arrays, however nested in lists, by what NumPy can stack."""
+    """Replaces other libraries' values, however nested in lists, by what NumPy can stack."""
+    if isinstance(value, (int, float, str, bytes)):
+        return value
+    if isinstance(value, Mapping):
+        return None
     if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        if value.is_floating_point() and value.element_size() < 4:
-            value = value.float()  # NumPy has no bfloat16.
-        return value.numpy()
-    if isinstance(value, np.ndarray) and value.dtype == object:
+        return from_tensor(value)
+    if hasattr(value, "__array__"):
+        try:
+            value = np.asarray(value)
+        except TypeError:  # An array on a device may refuse to be copied without being asked.
+            if not hasattr(value, "__dlpack__"):
+                raise
+            return np.from_dlpack(value, device="cpu")
+        if value.dtype != object:
+            return in_numpys_own_dtype(value)
         value = value.tolist()
+    elif hasattr(value, "__dlpack__"):
+        return np.from_dlpack(value)
+    elif hasattr(value, "__index__"):
+        return operator.index(value)
     if isinstance(value, (list, tuple)) and depth > 0:
         return [untangled(item, depth - 1) for item in value]
     return value
 
 
-cdef cnp.ndarray as_numbers(object value, str name):
+cdef cnp.ndarray in_numpys_own_dtype(cnp.ndarray array):
+    """Widens a small type that another library has added to NumPy, such as JAX's bfloat16."""
+    if cnp.PyTypeNum_ISUSERDEF(array.descr.type_num):
+        for wider in (np.int8, np.float32):
+            if np.can_cast(array.dtype, wider):
+                return array.astype(wider)
+    return array
+
+
+cdef str odd_one_out(object items):
+    """Says which row of an irregular list is unlike the first, if one is."""
+    try:
+        shapes = [np.shape(item) for item in items]
+    except (TypeError, ValueError):
+        return ""
+    for row, shape in enumerate(shapes):
+        if shape != shapes[0]:
+            return f"row {row} has shape {shape}, but row 0 has {shapes[0]}"
+    return ""
+
+
+cdef object not_numbers(object value, cnp.ndarray array, str name):
+    """The error for an array of something else."""
+    if array.size == 1 and type(array.item()) is int:
+        return ValueError(f"{name} must fit 64 bits, got {array.item()}")
+    came = type(value).__name__ if array.ndim == 0 else f"an array of {array.dtype}"
+    if array.ndim and array.dtype == object:
+        for index, item in np.ndenumerate(array):
+            if not isinstance(item, (int, float, np.number)):
+                came += f", with no number{place_of(index)}"
+                break
+    return TypeError(f"{name} must hold real numbers, got {came}")
+
+
+cpdef cnp.ndarray as_numbers(object value, str name):
     """An array of booleans, integers or floats, in whichever dtype and layout came."""
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError):
         array = None
     if array is None or (<cnp.ndarray>array).descr.type_num == cnp.NPY_OBJECT:
+        plain = None
         try:
-            array = np.asarray(untangled(value, 8))
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise ValueError(f"{name} must be a regular array of numbers: {error}") from None
+            plain = untangled(value, 8)
+            array = np.asarray(plain)
+        except (TypeError, ValueError, RuntimeError, BufferError) as error:
+            problem = odd_one_out(plain) or error
+            raise ValueError(f"{name} must be a regular array of numbers: {problem}") from None
+    array = in_numpys_own_dtype(array)
     if (<cnp.ndarray>array).descr.kind not in b"biuf":
-        if array.size == 1 and type(array.item()) is int:
-            raise ValueError(f"{name} must fit 64 bits, got {array.item()}")
-        came = type(value).__name__ if array.ndim == 0 else f"an array of {array.dtype}"
-        raise TypeError(f"{name} must hold real numbers, got {came}")
+        raise not_numbers(value, array, name)
     return array
 
 
@@ -107,7 +191,7 @@ cdef cnp.ndarray cast(cnp.ndarray array, cnp.dtype dtype, str name):
                 # Some CPUs saturate, and the saturated value rounds back to the original.
                 changed |= array.astype(np.float64) >= float(np.iinfo(dtype).max + 1)
     if changed.any():
-        raise ValueError(f"{name} must fit {dtype} without changing, got {array[changed][0]}")
+        raise refusal(f"{name} must fit {dtype} without changing", array, changed)
     return result
 
 
@@ -188,7 +272,7 @@ cpdef cnp.ndarray as_column(
 cpdef tuple as_indices(object value, object limit, str name):
     """A clean (m,) int64 array, and whether one scalar came.
 
-    Raises IndexError outside [0, limit). A limit of None allows any value, as for handles.
+    Raises IndexError outside [0, limit). A limit of None allows any value.
     """
     cdef cnp.ndarray array = value if is_clean(value, INT64) else as_numbers(value, name)
     if array.descr.kind == b"b":
@@ -201,8 +285,49 @@ cpdef tuple as_indices(object value, object limit, str name):
     cdef Py_ssize_t i
     for i in range(array.shape[0]):
         if <uint64_t>indices[i] >= end:
-            raise IndexError(f"{name} must be in [0, {limit}), got {indices[i]}")
+            place = "" if single else place_of((i,))
+            raise IndexError(f"{name} must be in [0, {limit}), got {indices[i]}{place}")
     return array, single
+
+
+cdef tuple exact_range(object value, cnp.ndarray array):
+    """The name of the type that `value` came in, and the integer up to which it holds them all."""
+    cdef int bits = 8 * array.descr.itemsize
+    given = getattr(value, "dtype", None)
+    if given is not None and given is not array.descr:
+        name = dtype_name(given)
+        if name.startswith(("bfloat", "float8", "float6_", "float4")):  # They have been widened.
+            return name, 256 if name == "bfloat16" else 2
+    if array.descr.kind == b"f":
+        return array.descr, 1 << (np.finfo(array.descr).nmant + 1)
+    return array.descr, (<object>1 << (bits - (array.descr.kind == b"i"))) - 1
+
+
+cpdef cnp.ndarray as_handle_array(object value, object largest_issued, str name):
+    """A clean int64 array of any shape. `largest_issued()` is the memory's greatest handle so far.
+
+    A handle that was wrapped or rounded looks like any other number, and may name another entry.
+    So the type is refused, whatever its values, once any handle would not survive in it.
+    """
+    if is_clean(value, INT64):
+        return <cnp.ndarray>value
+    cdef cnp.ndarray array = as_numbers(value, name)
+    if array.descr.kind == b"b":
+        raise TypeError(f"{name} must hold integers, got booleans")
+    if array.descr.type_num != cnp.NPY_INT64 and cnp.PyArray_SIZE(array):
+        dtype, exact = exact_range(value, array)
+        if exact < (largest := largest_issued()):
+            raise ValueError(
+                f"{name} must stay int64, got {dtype}, which is too narrow: it is exact up to "
+                f"{exact:,}, and this memory has issued {largest:,}. Keep them as the NumPy array "
+                "that they came in, outside JAX (which cuts int64 to int32) and any cast to floats"
+            )
+    return cast(array, INT64, name)
+
+
+cpdef tuple as_handles(object value, object largest_issued, str name):
+    """A clean (m,) int64 array, and whether one scalar came. See `as_handle_array`."""
+    return as_rows(as_handle_array(value, largest_issued, name), INT64, (), name)
 
 
 ctypedef fused real:
@@ -224,8 +349,9 @@ cpdef tuple as_keys(object value, Py_ssize_t dim, str name):
     cdef tuple rows = as_rows(value, FLOAT32, (dim,), name)
     cdef cnp.ndarray keys = rows[0]
     if not all_within[float](<const float*>keys.data, cnp.PyArray_SIZE(keys), KEY_LIMIT):
-        bad = keys[~(np.abs(keys) <= KEY_LIMIT)][0]
-        raise ValueError(f"{name} must be finite and within ±1e17, got {bad}")
+        given = keys[0] if rows[1] else keys
+        bad = ~(np.abs(given) <= KEY_LIMIT)
+        raise refusal(f"{name} must be finite and within ±1e17", given, bad)
     return rows
 
 
@@ -240,5 +366,5 @@ cpdef cnp.ndarray require_finite(cnp.ndarray array, str name):
     else:
         finite = np.isfinite(array).all()
     if not finite:
-        raise ValueError(f"{name} must be finite, got {array[~np.isfinite(array)][0]}")
+        raise refusal(f"{name} must be finite", array, ~np.isfinite(array))
     return array

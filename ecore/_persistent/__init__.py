@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from numpy.typing import NDArray
 
 from ecore._core.checks import TooLargeError
+from ecore._core.streams import Draws
 from ecore._persistent.state import (
     FORMAT_VERSION,
     CheckpointError,
@@ -100,13 +101,19 @@ def load(path: str | os.PathLike[str], *, progress: bool = False, **overrides: A
 
     `overrides` may name another `backend` and `backend_options` for an episodic memory. They also
     give back the callbacks that a file cannot hold: a TypeError names any that is needed.
+    For an object that draws, `seed` replaces the saved random stream, as `reseed` would.
     Raises CheckpointError for a damaged, foreign, newer or impossible file, and OSError for one
     that cannot be read.
     """
     from ecore._persistent.archive import open_archive
 
     with open_archive(path, progress=progress) as archive:
-        return _restore(archive.kind, archive, overrides)
+        if "seed" not in overrides or not issubclass(_KINDS.get(archive.kind, object), Draws):
+            return _restore(archive.kind, archive, overrides)
+        seed = overrides.pop("seed")
+        restored = _restore(archive.kind, archive, overrides)
+    restored.reseed(seed)
+    return restored
 
 
 def _unpickle(

@@ -9,6 +9,7 @@ import numpy as np
 
 from ecore import replay
 from ecore._core.checks import as_float, as_int
+from ecore._core.streams import Seed
 from ecore._persistent.state import Source, State
 from ecore.compat._replay_adapter import TRANSITION, ReplayAdapter, like_first
 from ecore.replay._gymnasium import observation_field
@@ -17,7 +18,13 @@ from ecore.replay._gymnasium import observation_field
 def _declare(value: Any, name: str) -> Any:
     if isinstance(value, Mapping):
         return {key: _declare(part, f"{name}[{key!r}]") for key, part in value.items()}
-    array = like_first(value, name)
+    try:
+        array = like_first(value, name)
+    except (TypeError, ValueError):
+        if not isinstance(value, tuple):
+            raise
+        # A tuple of numbers is one array, as in Baselines. One of unlike parts stays a tuple.
+        return tuple(_declare(part, f"{name}[{i}]") for i, part in enumerate(value))
     return observation_field(array.shape, array.dtype)
 
 
@@ -28,7 +35,7 @@ class ReplayBuffer(ReplayAdapter, kind="compat.ReplayBuffer"):
     ValueError. Images of uint8 are stored as compressed frames.
     """
 
-    def __init__(self, size: int, *, seed: int | None = None) -> None:
+    def __init__(self, size: int, *, seed: Seed = None) -> None:
         size = as_int(size, "size", 1)
         super().__init__(size, seed, {"size": size})
         self._sampler: replay.Uniform | replay.Prioritized = replay.Uniform()
@@ -72,7 +79,7 @@ class PrioritizedReplayBuffer(ReplayBuffer, kind="compat.PrioritizedReplayBuffer
     A new step gets the largest priority seen so far. Nothing is added to the priorities given.
     """
 
-    def __init__(self, size: int, alpha: float, *, seed: int | None = None) -> None:
+    def __init__(self, size: int, alpha: float, *, seed: Seed = None) -> None:
         super().__init__(size, seed=seed)
         self._arguments["alpha"] = alpha = as_float(alpha, "alpha", 0)
         self._sampler = replay.Prioritized(alpha=alpha, epsilon=0.0)

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from ecore import replay
 from ecore._core.checks import as_flag, as_int
-from ecore._core.convert import as_array, as_shaped
+from ecore._core.convert import as_array, as_mapping, as_shaped
+from ecore._core.streams import Seed
 from ecore.compat._replay_adapter import TRANSITION, ReplayAdapter
 
 Arrays = dict[str, NDArray[Any]]
@@ -45,7 +46,7 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
         stacked_frames: int = 3,
         ims_channels: int = 3,
         *,
-        seed: int | None = None,
+        seed: Seed = None,
     ) -> None:
         self.buffer_size = as_int(buffer_size, "buffer_size", 1)
         self.visual_data = as_flag(visual_data, "visual_data")
@@ -55,7 +56,7 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
         super().__init__(self.buffer_size, seed, {name: getattr(self, name) for name in names})
         self._keys = ("obs", "nobs", "act", "rew", "don", "first", *self._EXTRAS)
         self._keys += ("ims",) * self.visual_data
-        if initial_data:
+        if initial_data is not None and as_mapping(initial_data) != {}:
             example = self._arrays(initial_data, [key for key in self._keys if key != "first"])
             lengths = {array.shape[:1] for array in example.values()}
             batched = "n" in initial_data or (len(lengths) == 1 and lengths != {()})
@@ -130,11 +131,11 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
         return {key: x for key, x in batch.items() if key not in ("nobses", "rews", "dones")}
 
     def _arrays(self, data: Mapping[str, Any], keys: Any) -> Arrays:
-        if not isinstance(data, Mapping):
+        if (parts := as_mapping(data)) is None:
             raise TypeError(f"data must be a dict, got {type(data).__name__}")
-        if missing := [key for key in keys if key not in data]:
+        if missing := [key for key in keys if key not in parts]:
             raise ValueError(f"data must have the keys {list(keys)}, but lacks {missing}")
-        return {key: as_array(data[key], _DTYPES[key], f"data[{key!r}]") for key in keys}
+        return {key: as_array(parts[key], _DTYPES[key], f"data[{key!r}]") for key in keys}
 
     def _build(self, example: Arrays, *, batched: bool) -> replay.ReplayBuffer:
         fields = {key: replay.Field(x.shape[batched:], x.dtype) for key, x in example.items()}
@@ -221,7 +222,7 @@ class FiGARReplayBuffer(FastReplayBuffer, kind="compat.FiGARReplayBuffer"):
         buffer_size: int,
         initial_data: Mapping[str, Any] | None = None,
         *,
-        seed: int | None = None,
+        seed: Seed = None,
     ) -> None:
         super().__init__(buffer_size, initial_data, visual_data=False, seed=seed)
         self._arguments = {"buffer_size": self.buffer_size}

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ecore import replay
 from ecore._core.checks import as_flag, as_float, as_int
 from ecore._core.convert import as_array, as_shaped, require_finite
+from ecore._core.streams import Seed
 from ecore._persistent.state import Source, State
 from ecore.compat._replay_adapter import TRANSITION, ReplayAdapter, like_first
 
@@ -30,7 +31,7 @@ class FrameHistoryBuffer(ReplayAdapter, kind="compat.FrameHistoryBuffer"):
         alpha: float | None = None,
         lander: bool = False,
         *,
-        seed: int | None = None,
+        seed: Seed = None,
     ) -> None:
         self.size = as_int(size, "size", 1)
         self.frame_history_len = as_int(frame_history_len, "frame_history_len", 1, 2**16)

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_flag, as_float, as_int
-from ecore._core.convert import as_array, as_indices, as_keys
+from ecore._core.convert import as_handle_array, as_indices, as_keys
+from ecore._core.streams import Seed
 from ecore.episodic import DifferentiableDictionary
 from ecore.episodic._base import Backend
 
@@ -46,7 +47,7 @@ class QDND:
         rebuild_on_every_update: bool = False,
         *,
         backend: Backend = "auto",
-        seed: int | None = None,
+        seed: Seed = None,
     ) -> None:
         self.learning_rate = as_float(learning_rate, "learning_rate", 0)
         self.return_additional_data = as_flag(return_additional_data, "return_additional_data")
@@ -120,7 +121,7 @@ class QDND:
         whole batch. Slot -1 is skipped, and any other empty slot raises IndexError.
         """
         actions, memory = as_indices(actions, self.num_actions, "actions")[0], self._memory
-        slots = np.atleast_1d(as_array(indices, np.dtype(np.int64), "indices"))
+        slots = np.atleast_1d(as_handle_array(indices, lambda: memory.sizes.max() - 1, "indices"))
         if len(actions) != 1 and slots.shape[:1] != actions.shape:
             raise ValueError(f"indices must have a row per action, got shape {slots.shape}")
         owners = actions.reshape(-1, *[1] * (slots.ndim - 1))
@@ -136,6 +137,10 @@ class QDND:
     def sample_embeddings(self, num_embeddings: int) -> NDArray[np.float32]:
         """(num_embeddings, key_width) stored keys, drawn evenly from the actions that hold any."""
         return self._memory.sample_keys(num_embeddings, balanced=True)
+
+    def reseed(self, seed: Seed = None) -> None:
+        """Starts the random stream of `sample_embeddings` anew. None draws a fresh seed."""
+        self._memory.reseed(seed)
 
     def clean(self) -> None:
         """Forgets every entry."""

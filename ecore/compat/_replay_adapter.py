@@ -6,12 +6,12 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from ecore._core.checks import as_int
-from ecore._core.convert import as_array
+from ecore._core.convert import as_array, as_handle_array, as_numbers
 from ecore._core.runtime import Lock
+from ecore._core.streams import MAX_SEED, Draws, RandomStream, Seed
 from ecore._persistent import Persistent
 from ecore._persistent.state import Source, State
 from ecore.replay import ReplayBuffer
@@ -21,29 +21,26 @@ TRANSITION = ("obs", "action", "reward", "next_obs", "terminated")
 
 def like_first(value: Any, name: str) -> NDArray[Any]:
     """The value as an array of its own dtype, to declare a field by."""
-    try:
-        dtype = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value).dtype
-    except (TypeError, ValueError, RuntimeError):
-        dtype = np.dtype(np.float32)  # bfloat16 and the like convert; nonsense is named below
-    return as_array(
-        value, dtype.newbyteorder("=") if dtype.kind in "biuf" else np.dtype("f4"), name
-    )
+    array = as_numbers(value, name)
+    return as_array(array, array.dtype.newbyteorder("="), name)
 
 
-class ReplayAdapter(Persistent):
+class ReplayAdapter(Draws, Persistent):
     """A subclass's `_arguments` are those of its constructor, less the seed."""
 
     _lock: Lock
 
-    def __init__(self, capacity: int, seed: int | None, arguments: dict[str, Any]) -> None:
+    def __init__(self, capacity: int, seed: Seed, arguments: dict[str, Any]) -> None:
         self._capacity = capacity
         # Drawn now, so that a copy made before the first step has the same random stream.
-        self._seed = as_int(
-            np.random.SeedSequence().entropy if seed is None else seed, "seed", 0, 2**128
-        )
+        self._first_stream = RandomStream(seed)
         self._arguments = arguments
         self._engine: ReplayBuffer | None = None
         self._lock = Lock()
+
+    @property
+    def _stream(self) -> RandomStream:
+        return self._first_stream if self._engine is None else self._engine._stream
 
     def __len__(self) -> int:
         return 0 if self._engine is None else len(self._engine)
@@ -58,7 +55,9 @@ class ReplayAdapter(Persistent):
         return 0 if self._engine is None else self._engine.nbytes
 
     def _new_engine(self, **options: Any) -> ReplayBuffer:
-        return ReplayBuffer(self._capacity, seed=self._seed, **options)
+        engine = ReplayBuffer(self._capacity, **options)
+        engine._stream.take_over(self._first_stream)
+        return engine
 
     def _write(
         self, build: Callable[[], ReplayBuffer], write: Callable[[ReplayBuffer], object]
@@ -77,20 +76,23 @@ class ReplayAdapter(Persistent):
     def _update_priorities(self, idxes: Any, priorities: Any) -> None:
         with self._lock:
             engine = self._filled()
+            idxes = as_handle_array(idxes, lambda: len(engine) - 1, "idxes")
             engine.update_priorities(engine._engine.handles_at(idxes), priorities)
 
     def _state(self) -> State:
         engine = State({}, {}) if self._engine is None else self._engine._state()
-        config = {"arguments": self._arguments, "seed": self._seed, "engine": engine.config}
+        config = {"arguments": self._arguments, "seed": self._stream.seed, "engine": engine.config}
         return State(config, engine.arrays)
 
     @classmethod
     def _restore(cls, source: Source) -> Any:
         build: Callable[..., ReplayAdapter] = cls
-        adapter = build(**source.config["arguments"], seed=source.config["seed"])
+        seed = as_int(source.config["seed"], "seed", 0, MAX_SEED)
+        adapter = build(**source.config["arguments"], seed=seed)
         if source.config["engine"]:
             inner = copy.copy(source)
             inner.config = source.config["engine"]
             adapter._engine = engine = ReplayBuffer._restore(inner)
             source.require(engine.capacity == adapter._capacity, "the two capacities differ")
+            engine._stream.seed = seed
         return adapter

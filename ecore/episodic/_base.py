@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ecore import backends
 from ecore._core.checks import as_float, as_int, require_fit
+from ecore._core.convert import as_handles
 from ecore._core.runtime import Lock
 from ecore._persistent import Persistent
 from ecore._persistent.state import Chunks, MissingArgumentError, Shape, Source, State, spans
@@ -91,6 +92,10 @@ class KeyedMemory(Persistent):
     def handles(self) -> Handles:
         """Every entry's int64 handle: table by table, the least recently used first."""
         return self._tables.handles()
+
+    def _as_handles(self, handles: ArrayLike) -> tuple[Handles, bool]:
+        """A user's handles as (m,) int64, and whether one came with no batch axis."""
+        return as_handles(handles, self._tables.largest_handle, "handles")
 
     # Files list the entries table by table, in slot order. Columns go in and out by handle, a
     # chunk at a time, so saving and loading need no second copy of them.

@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from ecore._core.checks import as_flag, as_float, as_int, random_state, require_fit
-from ecore._core.convert import as_keys, as_shaped, require_finite
+from ecore._core.checks import as_dtype, as_flag, as_float, as_int, require_fit
+from ecore._core.convert import as_handle_array, as_keys, as_shaped, require_finite
+from ecore._core.streams import Draws, RandomStream, Seed
 from ecore._persistent.state import Source, State
 from ecore.episodic._base import Backend, Handles
 from ecore.episodic._valued import (
@@ -18,7 +19,6 @@ from ecore.episodic._valued import (
     Neighbors,
     ValuedMemory,
     as_delta,
-    as_handle_array,
     as_update,
 )
 
@@ -49,7 +49,7 @@ class Gradients(NamedTuple):
     values: Floats
 
 
-class DifferentiableDictionary(ValuedMemory, kind="DifferentiableDictionary"):
+class DifferentiableDictionary(Draws, ValuedMemory, kind="DifferentiableDictionary"):
     """A table per action whose keys and values learn by gradient descent (Pritzel et al. 2017).
 
     A query h reads Q = Σ wⱼvⱼ over its k nearest entries, with wⱼ ∝ 1/(‖h − hⱼ‖² + δ), even if one
@@ -68,10 +68,12 @@ class DifferentiableDictionary(ValuedMemory, kind="DifferentiableDictionary"):
         payload_shape: The shape of an array to keep with each entry, such as its observation.
             It defaults to () if only `payload_dtype` is given.
         payload_dtype: That array's dtype: boolean, integer or floating. It defaults to float32.
-        seed: Seeds `sample_keys` and `kernel_scale`. None draws a fresh seed.
+        seed: Seeds `sample_keys` and `kernel_scale`, as `reseed` does.
         backend: A backend's name or class.
         backend_options: That backend's options.
     """
+
+    _stream: RandomStream
 
     def __init__(
         self,
@@ -85,14 +87,14 @@ class DifferentiableDictionary(ValuedMemory, kind="DifferentiableDictionary"):
         threshold: float = 0.0,
         default: float = 0.0,
         payload_shape: int | Sequence[int] | None = None,
-        payload_dtype: DTypeLike | None = None,
-        seed: int | None = None,
+        payload_dtype: Any = None,
+        seed: Seed = None,
         backend: Backend = "auto",
         backend_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._delta = as_delta(delta)
         self._default = as_float(default, "default", finite=False)
-        self._random_state = random_state(seed)
+        self._stream = RandomStream(seed)
         options: dict[str, Any] = {
             "update": as_update(update),
             "delta": self._delta,
@@ -101,7 +103,8 @@ class DifferentiableDictionary(ValuedMemory, kind="DifferentiableDictionary"):
         rules = {**options, "kernel": "inverse", "match_suffices": False}
         payload_bytes = 0
         if payload_shape is not None or payload_dtype is not None:
-            dtype, shape = _payload_dtype(payload_dtype), _payload_shape(payload_shape)
+            dtype = as_dtype("float32" if payload_dtype is None else payload_dtype, "payload_dtype")
+            shape = _payload_shape(payload_shape)
             options |= {"payload_shape": shape, "payload_dtype": dtype.name}
             rules["payload"] = dtype, shape
             payload_bytes = dtype.itemsize * math.prod(shape)
@@ -213,7 +216,8 @@ class DifferentiableDictionary(ValuedMemory, kind="DifferentiableDictionary"):
         is taken whole or not at all, also under Ctrl-C.
         """
         rate = as_float(learning_rate, "learning_rate", 0)
-        return self._values.descend(as_handle_array(handles), key_gradients, value_gradients, rate)
+        handles = as_handle_array(handles, self._tables.largest_handle, "handles")
+        return self._values.descend(handles, key_gradients, value_gradients, rate)
 
     def sample_keys(self, count: int, *, balanced: bool = False) -> NDArray[np.float32]:
         """Draws (count, dim) stored keys uniformly, with replacement, and counts no use.
@@ -223,8 +227,9 @@ class DifferentiableDictionary(ValuedMemory, kind="DifferentiableDictionary"):
         """
         count, balanced = as_int(count, "count"), as_flag(balanced, "balanced")
         require_fit(count * (8 + 4 * self.dim), f"a sample of {count:,} keys", "lower the count")
+        self._stream.warn_if_inherited()
         with self._lock:
-            return self._tables.keys(self._tables.draw(self._random_state, count, balanced))
+            return self._tables.keys(self._tables.draw(self._stream.words, count, balanced))
 
     def kernel_scale(self, count: int, *, balanced: bool = False) -> float:
         """−0.5 / mean ‖hᵢ − hⱼ‖², over the pairs i ≠ j of `sample_keys(count)`, in O(count·dim).
@@ -238,24 +243,14 @@ class DifferentiableDictionary(ValuedMemory, kind="DifferentiableDictionary"):
 
     def _state(self) -> State:
         state = super()._state()
-        state.arrays["random_state"] = self._random_state
+        state.arrays["random_state"] = self._stream.words
         return state
 
     def _load(self, source: Source) -> None:
         super()._load(source)
-        source.read_into("random_state", self._random_state)
-        source.require(self._random_state.any(), "the random state is all zeros")
-
-
-def _payload_dtype(value: DTypeLike | None) -> np.dtype[Any]:
-    problem = f"payload_dtype must be a boolean, integer or floating dtype, got {value!r}"
-    try:
-        dtype = np.dtype("float32" if value is None else value)
-    except TypeError:
-        raise TypeError(problem) from None
-    if dtype.kind not in "biuf" or dtype.itemsize > 8:
-        raise TypeError(problem)
-    return np.dtype(dtype.name)
+        source.read_into("random_state", self._stream.words)
+        source.require(self._stream.words.any(), "the random state is all zeros")
+        self._stream.seeded = True
 
 
 def _payload_shape(value: Any) -> tuple[int, ...]:

@@ -94,7 +94,7 @@ class EpisodicNovelty(KeyedMemory, kind="EpisodicNovelty"):
 
     def get(self, handles: ArrayLike) -> dict[str, NDArray[Any]]:
         """These entries' `key`, (m, dim), and `env`, (m,). A stale handle raises IndexError."""
-        handles, single = as_indices(handles, None, "handles")
+        handles, single = self._as_handles(handles)
         with self._lock:
             entries: dict[str, NDArray[Any]] = {
                 "key": self._tables.keys(handles),

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_choice, as_flag, as_float, as_int
-from ecore._core.convert import as_indices
 from ecore._persistent.state import Chunks, Source, State, spans
 from ecore.episodic._base import MAX_TABLES, Backend, KeyedMemory
 from ecore.episodic._bindings.graph import Graph
@@ -183,7 +182,7 @@ class GraphMemory(KeyedMemory, kind="GraphMemory"):
         `key` is (m, dim). `value` (NaN where unknown), `count` and `open` are (m, num_actions).
         `id` is (m,), and is there only if the memory was written with ids.
         """
-        handles, single = as_indices(handles, None, "handles")
+        handles, single = self._as_handles(handles)
         with self._lock:
             values, counts, is_open, _ = self._graph.describe(handles)
             states: dict[str, NDArray[Any]] = {

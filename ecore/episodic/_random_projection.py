@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ecore._core.checks import as_int, random_state, require_fit
+from ecore._core.checks import as_int, require_fit
 from ecore._core.runtime import Lock
+from ecore._core.streams import Seed, random_state
 from ecore._persistent import Persistent
 from ecore._persistent.state import Source, State
 from ecore.episodic._bindings.projection import project
@@ -25,12 +26,12 @@ class RandomProjection(Persistent, kind="RandomProjection"):
     Args:
         input_shape: The shape of one observation, or its length.
         dim: The width of a key.
-        seed: Chooses the weights. None draws fresh ones.
+        seed: Chooses the weights, in any form that NumPy's generators take. None draws fresh ones.
     """
 
     _lock: Lock
 
-    def __init__(self, input_shape: int | Sequence[int], dim: int, *, seed: int | None = 0) -> None:
+    def __init__(self, input_shape: int | Sequence[int], dim: int, *, seed: Seed = 0) -> None:
         shape = self._configure(input_shape, dim)
         size = math.prod(shape)
         require_fit(size, "the projection's weights", "lower dim or shrink the observations")

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_choice, as_float, as_int
-from ecore._core.convert import as_array, as_indices
 from ecore._persistent.state import Source, State
 from ecore.episodic._base import MAX_TABLES, Backend, Handles, KeyedMemory
 from ecore.episodic._bindings.values import KERNELS, UPDATES, Values
@@ -58,13 +57,6 @@ def kernel_options(kernel: Any, delta: Any, bandwidth: Any) -> dict[str, Any]:
         "delta": as_delta(delta),
         "bandwidth": as_float(bandwidth, "bandwidth", 0, above=True),
     }
-
-
-def as_handle_array(handles: ArrayLike) -> Handles:
-    """Handles in any shape, such as a query's."""
-    if getattr(handles, "dtype", None) == np.bool_:
-        raise TypeError("handles must hold integers, got booleans")
-    return as_array(handles, np.dtype(np.int64), "handles")
 
 
 class ValuedMemory(KeyedMemory):
@@ -153,7 +145,7 @@ class ValuedMemory(KeyedMemory):
         them, it also has `id`, `internal`, `best_actions` and `payload`. One handle gives results
         without the batch axis. Raises IndexError for a stale handle.
         """
-        handles, single = as_indices(handles, None, "handles")
+        handles, single = self._as_handles(handles)
         with self._lock:
             entries: dict[str, NDArray[Any]] = {
                 "key": self._tables.keys(handles),

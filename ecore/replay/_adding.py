@@ -7,7 +7,8 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from ecore.replay._bindings.converter import StepConverter, StepRows
+from ecore.replay._bindings.converter import StepConverter
+from ecore.replay._bindings.rows import StepRows
 
 
 class AddsSteps:
@@ -41,14 +42,16 @@ class AddsSteps:
         A handle is -1 for a row that only reset its environment, or that waits for its episode.
         `env_ids` names a subset of the environments; with one integer, the arguments have no
         environment axis. `info` is what the environment's step returned: same-step autoreset
-        needs its "final_obs". `episode_end` tells which environments really reset, if not just
-        those that terminated or were truncated; ale-py's `info` tells that by itself.
+        needs its "final_obs" or "final_observation". `episode_end` tells which environments really
+        reset, if not just those that terminated or were truncated; ale-py's `info` tells that by
+        itself.
 
         `priority` serves every channel, or is a dict by channel. `bootstrap` is the value of
         `next_obs`, for the returns of an episode that ends here without terminating. `snapshot`
         is bytes, or a list of them. `evict` gives the handle whose place each step takes.
 
         Raises ValueError, TypeError or IndexError, and changes nothing, if any argument is bad.
+        Warns once if the environment overwrites `obs`, or if a row belies `autoreset`.
         """
         rows = self._converter.add(
             obs, action, reward, next_obs, terminated, truncated, extras, info, env_ids,
@@ -75,8 +78,9 @@ class AddsSteps:
     ) -> Any:
         """As `add`, with a leading time axis. Returns (T,) or (T, n) int64 handles.
 
-        Every row is a real transition, whatever `autoreset` is. If there are more rows than the
-        buffer holds, the earliest handles are stale already.
+        Every row is a real transition, whatever `autoreset` is; it warns once if they look like a
+        raw rollout. If there are more rows than the buffer holds, the earliest handles are stale
+        already.
         """
         rows = self._converter.extend(
             obs, action, reward, next_obs, terminated, truncated, extras, env_ids, priority,

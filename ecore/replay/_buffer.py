@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.runtime import Lock
+from ecore._core.streams import Draws, RandomStream, Seed
 from ecore._persistent import Persistent
 from ecore._persistent.state import Source, State
 from ecore.replay import _saving
@@ -18,9 +19,11 @@ from ecore.replay._admission import EpisodeAdmission
 from ecore.replay._bindings.converter import StepConverter
 from ecore.replay._bindings.engine import Engine
 from ecore.replay._bindings.reader import Reader
+from ecore.replay._bindings.rows import StepRows
+from ecore.replay._bindings.state_io import StateIo
 from ecore.replay._bindings.writer import Writer
 from ecore.replay._config import Config
-from ecore.replay._gymnasium import env_options
+from ecore.replay._environments import env_options
 from ecore.replay._hindsight import Relabeler
 from ecore.replay._policies import (
     Demonstrations,
@@ -47,11 +50,23 @@ def _option(name: str, doc: str) -> Any:
     return property(get, doc=doc)
 
 
-class ReplayBuffer(AddsSteps, Persistent, kind="ReplayBuffer"):
+def _evicting_store(writer: Writer, engine: Engine, stream: RandomStream, capacity: int) -> Any:
+    """The store of a buffer that draws its victims. It holds no buffer, which would be a cycle."""
+
+    def store(rows: StepRows) -> Any:
+        if stream.inherited and len(engine) == capacity:
+            stream.warn_if_inherited()
+        return writer.store(rows)
+
+    return store
+
+
+class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
     """Stores steps, and draws n-step windows or sequences of them.
 
     `capacity` counts steps over all environments together. `obs`, `action` and `extras` are each a
-    Field, a Frames, a Gymnasium space, or a nested dict or tuple of them.
+    Field, a Frames, a Gymnasium space, or a nested dict or tuple of them. A key that is declared
+    as None is left out of the steps that have it.
 
     `sampler` is Uniform() (the default), Prioritized() or EpisodePrioritized(score), or a dict of
     them: named channels over the same steps. `n_step` and `gamma` define the windows; `gamma` is
@@ -60,12 +75,15 @@ class ReplayBuffer(AddsSteps, Persistent, kind="ReplayBuffer"):
 
     With `num_envs`, arguments have an environment axis and each environment is its own stream.
     `autoreset` is Gymnasium's mode ("next_step", "same_step" or "disabled"); None means that every
-    row is a real transition. The remaining options are described by their classes.
+    row is a real transition. `seed` is as for `reseed`. The remaining options are described by
+    their classes.
 
     Raises ValueError or TypeError for a bad option, for options that cannot work together, and
     for uncompressed storage that could never fit in this machine's memory. Raises
     MemoryError if the process may not reserve enough address space.
     """
+
+    _stream: RandomStream
 
     def __init__(
         self,
@@ -86,12 +104,14 @@ class ReplayBuffer(AddsSteps, Persistent, kind="ReplayBuffer"):
         admission: WholeEpisodes | None = None,
         eviction: PrioritizedEviction | None = None,
         insert_limit: InsertLimit | None = None,
-        seed: int | None = None,
+        seed: Seed = None,
     ) -> None:
         self._config = config = Config(
             capacity, obs, action, extras, sampler, n_step, gamma, num_envs, autoreset, durations,
             snapshots, demonstrations, hindsight, admission, eviction, insert_limit,
         )  # fmt: skip
+        self._stream = RandomStream(seed)
+        seed = self._stream.seed
         self._converter = StepConverter(config)
         self._layout = layout = self._converter.layout
         try:
@@ -106,14 +126,20 @@ class ReplayBuffer(AddsSteps, Persistent, kind="ReplayBuffer"):
         relabeler = None if hindsight is None else Relabeler(hindsight, layout)
         self._writer = Writer(self._engine, config, layout, gate)
         self._store = self._writer.store
+        if eviction is not None:
+            self._store = _evicting_store(self._writer, self._engine, self._stream, config.capacity)
         self._reader = Reader(self._engine, config, layout, relabeler)
+        self._stream.words = StateIo(self._engine).random_view()
+        self._converter.largest_handle = self._engine.largest_handle
+        self._engine.aliases = self._converter.aliases
 
     @classmethod
     def for_env(cls, env: Any, capacity: int, **options: Any) -> ReplayBuffer:
         """A buffer for a Gymnasium environment or vector environment.
 
         It reads the spaces, `num_envs` and the autoreset mode, and stores uint8 images as
-        compressed Frames. `options` override any of that; `obs=` does so by key for a Dict space.
+        compressed Frames. `options` override any of that; `obs=` and `action=` do so by key for a
+        Dict space, where None leaves a key out.
         """
         return cls(capacity, **env_options(env, options))
 
@@ -153,6 +179,8 @@ class ReplayBuffer(AddsSteps, Persistent, kind="ReplayBuffer"):
 
         Raises ValueError if there is nothing to draw.
         """
+        if self._stream.inherited:
+            self._stream.warn_if_inherited()
         return self._reader.sample(
             batch_size, beta, n_step, gamma, channel, step, pinned_only, fields, out
         )
@@ -178,6 +206,7 @@ class ReplayBuffer(AddsSteps, Persistent, kind="ReplayBuffer"):
         are zero and `step_handle` is -1. With `cross_episodes` a sequence runs on through its
         stream's episodes, and `first` marks their opening steps.
         """
+        self._stream.warn_if_inherited()
         return self._reader.sample_sequences(
             batch_size, length, burn_in, cross_episodes, beta, channel, step, pinned_only, fields,
             out,
@@ -211,7 +240,8 @@ class ReplayBuffer(AddsSteps, Persistent, kind="ReplayBuffer"):
         """Sets one priority for each handle, skips the stale, and returns how many were live.
 
         The last duplicate wins. A channel without priorities only checks the input. Raises
-        ValueError, and changes none, if any is negative or not finite.
+        ValueError, and changes none, if any is negative or not finite. Like every call that takes
+        handles, it refuses them in a type that is too narrow for those issued so far.
         """
         update = self._converter.update_priorities(handles, priorities, channel)
         return self._writer.update_priorities(*update)
@@ -242,6 +272,7 @@ class ReplayBuffer(AddsSteps, Persistent, kind="ReplayBuffer"):
 
     def eviction_candidates(self, count: int | None = None) -> NDArray[np.int64]:
         """Draws distinct unpinned steps as PrioritizedEviction would, by default as many."""
+        self._stream.warn_if_inherited()
         return self._engine.eviction_candidates(count)
 
     def get_snapshots(self, handles: ArrayLike) -> Any:
@@ -360,4 +391,5 @@ class ReplayBuffer(AddsSteps, Persistent, kind="ReplayBuffer"):
         }
         buffer = cls(**_saving.saved_options(source, callbacks))
         _saving.restore(source, buffer._config, buffer._layout, buffer._engine)
+        buffer._stream.seeded = True
         return buffer

@@ -26,7 +26,7 @@ from ecore.replay._policies import (
     WholeEpisodes,
 )
 
-#: A Field, a Frames, or a dict or tuple of specs.
+#: A Field, a Frames, or a dict or tuple of specs. In a dict, None marks a key that is left out.
 Spec = Any
 
 MAX_CAPACITY = 2**31 - 1
@@ -54,17 +54,27 @@ def as_spec(value: Any, name: str, depth: int = 0) -> Spec:
     if depth > _MAX_DEPTH:
         raise ValueError(f"{name} must nest at most {_MAX_DEPTH} deep")
     if is_space(value):
-        return as_spec(from_space(value), name, depth)
+        return as_spec(from_space(value, name), name, depth)
     if isinstance(value, Mapping):
         if strange := [key for key in value if not isinstance(key, str)]:
             raise TypeError(f"the keys of {name} must be strings, got {strange[0]!r}")
-        return {key: as_spec(part, f"{name}[{key!r}]", depth + 1) for key, part in value.items()}
+        return {
+            key: None if part is None else as_spec(part, f"{name}[{key!r}]", depth + 1)
+            for key, part in value.items()
+        }
     if isinstance(value, tuple):
         return tuple(as_spec(part, f"{name}[{i}]", depth + 1) for i, part in enumerate(value))
     raise TypeError(
         f"{name} must be a Field, Frames, a Gymnasium space, or a dict or tuple of them, "
         f"got {value!r}"
     )
+
+
+def _stored_form(spec: Spec) -> Any:
+    """The shapes and dtypes that a declaration's batches have."""
+    if isinstance(spec, dict):
+        return {key: _stored_form(part) for key, part in spec.items() if part is not None}
+    return [*map(_stored_form, spec)] if isinstance(spec, tuple) else (spec.shape, spec.dtype)
 
 
 def _as_sampler(sampler: Any) -> Sampler | dict[str, Sampler]:
@@ -197,17 +207,18 @@ class Config:
             energy := self.episode_sampler.score, TrajectoryEnergy
         ):
             needed = 1 + max((*energy.position, *energy.angles, energy.height or 0))
-            shape = self._obs_leaf(energy.key, "TrajectoryEnergy").shape
+            part = self._obs_part(energy.key, "TrajectoryEnergy")
+            shape = getattr(part, "shape", ())
             if len(shape) != 1 or shape[0] < needed:
                 raise ValueError(
                     f"TrajectoryEnergy needs obs[{energy.key!r}] to be a vector of at least "
-                    f"{needed} numbers, got the shape {shape}"
+                    f"{needed} numbers, got {part}"
                 )
 
     def _check_goals(self, hindsight: Hindsight) -> None:
-        achieved = self._obs_leaf(hindsight.achieved_key, "hindsight")
-        desired = self._obs_leaf(hindsight.desired_key, "hindsight")
-        if (achieved.shape, achieved.dtype) != (desired.shape, desired.dtype):
+        achieved = self._obs_part(hindsight.achieved_key, "hindsight")
+        desired = self._obs_part(hindsight.desired_key, "hindsight")
+        if _stored_form(achieved) != _stored_form(desired):
             raise ValueError(
                 f"hindsight needs goals of one shape and dtype, got {achieved} and {desired}"
             )
@@ -217,13 +228,11 @@ class Config:
                 "original goals"
             )
 
-    def _obs_leaf(self, key: str, user: str) -> Field | Frames:
-        leaf = self.obs.get(key) if isinstance(self.obs, dict) else None
-        if not isinstance(leaf, Field | Frames):
-            raise ValueError(
-                f"{user} needs obs to be a dict with the array {key!r}, got {self.obs}"
-            )
-        return leaf
+    def _obs_part(self, key: str, user: str) -> Spec:
+        part = self.obs.get(key) if isinstance(self.obs, dict) else None
+        if part is None:
+            raise ValueError(f"{user} needs obs to be a dict with the key {key!r}, got {self.obs}")
+        return part
 
     def options(self) -> dict[str, Any]:
         """The constructor's arguments."""

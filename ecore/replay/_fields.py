@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from ecore._core.checks import as_flag, as_int
+from ecore._core.checks import as_dtype, as_flag, as_int
 
 _MAX_AXES = 16
 _MAX_BYTES = 1 << 40
@@ -23,26 +22,20 @@ def _as_shape(shape: Any) -> tuple[int, ...]:
     return clean
 
 
-def _as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
-    found = np.dtype(dtype)
-    if dtype is None or found.kind not in "biuf" or found.itemsize > 8:
-        raise TypeError(f"dtype must be bool, an integer or a float up to 64 bits, got {dtype!r}")
-    return np.dtype(found.name)
-
-
 @dataclass(frozen=True, init=False, repr=False)
 class Field:
     """One array of a step, stored as it comes.
 
-    `shape` leaves out the batch and environment axes. `dtype` is bool, an integer or a float.
+    `shape` leaves out the batch and environment axes. `dtype` is bool, an integer or a float, as
+    NumPy, torch, JAX or pandas names it.
     """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
-    def __init__(self, shape: Any = (), dtype: DTypeLike = "float32") -> None:
+    def __init__(self, shape: Any = (), dtype: Any = "float32") -> None:
         object.__setattr__(self, "shape", _as_shape(shape))
-        object.__setattr__(self, "dtype", _as_dtype(dtype))
+        object.__setattr__(self, "dtype", as_dtype(dtype, "dtype"))
 
     def __repr__(self) -> str:
         return f"Field({self.shape}, {self.dtype.name!r})"
@@ -67,7 +60,7 @@ class Frames:
     def __init__(
         self,
         shape: Any,
-        dtype: DTypeLike = "uint8",
+        dtype: Any = "uint8",
         *,
         stack: int = 1,
         axis: int = 0,
@@ -81,7 +74,7 @@ class Frames:
         if shape[axis] % stack:
             raise ValueError(f"stack must divide axis {axis} of the shape {shape}, got {stack}")
         object.__setattr__(self, "shape", shape)
-        object.__setattr__(self, "dtype", _as_dtype(dtype))
+        object.__setattr__(self, "dtype", as_dtype(dtype, "dtype"))
         object.__setattr__(self, "stack", stack)
         object.__setattr__(self, "axis", axis)
         object.__setattr__(self, "compress", as_flag(compress, "compress"))

@@ -17,6 +17,10 @@ Array = NDArray[Any]
 _BOOL, _FLOAT32 = np.dtype(np.bool_), np.dtype(np.float32)
 
 
+def _assign(arrays: Any, rows: Array, values: Any) -> None:
+    map_leaves(lambda array, new: array.__setitem__(rows, new), arrays, values)
+
+
 class Relabeler:
     """The engine reads `goal_plan` from each goal's step, and `window_plan` from every step of
     each chosen window. Those are copies, so this runs without the lock.
@@ -56,26 +60,28 @@ class Relabeler:
                 self._end_windows(target, chosen, windows, used[:, :span], terminated, powers)
             for key in ("obs", "next_obs"):
                 if key in target:
-                    target[key][self._hindsight.desired_key][chosen] = goals
+                    _assign(target[key][self._hindsight.desired_key], chosen, goals)
         if "step_rewards" in batch:
             batch["step_rewards"][chosen, : rewards.shape[1]] = rewards
         if "relabeled" in batch:
             batch["relabeled"][chosen] = True
 
-    def _recompute(self, goals: Array, windows: Any) -> tuple[Array, Array | None]:
+    def _recompute(self, goals: Any, windows: Any) -> tuple[Array, Array | None]:
         """The new rewards and terminations of the windows' steps, (M, n), zero where invalid."""
         valid = windows["valid"]
         steps = np.s_[:, 0] if valid.shape[1] == 1 else valid
         lengths = 1 if valid.shape[1] == 1 else valid.sum(axis=1)
+        count = len(valid) if valid.shape[1] == 1 else int(valid.sum())
 
         def call(name: str, dtype: np.dtype[Any]) -> Array:
             # Each function gets arrays of its own, which it may change.
-            achieved = windows["next_obs"][self._hindsight.achieved_key][steps].copy()
-            info = map_leaves(lambda array: array[steps].copy(), windows.get("extras", {}))
-            result = getattr(self._hindsight, name)(achieved, goals.repeat(lengths, axis=0), info)
+            given = windows["next_obs"][self._hindsight.achieved_key], windows.get("extras", {})
+            achieved, info = map_leaves(lambda array: array[steps].copy(), given)
+            desired = map_leaves(lambda array: array.repeat(lengths, axis=0), goals)
+            result = getattr(self._hindsight, name)(achieved, desired, info)
             name = f"the result of {name}"
             spread = np.zeros(valid.shape, dtype)
-            spread[steps] = require_finite(as_column(result, dtype, len(achieved), name), name)
+            spread[steps] = require_finite(as_column(result, dtype, count, name), name)
             return spread
 
         rewards = call("compute_reward", _FLOAT32)
@@ -109,4 +115,4 @@ class Relabeler:
         }
         for key, value in outcome.items():
             if key in target:
-                map_leaves(lambda array, new: array.__setitem__(chosen, new), target[key], value)
+                _assign(target[key], chosen, value)

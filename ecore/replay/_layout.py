@@ -35,7 +35,8 @@ class Column(NamedTuple):
 
 def _nest(tree: Any, name: str, leaf: Callable[[str, int], Nest]) -> Nest:
     if isinstance(tree, dict):
-        return Nest.branch(name, {k: _nest(v, f"{name}[{k!r}]", leaf) for k, v in tree.items()})
+        kept = {k: _nest(v, f"{name}[{k!r}]", leaf) for k, v in tree.items() if v is not None}
+        return Nest.branch(name, kept, tuple(key for key in tree if key not in kept))
     if isinstance(tree, tuple):
         return Nest.branch(name, tuple(_nest(v, f"{name}[{i}]", leaf) for i, v in enumerate(tree)))
     return leaf(name, tree)
@@ -74,6 +75,8 @@ class Layout:
         self._plans: dict[tuple[bool, tuple[str, ...]], Nest] = {}
 
     def _number(self, spec: Spec, group: str, first: int) -> Any:
+        if spec is None:  # A key that is left out.
+            return None
         if isinstance(spec, dict):
             return {key: self._number(part, group, first) for key, part in spec.items()}
         if isinstance(spec, tuple):

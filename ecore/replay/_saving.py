@@ -182,6 +182,7 @@ def restore(source: Source, config: Config, layout: Layout, engine: Engine) -> N
     for index, prefix in _frame_stores(layout):
         io.load_frames(index, prefix, source)
     size = _load_rows(source, config, layout, io)
+    engine.find_largest_handle()
     if config.has_episodes:
         io.load_episodes(source.read("steps.episode", np.uint32, (size,)))
     rows = rows_per_chunk(np.float64, (size,))

@@ -111,7 +111,11 @@ class KeyedTable {
   void set_generation(Slot slot, int64_t generation) {
     const uint64_t high = static_cast<uint64_t>(generation) << generation_shift_;
     handles_[slot] = static_cast<int64_t>(high & INT64_MAX) | prefix_ | slot;
+    largest_handle_ = std::max(largest_handle_, handles_[slot]);
   }
+
+  // The greatest that was ever issued.
+  int64_t largest_handle() const { return largest_handle_; }
 
  private:
   static constexpr size_t kMaxLoggedWrites = 1024;
@@ -161,6 +165,7 @@ class KeyedTable {
   int64_t prefix_;
   int generation_shift_;
   int64_t first_generation_ = 0;
+  int64_t largest_handle_ = kNoHandle;
   LruList order_;
   PagedArray<int64_t> handles_;
   PagedArray<uint32_t> hashes_;

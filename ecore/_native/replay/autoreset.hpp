@@ -54,8 +54,10 @@ inline void require_final_obs(const Steps& steps, const Stream* envs) {
     throw std::invalid_argument(
         "with autoreset='same_step', info['final_obs']" +
         (steps.has_env_axis ? "[" + std::to_string(row % steps.width) + "]" : "") +
-        " must hold the last observation of the episode that ended, but it is missing: pass the "
-        "info that the step returned");
+        " must hold the last observation of the episode that ended" + steps.place(row) +
+        ", but it is missing, and so is 'final_observation': pass the info that the step returned. "
+        "Isaac Lab fills it only with cfg.compute_final_obs = True. If next_obs is already the "
+        "last observation, or the environment cannot give one, use autoreset='disabled'");
   }
 }
 

@@ -178,7 +178,8 @@ class Buffer {
   std::vector<AnySampler> samplers;
   Random random;
   Counters counters;
-  Slot cursor = 0;  // Where a full ring looks for its oldest step.
+  Slot cursor = 0;                     // Where a full ring looks for its oldest step.
+  int64_t largest_handle = kNoHandle;  // The greatest that was ever issued.
 
  private:
   // Frame stores reserve addresses for this many waiting steps.
@@ -187,6 +188,7 @@ class Buffer {
   // This goes row by row, because a new step's priority may decide what the next row evicts.
   // Samplers read the policies, so they hear of a new step last, and of a removal first.
   void announce(Slot slot, const Steps* steps, size_t i) {
+    largest_handle = std::max(largest_handle, table.handle(slot));
     for_each_policy(*this, [&](auto& policy) { policy.on_insert(slot); });
     for (size_t c = 0; c < samplers.size(); ++c) {
       std::optional<double> priority;

@@ -22,6 +22,15 @@ inline Slot live_slot(const Buffer& buffer, int64_t handle) {
 inline int64_t handle_at(const Buffer& buffer, Slot slot) { return buffer.table.handle(slot); }
 inline int64_t slot_mask(const Buffer& buffer) { return buffer.table.slot_of(-1); }
 
+inline int64_t largest_handle(const Buffer& buffer) { return buffer.largest_handle; }
+
+// Files do not hold the largest handle, so loading finds it among the steps.
+inline void find_largest_handle(Buffer& buffer) {
+  for (Slot slot = 0; slot < buffer.size(); ++slot) {
+    buffer.largest_handle = std::max(buffer.largest_handle, buffer.table.handle(slot));
+  }
+}
+
 // The slot that a plain ring writes next.
 inline Slot ring_position(const Buffer& buffer) {
   return buffer.table.full() ? buffer.cursor : buffer.size();

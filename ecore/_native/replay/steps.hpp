@@ -7,6 +7,7 @@
 
 #include <cfloat>
 #include <cstdio>
+#include <string>
 #include <string_view>
 
 #include "replay/samplers/any_sampler.hpp"
@@ -46,6 +47,13 @@ struct Steps {
            (inputs[kTruncatedInput].flag(row) ? +kTruncated : 0);
   }
 
+  // The words that tell the user which row this is. A lone step needs none.
+  std::string place(size_t row) const {
+    const std::string time = count > width ? " in row " + std::to_string(row / width) : "";
+    if (!has_env_axis && env_ids.empty()) return time;
+    return time + (time.empty() ? " in" : " of") + " environment " + std::to_string(env(row));
+  }
+
   std::vector<Input> inputs;
   size_t first_final_obs = 0, first_priority = 0;
   size_t count = 1;
@@ -60,18 +68,21 @@ struct Steps {
   int64_t first_ticket = 0;     // That of row 0, if rows wait for their episode's end.
 };
 
-[[noreturn]] inline void refuse(const char* name, const char* expected, double value) {
+[[noreturn]] inline void refuse(const char* name, const char* expected, double value,
+                                const std::string& place = "") {
   char text[160];
   std::snprintf(text, sizeof text, "%s must be %s, got %g", name, expected, value);
-  throw std::invalid_argument(text);
+  throw std::invalid_argument(text + place);
 }
 
+// `input` has a value for each of the rows.
 template <class T>
-void require_within(const Input& input, size_t count, double low, const char* name) {
-  for (size_t i = 0; i < count; ++i) {
+void require_within(const Input& input, const Steps& rows, double low, const char* name) {
+  for (size_t i = 0; i < rows.count; ++i) {
     const double value = input.get<T>(i);
     if (value >= low && value <= DBL_MAX) continue;
-    refuse(name, low == 0 ? "finite and at least 0" : "finite", value);
+    refuse(name, low == 0 ? "finite and at least 0" : "finite", value,
+           input.stride == 0 && rows.count > 1 ? "" : rows.place(i));
   }
 }
 
@@ -90,24 +101,25 @@ class ValueChecks {
   const PriorityRule& rule(size_t channel) const { return rules_[channel]; }
 
   void check(Steps& steps) const {
-    require_within<float>(steps[kRewardInput], steps.count, -DBL_MAX, "reward");
+    require_within<float>(steps[kRewardInput], steps, -DBL_MAX, "reward");
     if (duration_column_ != kNoColumn && steps.columns()[duration_column_]) {
-      require_within<float>(steps.columns()[duration_column_], steps.count, 0, "duration");
+      require_within<float>(steps.columns()[duration_column_], steps, 0, "duration");
     }
     if (return_column_ != kNoColumn && steps.columns()[return_column_]) {
-      require_within<float>(steps.columns()[return_column_], steps.count, -DBL_MAX, "bootstrap");
+      require_within<float>(steps.columns()[return_column_], steps, -DBL_MAX, "bootstrap");
     }
     if (steps.pinned) steps.bonuses.resize(rules_.size());
     for (size_t c = 0; c < rules_.size(); ++c) {
       if (!steps.priority(c)) continue;
-      const double bonus = check_priorities(c, steps.priority(c), steps.count, "priority");
+      const double bonus = check_priorities(c, steps.priority(c), steps, "priority");
       if (steps.pinned) steps.bonuses[c] = bonus;
     }
   }
 
   // Returns the bonus that the pinned steps among them get.
-  double check_priorities(size_t channel, const Input& given, size_t count,
+  double check_priorities(size_t channel, const Input& given, const Steps& rows,
                           const char* name) const {
+    const size_t count = rows.count;
     // Valid priorities order as their bits do, and the bits of any other number but -0 are greater.
     // So one integer maximum both finds the greatest and shows whether any is invalid.
     uint64_t greatest_bits = 0;
@@ -117,12 +129,15 @@ class ValueChecks {
     double greatest;
     std::memcpy(&greatest, &greatest_bits, sizeof greatest);
     if (std::signbit(greatest) || !std::isfinite(greatest)) {
-      require_within<double>(given, count, 0, name);
+      require_within<double>(given, rows, 0, name);
       for (size_t i = 0; i < count; ++i) greatest = std::max(greatest, given.get<double>(i));
     }
     const double bonus = bonus_is_relative_ ? bonus_ * greatest : bonus_;
     if (count > 0 && greatest + rules_[channel].epsilon + bonus > rules_[channel].limit) {
-      refuse(name, "small enough for sums of priority**alpha to stay finite", greatest);
+      size_t row = 0;
+      while (row + 1 < count && given.get<double>(row) != greatest) ++row;
+      refuse(name, "small enough for sums of priority**alpha to stay finite", greatest,
+             rows.place(row));
     }
     return bonus;
   }

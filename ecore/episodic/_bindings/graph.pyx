@@ -69,7 +69,9 @@ cdef cnp.ndarray as_rewards(object rewards, Py_ssize_t count):
     cdef Py_ssize_t i
     for i in range(count):
         if not fabs(values[i]) <= REWARD_LIMIT:
-            raise ValueError(f"rewards must be finite and within ±1e100, got {values[i]}")
+            raise ValueError(
+                f"rewards must be finite and within ±1e100, got {values[i]} at index {i}"
+            )
     return array
 
 

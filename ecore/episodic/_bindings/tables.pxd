@@ -22,6 +22,7 @@ cdef extern from "episodic/keyed_tables.hpp" namespace "ecore::episodic" nogil:
     cdef cppclass KeyedTable:
         size_t size()
         int64_t handle(int32_t slot)
+        int64_t largest_handle()
         int64_t first_generation()
         void set_first_generation(int64_t generation)
 
@@ -62,6 +63,7 @@ cdef class Tables:
     cdef readonly Py_ssize_t capacity, dim, num_tables
 
     cdef KeyRows batch(self, object keys, object tables, object ids)
+    cdef cnp.ndarray checked(self, object handles)
 
 
 cdef cnp.ndarray as_actions(object actions, Py_ssize_t limit, Py_ssize_t count)

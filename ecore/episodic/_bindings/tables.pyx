@@ -7,7 +7,7 @@ from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
 from ecore._core.convert cimport (
-    FLOAT64, INT64, as_column, as_indices, as_keys, as_shaped, new_matrix, new_vector
+    FLOAT64, INT64, as_column, as_handles, as_indices, as_keys, as_shaped, new_matrix, new_vector
 )
 from ecore.backends._key_store cimport Keys, KeyStore
 from ecore._core.runtime cimport check_signals, share_runtime
@@ -35,10 +35,6 @@ cdef extern from "episodic/entries.hpp" namespace "ecore::episodic" nogil:
 
 cdef inline int64_t* integers(cnp.ndarray array) noexcept nogil:
     return <int64_t*>cnp.PyArray_DATA(array)
-
-
-cdef cnp.ndarray as_handles(object handles):
-    return as_indices(handles, None, "handles")[0]
 
 
 cdef cnp.ndarray as_actions(object actions, Py_ssize_t limit, Py_ssize_t count):
@@ -110,6 +106,14 @@ cdef class Tables:
             batch._ids = as_column(ids, INT64, batch.rows.count, "ids")
             batch.rows.ids = integers(batch._ids)
         return batch
+
+    cdef cnp.ndarray checked(self, object handles):
+        return as_handles(handles, self.largest_handle, "handles")[0]
+
+    def largest_handle(self):
+        """The greatest handle that was ever issued, or -1."""
+        with self._lock:
+            return max([self.native.table(t).largest_handle() for t in range(self.num_tables)])
 
     def __len__(self):
         with self._lock:
@@ -185,14 +189,14 @@ cdef class Tables:
 
     def locate(self, handles):
         """The handles' tables, slots, generations and ids. A stale one raises IndexError."""
-        cdef cnp.ndarray given = as_handles(handles)
+        cdef cnp.ndarray given = self.checked(handles)
         cdef cnp.ndarray found = new_matrix(4, given.shape[0], cnp.NPY_INT64)
         with self._lock:
             describe_entries(self.native[0], integers(given), given.shape[0], integers(found))
         return found
 
     def keys(self, handles):
-        cdef cnp.ndarray given = as_handles(handles)
+        cdef cnp.ndarray given = self.checked(handles)
         cdef size_t count = given.shape[0]
         cdef cnp.ndarray keys = new_matrix(count, self.dim, cnp.NPY_FLOAT32)
         with self._lock, nogil:
@@ -201,13 +205,13 @@ cdef class Tables:
 
     def touch(self, handles):
         """Uses the entries in this order, and returns how many were live."""
-        cdef cnp.ndarray given = as_handles(handles)
+        cdef cnp.ndarray given = self.checked(handles)
         with self._lock:
             return touch_all(self.native[0], integers(given), given.shape[0])
 
     def move_keys(self, handles, keys):
         """Replaces keys in place, which is not a use. Returns how many handles were live."""
-        cdef cnp.ndarray given = as_handles(handles)
+        cdef cnp.ndarray given = self.checked(handles)
         cdef cnp.ndarray moved = as_keys(keys, self.dim, "keys")[0]
         cdef size_t live = 0, count = given.shape[0]
         if moved.shape[0] != given.shape[0]:

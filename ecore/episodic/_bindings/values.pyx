@@ -5,7 +5,7 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t, uint8_t
 
 from ecore._core.convert cimport (
-    BOOL, FLOAT64, INT64, as_column, as_indices, as_shaped, is_set, new_matrix, new_vector,
+    BOOL, FLOAT64, INT64, as_column, as_shaped, is_set, new_matrix, new_vector,
     require_finite,
 )
 from ecore.episodic._bindings.tables cimport (
@@ -269,7 +269,7 @@ cdef class Values:
         """One column's rows. Raises IndexError for a stale handle."""
         dtype, shape = self.columns[name]
         cdef Column column = <Column><int>COLUMNS.index(name)
-        cdef cnp.ndarray given = as_indices(handles, None, "handles")[0]
+        cdef cnp.ndarray given = self.tables.checked(handles)
         cdef size_t count = given.shape[0]
         cdef cnp.ndarray rows = np.empty((count, *shape), dtype)
         with self.tables._lock, nogil:
@@ -280,7 +280,7 @@ cdef class Values:
         """Overwrites one column's rows, and returns how many handles were live."""
         dtype, shape = self.columns[name]
         cdef Column column = <Column><int>COLUMNS.index(name)
-        cdef cnp.ndarray given = as_indices(handles, None, "handles")[0]
+        cdef cnp.ndarray given = self.tables.checked(handles)
         cdef size_t count = given.shape[0]
         cdef cnp.ndarray clean = as_shaped(rows, dtype, (count, *shape), f"{name}s")
         if name in ("value", "internal"):
@@ -292,7 +292,7 @@ cdef class Values:
 
     def descend(self, handles, key_gradients, value_gradients, double rate):
         """One gradient step. The gradients have the shape of `handles`, and either may be None."""
-        cdef cnp.ndarray given = as_indices(handles.reshape(-1), None, "handles")[0]
+        cdef cnp.ndarray given = self.tables.checked(handles.reshape(-1))
         cdef size_t live = 0, count = given.shape[0]
         key_shape = (*handles.shape, self.tables.dim)
         key_gradients = as_gradients(key_gradients, key_shape, "key_gradients")

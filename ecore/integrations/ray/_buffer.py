@@ -14,18 +14,20 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_float, as_int
-from ecore._core.convert import as_indices
+from ecore._core.convert import as_handle_array, as_indices
+from ecore._core.streams import Seed, as_seed
 from ecore._persistent.state import CheckpointError
 from ecore.integrations.ray._drawing import delivered, global_handles, merged, owners_of_draws
 from ecore.integrations.ray._folder import Manifest, saving_into
 from ecore.integrations.ray._replay_shard import ReplayShard, mask_bits
-from ecore.integrations.ray._shards import ShardError, Shards
-from ecore.integrations.ray._writing import ShardWriter, share_maxima, split
+from ecore.integrations.ray._shards import Shards
+from ecore.integrations.ray._writing import ShardWriter, repeat_warnings, share_maxima, split
 from ecore.replay import LinearSchedule, Prioritized, ReplayBuffer, Uniform
 from ecore.replay._adding import AddsSteps
-from ecore.replay._bindings.converter import StepConverter, StepRows
+from ecore.replay._bindings.converter import StepConverter
+from ecore.replay._bindings.rows import StepRows
 from ecore.replay._config import MAX_CAPACITY, Config, encode
-from ecore.replay._gymnasium import env_options
+from ecore.replay._environments import env_options
 from ecore.replay._layout import Layout
 from ecore.replay._nested import map_leaves
 
@@ -60,6 +62,14 @@ def _refuse_what_cannot_be_sharded(config: Config) -> None:
             raise ValueError(f"a sharded buffer cannot have {reason}")
 
 
+def _random(entropy: int, *purpose: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=purpose))
+
+
+def _shard_seed(entropy: int, shard: int) -> int:
+    return int(_random(entropy, 0, shard).integers(2**62))
+
+
 def _summed(name: str) -> Any:
     doc = f"{getattr(ReplayBuffer, name).__doc__} Over all shards."
     return property(lambda self: sum(self._everywhere("__getattribute__", name)), doc=doc)
@@ -87,13 +97,13 @@ class ShardedReplayBuffer(AddsSteps):
         *,
         shards: int = 2,
         actor_options: Mapping[str, Any] | None = None,
-        seed: int | None = None,
+        seed: Seed = None,
         **options: Any,
     ) -> None:
         count = as_int(shards, "shards", 1, 4096)
-        entropy = secrets.randbits(128) if seed is None else as_int(seed, "seed", 0, 2**128)
-        self._configure(capacity, options, count, entropy)
-        self._shards = Shards(ReplayShard, count, actor_options, _ADVICE)
+        self._configure(capacity, options, count, as_seed(seed))
+        self._seeded = seed is not None
+        self._shards = Shards(ReplayShard, count, actor_options, _ADVICE, replaceable=True)
         self._shards.call("open", {shard: (*self._opening(shard), 0) for shard in range(count)})
 
     def _configure(self, capacity: int, options: dict[str, Any], count: int, entropy: int) -> None:
@@ -110,6 +120,21 @@ class ShardedReplayBuffer(AddsSteps):
         self._config = dataclasses.replace(config, capacity=capacity)
         self._count, self._entropy = count, entropy
         self._batches = dict.fromkeys(self._config.channels, 0)
+        self._seeded, self._reseeded_at = True, 0
+        self._warned: set[str] = set()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if not self._seeded:  # Or else every copy would split its batches over the shards alike.
+            self._entropy = as_seed(None)
+
+    def reseed(self, seed: Seed = None) -> None:
+        """As `ReplayBuffer.reseed`. The shards' streams, which all copies share, start anew too."""
+        entropy = as_seed(seed)
+        calls = {s: ("reseed", (_shard_seed(entropy, s),), {}) for s in range(self._count)}
+        self._shards.call("call", calls)
+        self._entropy, self._seeded = entropy, seed is not None
+        self._reseeded_at = sum(self._batches.values())
 
     @property
     def _layout(self) -> Layout:
@@ -121,10 +146,7 @@ class ShardedReplayBuffer(AddsSteps):
         shares = np.bincount(np.arange(streams) % self._count).tolist()
         start, stop = (self.capacity * sum(shares[:i]) // streams for i in (shard, shard + 1))
         options = self._config.options() | {"capacity": stop - start, "num_envs": shares[shard]}
-        return options, int(self._random(0, shard).integers(2**62))
-
-    def _random(self, *purpose: int) -> np.random.Generator:
-        return np.random.default_rng(np.random.SeedSequence(self._entropy, spawn_key=purpose))
+        return options, _shard_seed(self._entropy, shard)
 
     @classmethod
     def for_env(cls, env: Any, capacity: int, **options: Any) -> ShardedReplayBuffer:
@@ -143,9 +165,10 @@ class ShardedReplayBuffer(AddsSteps):
         steps = rows.pack()
         parts = {shard: ([part],) for shard, part in split(steps, self._count).items()}
         replies = self._shards.call("write", parts)
-        share_maxima(self._shards, (maxima for _, maxima in replies.values()))
+        share_maxima(self._shards, (maxima for _, maxima, _ in replies.values()))
         handles = np.empty((steps.length, len(steps.env_ids)), np.int64)
-        for shard, (own, _) in replies.items():
+        for shard, (own, _, doubts) in replies.items():
+            repeat_warnings(doubts, self._warned)
             lanes = steps.env_ids % self._count == shard
             handles[:, lanes] = global_handles(own, shard, self._count)
         return handles.reshape(rows.shape) if rows.shape else handles.item()
@@ -216,7 +239,7 @@ class ShardedReplayBuffer(AddsSteps):
         _, masses, least, _ = np.array(stats).T
         if not masses.any():
             raise ValueError("there is nothing to draw: no shard has a step of positive priority")
-        random = self._random(1, sum(self._batches.values()))
+        random = _random(self._entropy, 1, sum(self._batches.values()) - self._reseeded_at)
         owners = owners_of_draws(random, sampler.draw, masses, count)
         counts = collections.Counter(owners.tolist()) or {int(masses.argmax()): 0}
         calls = {shard: (method, (rows,), options) for shard, rows in counts.items()}
@@ -245,7 +268,7 @@ class ShardedReplayBuffer(AddsSteps):
         return self._read("is_live", handles, {})
 
     def _read(self, method: str, handles: ArrayLike, options: dict[str, Any]) -> Any:
-        given, single = as_indices(handles, None, "handles")
+        given, single = as_indices(self._checked(handles), None, "handles")
         calls = {s: (method, own, options) for s, (own, _) in self._route(given).items()}
         try:
             parts = self._shards.call("call_on", calls or {0: (method, given, options)})
@@ -263,6 +286,7 @@ class ShardedReplayBuffer(AddsSteps):
         self, handles: ArrayLike, priorities: Any, *, channel: str | None = None
     ) -> int:
         """As `ReplayBuffer.update_priorities`."""
+        handles = self._checked(handles)
         _, given, values, _ = self._converter.update_priorities(handles, priorities, channel)
         calls = {s: (own, values[rows], channel) for s, (own, rows) in self._route(given).items()}
         replies = self._shards.call("update", calls).values()
@@ -271,6 +295,7 @@ class ShardedReplayBuffer(AddsSteps):
 
     def set_extras(self, handles: ArrayLike, extras: Any) -> int:
         """As `ReplayBuffer.set_extras`."""
+        handles = self._checked(handles)
         packed = self._converter.set_extras(handles, extras).pack()
         routes = self._route(as_indices(handles, None, "handles")[0])
         calls = {s: (own, packed.select(rows, packed.env_ids)) for s, (own, rows) in routes.items()}
@@ -290,7 +315,7 @@ class ShardedReplayBuffer(AddsSteps):
     def clear(self) -> None:
         """Forgets every step and priority. All handles become stale."""
         self._shards.call_all("clear")
-        self._batches = dict.fromkeys(self._batches, 0)
+        self._batches, self._reseeded_at = dict.fromkeys(self._batches, 0), 0
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Has each shard write its own file. Every node must see `folder` at the same path.
@@ -299,7 +324,9 @@ class ShardedReplayBuffer(AddsSteps):
         """
         folder = Path(folder).absolute()
         tag, batches = secrets.token_hex(8), list(self._batches.values())
-        manifest = Manifest(tag, self._count, self.num_envs, self._entropy, batches, [])
+        manifest = Manifest(
+            tag, self._count, self.num_envs, self._entropy, batches, [], self._reseeded_at
+        )
         with saving_into(folder):
             calls = {shard: (manifest.path(folder, shard),) for shard in range(self._count)}
             manifest.masks += self._shards.call("save", calls).values()
@@ -313,11 +340,12 @@ class ShardedReplayBuffer(AddsSteps):
         actor_options: Mapping[str, Any] | None = None,
         **callbacks: Any,
     ) -> ShardedReplayBuffer:
-        """Starts new shards from a save. `callbacks` are as for `ecore.load`, as are the errors."""
+        """Starts new shards from a save. `seed`, callbacks and errors are as for `ecore.load`."""
+        seeds = [callbacks.pop("seed")] if "seed" in callbacks else []
         folder = Path(folder).absolute()
         saved = Manifest.read(folder)
         buffer = cls.__new__(cls)
-        buffer._shards = Shards(ReplayShard, saved.shards, actor_options, _ADVICE)
+        buffer._shards = Shards(ReplayShard, saved.shards, actor_options, _ADVICE, replaceable=True)
         calls = {s: (saved.path(folder, s), callbacks, None, m) for s, m in enumerate(saved.masks)}
         parts = list(buffer._shards.call("load", calls).values())
         options = parts[0] | {"num_envs": saved.num_envs}
@@ -329,13 +357,17 @@ class ShardedReplayBuffer(AddsSteps):
         if not alike or len(saved.batches) != len(buffer._batches):
             raise CheckpointError(f"the files in {folder} are not the shards of one buffer")
         buffer._batches = dict(zip(buffer._batches, saved.batches, strict=True))
+        buffer._reseeded_at = saved.reseeded_at
+        for seed in seeds:
+            buffer.reseed(seed)
         return buffer
 
     def restore_shard(self, shard: int, folder: str | os.PathLike[str] | None = None) -> None:
         """Restarts a shard if it is dead, and fills it from a save, or with no folder empties it.
 
         The other shards keep their steps, and other copies of the buffer find the new actor.
-        All handles that the shard has given out become stale, so late updates skip it.
+        All handles that the shard has given out become stale, so late updates skip it. Raises
+        ShardError, and changes nothing, if the shard is out of reach but may be alive.
         """
         shard = as_int(shard, "shard", 0, self._count - 1)
         options, seed = self._opening(shard)
@@ -347,16 +379,22 @@ class ShardedReplayBuffer(AddsSteps):
                 "load",
                 (Manifest.read(folder).path(folder, shard), callbacks, options),
             )
-        try:
-            self._shards.call("__ray_ready__", {shard: ()})
-        except ShardError:
-            self._shards.replace(shard)
+        self._shards.replace_if_dead(shard)
         self._shards.call(method, {shard: (*arguments, secrets.randbits(mask_bits(self._count)))})
         share_maxima(self._shards, self._shards.call_living("maxima"))
 
     def close(self) -> None:
         """Ends the shards, for every copy of the buffer. What is not saved is lost."""
         self._shards.close()
+
+    def _checked(self, handles: ArrayLike) -> NDArray[np.int64]:
+        """Only handles in a narrow type cost the round trip that finds the largest one issued."""
+
+        def largest() -> int:
+            own: int = max(self._shards.call_living("largest_handle"), default=-1)
+            return (own + 1) * self._count - 1
+
+        return as_handle_array(handles, largest, "handles")
 
     def _route(self, numbers: NDArray[np.int64]) -> dict[int, tuple[Any, Any]]:
         """For handles or environments: each shard's own numbers for them, and which rows."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ecore._core.convert import as_mapping
 from ecore.integrations.ray._replay_shard import handle_keys
 from ecore.replay._nested import map_leaves
 
@@ -60,12 +61,14 @@ def delivered(batch: Any, out: Any) -> Any:
         if given is None:
             return part
         if isinstance(part, dict):
-            if not isinstance(given, dict) or not given.keys() <= part.keys():
+            given = as_mapping(given)
+            if given is None or not given.keys() <= part.keys():
                 raise ValueError(f"{name} must be a dict with keys among {list(part)}")
             return {key: visit(part[key], given.get(key), f"{name}[{key!r}]") for key in part}
         if isinstance(part, tuple):
             return tuple(visit(*pair, name) for pair in zip(part, given, strict=True))
-        target = given.numpy() if hasattr(given, "numpy") else given
+        # Other libraries' numpy() may give a copy, which would leave the tensor unfilled.
+        target = given.numpy() if hasattr(given, "data_ptr") else given
         wanted = part.dtype, part.shape, True
         if not isinstance(target, np.ndarray):
             raise TypeError(f"{name} must be an array or a CPU tensor, got {type(given).__name__}")

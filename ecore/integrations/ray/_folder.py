@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ecore._core.checks import as_int
+from ecore._core.streams import MAX_SEED
 from ecore._persistent.atomic_file import replacing
 from ecore._persistent.state import CheckpointError
 from ecore.integrations.ray._replay_shard import mask_bits
@@ -69,6 +70,7 @@ class Manifest:
     entropy: int
     batches: list[int]  # Drawn so far from each channel.
     masks: list[int]  # Of each shard's handles.
+    reseeded_at: int = 0  # How many of the batches were drawn before `entropy` was chosen.
 
     def path(self, folder: Path, shard: int) -> str:
         return str(folder / f"shard-{shard}-{self.tag}.ecore")
@@ -76,6 +78,8 @@ class Manifest:
     def write(self, folder: Path) -> None:
         """Makes this the folder's save."""
         fields = dataclasses.asdict(self)
+        if not self.reseeded_at:  # Without it, every release can read the manifest.
+            del fields["reseeded_at"]
         fields = {"version": _VERSION, "checksum": _checksum(fields), **fields}
         with replacing(folder / _NAME) as file:
             file.write(json.dumps(fields).encode())
@@ -97,8 +101,9 @@ class Manifest:
 
     def _check(self, folder: Path) -> None:
         self.shards = as_int(self.shards, "shards", 1, as_int(self.num_envs or 1, "num_envs", 1))
-        self.entropy = as_int(self.entropy, "entropy", 0, 2**128)
+        self.entropy = as_int(self.entropy, "entropy", 0, MAX_SEED)
         self.batches = [as_int(count, "batches") for count in self.batches]
+        self.reseeded_at = as_int(self.reseeded_at, "reseeded_at", 0, sum(self.batches))
         widest = 2 ** mask_bits(self.shards) - 1
         self.masks = [as_int(mask, "masks", 0, widest) for mask in self.masks]
         if len(self.masks) != self.shards:

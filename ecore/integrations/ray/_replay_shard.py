@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -85,11 +86,16 @@ class ReplayShard:
         """Its own inverse. -1 stays -1."""
         return np.where(handles < 0, handles, handles ^ self._mask) if self._mask else handles
 
-    def write(self, batches: list[PackedSteps]) -> tuple[NDArray[np.int64], Maxima]:
-        """Stores the batches in order. Returns the last one's (T, n) handles."""
-        for steps in batches:
-            handles = self._buffer._store(self._buffer._converter.unpack(steps))
-        return self._masked(handles), self.risen_maxima()
+    def largest_handle(self) -> int:
+        """No handle that this shard has issued is greater."""
+        return self._buffer._engine.largest_handle() | self._mask
+
+    def write(self, batches: list[PackedSteps]) -> tuple[NDArray[np.int64], Maxima, list[str]]:
+        """Stores the batches in order. Returns the last one's (T, n) handles, and any warnings."""
+        with warnings.catch_warnings(record=True) as caught:
+            for steps in batches:
+                handles = self._buffer._store(self._buffer._converter.unpack(steps))
+        return self._masked(handles), self.risen_maxima(), [str(one.message) for one in caught]
 
     def set_extras(self, handles: Any, extras: PackedSteps) -> int:
         rows = self._buffer._converter.unpack(extras, self._masked(handles))

@@ -5,18 +5,30 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
+import time
 import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 _START_SECONDS = 300
 _NAMESPACE = "ecore"
+_PAUSES_BETWEEN_PROBES = (0, 0.1, 0.2, 0.4, 0.8, 1.6)
+_PROBE_SECONDS = 5
+
+_OUR_OPTIONS = {"name", "namespace", "max_restarts", "max_concurrency"}
+# With any value but these, Ray may repeat, reorder or drop one process's calls to an actor.
+_ORDERLY_OPTIONS = {
+    "max_task_retries": (None, 0),
+    "allow_out_of_order_execution": (None, False),
+    "max_pending_calls": (None, -1),
+}
 
 
 class ShardError(RuntimeError):
     """A shard's actor is dead or out of reach. `shard` is its number."""
 
     __module__ = "ecore.integrations.ray"
+    _dead = False
 
     def __init__(self, message: str, shard: int) -> None:
         super().__init__(message, shard)
@@ -24,6 +36,15 @@ class ShardError(RuntimeError):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+def is_death(error: BaseException | None) -> bool:
+    """Whether a ShardError or one of Ray's errors says that an actor is gone for good."""
+    if isinstance(error, ShardError):
+        return error._dead
+    errors = import_ray().exceptions
+    gone = errors.RayActorError, errors.ActorUnschedulableError, errors.RuntimeEnvSetupError
+    return isinstance(error, gone) and not isinstance(error, errors.ActorUnavailableError)
 
 
 def import_ray() -> Any:
@@ -46,26 +67,59 @@ def _connection(ray: Any) -> str:
     return f"{os.getpid()} {context.get_worker_id()} {context.get_node_id()}"
 
 
+def _start_actor(cls: type, options: dict[str, Any], shard: int) -> Any:
+    return import_ray().remote(cls).options(**options).remote(shard)
+
+
+class Keeper:
+    """An actor that starts and holds the replacements of dead shards. Every copy holds the keeper.
+
+    A handle that is found by name does not keep its actor alive, and an actor ends with the process
+    that started it. So a replacement would otherwise last only as long as the copy that made it.
+    """
+
+    def __init__(self) -> None:
+        self._replacements: dict[int, Any] = {}
+
+    def start(self, cls: type, options: dict[str, Any], shard: int) -> Any:
+        actor = self._replacements[shard] = _start_actor(cls, options, shard)
+        return actor
+
+
 class Shards:
     """Actors of one class, each made with its number. A pickled copy reaches the same actors.
 
     They live while some process holds this object, and at most as long as the one that made them.
-    Each has a name in the cluster, by which other processes find its replacement.
+    Each has a name in the cluster, by which other processes find its replacement. Only
+    `replaceable` ones have a Keeper.
     """
 
     def __init__(
-        self, cls: type, count: int, options: Mapping[str, Any] | None, advice: str
+        self,
+        cls: type,
+        count: int,
+        options: Mapping[str, Any] | None,
+        advice: str,
+        *,
+        replaceable: bool = False,
     ) -> None:
         if not isinstance(options, Mapping | None):
             raise TypeError(f"actor_options must be a dict, got {options!r}")
-        if ours := {"name", "namespace", "max_restarts", "max_concurrency"} & set(options or ()):
+        if ours := _OUR_OPTIONS & set(options or ()):
             raise ValueError(f"actor_options must not set {', '.join(sorted(ours))}")
+        for name, allowed in _ORDERLY_OPTIONS.items():
+            if (options or {}).get(name) not in allowed:
+                raise ValueError(
+                    f"actor_options must not set {name}: a shard must get each write once, and in "
+                    "the order that it was sent"
+                )
         # They reserve no CPU by default, so they start even when collectors have taken them all.
         self._options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **(options or {})}
         self._cls, self._advice = cls, advice
         self._prefix = f"{cls.__name__}-{uuid.uuid4().hex}"
         self._connection = connect()
-        self._actors = [self._start(shard) for shard in range(count)]
+        self._actors = [_start_actor(cls, self._named(shard), shard) for shard in range(count)]
+        self._keeper: Any = self._start_keeper() if replaceable else None
         self._await_start(range(count))
 
     def __len__(self) -> int:
@@ -88,7 +142,7 @@ class Shards:
         return list(self.call(method, dict.fromkeys(range(len(self)), arguments)).values())
 
     def call_living(self, method: str, *arguments: Any) -> list[Any]:
-        """As `call_all`, but leaves out the dead."""
+        """As `call_all`, but leaves out those that are dead or out of reach."""
         results, errors = self._attempt(method, dict.fromkeys(range(len(self)), arguments))
         for error in errors:
             if not isinstance(error, ShardError):
@@ -122,14 +176,24 @@ class Shards:
         return getattr(self._actors[shard], method).remote(*arguments)
 
     def result(self, shard: int, reply: Any) -> Any:
-        """Waits for a call. Raises what the shard raised, or ShardError if it is dead."""
+        """Waits for a call. Raises what the shard raised, or ShardError if it gave no answer."""
         with self._plain_errors(shard):
             return import_ray().get(reply)
 
-    def replace(self, shard: int) -> None:
-        """Puts a fresh actor in a shard's place."""
+    def replace_if_dead(self, shard: int) -> None:
+        """Puts a fresh actor in a dead shard's place. Raises ShardError if it may be alive."""
+        try:
+            self.call("__ray_ready__", {shard: ()})
+            return
+        except ShardError as error:
+            if not is_death(error):
+                raise
+        ray, arguments = import_ray(), (self._cls, self._named(shard), shard)
         self._kill(shard)
-        self._actors[shard] = self._start(shard)
+        try:
+            self._actors[shard] = ray.get(self._keeper.start.remote(*arguments))
+        except ray.exceptions.RayActorError:  # It ended with the process that made the shards.
+            self._actors[shard] = _start_actor(*arguments)
         self._await_start([shard])
 
     def close(self) -> None:
@@ -137,15 +201,24 @@ class Shards:
         if ray.is_initialized() and _connection(ray) == self._connection:
             for shard in range(len(self)):
                 self._kill(shard)
+            if self._keeper is not None:
+                ray.kill(self._keeper)
 
     def _kill(self, shard: int) -> None:
         self._find_replacement(shard)
         import_ray().kill(self._actors[shard])
 
-    def _start(self, shard: int) -> Any:
-        actor = import_ray().remote(self._cls)
-        name = f"{self._prefix}-{shard}"
-        return actor.options(name=name, namespace=_NAMESPACE, **self._options).remote(shard)
+    def _named(self, shard: int) -> dict[str, Any]:
+        return {"name": f"{self._prefix}-{shard}", "namespace": _NAMESPACE, **self._options}
+
+    @staticmethod
+    def _start_keeper() -> Any:
+        """It runs on this process's node, whose loss ends all the shards anyway."""
+        ray = import_ray()
+        strategies = importlib.import_module("ray.util.scheduling_strategies")
+        node = ray.get_runtime_context().get_node_id()
+        here = strategies.NodeAffinitySchedulingStrategy(node, soft=True)
+        return ray.remote(Keeper).options(num_cpus=0, scheduling_strategy=here).remote()
 
     def _await_start(self, shards: Any) -> None:
         replies = {shard: self.submit(shard, "__ray_ready__") for shard in shards}
@@ -172,6 +245,31 @@ class Shards:
         except errors.RayTaskError as error:
             raise error.cause from error
         except errors.RayError as error:
-            self._find_replacement(shard)
-            message = f"shard {shard} of {len(self)} is dead or out of reach; {self._advice}"
-            raise ShardError(f"{message} ({type(error).__name__})", shard) from error
+            raise self._explained(shard, error) from error
+
+    def _explained(self, shard: int, error: Exception) -> ShardError:
+        which, cause = f"shard {shard} of {len(self)}", type(error).__name__
+        if not (is_death(error) or self._proves_dead(shard)):
+            return ShardError(
+                f"{which} is out of reach for now ({cause}), and may still hold all its data: try "
+                "again. The call that failed may or may not have run there",
+                shard,
+            )
+        self._find_replacement(shard)
+        death = ShardError(f"{which} is dead; {self._advice} ({cause})", shard)
+        death._dead = True
+        return death
+
+    def _proves_dead(self, shard: int) -> bool:
+        """Ray reports an actor that has just died as unavailable, until it knows better."""
+        ray = import_ray()
+        for pause in _PAUSES_BETWEEN_PROBES:
+            time.sleep(pause)
+            try:
+                ray.get(self._actors[shard].__ray_ready__.remote(), timeout=_PROBE_SECONDS)
+            except ray.exceptions.ActorUnavailableError:
+                continue
+            except ray.exceptions.RayError as error:
+                return is_death(error)
+            break
+        return False

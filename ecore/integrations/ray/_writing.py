@@ -14,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from ecore._core.checks import as_int
+from ecore._core.checks import as_int, warn
 from ecore.integrations.ray._replay_shard import Maxima
-from ecore.integrations.ray._shards import ShardError, Shards
+from ecore.integrations.ray._shards import ShardError, Shards, is_death
 from ecore.replay._adding import AddsSteps
-from ecore.replay._bindings.converter import StepConverter, StepRows
+from ecore.replay._bindings.converter import StepConverter
+from ecore.replay._bindings.rows import StepRows
 from ecore.replay._config import Config
 from ecore.replay._packed import PackedSteps, joined
 
@@ -42,12 +43,21 @@ def share_maxima(shards: Shards, reported: Iterable[Maxima]) -> None:
         shards.call_living("adopt", largest)
 
 
+def repeat_warnings(messages: Iterable[str], warned: set[str]) -> None:
+    """Issues the shards' warnings in the process that caused them, each only once."""
+    for message in messages:
+        if message not in warned:
+            warned.add(message)
+            warn(message)
+
+
 class ShardWriter(AddsSteps):
     """Adds steps without waiting for the shards. `ShardedReplayBuffer.writer` makes one.
 
     Each call is checked and copied at once, and returns None instead of handles. Leaving the `with`
     block, or `flush`, stores the rest.
-    A `ShardError` may be for an earlier call: the steps on their way to that shard are lost.
+    A `ShardError` may be for an earlier call: the steps on their way to that shard are lost if it
+    is dead, and may be if it was only out of reach.
     """
 
     _queued = 0
@@ -61,6 +71,7 @@ class ShardWriter(AddsSteps):
             collections.deque() for _ in range(len(shards))
         ]
         self._lock = threading.RLock()
+        self._warned: set[str] = set()
 
     def flush(self) -> None:
         """Returns once every step added so far is stored."""
@@ -102,8 +113,10 @@ class ShardWriter(AddsSteps):
         for shard, pending in enumerate(self._pending):
             while len(pending) > most_pending:
                 try:
-                    _, maxima = self._shards.result(shard, pending.popleft())
-                except ShardError:
-                    pending.clear()
+                    _, maxima, doubts = self._shards.result(shard, pending.popleft())
+                except ShardError as error:
+                    if is_death(error):  # A living shard may yet store the later messages.
+                        pending.clear()
                     raise
                 share_maxima(self._shards, [maxima])
+                repeat_warnings(doubts, self._warned)

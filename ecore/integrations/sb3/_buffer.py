@@ -18,8 +18,11 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from ecore import replay
 from ecore._core.checks import as_flag, as_float, as_int
+from ecore._core.convert import as_numbers
+from ecore._core.streams import Seed
 from ecore.integrations.sb3._observations import Declaration, declare, restack
-from ecore.integrations.sb3._owner import check_owner
+from ecore.integrations.sb3._owner import algorithm_inside, check_loader, check_owner
+from ecore.integrations.sb3._seeding import SeedWatch, draw_seed
 from ecore.integrations.torch._tensors import to_tensors
 
 Samples = ReplayBufferSamples | DictReplayBufferSamples
@@ -36,7 +39,7 @@ class WeightedSamples(NamedTuple):
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
-    """A `replay_buffer_class` for DQN, SAC and TD3, for array and dict observations alike.
+    """A `replay_buffer_class` for SB3's and SBX's DQN, SAC and TD3, with any of their spaces.
 
     The options after `optimize_memory_usage` go in `replay_buffer_kwargs`:
 
@@ -46,7 +49,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
       kept as compressed frames, whose stacking is read from the first step.
     - `sampler` is an ecore.Uniform, or an ecore.Prioritized for a `train` that calls
       `sample_weighted` and `update_priorities`.
-    - `seed` by default comes from NumPy's global stream, which the algorithm's `seed` sets.
+    - `seed` gives the buffer a stream of its own. By default it follows the algorithm's `seed`
+      and `set_random_seed`.
 
     `memory` is the ecore.ReplayBuffer that holds the steps; the first `add` may replace it. There
     are no `observations` or `rewards` arrays: read `memory.get(memory.handles())`.
@@ -63,13 +67,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
         device: torch.device | str = "auto",
         n_envs: int = 1,
         optimize_memory_usage: bool = False,
-        *,
         handle_timeout_termination: bool = True,
+        *,
         n_steps: int = 1,
         gamma: float | None = None,
         obs: Declaration | None = None,
         sampler: replay.Uniform | replay.Prioritized | None = None,
-        seed: int | None = None,
+        seed: Seed = None,
     ) -> None:
         if optimize_memory_usage:
             raise ValueError(
@@ -97,21 +101,54 @@ class ReplayBuffer(buffers.ReplayBuffer):
         rows = max(as_int(buffer_size, "buffer_size", 1) // n_envs, 1)
         buffers.BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
         self._obs_override = obs
-        self._seed = np.random.randint(2**31) if seed is None else seed  # noqa: NPY002
-        self.memory = self._new_memory(declare(observation_space, obs), sampler)
+        self._watch = SeedWatch(action_space)
+        seeding = self._watch.current()
+        start = draw_seed() if seed is None else seed
+        # The algorithm's seeding that the stream last followed, or None if it follows none.
+        self._seed = (start if seeding is None else seeding) if seed is None else None
+        dtype = np.dtype(action_space.dtype)
+        action = replay.Field(self.action_dim, np.float32 if dtype == np.float64 else dtype)
+        self.memory = self._new_memory(declare(observation_space, obs), action, sampler)
+        self.memory.reseed(start)
+        self.memory._stream.seeded = seed is not None or seeding is not None
 
-    def _new_memory(self, obs: Declaration, sampler: Any) -> replay.ReplayBuffer:
-        dtype = np.dtype(self.action_space.dtype)
+    def _new_memory(self, obs: Declaration, action: Any, sampler: Any) -> replay.ReplayBuffer:
         return replay.ReplayBuffer(
             self.buffer_size * self.n_envs,
             obs=obs,
-            action=replay.Field(self.action_dim, np.float32 if dtype == np.float64 else dtype),
+            action=action,
             sampler=sampler,
             n_step=self.n_steps,
             gamma=self.gamma,
             num_envs=self.n_envs,
-            seed=self._seed,
         )
+
+    def reseed(self, seed: Seed = None) -> None:
+        """Starts the random stream anew, as `ecore.ReplayBuffer.reseed` does."""
+        self._follow_algorithm()
+        self.memory.reseed(seed)
+
+    def _follow_algorithm(self) -> None:
+        if self._seed is not None and (seed := self._watch.news()) is not None:
+            self._seed = seed
+            self.memory.reseed(seed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._follow_algorithm()
+        return {name: value for name, value in vars(self).items() if name != "_watch"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        owner = algorithm_inside("load_replay_buffer")
+        self._watch = SeedWatch((owner or self).action_space)
+        if owner is None:
+            return
+        prioritized = isinstance(self.memory.sampler, replay.Prioritized)
+        check_loader(owner, n_steps=self.n_steps, gamma=self.gamma, prioritized=prioritized)
+        # Under the seed that it was saved with, the stream goes on. Another run gets its own.
+        if self._seed is not None and (seed := self._watch.current()) not in (None, self._seed):
+            self._seed = seed
+            self.memory.reseed(seed)
 
     def add(
         self,
@@ -123,27 +160,49 @@ class ReplayBuffer(buffers.ReplayBuffer):
         infos: Sequence[dict[str, Any]],
     ) -> None:
         """Stores one step of every environment. Each argument has the environment axis first."""
-        done = np.asarray(done, bool).reshape(self.n_envs)
+        done, action = np.asarray(done, bool).reshape(-1), as_numbers(action, "action")
+        if len(done) != self.n_envs:
+            raise ValueError(
+                f"this buffer holds the streams of {self.n_envs} environments, but the step has "
+                f"{len(done)}: a loaded buffer needs as many as it was saved with"
+            )
+        if isinstance(self.obs_shape, dict) and isinstance(obs, dict):
+            # A wrapper may add keys that the space lacks. SB3's own buffer passes them over.
+            obs, next_obs = (
+                {key: part for key, part in given.items() if key in self.obs_shape}
+                for given in (obs, next_obs)
+            )
         terminated, truncated = done, np.zeros(self.n_envs, bool)
         if self.handle_timeout_termination and done.any():
             truncated = done & [bool(info.get("TimeLimit.truncated")) for info in infos]
             terminated = done & ~truncated
-        memory = self.memory if len(self.memory) else self._memory_fitting(obs, next_obs)
-        action = np.reshape(action, (self.n_envs, self.action_dim))
+        memory = self.memory if len(self.memory) else self._memory_fitting(obs, next_obs, action)
+        if action.size == self.n_envs * self.action_dim:
+            action = action.reshape(self.n_envs, self.action_dim)
         memory.add(obs, action, reward, next_obs, terminated, truncated)
         self.memory = memory
         self.pos = (self.pos + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
 
-    def _memory_fitting(self, obs: Any, next_obs: Any) -> replay.ReplayBuffer:
-        """The empty memory, or a new one if this first step shows that frames stack otherwise."""
+    def _memory_fitting(self, obs: Any, next_obs: Any, action: NDArray[Any]) -> replay.ReplayBuffer:
+        """The empty memory, or a new one if this first step shows that its guesses were wrong."""
+        empty = self.memory
         try:
-            declared = restack(self.memory.obs_spec, self._obs_override, obs, next_obs)
+            declared = restack(empty.obs_spec, self._obs_override, obs, next_obs)
         except (LookupError, TypeError, ValueError):
-            return self.memory  # Its own add explains what is wrong with the step.
-        if declared == self.memory.obs_spec:
-            return self.memory
-        return self._new_memory(declared, self.memory.sampler)
+            return empty  # Its own add explains what is wrong with the step.
+        field = empty.action_spec
+        # SAC and TD3 scale a Box's actions to [-1, 1], even if the Box holds integers.
+        if (
+            isinstance(self.action_space, spaces.Box)
+            and action.dtype.kind == "f" != field.dtype.kind
+        ):
+            field = replay.Field(field.shape, np.float32)
+        if (declared, field) == (empty.obs_spec, empty.action_spec):
+            return empty
+        memory = self._new_memory(declared, field, empty.sampler)
+        memory._stream.take_over(empty._stream)
+        return memory
 
     def reset(self) -> None:
         """Forgets every step."""
@@ -156,12 +215,14 @@ class ReplayBuffer(buffers.ReplayBuffer):
         Actions are (B, action_dim). Rewards, dones and discounts are float32 (B, 1). Dones leave
         out time limits. `discounts` is None at one step, so the algorithm's own gamma applies.
         """
+        self._follow_algorithm()
         return self._as_samples(self.memory.sample(batch_size, fields=self._fields(env)), env)
 
     def sample_weighted(
         self, batch_size: int, env: VecNormalize | None = None, *, beta: float | None = None
     ) -> WeightedSamples:
         """Draws as `sample` does, with weights at exponent `beta` (the sampler's own if None)."""
+        self._follow_algorithm()
         fields = (*self._fields(env), "weight", "handle")
         batch = self.memory.sample(batch_size, beta=beta, fields=fields)
         weights = to_tensors(batch["weight"][:, None], self.device)

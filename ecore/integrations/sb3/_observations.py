@@ -39,7 +39,9 @@ def declare(space: spaces.Space[Any], override: Any, name: str = "obs") -> Decla
     shape = get_obs_shape(space)
     if override is None:
         is_box = isinstance(space, spaces.Box)
-        return from_space(space, images=True) if is_box else Field(shape, np.dtype(space.dtype))
+        return (
+            from_space(space, name, images=True) if is_box else Field(shape, np.dtype(space.dtype))
+        )
     if not isinstance(override, Field | Frames):
         raise TypeError(f"{name} must be an ecore.Field or ecore.Frames, got {override!r}")
     if override.shape != shape:

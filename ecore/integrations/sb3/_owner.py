@@ -1,8 +1,8 @@
-"""Refuses an algorithm's options that its buffer would otherwise drop in silence.
+"""Holds a buffer against the algorithm that builds or loads it.
 
 SB3 builds a custom buffer without the algorithm's `n_steps` and `gamma`, and offers no hook that
-sees both objects. So the buffer looks for the algorithm on the call stack. Nothing is taken from
-it: where none is found, the buffer works the same and only these checks are skipped.
+sees both objects. So the buffer looks for the algorithm on the call stack. Where none is found, the
+buffer works the same and these checks are skipped.
 """
 
 from __future__ import annotations
@@ -11,11 +11,28 @@ import inspect
 
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from ecore._core.checks import warn
+
+# The `train` of these packages' algorithms neither weights its loss nor updates priorities.
+_STOCK = ("stable_baselines3.", "sb3_contrib.", "sbx.")
+
+
+def algorithm_inside(method: str) -> OffPolicyAlgorithm | None:
+    """The algorithm whose method of this name has led to this call. SBX has methods of its own."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == method:
+            algorithm = frame.f_locals.get("self")
+            if isinstance(algorithm, OffPolicyAlgorithm):
+                return algorithm
+        frame = frame.f_back
+    return None
+
 
 def check_owner(*, n_steps: int, gamma: float | None, prioritized: bool) -> None:
     """Raises ValueError if an algorithm is building this buffer, and the two disagree."""
-    owner = _algorithm_being_set_up()
-    if owner is None:
+    owner = algorithm_inside("_setup_model")
+    if owner is None or owner.replay_buffer is not None:  # A further buffer is its own business.
         return
     if owner.n_steps not in (1, n_steps):
         raise ValueError(
@@ -25,22 +42,34 @@ def check_owner(*, n_steps: int, gamma: float | None, prioritized: bool) -> None
         )
     if gamma is not None and gamma != owner.gamma:
         raise ValueError(
-            f"gamma in replay_buffer_kwargs must be the algorithm's, {owner.gamma}, got {gamma}"
+            f"gamma in replay_buffer_kwargs must be the algorithm's, {owner.gamma}, got {gamma}: "
+            "to the constructor or to load, pass "
+            f"replay_buffer_kwargs={{'n_steps': {n_steps}, 'gamma': {owner.gamma}}}"
         )
-    if prioritized and type(owner).train.__module__.startswith(
-        ("stable_baselines3.", "sb3_contrib.")
-    ):
+    if prioritized and _is_stock(owner):
         raise ValueError(
             f"sampler must be uniform for {type(owner).__name__}, which neither weights its loss "
             "nor updates priorities: use PrioritizedDQN or PrioritizedSAC"
         )
 
 
-def _algorithm_being_set_up() -> OffPolicyAlgorithm | None:
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code is OffPolicyAlgorithm._setup_model.__code__:
-            algorithm: OffPolicyAlgorithm = frame.f_locals["self"]
-            return algorithm
-        frame = frame.f_back
-    return None
+def check_loader(
+    owner: OffPolicyAlgorithm, *, n_steps: int, gamma: float | None, prioritized: bool
+) -> None:
+    """Warns if a saved buffer would distort its new algorithm's targets. SB3's own would load."""
+    if not _is_stock(owner):
+        return
+    if prioritized:
+        warn(
+            f"the loaded buffer draws by priority, but {type(owner).__name__} neither weights its "
+            "loss nor updates priorities: load it into PrioritizedDQN or PrioritizedSAC"
+        )
+    elif n_steps > 1 and gamma != owner.gamma:
+        warn(
+            f"the loaded buffer discounts its {n_steps}-step targets by gamma={gamma}, and the "
+            f"algorithm's {owner.gamma} goes unused: build the algorithm with gamma={gamma}"
+        )
+
+
+def _is_stock(owner: OffPolicyAlgorithm) -> bool:
+    return type(owner).train.__module__.startswith(_STOCK)

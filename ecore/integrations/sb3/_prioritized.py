@@ -8,11 +8,14 @@ import warnings
 from typing import Any
 
 import torch
+from stable_baselines3.common import buffers
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from ecore._core.checks import as_float
 from ecore.integrations.sb3._buffer import ReplayBuffer, Samples, WeightedSamples
 from ecore.replay import LinearSchedule, Prioritized
+
+_SB3_BUFFERS = (buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer)
 
 
 class PrioritizedAlgorithm(OffPolicyAlgorithm):
@@ -33,8 +36,27 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         self.final_beta = final_beta
         super().__init__(policy, env, *args, **kwargs)
 
+    @classmethod
+    def load(cls, path: Any, *args: Any, **kwargs: Any) -> Any:
+        """As SB3's `load`. The file may also be the plain algorithm's, whose weights go on."""
+        overridden = {*kwargs, *(kwargs.get("custom_objects") or ())}
+        return super().load(path, *args, _overridden=overridden, **kwargs)
+
+    def _adopt_saved_buffer_options(self, overridden: set[str]) -> None:
+        """A plain algorithm's file names SB3's buffer, with copies of `n_steps` and `gamma`."""
+        if self.replay_buffer_class in _SB3_BUFFERS and "replay_buffer_class" not in overridden:
+            self.replay_buffer_class = None
+        if "replay_buffer_kwargs" not in overridden:
+            saved = self.replay_buffer_kwargs = dict(self.replay_buffer_kwargs)
+            saved.pop("gamma", None)
+            n_steps = saved.pop("n_steps", self.n_steps)
+            if "n_steps" not in overridden:
+                self.n_steps = n_steps
+
     def _setup_model(self) -> None:
         # SB3's `load` sets attributes and then calls this, so the options are checked here.
+        if "_overridden" in vars(self):
+            self._adopt_saved_buffer_options(vars(self).pop("_overridden"))
         self.replay_buffer_class = self.replay_buffer_class or ReplayBuffer
         self._check_options(self.replay_buffer_class)
         given = self.replay_buffer_kwargs

@@ -14,6 +14,7 @@ cdef class Nest:
     cdef str name
     cdef tuple children  # None for a leaf
     cdef tuple keys  # None for a leaf or a tuple
+    cdef tuple left_out
     cdef dict template
     cdef Py_ssize_t index
     cdef cnp.dtype dtype
@@ -38,7 +39,7 @@ cdef class OutputArrays:
     cdef cnp.ndarray _leaf(self, Nest leaf, object out)
 
 
-cdef int require_keys(Nest nest, object value, bint partial, str name) except -1
+cdef object parts_of(Nest nest, object value, bint partial, str name)
 cdef OutputArrays new_batch(
     Nest plan, size_t num_outputs, Py_ssize_t count, Py_ssize_t time, object out
 )

@@ -12,7 +12,9 @@ class Nest:
         timed: bool = False, broadcast: bool = False,
     ) -> Nest: ...  # fmt: skip
     @staticmethod
-    def branch(name: str, children: dict[str, Nest] | tuple[Nest, ...]) -> Nest: ...
+    def branch(
+        name: str, children: dict[str, Nest] | tuple[Nest, ...], left_out: tuple[str, ...] = ()
+    ) -> Nest: ...
 
 @final
 class OutputArrays: ...

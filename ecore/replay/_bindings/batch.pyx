@@ -7,9 +7,8 @@ from cpython.object cimport PyObject, PyTypeObject
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t
 
+from ecore._core.convert cimport as_mapping
 from ecore.replay._bindings cimport native
-
-from collections.abc import Mapping
 
 import numpy as np
 
@@ -65,10 +64,10 @@ cdef class Nest:
         return nest
 
     @staticmethod
-    def branch(str name, children):
-        """From a dict or a tuple of nests."""
+    def branch(str name, children, tuple left_out=()):
+        """From a dict or a tuple of nests. A dict may also come with the keys `left_out`."""
         cdef Nest nest = Nest.__new__(Nest)
-        nest.name = name
+        nest.name, nest.left_out = name, left_out
         if isinstance(children, dict):
             nest.keys, nest.template = tuple(children), dict.fromkeys(children)
             children = tuple(children.values())
@@ -76,24 +75,31 @@ cdef class Nest:
         return nest
 
 
-cdef int require_keys(Nest nest, object value, bint partial, str name) except -1:
-    """Checks that a value has a branch's keys or length, or with `partial` no other keys."""
+cdef object parts_of(Nest nest, object value, bint partial, str name):
+    """A branch's value as a dict, a tuple or a list. With `partial`, a dict may lack keys."""
     if nest.keys is None:
         if not isinstance(value, (tuple, list)):
             raise TypeError(f"{name} must be a tuple, got {type(value).__name__}")
         if len(value) != len(nest.children):
             raise ValueError(f"{name} must have {len(nest.children)} items, got {len(value)}")
-        return 0
-    if type(value) is not dict and not isinstance(value, Mapping):
+        return value
+    cdef dict parts = value if type(value) is dict else as_mapping(value)
+    cdef Py_ssize_t found = 0
+    if parts is None:
         raise TypeError(
             f"{name} must be a dict with the keys {list(nest.keys)}, got {type(value).__name__}"
         )
-    for key in value:
-        if key not in nest.template:
-            raise ValueError(f"{name} has the unknown key {key!r}: expected {list(nest.keys)}")
-    if not partial and len(value) != len(nest.keys):
-        raise ValueError(f"{name} lacks the keys {[key for key in nest.keys if key not in value]}")
-    return 0
+    for key in parts:
+        if key in nest.template:
+            found += 1
+        elif key not in nest.left_out:
+            advice = "" if partial else f", or declare {key!r}: None to have it left out"
+            raise ValueError(
+                f"{name} has the unknown key {key!r}: give only {list(nest.keys)}{advice}"
+            )
+    if not partial and found != len(nest.keys):
+        raise ValueError(f"{name} lacks the keys {[key for key in nest.keys if key not in parts]}")
+    return parts
 
 
 # malloc returns a freed batch of images to the system, and faulting its pages back in costs ten
@@ -195,7 +201,7 @@ cdef class OutputArrays:
         if nest.children is None:
             return self._leaf(nest, out)
         if out is not None:
-            require_keys(nest, out, True, f"out for {nest.name}")
+            out = parts_of(nest, out, True, f"out for {nest.name}")
         if nest.keys is None:
             return tuple([
                 self._build(nest.children[i], None if out is None else out[i])
@@ -254,6 +260,7 @@ cdef object with_callers_objects(object arrays, object out):
     if out is None:
         return arrays
     if isinstance(arrays, dict):
+        out = as_mapping(out)
         return {key: with_callers_objects(part, out.get(key)) for key, part in arrays.items()}
     if isinstance(arrays, tuple):
         return tuple([with_callers_objects(part, given) for part, given in zip(arrays, out)])

@@ -1,23 +1,24 @@
+from collections.abc import Callable
 from typing import Any, final
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ecore.replay._bindings.aliases import AliasWatch
+from ecore.replay._bindings.rows import StepRows
 from ecore.replay._config import Config
 from ecore.replay._layout import Layout
 from ecore.replay._packed import PackedSteps
 
-@final
-class StepRows:
-    shape: tuple[int, ...]
-    env_ids: NDArray[np.int64]
-    def pack(self) -> PackedSteps: ...
+def none_issued() -> int: ...
 
 @final
 class StepConverter:
     def __new__(cls, config: Config) -> StepConverter: ...
     config: Config
     layout: Layout
+    aliases: AliasWatch
+    largest_handle: Callable[[], int]
     def add(
         self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
         extras: Any, info: Any, env_ids: Any, episode_end: Any, priority: Any, duration: Any,

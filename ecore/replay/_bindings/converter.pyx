@@ -2,41 +2,36 @@
 
 cimport cython
 cimport numpy as cnp
-from libc.float cimport FLT_MAX
-from libc.math cimport fabs
-from libc.stdint cimport int64_t, uint8_t
-from libc.string cimport memcpy
+from libc.stdint cimport uint8_t
 from libcpp.algorithm cimport copy_n
-from libcpp.string_view cimport string_view
 
 from ecore._core.convert cimport (
-    FLOAT32, FLOAT64, as_array, as_column, as_indices, as_shaped, is_set, new_vector, require_finite
+    FLOAT32, FLOAT64, as_array, as_column, as_handles, as_indices, is_set,
+    new_vector, require_finite,
 )
 from ecore._core.runtime cimport share_runtime
-from ecore.replay._bindings.batch cimport require_keys
+from ecore.replay._bindings.aliases cimport AliasWatch
+from ecore.replay._bindings.batch cimport Nest
+from ecore.replay._bindings.info cimport InfoReader
+from ecore.replay._bindings.rows cimport StepRows
 
+import collections
 import math
 from collections.abc import Mapping
 
 import numpy as np
 
 from ecore.replay._fields import Frames
-from ecore.replay._gymnasium import final_observation, frame_numbers
 from ecore.replay._layout import Layout
-from ecore.replay._packed import PackedSteps
 
 cnp.import_array()
 share_runtime()
-
-cdef extern from "Python.h":
-    long long PyLong_AsLongLongAndOverflow(object value, int* overflow) except? -1
 
 cdef Nest REWARD = Nest.leaf("reward", native.kRewardInput, "float32")
 cdef Nest TERMINATED = Nest.leaf("terminated", native.kTerminatedInput, "bool", broadcast=True)
 cdef Nest TRUNCATED = Nest.leaf("truncated", native.kTruncatedInput, "bool", broadcast=True)
 cdef Nest EPISODE_END = Nest.leaf("episode_end", native.kEpisodeEndInput, "bool", broadcast=True)
 cdef Nest FIRST = Nest.leaf("first", native.kFirstInput, "bool")
-cdef Nest FRAME = Nest.leaf("info['episode_frame_number']", native.kFrameNumberInput, "int64")
 cdef Nest TARGETS = Nest.leaf("evict", native.kTargetInput, "int64")
 cdef Nest PRIORITY = Nest.leaf("priority", 0, "float64", broadcast=True)
 
@@ -112,147 +107,8 @@ cdef object widened(object value):
     return wide
 
 
-cdef bint store_scalar(object value, cnp.dtype dtype, void* cell) except -1:
-    """Converts the commonest scalars without making an array. False if this is not one."""
-    cdef int kind = dtype.type_num, overflow = 0
-    cdef int64_t whole
-    cdef float single
-    if type(value) is <type>dtype.typeobj:
-        cnp.PyArray_ScalarAsCtype(value, cell)
-        return True
-    if isinstance(value, float):
-        if kind != cnp.NPY_FLOAT32 or not fabs(<double>value) <= FLT_MAX:
-            return False
-        single = <double>value
-    elif isinstance(value, int):
-        whole = PyLong_AsLongLongAndOverflow(value, &overflow)
-        if overflow:
-            return False
-        if kind == cnp.NPY_INT64:
-            memcpy(cell, &whole, sizeof(whole))
-            return True
-        if kind == cnp.NPY_BOOL and whole in (0, 1):
-            (<uint8_t*>cell)[0] = whole
-            return True
-        if kind != cnp.NPY_FLOAT32:
-            return False
-        single = whole
-    else:
-        return False
-    memcpy(cell, &single, sizeof(single))
-    return True
-
-
-@cython.final
-@cython.no_gc
-@cython.freelist(4)
-cdef class StepRows:
-    """One call's steps. They point into the caller's arrays, so store or pack them at once."""
-
-    @property
-    def shape(self):
-        """The leading axes of the arguments, and so of the handles."""
-        return tuple([self.dims[axis] for axis in range(self.ndim)])
-
-    @property
-    def env_ids(self):
-        return np.array([self.steps.env(lane) for lane in range(self.steps.width)], np.int64)
-
-    def pack(self):
-        """A copy that can be kept, split, joined and sent to another process."""
-        cdef size_t index, row, width = self.steps.width
-        cdef native.Input given
-        cdef cnp.ndarray array
-        arrays = {}
-        for index in range(self.steps.inputs.size()):
-            given = self.steps.inputs[index]
-            if given.data == NULL:
-                continue
-            shape = self.steps.count // (width or 1), width, given.bytes
-            array = arrays[index] = np.empty(shape, np.uint8)
-            for row in range(self.steps.count):
-                memcpy(array.data + row * given.bytes, given.at(row), given.bytes)
-        return PackedSteps(arrays, self.env_ids, self.steps.pinned, self.steps.may_hold_resets)
-
-    cdef int add_axis(self, Py_ssize_t length) except -1:
-        self.dims[self.ndim] = length
-        self.ndim += 1
-        self.steps.count *= length
-        return 0
-
-    cdef int take(self, Nest nest, object value, Py_ssize_t offset=0, bint partial=False) except -1:
-        """Fills a nest's inputs, moved by `offset`. With `partial`, its top level may lack keys."""
-        cdef Py_ssize_t i
-        if nest.children is None:
-            return self.take_leaf(nest, value, &self.steps.inputs[offset + nest.index])
-        require_keys(nest, value, partial, nest.name)
-        for i in range(len(nest.children)):
-            if nest.keys is None:
-                self.take(nest.children[i], value[i], offset)
-            elif not partial or nest.keys[i] in value:
-                self.take(nest.children[i], value[nest.keys[i]], offset)
-        return 0
-
-    cdef bint fits(self, Nest leaf, cnp.ndarray array) noexcept:
-        cdef int axis
-        if array.ndim != self.ndim + leaf.ndim or not cnp.PyArray_ISCARRAY_RO(array):
-            return False
-        for axis in range(self.ndim):
-            if array.shape[axis] != self.dims[axis]:
-                return False
-        for axis in range(leaf.ndim):
-            if array.shape[self.ndim + axis] != leaf.dims[axis]:
-                return False
-        return True
-
-    cdef int take_leaf(self, Nest leaf, object value, native.Input* into) except -1:
-        cdef uint64_t* cell = self.scalars + self.num_scalars
-        cdef cnp.ndarray array
-        into.bytes = leaf.nbytes
-        if (
-            leaf.ndim == 0
-            and (self.steps.count == 1 or leaf.broadcast)
-            and self.num_scalars < MAX_SCALARS
-            and store_scalar(value, leaf.dtype, cell)
-        ):
-            self.num_scalars += 1
-            into.data, into.stride = <const uint8_t*>cell, 0
-            return 0
-        array = as_array(value, leaf.dtype, leaf.name)
-        if leaf.broadcast and array.ndim == 0:
-            into.stride = 0
-        else:
-            if not self.fits(leaf, array):
-                array = as_shaped(array, leaf.dtype, self.shape + leaf.shape, leaf.name)
-            into.stride = leaf.nbytes
-        self.kept.append(array)
-        into.data = <const uint8_t*>array.data
-        return 0
-
-    cdef int take_snapshots(self, value, int axis) except -1:
-        cdef bytes data
-        if axis < self.ndim:
-            length = self.dims[axis]
-            items = list(value) if isinstance(value, (list, tuple, cnp.ndarray)) else None
-            if items is None or len(items) != length:
-                came = type(value).__name__ if items is None else f"{len(items)} items"
-                raise ValueError(f"snapshot must be a list of {length} items, got {came}")
-            for item in items:
-                self.take_snapshots(item, axis + 1)
-        elif isinstance(value, (bytes, bytearray, memoryview)):
-            data = value if type(value) is bytes else memoryview(value).tobytes()
-            self.kept.append(data)
-            self.steps.snapshots.push_back(string_view(<const char*>data, len(data)))
-        else:
-            raise TypeError(f"snapshot must hold bytes, got {type(value).__name__}")
-        return 0
-
-    cdef int take_bytes(self, size_t index, cnp.ndarray array, size_t size) except -1:
-        """Takes a contiguous array that has `size` bytes for each row."""
-        cdef native.Input* into = &self.steps.inputs[index]
-        self.kept.append(array)
-        into.data, into.stride, into.bytes = <const uint8_t*>array.data, size, size
-        return 0
+def none_issued():
+    return -1
 
 
 @cython.final
@@ -260,6 +116,9 @@ cdef class StepConverter:
     """Has a method for each kind of write, with the arguments of ReplayBuffer's own."""
 
     cdef readonly object config, layout
+    cdef readonly AliasWatch aliases
+    cdef public object largest_handle  # A function of the buffer's, if there is one in reach.
+    cdef InfoReader info_reader
     cdef native.Options options
     cdef native.ValueChecks* checks
     cdef Nest obs, next_obs, action, extras, duration, bootstrap
@@ -276,6 +135,10 @@ cdef class StepConverter:
         ]
         self.channels = config.channel_numbers
         self.vectorized, self.whole_episodes = config.num_envs is not None, config.whole_episodes
+        self.aliases = AliasWatch(self.obs, self.next_obs, self.options.num_envs)
+        self.largest_handle = none_issued
+        if config.autoreset in ("next_step", "same_step"):
+            self.info_reader = InfoReader(self.next_obs, config.autoreset)
 
     def __dealloc__(self):
         del self.checks
@@ -298,10 +161,11 @@ cdef class StepConverter:
             rows.take(EPISODE_END, episode_end)
         if evict is not None:
             self.require_recycling("evict")
-            rows.take(TARGETS, as_indices(evict, None, "evict")[0])
-        if self.options.autoreset != native.Autoreset.none:
-            self.take_info(rows, info)
+            rows.take(TARGETS, as_handles(evict, self.largest_handle, "evict")[0])
+        if self.info_reader is not None:
+            self.info_reader.take(rows, info, self.options)
         self.checks.check(rows.steps)
+        self.aliases.look_at(rows, obs, next_obs)
         return rows
 
     def extend(
@@ -348,15 +212,16 @@ cdef class StepConverter:
     def update_priorities(self, handles, priorities, channel):
         """The channel's number, the handles, a copy of the priorities, and their pinned bonus."""
         cdef size_t index = channel_index(self.channels, channel)
-        cdef cnp.ndarray targets = as_indices(handles, None, "handles")[0]
-        cdef size_t count = targets.shape[0]
+        cdef cnp.ndarray targets = as_handles(handles, self.largest_handle, "handles")[0]
+        cdef native.Steps rows
+        rows.count = targets.shape[0]
         wide = widened(priorities)
-        cdef cnp.ndarray values = as_column(wide, FLOAT64, count, "priorities")
+        cdef cnp.ndarray values = as_column(wide, FLOAT64, rows.count, "priorities")
         if wide is priorities:  # Other threads may run later, and must not change checked values.
             values = cnp.PyArray_Copy(values)
         cdef native.Input given
         given.data, given.stride = <const uint8_t*>values.data, sizeof(double)
-        bonus = self.checks.check_priorities(index, given, count, "priorities")
+        bonus = self.checks.check_priorities(index, given, rows, "priorities")
         return index, targets, values, bonus
 
     def end_episodes(self, env_ids, bootstrap, discard):
@@ -369,6 +234,7 @@ cdef class StepConverter:
             needs(self.bootstrap, "bootstrap", "admission=WholeEpisodes()")
             bootstrap = as_column(bootstrap, FLOAT32, rows.steps.width, "bootstrap", True)
             require_finite(bootstrap, "bootstrap")
+        self.aliases.forget()
         return rows, bootstrap, discard
 
     def unpack(self, packed, handles=None):
@@ -404,7 +270,8 @@ cdef class StepConverter:
         ids, single = as_indices(env_ids, self.options.num_envs, "env_ids")
         chosen = ids.tolist()
         if len(set(chosen)) < len(chosen):
-            raise ValueError(f"env_ids must be distinct, got {chosen}")
+            repeated, times = collections.Counter(chosen).most_common(1)[0]
+            raise ValueError(f"env_ids must be distinct, got environment {repeated} {times} times")
         rows.steps.env_ids = chosen
         rows.steps.width, rows.steps.has_env_axis = len(chosen), not single
         return rows
@@ -412,7 +279,7 @@ cdef class StepConverter:
     cdef StepRows rows_on(self, handles):
         """One row for each of these stored steps."""
         cdef StepRows rows = self.new_rows()
-        targets, single = as_indices(handles, None, "handles")
+        targets, single = as_handles(handles, self.largest_handle, "handles")
         if not single:
             rows.add_axis(len(targets))
         rows.take(TARGETS, targets)
@@ -470,43 +337,11 @@ cdef class StepConverter:
         if type(priority) is not float:
             if isinstance(priority, Mapping):
                 for name, value in priority.items():
-                    value = as_array(value, FLOAT64, "priority").copy()
+                    value = as_array(value, FLOAT64, f"priority[{name!r}]").copy()
                     rows.take(PRIORITY, value, first + channel_index(self.channels, name))
                 return 0
             priority = as_array(priority, FLOAT64, "priority").copy()
         rows.take(PRIORITY, priority, first)
         for index in range(first + 1, rows.steps.inputs.size()):
             rows.steps.inputs[index] = rows.steps.inputs[first]
-        return 0
-
-    cdef int take_info(self, StepRows rows, info) except -1:
-        """Takes what autoreset needs. The rules that use it are in autoreset.hpp."""
-        cdef size_t row
-        rows.steps.may_hold_resets = True
-        if info is not None and (type(info) is not dict or "episode_frame_number" in info):
-            if (frames := frame_numbers(info)) is not None:
-                rows.take(FRAME, frames)
-        if self.options.autoreset == native.Autoreset.same_step:
-            for row in range(rows.steps.count):
-                if native.reports_reset(rows.steps, row):
-                    final = final_observation(info, row if rows.ndim else None, rows.steps.count)
-                    if final is not None:
-                        self.take_final_obs(rows, row, final)
-            native.require_final_obs(rows.steps, NULL)
-        return 0
-
-    cdef int take_final_obs(self, StepRows rows, size_t row, final) except -1:
-        """Copies one row's final observation into arrays that have room for every row's."""
-        cdef StepRows one = self.new_rows()
-        cdef size_t index, size, count = rows.steps.count, first = rows.steps.first_final_obs
-        cdef native.Input* inputs = rows.steps.inputs.data()
-        one.take(self.next_obs, final, first - self.options.obs.size() - native.kColumnsInput)
-        if inputs[<size_t>native.kHasFinalObsInput].data == NULL:
-            rows.take_bytes(native.kHasFinalObsInput, np.zeros(count, np.bool_), 1)
-        (<uint8_t*>inputs[<size_t>native.kHasFinalObsInput].data)[row] = True
-        for index in range(first, rows.steps.first_priority):
-            size = one.steps.inputs[index].bytes
-            if inputs[index].data == NULL:
-                rows.take_bytes(index, np.zeros(count * size, np.uint8), size)
-            memcpy(<void*>inputs[index].at(row), one.steps.inputs[index].data, size)
         return 0

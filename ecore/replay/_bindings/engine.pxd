@@ -1,7 +1,7 @@
 cimport cython
 
 from ecore._core.runtime cimport Lock
-from ecore.replay._bindings.native cimport Buffer
+from ecore.replay._bindings.native cimport Buffer, RawRolloutSigns, Steps
 
 cdef enum:
     BRIEF_BYTES = 1 << 20  # A call that moves more than this releases the GIL.
@@ -14,6 +14,11 @@ cdef class Engine:
     cdef readonly Lock lock
     cdef object config
     cdef dict channels
+    cdef public object aliases  # The AliasWatch that sees this buffer's steps first.
     cdef bint warned_of_cuts
+    cdef bint watches_adds, watches_extends  # For rows that belie the autoreset mode.
+    cdef bint stores_every_episode, was_extended
+    cdef RawRolloutSigns raw_rollout
 
     cdef int warn_of_cuts(self) except -1
+    cdef int warn_of_resets(self, const Steps& steps) except -1

@@ -5,22 +5,40 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t, uint64_t
 from libcpp.vector cimport vector
 
-from ecore._core.convert cimport as_indices, new_vector
+from ecore._core.convert cimport as_handles, as_indices, new_vector
 from ecore._core.runtime cimport share_runtime
 from ecore.replay._bindings cimport native
 from ecore.replay._bindings.converter cimport channel_index, native_options
 
-import warnings
-
 import numpy as np
 
-from ecore._core.checks import as_float, as_int, random_state
+from ecore._core.checks import as_float, as_int, warn
+from ecore._core.streams import random_state
 
 cnp.import_array()
 share_runtime()
 
 cdef enum:
     CUTS_BEFORE_WARNING = 32
+
+DROPPED_STEP = (
+    "with autoreset='next_step', the row after an episode's end is dropped as a reset, but this "
+    "one looks like a real step: its obs is not where that episode ended. Call end_episodes() "
+    "whenever you reset the environments yourself, as after loading a buffer. If they never reset "
+    "themselves, use autoreset='disabled'"
+)
+RAW_ROLLOUT = {
+    "next_step": (
+        "extend stores every row, and has been given reset rows: each row after an episode's end "
+        "starts from its last observation and has no reward. Pass a raw rollout to add, one time "
+        "step at a time, which drops them"
+    ),
+    "same_step": (
+        "extend stores next_obs as it comes, and has been given reset observations: each truncated "
+        "step's next_obs is the obs that opens the next episode. Put the final observations from "
+        "info in their place, or pass each step to add with its info"
+    ),
+}
 
 
 cdef object result(cnp.ndarray array, bint single):
@@ -33,6 +51,9 @@ cdef class Engine:
         cdef cnp.ndarray words = random_state(seed)
         self.lock, self.config, self.channels = Lock(), config, config.channel_numbers
         self.buffer = new native.Buffer(native_options(config, layout), <uint64_t*>words.data)
+        self.watches_adds = config.autoreset == "next_step"
+        self.watches_extends = config.autoreset in ("next_step", "same_step")
+        self.stores_every_episode = config.admission is None or config.admission.admit == "all"
 
     def __dealloc__(self):
         del self.buffer
@@ -41,14 +62,38 @@ cdef class Engine:
         """For calls that rely on steps following one another."""
         cdef int64_t cuts = self.buffer.counts().cuts, joins = self.buffer.counts().joins
         if cuts >= CUTS_BEFORE_WARNING and cuts > joins and not self.warned_of_cuts:
+            if self.aliases is not None and self.aliases.has_suspect:
+                return 0  # That warning names the cause.
             self.warned_of_cuts = True
-            warnings.warn(
+            warn(
                 f"{cuts} of {cuts + joins} steps did not follow the step before, because their obs "
                 "was not its next_obs, so windows and episodes stop there. If several "
-                "environments share this buffer, declare num_envs.",
-                RuntimeWarning,
-                stacklevel=2,
+                "environments share this buffer, declare num_envs. If the environment reuses its "
+                "arrays, copy each observation before the next step."
             )
+        return 0
+
+    cdef int warn_of_resets(self, const native.Steps& steps) except -1:
+        """For steps that are about to be written to a buffer with autoreset."""
+        cdef bint suspect
+        if not (self.watches_adds if steps.may_hold_resets else self.watches_extends):
+            self.was_extended = not steps.may_hold_resets
+            return 0
+        self.lock.acquire()
+        if steps.may_hold_resets:
+            # After `extend`, a stream's newest step is not the one that its reset row follows.
+            ends_are_stored = self.stores_every_episode and not self.was_extended
+            suspect = native.drops_a_real_step(self.buffer[0], steps, ends_are_stored)
+        else:
+            suspect = self.raw_rollout.weigh(self.buffer[0], steps)
+        self.was_extended = not steps.may_hold_resets
+        self.lock.release()
+        if suspect and steps.may_hold_resets:
+            self.watches_adds = False
+            warn(DROPPED_STEP)
+        elif suspect:
+            self.watches_extends = False
+            warn(RAW_ROLLOUT[self.config.autoreset])
         return 0
 
     def __len__(self):
@@ -87,9 +132,19 @@ cdef class Engine:
                 native.list_handles(self.buffer[0], <int64_t*>handles.data)
         return handles
 
+    def largest_handle(self):
+        """The greatest handle that was ever issued, or -1."""
+        with self.lock:
+            return native.largest_handle(self.buffer[0])
+
+    def find_largest_handle(self):
+        """Loading calls this once the steps are in place."""
+        with self.lock, nogil:
+            native.find_largest_handle(self.buffer[0])
+
     def is_live(self, handles):
         cdef cnp.ndarray given
-        given, single = as_indices(handles, None, "handles")
+        given, single = as_handles(handles, self.largest_handle, "handles")
         cdef cnp.ndarray live = new_vector(given.shape[0], cnp.NPY_BOOL)
         cdef Py_ssize_t i
         with self.lock:
@@ -110,13 +165,13 @@ cdef class Engine:
 
     def positions_of(self, handles):
         cdef cnp.ndarray given
-        given, single = as_indices(handles, None, "handles")
+        given, single = as_handles(handles, self.largest_handle, "handles")
         return result(given & native.slot_mask(self.buffer[0]), single)
 
     def priorities(self, handles, channel):
         cdef size_t index = channel_index(self.channels, channel)
         cdef cnp.ndarray given
-        given, single = as_indices(handles, None, "handles")
+        given, single = as_handles(handles, self.largest_handle, "handles")
         cdef cnp.ndarray values = new_vector(given.shape[0], cnp.NPY_FLOAT64)
         with self.lock:
             native.copy_priorities(
@@ -139,7 +194,7 @@ cdef class Engine:
     def snapshots(self, handles):
         if not self.config.snapshots:
             raise ValueError("get_snapshots needs a buffer made with snapshots=True")
-        given, single = as_indices(handles, None, "handles")
+        given, single = as_handles(handles, self.largest_handle, "handles")
         with self.lock:
             found = [native.snapshot_of(self.buffer[0], handle) for handle in given.tolist()]
         return found[0] if single else found

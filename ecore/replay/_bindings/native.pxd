@@ -71,6 +71,7 @@ cdef extern from "replay/autoreset.hpp" namespace "ecore::replay" nogil:
     cdef cppclass Steps:
         void open(const Options& options) except +
         size_t env(size_t row)
+        uint32_t end_flags(size_t row)
         vector[Input] inputs
         size_t first_final_obs, first_priority, count, width
         vector[int64_t] env_ids
@@ -80,7 +81,7 @@ cdef extern from "replay/autoreset.hpp" namespace "ecore::replay" nogil:
     cdef cppclass ValueChecks:
         ValueChecks(const Options& options) except +
         void check(Steps& steps) except +
-        double check_priorities(size_t channel, const Input&, size_t count, const char*) except +
+        double check_priorities(size_t channel, const Input&, const Steps&, const char*) except +
 
     cdef cppclass Stream:
         pass
@@ -176,6 +177,8 @@ cdef extern from "replay/queries.hpp" namespace "ecore::replay" nogil:
     size_t live_slot(const Buffer&, int64_t handle) except +
     int64_t handle_at(const Buffer&, size_t slot)
     int64_t slot_mask(const Buffer&)
+    int64_t largest_handle(const Buffer&)
+    void find_largest_handle(Buffer&)
     size_t ring_position(const Buffer&)
     string snapshot_of(const Buffer&, int64_t handle) except +
     void copy_priorities(const Buffer&, size_t channel, const int64_t*, size_t, double*) except +
@@ -184,6 +187,12 @@ cdef extern from "replay/queries.hpp" namespace "ecore::replay" nogil:
     void raise_max_priority(Buffer&, size_t channel, double priority) except +
     vector[int64_t] eviction_candidates(Buffer&, int64_t count) except +
     vector[EpisodeSummary] summarize_episodes(const Buffer&) except +
+
+cdef extern from "replay/reset_evidence.hpp" namespace "ecore::replay" nogil:
+    cdef cppclass RawRolloutSigns:
+        bool weigh(const Buffer&, const Steps&)
+
+    bool drops_a_real_step(const Buffer&, const Steps&, bool ends_are_stored)
 
 cdef extern from "replay/state_io.hpp" namespace "ecore::replay" nogil:
     cdef cppclass RawState:

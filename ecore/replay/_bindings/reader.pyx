@@ -6,7 +6,7 @@ from libc.float cimport DBL_MAX
 from libc.stdint cimport int64_t, uint64_t
 from libcpp.vector cimport vector
 
-from ecore._core.convert cimport as_count, as_indices, is_set, new_vector
+from ecore._core.convert cimport as_count, as_handles, is_set, new_vector
 from ecore._core.runtime cimport run_in_chunks, share_runtime
 from ecore.replay._bindings cimport native
 from ecore.replay._bindings.engine cimport BRIEF_BYTES, CHUNK_BYTES, Engine
@@ -89,7 +89,7 @@ cdef class Reader:
         else:
             self.read_sequences(reading, length, burn_in, cross_episodes)
         cdef cnp.ndarray given
-        given, single = as_indices(handles, None, "handles")
+        given, single = as_handles(handles, self.engine.largest_handle, "handles")
         cdef size_t i, count = given.shape[0]
         cdef OutputArrays batch = self.allocate(reading, -1 if single else len(given), fields, out)
         if channel is not None or "priority" in batch.arrays:

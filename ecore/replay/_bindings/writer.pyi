@@ -1,8 +1,8 @@
 from typing import Any, final
 
 from ecore.replay._admission import EpisodeAdmission
-from ecore.replay._bindings.converter import StepRows
 from ecore.replay._bindings.engine import Engine
+from ecore.replay._bindings.rows import StepRows
 from ecore.replay._config import Config
 from ecore.replay._layout import Layout
 

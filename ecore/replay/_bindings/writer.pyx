@@ -8,8 +8,8 @@ from ecore._core.convert cimport new_vector
 from ecore._core.runtime cimport run_in_chunks, share_runtime
 from ecore.replay._bindings cimport native
 from ecore.replay._bindings.batch cimport Nest, OutputArrays, new_batch
-from ecore.replay._bindings.converter cimport StepRows
 from ecore.replay._bindings.engine cimport BRIEF_BYTES, CHUNK_BYTES, Engine
+from ecore.replay._bindings.rows cimport StepRows
 
 import time
 
@@ -108,6 +108,8 @@ cdef class Writer:
             handles = <int64_t*>array.data
         if self.uses_windows:
             self.engine.warn_of_cuts()
+        if self.engine.watches_adds or self.engine.watches_extends:
+            self.engine.warn_of_resets(rows.steps)
         if self.admission is None:
             self.lock_for(rows.steps)
             try:

@@ -1,0 +1,153 @@
+"""Random streams: the seeds that start them, and what becomes of them in a child process."""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ecore._core.checks import as_int, warn
+
+if TYPE_CHECKING:
+    from ecore._core.runtime import Lock
+
+Seed: TypeAlias = (
+    "int | Sequence[int] | NDArray[np.integer[Any]] | np.random.SeedSequence"
+    " | np.random.BitGenerator | np.random.Generator | np.random.RandomState | None"
+)
+
+#: Files hold a seed as one number, up to this.
+MAX_SEED = 2**128
+
+
+def as_seed(seed: Any) -> int:
+    """One number for any seed that NumPy's generators take. None gives a fresh one.
+
+    An integer up to MAX_SEED stays as it is. A generator is drawn from, and so moves on.
+    """
+    if seed is None:
+        return int.from_bytes(os.urandom(16), "little")
+    if isinstance(seed, np.random.BitGenerator):
+        seed = np.random.Generator(seed)
+    if isinstance(seed, np.random.Generator | np.random.RandomState):
+        return int.from_bytes(seed.bytes(16), "little")
+    if not isinstance(seed, np.random.SeedSequence):
+        seed = np.random.SeedSequence(_as_entropy(seed))
+    # NumPy makes one stream from an integer and from its plain SeedSequence, and so does this.
+    is_plain = not seed.spawn_key and seed.pool_size == 4
+    if is_plain and isinstance(seed.entropy, int | np.integer) and seed.entropy <= MAX_SEED:
+        return int(seed.entropy)
+    return int.from_bytes(seed.generate_state(4).astype("<u4").tobytes(), "little")
+
+
+def _as_entropy(seed: Any) -> int | list[int]:
+    try:
+        is_array = isinstance(seed, list | tuple | range) or np.ndim(seed) > 0
+        items = np.asarray(seed, object).ravel().tolist() if is_array else [seed]
+        numbers = [as_int(item, "seed", 0, None) for item in items]
+    except TypeError:
+        raise TypeError(
+            "seed must be an integer, a sequence of them, a SeedSequence, a NumPy generator or "
+            f"None, got {seed!r}"
+        ) from None
+    return numbers[0] if len(numbers) == 1 else numbers
+
+
+def random_state(seed: Seed) -> NDArray[np.uint64]:
+    """The four words that start a native random stream."""
+    words = np.random.SeedSequence(as_seed(seed)).generate_state(4, np.uint64)
+    return np.asarray(words, np.uint64)
+
+
+class RandomStream:
+    """The four `words` that an object draws from, and where they came from.
+
+    `seeded` means that the user chose them, by a seed or a file. `inherited` means that they are a
+    copy of another process's, and that nobody has been warned of it.
+    """
+
+    __slots__ = ("__weakref__", "inherited", "seed", "seeded", "words")
+
+    def __init__(self, seed: Seed) -> None:
+        self.words = np.empty(4, np.uint64)
+        self.reseed(seed)
+        _streams.add(self)
+
+    def reseed(self, seed: Seed) -> None:
+        self.seed = as_seed(seed)
+        self.words[:] = random_state(self.seed)
+        self.seeded, self.inherited = seed is not None, False
+
+    def take_over(self, other: RandomStream) -> None:
+        """Goes on from where another stream is."""
+        self.words[:] = other.words
+        self.seed, self.seeded, self.inherited = other.seed, other.seeded, other.inherited
+
+    def enter_child(self) -> None:
+        if self.seeded:
+            self.inherited = True
+        else:
+            self.reseed(None)
+
+    def warn_if_inherited(self) -> None:
+        """Call it before each draw."""
+        if self.inherited:
+            self.inherited = False
+            warn(
+                "this object was seeded or loaded in the parent process, so every child process "
+                "makes the same random draws from it. Call its reseed() in each child, with a seed "
+                "of that child's own if runs must repeat"
+            )
+
+
+_streams: weakref.WeakSet[RandomStream] = weakref.WeakSet()
+
+
+def _after_fork_in_child() -> None:
+    for stream in list(_streams):
+        stream.enter_child()
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)
+
+
+class Draws:
+    """Gives `reseed` to a Persistent class that has a `_stream`."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def _lock(self) -> Lock: ...
+
+        @property
+        def _stream(self) -> RandomStream: ...
+
+    def reseed(self, seed: Seed = None) -> None:
+        """Starts the random stream anew, as the constructor's `seed` does. Nothing else changes.
+
+        `seed` is anything that `numpy.random.default_rng` takes. None draws a fresh one.
+        """
+        with self._lock:
+            self._stream.reseed(seed)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        rebuild, arguments, *rest = reduced = self.__reduce__()
+        # A process that is spawned gets its objects by pickle. They follow the rule for fork.
+        context = sys.modules.get("multiprocessing.context")
+        if context is None or context.get_spawning_popen() is None:
+            return reduced
+        return _rebuild_in_child, (rebuild, arguments, self._stream.seeded), *rest
+
+
+def _rebuild_in_child(
+    rebuild: Callable[..., Draws], arguments: tuple[Any, ...], seeded: bool
+) -> Draws:
+    twin = rebuild(*arguments)
+    twin._stream.seeded = seeded
+    twin._stream.enter_child()
+    return twin

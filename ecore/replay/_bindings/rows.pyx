@@ -1,0 +1,199 @@
+"""One call's steps, as a table of pointers into clean arrays."""
+
+cimport cython
+cimport numpy as cnp
+from libc.float cimport FLT_MAX
+from libc.math cimport fabs
+from libc.stdint cimport int64_t, uint8_t
+from libc.string cimport memcpy
+from libcpp.string_view cimport string_view
+
+from ecore._core.convert cimport as_array, as_shaped, is_clean
+from ecore.replay._bindings.batch cimport parts_of
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ecore.replay._packed import PackedSteps
+
+cnp.import_array()
+
+cdef extern from "Python.h":
+    long long PyLong_AsLongLongAndOverflow(object value, int* overflow) except? -1
+
+
+cdef bint store_scalar(object value, cnp.dtype dtype, void* cell) except -1:
+    """Converts the commonest scalars without making an array. False if this is not one."""
+    cdef int kind = dtype.type_num, overflow = 0
+    cdef int64_t whole
+    cdef float single
+    if type(value) is <type>dtype.typeobj:
+        cnp.PyArray_ScalarAsCtype(value, cell)
+        return True
+    if isinstance(value, float):
+        if kind != cnp.NPY_FLOAT32 or not fabs(<double>value) <= FLT_MAX:
+            return False
+        single = <double>value
+    elif isinstance(value, int):
+        whole = PyLong_AsLongLongAndOverflow(value, &overflow)
+        if overflow:
+            return False
+        if kind == cnp.NPY_INT64:
+            memcpy(cell, &whole, sizeof(whole))
+            return True
+        if kind == cnp.NPY_BOOL and whole in (0, 1):
+            (<uint8_t*>cell)[0] = whole
+            return True
+        if kind != cnp.NPY_FLOAT32:
+            return False
+        single = whole
+    else:
+        return False
+    memcpy(cell, &single, sizeof(single))
+    return True
+
+
+cdef object by_key(Nest nest, object value, bint partial):
+    """Turns a list of dicts, one for each row, into a dict of lists. Anything else stays."""
+    if not isinstance(value, (list, tuple)) and getattr(value, "dtype", None) != object:
+        return value
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        return value.item()
+    items = list(value)
+    if items and not isinstance(items[0], (list, tuple, np.ndarray, Mapping)):
+        return value
+    items = [
+        parts_of(nest, by_key(nest, item, partial), partial, f"row {row} of {nest.name}")
+        for row, item in enumerate(items)
+    ]
+    keys = [key for key in nest.keys if not partial or any([key in item for item in items])]
+    return {key: [item.get(key) for item in items] for key in keys}
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(4)
+cdef class StepRows:
+    """One call's steps. They point into the caller's arrays, so store or pack them at once."""
+
+    @property
+    def shape(self):
+        """The leading axes of the arguments, and so of the handles."""
+        return tuple([self.dims[axis] for axis in range(self.ndim)])
+
+    @property
+    def env_ids(self):
+        return np.array([self.steps.env(lane) for lane in range(self.steps.width)], np.int64)
+
+    def pack(self):
+        """A copy that can be kept, split, joined and sent to another process."""
+        cdef size_t index, row, width = self.steps.width
+        cdef native.Input given
+        cdef cnp.ndarray array
+        arrays = {}
+        for index in range(self.steps.inputs.size()):
+            given = self.steps.inputs[index]
+            if given.data == NULL:
+                continue
+            shape = self.steps.count // (width or 1), width, given.bytes
+            array = arrays[index] = np.empty(shape, np.uint8)
+            for row in range(self.steps.count):
+                memcpy(array.data + row * given.bytes, given.at(row), given.bytes)
+        return PackedSteps(arrays, self.env_ids, self.steps.pinned, self.steps.may_hold_resets)
+
+    cdef int add_axis(self, Py_ssize_t length) except -1:
+        self.dims[self.ndim] = length
+        self.ndim += 1
+        self.steps.count *= length
+        return 0
+
+    cdef int take(self, Nest nest, object value, Py_ssize_t offset=0, bint partial=False) except -1:
+        """Fills a nest's inputs, moved by `offset`. With `partial`, its top level may lack keys."""
+        cdef Py_ssize_t i
+        if nest.children is None:
+            return self.take_leaf(nest, value, &self.steps.inputs[offset + nest.index])
+        if self.ndim and nest.keys is not None and type(value) is not dict:
+            value = by_key(nest, value, partial)
+        value = parts_of(nest, value, partial, nest.name)
+        for i in range(len(nest.children)):
+            if nest.keys is None:
+                self.take(nest.children[i], value[i], offset)
+            elif not partial or nest.keys[i] in value:
+                self.take(nest.children[i], value[nest.keys[i]], offset)
+        return 0
+
+    cdef bint fits(self, Nest leaf, cnp.ndarray array) noexcept:
+        cdef int axis
+        if array.ndim != self.ndim + leaf.ndim or not cnp.PyArray_ISCARRAY_RO(array):
+            return False
+        for axis in range(self.ndim):
+            if array.shape[axis] != self.dims[axis]:
+                return False
+        for axis in range(leaf.ndim):
+            if array.shape[self.ndim + axis] != leaf.dims[axis]:
+                return False
+        return True
+
+    cdef int take_leaf(self, Nest leaf, object value, native.Input* into) except -1:
+        cdef uint64_t* cell = self.scalars + self.num_scalars
+        cdef cnp.ndarray array
+        into.bytes = leaf.nbytes
+        if (
+            leaf.ndim == 0
+            and (self.steps.count == 1 or leaf.broadcast)
+            and self.num_scalars < MAX_SCALARS
+            and store_scalar(value, leaf.dtype, cell)
+        ):
+            self.num_scalars += 1
+            into.data, into.stride = <const uint8_t*>cell, 0
+            return 0
+        array = <cnp.ndarray>value if is_clean(value, leaf.dtype) else self.converted(leaf, value)
+        if leaf.broadcast and array.ndim == 0:
+            into.stride = 0
+        else:
+            if not self.fits(leaf, array):
+                array = as_shaped(array, leaf.dtype, self.shape + leaf.shape, leaf.name)
+            into.stride = leaf.nbytes
+        self.kept.append(array)
+        into.data = <const uint8_t*>array.data
+        return 0
+
+    cdef cnp.ndarray converted(self, Nest leaf, object value):
+        """A clean array. If a value does not fit, the error names its environment."""
+        try:
+            return as_array(value, leaf.dtype, leaf.name)
+        except ValueError as error:
+            index = getattr(error, "index", ())
+            if not self.steps.has_env_axis or len(index) != self.ndim + leaf.ndim:
+                raise
+            if index[self.ndim - 1] >= self.steps.width:
+                raise
+            env = self.steps.env(index[self.ndim - 1])
+            raise ValueError(f"{error}, in environment {env}") from None
+
+    cdef int take_snapshots(self, value, int axis) except -1:
+        cdef bytes data
+        if axis < self.ndim:
+            length = self.dims[axis]
+            is_column = isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
+            items = list(value) if is_column and not isinstance(value, memoryview) else None
+            if items is None or len(items) != length:
+                came = type(value).__name__ if items is None else f"{len(items)} items"
+                raise ValueError(f"snapshot must be a list of {length} items, got {came}")
+            for item in items:
+                self.take_snapshots(item, axis + 1)
+        elif isinstance(value, (bytes, bytearray, memoryview)):
+            data = value if type(value) is bytes else memoryview(value).tobytes()
+            self.kept.append(data)
+            self.steps.snapshots.push_back(string_view(<const char*>data, len(data)))
+        else:
+            raise TypeError(f"snapshot must hold bytes, got {type(value).__name__}")
+        return 0
+
+    cdef int take_bytes(self, size_t index, cnp.ndarray array, size_t size) except -1:
+        """Takes a contiguous array that has `size` bytes for each row."""
+        cdef native.Input* into = &self.steps.inputs[index]
+        self.kept.append(array)
+        into.data, into.stride, into.bytes = <const uint8_t*>array.data, size, size
+        return 0
