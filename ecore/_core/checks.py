@@ -84,6 +84,7 @@ def as_choice(value: Any, name: str, choices: Collection[str]) -> str:
 
 def dtype_name(dtype: Any) -> str:
     """The bare name of any library's dtype: "float32" for torch.float32 or pandas' Float32."""
+    dtype = getattr(dtype, "numpy_dtype", dtype)
     return str(getattr(dtype, "name", dtype)).rpartition(".")[2].lower()
 
 

@@ -13,8 +13,9 @@ from ecore._core.checks import as_flag, as_int
 from ecore._core.convert import as_array, as_mapping, as_shaped
 from ecore._core.streams import Seed
 from ecore.compat._replay_adapter import TRANSITION, ReplayAdapter
+from ecore.replay._nested import map_leaves
 
-Arrays = dict[str, NDArray[Any]]
+Arrays = dict[str, Any]
 
 _DTYPES = {
     **dict.fromkeys(("obs", "nobs", "act", "rew", "don"), np.dtype(np.float32)),
@@ -24,13 +25,27 @@ _DTYPES = {
 }
 
 
+def _converted(value: Any, key: str, name: str) -> Any:
+    if key in ("obs", "nobs", "act") and isinstance(value, Mapping):
+        return {part: _converted(x, key, f"{name}[{part!r}]") for part, x in value.items()}
+    return as_array(value, _DTYPES[key], name)
+
+
+def _shapes(value: Any) -> list[tuple[int, ...]]:
+    """The shape of an array, or of each in a nested dict."""
+    if isinstance(value, dict):
+        return [shape for part in value.values() for shape in _shapes(part)]
+    return [value.shape]
+
+
 class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
     """A ring of `buffer_size` steps, given and returned as dicts of arrays.
 
     A step has float32 `obs`, `nobs`, `act`, `rew` and `don` (true termination only), and bool
     `first` (it opens an episode). With `visual_data` it also has uint8 `ims`, whose last axis holds
     two overlapping stacks of `stacked_frames * ims_channels` channels. `initial_data`, or else the
-    first step, fixes the shapes; `initial_data` is not stored.
+    first step, fixes the shapes; `initial_data` is not stored. `obs`, `nobs` and `act` may be dicts
+    of arrays.
 
     Indices are ring positions; an unfilled one raises IndexError. A window's `mask` (float32) is 1
     up to its episode's end or the newest step, and from there it and every field are 0.
@@ -58,7 +73,7 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
         self._keys += ("ims",) * self.visual_data
         if initial_data is not None and as_mapping(initial_data) != {}:
             example = self._arrays(initial_data, [key for key in self._keys if key != "first"])
-            lengths = {array.shape[:1] for array in example.values()}
+            lengths = {shape[:1] for shape in _shapes(example)}
             batched = "n" in initial_data or (len(lengths) == 1 and lengths != {()})
             self._engine = self._build(example, batched=batched)
 
@@ -78,9 +93,9 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
         if "n" not in data:
             raise ValueError("data must have 'n', its number of steps")
         count = as_int(data["n"], "data['n']")
-        for key, array in steps.items():
-            if array.shape[:1] != (count,):
-                raise ValueError(f"data[{key!r}] must hold {count} steps, got shape {array.shape}")
+        for key, value in steps.items():
+            if wrong := [shape for shape in _shapes(value) if shape[:1] != (count,)]:
+                raise ValueError(f"data[{key!r}] must hold {count} steps, got shape {wrong[0]}")
         if count:
             self._write(
                 lambda: self._build(steps, batched=True), lambda to: self._extend(to, steps)
@@ -88,7 +103,7 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
 
     def add_frame(self, data: Mapping[str, Any]) -> None:
         """Stores one step, whose fields have no leading axis."""
-        self.add({"n": 1, **{key: x[None] for key, x in self._arrays(data, self._keys).items()}})
+        self.add({"n": 1, **map_leaves(lambda x: x[None], self._arrays(data, self._keys))})
 
     def gather_indices(self, indices: Any) -> Arrays:
         """`obs`, `nobs`, `act`, `rew` and `don` of these positions, each (B, ...)."""
@@ -127,7 +142,8 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
         """`obs nobs act rew done ims nims` of the starts, and `acts nimses mask` of the windows."""
         batch = self.gather_n_steps_indices(indices, n)
         firsts = {"nobs": "nobses", "act": "acts", "rew": "rews", "done": "dones", "nims": "nimses"}
-        batch |= {key: batch[of][:, 0].copy() for key, of in firsts.items() if of in batch}
+        windows = {key: batch[of] for key, of in firsts.items() if of in batch}
+        batch |= map_leaves(lambda x: x[:, 0].copy(), windows)
         return {key: x for key, x in batch.items() if key not in ("nobses", "rews", "dones")}
 
     def _arrays(self, data: Mapping[str, Any], keys: Any) -> Arrays:
@@ -135,10 +151,10 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
             raise TypeError(f"data must be a dict, got {type(data).__name__}")
         if missing := [key for key in keys if key not in parts]:
             raise ValueError(f"data must have the keys {list(keys)}, but lacks {missing}")
-        return {key: as_array(parts[key], _DTYPES[key], f"data[{key!r}]") for key in keys}
+        return {key: _converted(parts[key], key, f"data[{key!r}]") for key in keys}
 
     def _build(self, example: Arrays, *, batched: bool) -> replay.ReplayBuffer:
-        fields = {key: replay.Field(x.shape[batched:], x.dtype) for key, x in example.items()}
+        fields = map_leaves(lambda x: replay.Field(x.shape[batched:], x.dtype), example)
         obs: dict[str, replay.Field | replay.Frames] = {"obs": fields["obs"]}
         if self.visual_data:
             shape = self._stacks(example["ims"])[0].shape[batched:]
@@ -159,7 +175,7 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
         obs, next_obs = {"obs": steps["obs"]}, {"obs": steps["nobs"]}
         if self.visual_data:
             obs["ims"], next_obs["ims"] = self._stacks(steps["ims"])
-        first = as_shaped(steps["first"], _DTYPES["first"], (len(steps["obs"]),), "data['first']")
+        first = as_shaped(steps["first"], _DTYPES["first"], (len(steps["rew"]),), "data['first']")
         extras = {key: steps[key] for key in self._EXTRAS} or None
         rows = engine._converter.extend(
             obs, steps["act"], steps["rew"], next_obs, steps["don"], extras=extras, first=first

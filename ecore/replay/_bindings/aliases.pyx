@@ -79,7 +79,7 @@ cdef bint changed_in_mid_episode(Sighting before, bytes contents, size_t size) e
     cdef bytes earlier = before.contents, ended = before.ended
     cdef const char* was = earlier
     cdef const char* now = contents
-    cdef size_t row
+    cdef Py_ssize_t row
     if len(earlier) != len(contents):
         return False
     for row in range(len(ended)):

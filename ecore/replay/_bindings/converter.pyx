@@ -6,7 +6,7 @@ from libc.stdint cimport uint8_t
 from libcpp.algorithm cimport copy_n
 
 from ecore._core.convert cimport (
-    FLOAT32, FLOAT64, as_array, as_column, as_handles, as_indices, is_set,
+    FLOAT32, FLOAT64, as_array, as_column, as_handles, as_indices, as_numbers, is_set,
     new_vector, require_finite,
 )
 from ecore._core.runtime cimport share_runtime
@@ -174,7 +174,7 @@ cdef class StepConverter:
     ):
         """The flags `first` may say where episodes open, in place of the observations."""
         cdef StepRows rows = self.rows_for(env_ids)
-        cdef cnp.ndarray rewards = as_array(reward, FLOAT32, "reward")
+        cdef cnp.ndarray rewards = as_numbers(reward, "reward")
         if rewards.ndim == 0:
             raise ValueError("reward must have a leading time axis, got a scalar: use add")
         cdef size_t size = cnp.PyArray_SIZE(rewards), width = rows.steps.width
@@ -257,7 +257,6 @@ cdef class StepConverter:
     cdef StepRows new_rows(self):
         """One row with no inputs, until axes are added."""
         cdef StepRows rows = StepRows.__new__(StepRows)
-        rows.kept = []
         rows.steps.open(self.options)
         return rows
 

@@ -162,7 +162,6 @@ cdef int take_final_obs(
     finals.rows, finals.flags = rows, np.zeros(rows.steps.count, np.bool_)
     finals.offset = rows.steps.first_final_obs - options.obs.size() - native.kColumnsInput
     finals.one = StepRows.__new__(StepRows)
-    finals.one.kept = []
     finals.one.steps.open(options)
     return finals.read(next_obs, info)
 
@@ -207,7 +206,7 @@ cdef class InfoReader:
         if isinstance(info, Mapping) and final_key(info) is None:
             return 0
         cdef StepRows trial = StepRows.__new__(StepRows)
-        trial.steps, trial.ndim, trial.dims, trial.kept = rows.steps, rows.ndim, rows.dims, []
+        trial.steps, trial.ndim, trial.dims = rows.steps, rows.ndim, rows.dims
         try:
             take_final_obs(trial, self.next_obs, info, options)
         except (LookupError, TypeError, ValueError):

@@ -1,5 +1,6 @@
 cimport cython
 cimport numpy as cnp
+from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
 from ecore.replay._bindings cimport native
@@ -7,6 +8,7 @@ from ecore.replay._bindings.batch cimport Nest
 
 cdef enum:
     MAX_SCALARS = 12
+    MAX_KEPT = 8
 
 
 @cython.final
@@ -14,10 +16,13 @@ cdef class StepRows:
     cdef native.Steps steps
     cdef int ndim  # The leading axes are time, environment, both or neither.
     cdef cnp.npy_intp dims[2]
-    cdef list kept  # The arrays that the steps point into.
+    cdef PyObject* kept[MAX_KEPT]
+    cdef int num_kept
+    cdef list more_kept
     cdef uint64_t scalars[MAX_SCALARS]
     cdef int num_scalars
 
+    cdef int keep(self, object owner) except -1
     cdef int add_axis(self, Py_ssize_t length) except -1
     cdef int take(self, Nest nest, object value, Py_ssize_t offset=*, bint partial=*) except -1
     cdef int take_leaf(self, Nest leaf, object value, native.Input* into) except -1

@@ -2,6 +2,7 @@
 
 cimport cython
 cimport numpy as cnp
+from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.float cimport FLT_MAX
 from libc.math cimport fabs
 from libc.stdint cimport int64_t, uint8_t
@@ -61,7 +62,7 @@ cdef object by_key(Nest nest, object value, bint partial):
     if isinstance(value, np.ndarray) and value.ndim == 0:
         return value.item()
     items = list(value)
-    if items and not isinstance(items[0], (list, tuple, np.ndarray, Mapping)):
+    if items and not isinstance(items[0], (list, tuple, np.ndarray, np.void, Mapping)):
         return value
     items = [
         parts_of(nest, by_key(nest, item, partial), partial, f"row {row} of {nest.name}")
@@ -76,6 +77,11 @@ cdef object by_key(Nest nest, object value, bint partial):
 @cython.freelist(4)
 cdef class StepRows:
     """One call's steps. They point into the caller's arrays, so store or pack them at once."""
+
+    def __dealloc__(self):
+        cdef int i
+        for i in range(self.num_kept):
+            Py_XDECREF(self.kept[i])
 
     @property
     def shape(self):
@@ -102,6 +108,18 @@ cdef class StepRows:
                 memcpy(array.data + row * given.bytes, given.at(row), given.bytes)
         return PackedSteps(arrays, self.env_ids, self.steps.pinned, self.steps.may_hold_resets)
 
+    cdef int keep(self, object owner) except -1:
+        """Holds on to what an input points into. A usual step has too few to be worth a list."""
+        if self.num_kept < MAX_KEPT:
+            Py_INCREF(owner)
+            self.kept[self.num_kept] = <PyObject*>owner
+            self.num_kept += 1
+        elif self.more_kept is None:
+            self.more_kept = [owner]
+        else:
+            self.more_kept.append(owner)
+        return 0
+
     cdef int add_axis(self, Py_ssize_t length) except -1:
         self.dims[self.ndim] = length
         self.ndim += 1
@@ -109,7 +127,7 @@ cdef class StepRows:
         return 0
 
     cdef int take(self, Nest nest, object value, Py_ssize_t offset=0, bint partial=False) except -1:
-        """Fills a nest's inputs, moved by `offset`. With `partial`, its top level may lack keys."""
+        """Fills a nest's inputs, moved by `offset`. With `partial`, its dicts may lack keys."""
         cdef Py_ssize_t i
         if nest.children is None:
             return self.take_leaf(nest, value, &self.steps.inputs[offset + nest.index])
@@ -118,9 +136,9 @@ cdef class StepRows:
         value = parts_of(nest, value, partial, nest.name)
         for i in range(len(nest.children)):
             if nest.keys is None:
-                self.take(nest.children[i], value[i], offset)
+                self.take(nest.children[i], value[i], offset, partial)
             elif not partial or nest.keys[i] in value:
-                self.take(nest.children[i], value[nest.keys[i]], offset)
+                self.take(nest.children[i], value[nest.keys[i]], offset, partial)
         return 0
 
     cdef bint fits(self, Nest leaf, cnp.ndarray array) noexcept:
@@ -155,7 +173,7 @@ cdef class StepRows:
             if not self.fits(leaf, array):
                 array = as_shaped(array, leaf.dtype, self.shape + leaf.shape, leaf.name)
             into.stride = leaf.nbytes
-        self.kept.append(array)
+        self.keep(array)
         into.data = <const uint8_t*>array.data
         return 0
 
@@ -185,7 +203,7 @@ cdef class StepRows:
                 self.take_snapshots(item, axis + 1)
         elif isinstance(value, (bytes, bytearray, memoryview)):
             data = value if type(value) is bytes else memoryview(value).tobytes()
-            self.kept.append(data)
+            self.keep(data)
             self.steps.snapshots.push_back(string_view(<const char*>data, len(data)))
         else:
             raise TypeError(f"snapshot must hold bytes, got {type(value).__name__}")
@@ -194,6 +212,6 @@ cdef class StepRows:
     cdef int take_bytes(self, size_t index, cnp.ndarray array, size_t size) except -1:
         """Takes a contiguous array that has `size` bytes for each row."""
         cdef native.Input* into = &self.steps.inputs[index]
-        self.kept.append(array)
+        self.keep(array)
         into.data, into.stride, into.bytes = <const uint8_t*>array.data, size, size
         return 0

@@ -83,3 +83,13 @@ def test_an_impossible_manifest_is_refused(manifest, tmp_path, change):
     dataclasses.replace(manifest, **change).write(tmp_path)
     with pytest.raises(ecore.CheckpointError, match="not a usable manifest"):
         ShardedReplayBuffer.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"max_task_retries": 3}, {"allow_out_of_order_execution": True}, {"max_pending_calls": 9}],
+)
+def test_actor_options_that_void_the_order_of_writes_are_refused(options):
+    fields = {"obs": ecore.Field(), "action": ecore.Field()}
+    with pytest.raises(ValueError, match=f"must not set {next(iter(options))}.*order"):
+        ShardedReplayBuffer(9, **fields, num_envs=2, actor_options=options)

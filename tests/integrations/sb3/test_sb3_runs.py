@@ -1,0 +1,167 @@
+"""Whole runs under SB3 and SBX: their seeds, their files, and the options that they drop."""
+
+import numpy as np
+import pytest
+
+pytest.importorskip("stable_baselines3")
+
+from gymnasium import spaces
+from stable_baselines3 import DQN, SAC, TD3
+from stable_baselines3.common.vec_env import DummyVecEnv
+
+import ecore
+from ecore.integrations.sb3 import PrioritizedDQN, PrioritizedSAC, ReplayBuffer
+from tests.support.sb3_model import TORQUE, VECTOR, Noise, tiny
+
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("error::RuntimeWarning")]
+
+
+def env():
+    return Noise(VECTOR, spaces.Discrete(3))
+
+
+def dqn(buffer_options=None, **options):
+    ours = {"replay_buffer_class": ReplayBuffer, "replay_buffer_kwargs": buffer_options}
+    return DQN("MlpPolicy", env(), **tiny(**ours, **options))
+
+
+def draws(model):
+    return model.replay_buffer.sample(20).rewards.tolist()
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A buffer's file, and what its model drew next."""
+    model, path = dqn().learn(40), tmp_path_factory.mktemp("sb3") / "buffer.pkl"
+    draws(model)
+    model.save_replay_buffer(path)
+    return path, draws(model)
+
+
+def test_set_random_seed_reaches_a_loaded_buffer(saved):
+    model = dqn()
+
+    def after(seed):
+        model.load_replay_buffer(saved[0])
+        model.set_random_seed(seed)
+        return draws(model)
+
+    assert after(1) == after(1) != after(2)
+    model.set_random_seed(1)
+    assert draws(model) == after(1)
+
+
+def test_a_loaded_buffer_resumes_unless_the_run_has_another_seed(saved):
+    def under(seed):
+        model = dqn(seed=seed)
+        model.load_replay_buffer(saved[0])
+        return draws(model)
+
+    assert under(0) == under(None) == saved[1]
+    assert saved[1] != under(1) == under(1) != under(2)
+
+
+def test_seeding_anything_else_leaves_the_stream_alone(saved):
+    model = dqn()
+    model.load_replay_buffer(saved[0])
+    model.action_space.seed(9)
+    assert draws(model) == saved[1]
+    first, second = (dqn({"seed": np.random.SeedSequence(3)}).learn(40) for _ in range(2))
+    second.set_random_seed(1)
+    assert draws(first) == draws(second)
+
+
+def test_reseed_outlasts_an_earlier_set_random_seed():
+    model = dqn().learn(40)
+    model.replay_buffer.reseed(5)
+    expected = draws(model)
+    model.set_random_seed(1)
+    model.replay_buffer.reseed(5)
+    assert draws(model) == expected
+
+
+@pytest.mark.parametrize("algorithm", [SAC, TD3, PrioritizedSAC])
+def test_an_integer_box_trains_on_its_scaled_actions(algorithm):
+    options = tiny(replay_buffer_class=ReplayBuffer, learning_starts=8)
+    model = algorithm("MlpPolicy", Noise(VECTOR, spaces.Box(0, 8, (2,), np.int64)), **options)
+    actions = model.learn(12).replay_buffer.sample(50).actions
+    assert model._n_updates == 4
+    assert actions.abs().max() <= 1
+    assert (actions != actions.round()).any()
+
+
+@pytest.mark.parametrize("own", [False, True])
+@pytest.mark.parametrize(("changes", "n_steps"), [({}, 3), ({"n_steps": 2}, 2)])
+def test_a_plain_n_step_dqn_loads_as_prioritized_with_a_new_gamma(own, changes, n_steps, tmp_path):
+    options = {"n_steps": 3, "gamma": 0.99}
+    (dqn(options) if own else DQN("MlpPolicy", env(), **tiny(**options))).save(tmp_path / "dqn")
+    model = PrioritizedDQN.load(tmp_path / "dqn", env(), gamma=0.5, **changes)
+    assert (model.replay_buffer.memory.gamma, model.replay_buffer.n_steps) == (0.5, n_steps)
+    model.save(tmp_path / "again")
+    assert PrioritizedDQN.load(tmp_path / "again").replay_buffer.gamma == 0.5
+
+
+def test_the_advice_for_a_new_gamma_works(tmp_path):
+    dqn({"n_steps": 3, "gamma": 0.99}).save(tmp_path / "dqn")
+    advice = {"n_steps": 3, "gamma": 0.5}
+    with pytest.raises(ValueError, match=f"pass replay_buffer_kwargs={advice}"):
+        DQN.load(tmp_path / "dqn", gamma=0.5)
+    model = DQN.load(tmp_path / "dqn", gamma=0.5, replay_buffer_kwargs=advice)
+    assert model.replay_buffer.gamma == 0.5
+
+
+def test_a_loaded_buffer_that_would_distort_the_targets_is_warned_of(tmp_path):
+    PrioritizedDQN("MlpPolicy", env(), **tiny()).save_replay_buffer(tmp_path / "prioritized")
+    dqn({"n_steps": 3, "gamma": 0.5}, gamma=0.5).save_replay_buffer(tmp_path / "windows")
+    for name, words in [("prioritized", "draws by priority"), ("windows", "gamma=0.5")]:
+        with pytest.warns(RuntimeWarning, match=words):
+            dqn().load_replay_buffer(tmp_path / name)
+
+
+def test_a_loaded_buffer_says_that_it_needs_its_number_of_environments(saved):
+    model = DQN("MlpPolicy", DummyVecEnv([env] * 2), **tiny())
+    model.load_replay_buffer(saved[0])
+    with pytest.raises(ValueError, match="of 1 environments, but the step has 2"):
+        model.learn(2)
+
+
+def test_it_takes_sb3s_positional_arguments_and_passes_over_spare_keys():
+    buffer = ReplayBuffer(4, spaces.Dict(arm=VECTOR), TORQUE, "cpu", 1, False, False)
+    obs = {"arm": np.ones((1, 3)), "spare": "x"}
+    buffer.add(obs, obs, np.zeros((1, 2)), [0], [True], [{"TimeLimit.truncated": True}])
+    samples = buffer.sample(1)
+    assert (list(samples.observations), samples.dones.item()) == (["arm"], 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "buffer_options", "message"),
+    [
+        ({"n_steps": 3}, {}, "n_steps=3"),
+        ({"gamma": 0.9}, {"n_steps": 3, "gamma": 0.99}, "must be the algorithm's, 0.9"),
+        ({}, {"sampler": ecore.Prioritized()}, "sampler must be uniform"),
+    ],
+)
+@pytest.mark.parametrize("name", ["SAC", "TQC"])
+def test_sbx_is_held_to_the_same_checks(name, options, buffer_options, message):
+    algorithm = getattr(pytest.importorskip("sbx"), name)
+    ours = {"replay_buffer_class": ReplayBuffer, "replay_buffer_kwargs": buffer_options}
+    with pytest.raises(ValueError, match=message):
+        algorithm("MlpPolicy", Noise(), **tiny(**ours, **options))
+
+
+def test_sbx_trains_on_n_step_targets_and_seeds_a_loaded_buffer(tmp_path):
+    sbx = pytest.importorskip("sbx")
+    options = {"n_steps": 3, "gamma": 0.9}
+    ours = {"replay_buffer_class": ReplayBuffer, "replay_buffer_kwargs": options}
+    sizes = tiny(policy_kwargs={"net_arch": [8]}, learning_starts=16)
+    model = sbx.DQN("MlpPolicy", env(), **sizes, **ours, **options).learn(24)
+    assert model._n_updates > 0
+    assert model.replay_buffer.sample(50).discounts.min() == pytest.approx(0.9**3)
+    model.save_replay_buffer(tmp_path / "buffer")
+
+    def after(seed):
+        model.load_replay_buffer(tmp_path / "buffer")
+        model.set_random_seed(seed)
+        return draws(model)
+
+    assert after(1) == after(1) != after(2)
