@@ -13,7 +13,7 @@ PACKAGE = Path("ecore")
 FLAGS = ["-std=c++17", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-pthread"]
 if sanitizers := os.environ.get("ECORE_SANITIZE"):
     FLAGS += [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-O1", "-g1"]
-    FLAGS += ["-fno-wrapv", "-UNDEBUG", "-D_GLIBCXX_ASSERTIONS"]
+    FLAGS += ["-fno-wrapv", "-UNDEBUG", "-D_GLIBCXX_ASSERTIONS", "-DECORE_FAIL_ALLOCATIONS"]
 else:
     FLAGS += ["-O3", "-g0", "-DNDEBUG"]
 

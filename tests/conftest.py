@@ -29,6 +29,12 @@ def pytest_runtest_setup(item):
             pytest.skip("starts Ray: run it under scripts/loopback-only, as `make test-ray` does")
 
 
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.stats.get("passed", [])
+    if points := sum(dict(one.user_properties).get("failure points", 0) for one in reports):
+        terminalreporter.write_line(f"{points:,} allocation failures were tried")
+
+
 @pytest.fixture(autouse=True)
 def _ray_needs_its_marker(request, monkeypatch):
     def refuse():

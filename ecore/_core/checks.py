@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ecore._core.machine import memory_bytes
+from ecore._core.machine import memory_bytes, warn_if_too_large
 
 
 def _as_number(value: Any, name: str, expected: str) -> Any:
@@ -83,9 +83,10 @@ class TooLargeError(ValueError):
 
 
 def require_fit(nbytes: int, what: str, way_out: str = "lower the capacity") -> None:
-    """Refuses storage that could never fit in this machine's memory."""
+    """Refuses storage that this machine could never hold, and warns if its container could not."""
     if nbytes > memory_bytes():
         raise TooLargeError(
             f"{what} would take {nbytes / 1e9:,.1f} GB when full, but this machine has "
             f"{memory_bytes() / 1e9:,.1f} GB: {way_out}"
         )
+    warn_if_too_large(nbytes, what, way_out)

@@ -5,15 +5,45 @@ from __future__ import annotations
 import functools
 import math
 import os
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+
+_CGROUPS = "/sys/fs/cgroup"
+_MEMBERSHIPS = "/proc/self/cgroup"
 
 
-def _container_limit(name: str) -> list[int]:
-    """The numbers in one of the control group's limit files; none if it sets no limit."""
+def _read(path: str) -> str:
+    """A kernel file's text, or none where the system does not have it."""
     try:
-        with open(f"/sys/fs/cgroup/{name}", encoding="ascii") as file:
-            return [int(word) for word in file.read().split()]
-    except (OSError, ValueError):
-        return []
+        with open(path, encoding="utf-8", errors="surrogateescape") as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
+def _numbers(path: str) -> list[int]:
+    """The numbers in a limit's file, or none if it says "max" or -1."""
+    words = _read(path).split()
+    return [int(word) for word in words] if all(word.isdecimal() for word in words) else []
+
+
+def _group_folders(controller: str) -> Iterator[str]:
+    """The folders of this process's control group and of all above it, each of which binds it.
+
+    A container sees its own group as the root, whatever its path, so some folders may not exist.
+    """
+    groups = {_CGROUPS: "/"}
+    for line in _read(_MEMBERSHIPS).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:  # Version 2 has one tree, and version 1 a tree for each controller.
+            groups[_CGROUPS] = path
+        elif controller in controllers.split(","):
+            groups[f"{_CGROUPS}/{controller}"] = path
+    for root, path in groups.items():
+        for group in (PurePosixPath(path), *PurePosixPath(path).parents):
+            yield f"{root}{group}".rstrip("/")
 
 
 def default_threads() -> int:
@@ -23,8 +53,11 @@ def default_threads() -> int:
             raise ValueError(f"ECORE_NUM_THREADS must be a positive integer, got {text!r}")
         return int(text)
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if quota := _container_limit("cpu.max"):
-        return min(cpus, math.ceil(quota[0] / quota[1]))
+    for folder in _group_folders("cpu"):
+        names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        quota = [number for name in names for number in _numbers(f"{folder}/{name}")]
+        if len(quota) == 2:
+            cpus = min(cpus, math.ceil(quota[0] / quota[1]))
     return cpus
 
 
@@ -32,3 +65,27 @@ def default_threads() -> int:
 def memory_bytes() -> int:
     """The machine's physical memory."""
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+@functools.cache
+def memory_limit() -> tuple[int, str]:
+    """The most memory that this process may use, and a phrase that names the limit."""
+    limits = [(memory_bytes(), "this machine's memory")]
+    for folder in _group_folders("memory"):
+        for path in (f"{folder}/memory.max", f"{folder}/memory.limit_in_bytes"):
+            limits += [(limit, f"the container's limit in {path}") for limit in _numbers(path)]
+    limit, name = min(limits)
+    return limit, f"{name} is {limit / 1e9:,.1f} GB"
+
+
+def warn_if_too_large(nbytes: float, what: str, way_out: str) -> bool:
+    """Warns, at the user's line, of storage that will outgrow the limit. Says whether it did."""
+    limit, phrase = memory_limit()
+    if nbytes <= limit:
+        return False
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("ecore."):
+        frame, level = frame.f_back, level + 1
+    message = f"{what} would take {nbytes / 1e9:,.1f} GB when full, but {phrase}: {way_out}"
+    warnings.warn(message, RuntimeWarning, stacklevel=level)
+    return True

@@ -4,6 +4,9 @@ cdef extern from "base/runtime.hpp" namespace "ecore" nogil:
     Runtime* shared_runtime
     size_t num_threads()
 
+cdef extern from "exceptions.hpp":
+    pass
+
 cdef extern from "chunks.hpp" namespace "ecore":
     int run_in_chunks(size_t count, size_t chunk, bint brief, ...) except -1
 
@@ -20,11 +23,11 @@ cdef inline void share_runtime() noexcept:
 cdef class Lock:
     cdef unsigned long _owner
     cdef unsigned long _next_owner
-    cdef unsigned long _next_owner_forks
+    cdef unsigned long _forks
     cdef int _depth
     cdef int _waiters
 
     cdef int acquire(self) except -1
     cdef void release(self) noexcept
-    cdef bint _is_free_for(self, unsigned long thread) noexcept
+    cdef bint _take(self, unsigned long thread) noexcept
     cdef int _wait(self, unsigned long thread) except -1

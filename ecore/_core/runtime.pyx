@@ -5,7 +5,9 @@ from cpython.exc cimport PyErr_CheckSignals
 from cpython.pythread cimport PyThread_get_thread_ident
 from libc.stdint cimport uint64_t
 
+import atexit
 import os
+from time import monotonic
 
 from ecore._core.machine import default_threads
 from ecore._core.checks import as_int
@@ -13,6 +15,7 @@ from ecore._core.checks import as_int
 cdef extern from "base/runtime.hpp" namespace "ecore" nogil:
     cdef enum class Simd:
         pass
+    void prepare_to_throw()
     bint cpu_supports(Simd level)
     Simd native_simd_level "ecore::simd_level"()
     void store_simd "ecore::runtime().simd.store"(Simd level)
@@ -24,6 +27,7 @@ cdef extern from "base/wait_signal.hpp" namespace "ecore" nogil:
         void notify()
         void wait(uint64_t ticket, int milliseconds)
     int locks_held_here
+    bint thread_is_prepared
 
 
 cdef Runtime* process_runtime() noexcept:
@@ -69,11 +73,21 @@ cdef int check_signals() except -1 nogil:
         return PyErr_CheckSignals()
 
 
-# The GIL guards these variables and every Lock's fields. The signal only puts waiters to sleep.
+# The GIL guards these variables and every Lock's fields. Where Python runs without one, a critical
+# section on `guard` does. The signal only puts waiters to sleep.
+cdef object guard = object()
 cdef WaitSignal* released = new WaitSignal()
 cdef int locks_held_anywhere = 0
-cdef int forks_pending = 0
+cdef int locks_held_in_plugins = 0  # Those of threads that are running a plug-in's code.
+cdef int stops_pending = 0  # How many forks, and the exit, want other threads out of all objects.
+cdef int stops_granted = 0  # How many of those have finished waiting.
 cdef unsigned long forks_survived = 0
+cdef unsigned long forking_thread = 0
+cdef unsigned long exiting_thread = 0
+
+# A plug-in may be waiting for something that the fork has already locked, such as an executor.
+cdef double FORK_WAITS_FOR_PLUGINS = 0.25
+cdef double EXIT_WAITS = 1.0
 
 
 cdef void wait_for_release() noexcept:
@@ -92,44 +106,61 @@ cdef class Lock:
     """
 
     cdef int acquire(self) except -1:
-        global locks_held_here, locks_held_anywhere
+        global thread_is_prepared
         cdef unsigned long thread = PyThread_get_thread_ident()
-        if self._owner != thread and not self._is_free_for(thread):
-            self._wait(thread)
-        self._owner = thread
-        self._depth += 1
-        locks_held_here += 1
-        locks_held_anywhere += 1
+        if not thread_is_prepared:
+            prepare_to_throw()
+            thread_is_prepared = True
+        with cython.critical_section(guard):
+            if not self._take(thread):
+                self._wait(thread)
         return 0
 
     cdef void release(self) noexcept:
         global locks_held_here, locks_held_anywhere
-        locks_held_here -= 1
-        locks_held_anywhere -= 1
-        self._depth -= 1
-        if self._depth == 0:
-            self._owner = 0
-            if self._waiters or forks_pending:
-                released.notify()
+        with cython.critical_section(guard):
+            locks_held_here -= 1
+            locks_held_anywhere -= 1
+            self._depth -= 1
+            if self._depth == 0:
+                self._owner = 0
+                if self._waiters or stops_pending:
+                    released.notify()
 
-    cdef bint _is_free_for(self, unsigned long thread) noexcept:
-        if self._owner:
-            return False
-        if forks_pending:  # Only threads that the fork is waiting for may go on.
-            return locks_held_here > 0
-        return self._next_owner in (0, thread) or self._next_owner_forks != forks_survived
+    cdef bint _take(self, unsigned long thread) noexcept:
+        global locks_held_here, locks_held_anywhere
+        if self._forks != forks_survived:  # Every thread but one stayed in the parent.
+            if self._owner != forking_thread:
+                self._owner = self._depth = 0
+            self._forks, self._next_owner, self._waiters = forks_survived, 0, 0
+        if self._owner != thread:
+            if self._owner:
+                return False
+            if stops_pending:  # Only the threads that are being waited for may go on.
+                if locks_held_here == 0 and thread != exiting_thread:
+                    return False
+            elif self._next_owner not in (0, thread):
+                return False
+        self._owner = thread
+        self._depth += 1
+        locks_held_here += 1
+        locks_held_anywhere += 1
+        return True
 
     cdef int _wait(self, unsigned long thread) except -1:
+        if thread == exiting_thread:
+            raise RuntimeError(
+                "the interpreter is exiting, and a daemon thread is still inside this object"
+            )
         self._waiters += 1
         try:
             while True:
                 wait_for_release()
                 PyErr_CheckSignals()
-                if self._is_free_for(thread):
+                if self._take(thread):
                     return 0
-                if self._next_owner == 0 or self._next_owner_forks != forks_survived:
+                if self._next_owner == 0:
                     self._next_owner = thread
-                    self._next_owner_forks = forks_survived
         finally:
             self._waiters -= 1
             if self._next_owner == thread:
@@ -144,28 +175,91 @@ cdef class Lock:
         self.release()
 
 
+def call_plugin(function, *arguments):
+    """Calls a user's code under our locks, without making a fork wait for it to the end.
+
+    The objects whose locks the thread holds must be whole, as a forked child finds them unlocked.
+    """
+    global locks_held_here, locks_held_anywhere, locks_held_in_plugins
+    cdef int held = locks_held_here
+    with cython.critical_section(guard):
+        locks_held_in_plugins += held
+        locks_held_here = 0
+    cdef unsigned long forks = forks_survived
+    try:
+        return function(*arguments)
+    finally:
+        with cython.critical_section(guard):
+            while stops_granted and <unsigned long>PyThread_get_thread_ident() != exiting_thread:
+                wait_for_release()
+            if forks == forks_survived:
+                locks_held_in_plugins -= held
+            else:  # The plug-in itself forked, and this is the child.
+                locks_held_anywhere += held
+            locks_held_here = held
+
+
 def _before_fork():
     """Waits until no other thread is inside an object, so that the child gets them all whole."""
-    global forks_pending
-    forks_pending += 1
-    while locks_held_anywhere > locks_held_here:
-        wait_for_release()
+    global stops_pending, stops_granted
+    cdef double deadline = monotonic() + FORK_WAITS_FOR_PLUGINS
+    with cython.critical_section(guard):
+        stops_pending += 1
+        while locks_held_anywhere > locks_held_here:
+            only_plugins = locks_held_anywhere - locks_held_in_plugins <= locks_held_here
+            if only_plugins and monotonic() > deadline:
+                break
+            wait_for_release()
+        stops_granted += 1
 
 
 def _after_fork_in_parent():
-    global forks_pending
-    forks_pending -= 1
+    global stops_pending, stops_granted
+    with cython.critical_section(guard):
+        stops_pending -= 1
+        stops_granted -= 1
     released.notify()
 
 
 def _after_fork_in_child():
-    global released, forks_pending, forks_survived
+    global released, locks_held_anywhere, locks_held_in_plugins, stops_pending, stops_granted
+    global forks_survived, forking_thread, exiting_thread
     released = new WaitSignal()  # The old one may count sleepers that stayed in the parent.
-    forks_pending = 0
+    locks_held_anywhere = locks_held_here
+    locks_held_in_plugins = stops_pending = stops_granted = exiting_thread = 0
     forks_survived += 1
+    forking_thread = PyThread_get_thread_ident()
     shared_runtime.after_fork()
 
 
+@cython.final
+@cython.internal
+cdef class LastExitHandler:
+    """Lets daemon threads finish their calls before the interpreter stops them where they stand.
+
+    Other exit handlers may still need those threads. Python drops its handlers once it has run them
+    all, so this one only notes that it ran, and acts when it is dropped.
+    """
+
+    cdef bint has_run
+
+    def __call__(self):
+        self.has_run = True
+
+    def __del__(self):
+        global stops_pending, exiting_thread
+        if not self.has_run:
+            return
+        cdef double deadline = monotonic() + EXIT_WAITS
+        with cython.critical_section(guard):
+            stops_pending += 1
+            exiting_thread = PyThread_get_thread_ident()
+            while locks_held_anywhere > locks_held_here and monotonic() < deadline:
+                wait_for_release()
+
+
+prepare_to_throw()
+atexit.register(LastExitHandler())
 os.register_at_fork(
     before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
 )

@@ -11,6 +11,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from numpy.typing import NDArray
 
 from ecore._core.checks import TooLargeError
+from ecore._persistent.archive import open_archive, write_archive
+from ecore._persistent.atomic_file import replacing
+from ecore._persistent.signals import handlers_deferred
 from ecore._persistent.state import (
     FORMAT_VERSION,
     CheckpointError,
@@ -64,17 +67,15 @@ class Persistent:
         """Writes the whole state to one file, for `ecore.load`.
 
         The file is synced and then renamed into place, so `path` always holds the old file or the
-        new one. Other threads' calls on this object wait while it is written. `progress` shows a
-        progress line on standard error. Raises OSError, with nothing lost, if the disk refuses.
+        new one. Other threads' calls on this object wait while it is written, and so do signal
+        handlers. `progress` shows a progress line on standard error. Raises OSError, with nothing
+        lost, if the disk refuses.
         """
-        from ecore._persistent.archive import write_archive
-        from ecore._persistent.atomic_file import replacing
-
-        with replacing(path) as file, self._lock:
+        with handlers_deferred(), replacing(path) as file, self._lock:
             write_archive(file, self._kind, self._state(), progress=progress)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        with self._lock:
+        with handlers_deferred(), self._lock:
             state = self._state()
             config = json.dumps(state.config)
             arrays = {name: whole_copy(array) for name, array in state.arrays.items()}
@@ -103,8 +104,6 @@ def load(path: str | os.PathLike[str], *, progress: bool = False, **overrides: A
     Raises CheckpointError for a damaged, foreign, newer or impossible file, and OSError for one
     that cannot be read.
     """
-    from ecore._persistent.archive import open_archive
-
     with open_archive(path, progress=progress) as archive:
         return _restore(archive.kind, archive, overrides)
 

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_int, require_fit
 from ecore._core.convert import as_array
+from ecore._core.runtime import call_plugin
 from ecore.backends import _key_store
 
 API_VERSION = 1
@@ -152,6 +153,8 @@ class KnnBackend:
         with keys.lock:
             if not len(queries) or len(keys) <= k:  # Nothing to choose between.
                 return keys.search(queries, k)
+            if not type(self).__module__.startswith("ecore."):
+                return call_plugin(self._search_plugin, queries, k)
             self._catch_up()
             return self._search(queries, k)
 
@@ -180,6 +183,15 @@ class KnnBackend:
     def index_nbytes(self) -> int:
         """Hook: the bytes that the plug-in's own structure takes."""
         return 0
+
+    def _search_plugin(self, queries: Keys, k: int) -> SearchResult:
+        self._catch_up()
+        # A child that another thread forks meanwhile keeps the None, and so refills the plug-in.
+        seen, self._clears_seen = self._clears_seen, None
+        try:
+            return self._search(queries, k)
+        finally:
+            self._clears_seen = seen
 
     def _search(self, queries: Keys, k: int) -> SearchResult:
         frozen = queries.view()

@@ -17,8 +17,8 @@ cdef extern from "knn/key_store.hpp" namespace "ecore::knn" nogil:
         const float* key(size_t slot)
         const float* keys()
         const uint8_t* live_flags()
-        void set(size_t slot, const float* key)
-        void remove(size_t slot)
+        void set(size_t slot, const float* key) except +
+        void remove(size_t slot) except +
         void clear() except +
         uint64_t clears()
         const int64_t* changes()

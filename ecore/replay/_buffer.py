@@ -94,14 +94,7 @@ class ReplayBuffer(AddsSteps, Persistent, kind="ReplayBuffer"):
         )  # fmt: skip
         self._converter = StepConverter(config)
         self._layout = layout = self._converter.layout
-        try:
-            self._engine = Engine(config, layout, seed)
-        except MemoryError:
-            raise MemoryError(
-                f"the system refused the address space for {config.capacity:,} steps. A buffer "
-                "reserves addresses for its worst case, with Frames far more than the memory it "
-                "uses: lift `ulimit -v` or strict overcommit, or lower the capacity"
-            ) from None
+        self._engine = Engine(config, layout, seed)
         gate = EpisodeAdmission(config, layout) if config.whole_episodes else None
         relabeler = None if hindsight is None else Relabeler(hindsight, layout)
         self._writer = Writer(self._engine, config, layout, gate)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from ecore._core import machine
 from ecore._core.checks import require_fit
 from ecore.replay._bindings.batch import OUTPUTS, Nest
 from ecore.replay._config import Config, Spec
@@ -83,13 +84,16 @@ class Layout:
 
     def _require_fit(self, config: Config) -> None:
         row = _HEADER_BYTES + sum(column.row_bytes for column in self.columns)
-        frames = sum(
-            column.value_bytes // column.spec.stack
+        # A step usually adds one frame to each store.
+        stores = [
+            (column.value_bytes // column.spec.stack, column.spec.compress)
             for column in self.columns
-            if isinstance(column.spec, Frames)
-            and column.group != "next_obs"
-            and not column.spec.compress
-        )
+            if isinstance(column.spec, Frames) and column.group != "next_obs"
+        ]
+        frames = sum(size for size, compress in stores if not compress)
+        self.compresses = any(compress for _, compress in stores)
+        #: The most steps that may wait for episodes longer than the buffer.
+        self.max_waiting = machine.memory_limit()[0] // 2 // (row + sum(size for size, _ in stores))
         priorities = 18 * len(config.prioritized_channels())
         require_fit(
             config.capacity * (row + frames + priorities),

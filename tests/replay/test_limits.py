@@ -57,8 +57,9 @@ def limit(size):
 limit(4 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") + (64 << 30))
 atari(1_000_000, admission=ecore.WholeEpisodes())
 limit(4 << 30)
+atari(1_000_000)
 try:
-    atari(1_000_000)
+    atari(100_000_000)
 except MemoryError as error:
     print(error)
 """

@@ -1,9 +1,10 @@
 // An array that reserves its addresses at once and commits memory as it grows.
 //
-// Layout: one mapping of max_size() elements, aligned to a cache line at least. Small arrays
-// come from the heap instead, because a process may hold only so many mappings.
-// Invariants: elements never move, and those past size() are zero bytes.
-// Complexity: all is O(1) but clear(), and the one switch to huge pages.
+// Layout: one mapping of max_size() elements, aligned to a cache line at least. Small arrays come
+// from the heap instead, at their first use, because a process may hold only so many mappings.
+// Invariants: elements past size() are zero bytes. Elements never move, unless the array takes its
+// addresses as needed. Growth may throw std::bad_alloc, and then changes nothing.
+// Complexity: amortised O(1) an element.
 #pragma once
 
 #include <algorithm>
@@ -24,22 +25,22 @@ constexpr size_t round_up(size_t n, size_t multiple) {
   return (n + multiple - 1) / multiple * multiple;
 }
 
+// Taking addresses as needed suits an array whose worst case is far beyond its usual size.
+enum class Addresses { at_once, as_needed };
+
 // The untyped memory under a PagedArray.
 class Pages {
  public:
   Pages() = default;
 
-  explicit Pages(size_t bytes) : bytes_(round_up(std::max<size_t>(bytes, 1), kCacheLine)) {
-    if (on_heap()) {
-      base_ = start_ = static_cast<char*>(std::aligned_alloc(kCacheLine, bytes_));
-      if (!base_) throw std::bad_alloc();
-      std::memset(start_, 0, bytes_);
-      return;
-    }
-    bytes_ = round_up(bytes_, kHugePage);
-    base_ = reserve_pages(bytes_ + kHugePage);
+  Pages(size_t bytes, Addresses addresses) : limit_(round_up(bytes, kCacheLine)) {
+    if (on_heap() || addresses == Addresses::as_needed) return;
+    // An array that can hold a huge page starts on one.
+    const size_t alignment = limit_ < kHugePage ? page_bytes() : kHugePage;
+    mapped_ = round_up(limit_, alignment) + (limit_ < kHugePage ? 0 : kHugePage);
+    base_ = reserve_pages(mapped_);
     const auto address = reinterpret_cast<uintptr_t>(base_);
-    start_ = base_ + (round_up(address, kHugePage) - address);
+    start_ = base_ + (round_up(address, alignment) - address);
   }
 
   Pages(Pages&& other) noexcept { swap(other); }
@@ -51,51 +52,91 @@ class Pages {
   ~Pages() {
     if (on_heap()) {
       std::free(base_);
-    } else {
-      release_pages(base_, bytes_ + kHugePage);
+    } else if (base_) {
+      release_pages(base_, mapped_);
     }
   }
 
+  // Null until the first use, unless addresses were reserved at once.
   char* start() const { return start_; }
-  size_t committed() const { return on_heap() ? bytes_ : used_; }
+  size_t nbytes() const { return on_heap() && base_ ? limit_ : used_; }
 
-  // Notes that the first `bytes` are in use. Huge pages would bloat a small array, so they start
-  // once it is large or complete.
+  // Makes the first `bytes` usable. `complete` says that the array can grow no further.
   void use(size_t bytes, bool complete) {
-    used_ = std::max(used_, bytes);
-    if (huge_ || used_ < (complete ? kHugePage : kHugePagesFrom)) return;
-    huge_ = true;
-    commit_in_huge_pages(start_, bytes_, std::min(bytes_, kHugePagesFrom));
+    if (bytes <= used_) return;
+    may_fail();
+    if (bytes > committed_ || complete) commit(bytes, complete);
+    used_ = bytes;
   }
 
-  // Zeroes everything, and gives mapped memory back to the system.
-  void reset() {
-    if (!on_heap()) {
-      reserve_pages(bytes_, start_);
-    } else if (used_ > 0) {
-      std::memset(start_, 0, used_);
+  // Zeroes everything. The first `kept` bytes stay usable, and other pages go back to the system.
+  void reset(size_t kept) {
+    const size_t zeroed = on_heap() ? used_ : round_up(kept, page_bytes());
+    if (zeroed > 0) std::memset(start_, 0, zeroed);
+    if (!on_heap() && committed_ > zeroed) {
+      decommit_pages(start_ + zeroed, (huge_ ? room() : committed_) - zeroed);
+      if (std::exchange(huge_, false)) commit_in_small_pages(start_, room());
+      committed_ = zeroed;
     }
-    used_ = 0;
-    huge_ = false;
+    used_ = kept;
   }
 
  private:
   static constexpr size_t kHeapUpTo = 32 << 10;
+  // Huge pages would bloat a small array, so they start at this size, or once it is complete.
   static constexpr size_t kHugePagesFrom = 8 << 20;
+  // An array that jumps far ahead may never touch the pages that it skips. So only this much of
+  // the end of a jump is committed at once, and the rest when it is first written.
+  static constexpr size_t kMaxCommit = 4 << 20;
 
-  bool on_heap() const { return bytes_ <= kHeapUpTo; }
+  bool on_heap() const { return limit_ <= kHeapUpTo; }
+  size_t room() const { return mapped_ - (start_ - base_); }
+
+  void commit(size_t bytes, bool complete) {
+    if (on_heap()) return allocate();
+    // Committing a little ahead keeps system calls rare.
+    const size_t ahead = std::min(bytes / 32, kMaxCommit / 8);
+    const size_t end = round_up(std::min(bytes + ahead, limit_), page_bytes());
+    if (end > room()) take_addresses(end);
+    if (!huge_ && bytes >= (complete ? kHugePage : kHugePagesFrom)) {
+      huge_ = true;
+      commit_in_huge_pages(start_, room(), std::min(room(), kHugePagesFrom));
+    }
+    if (end <= committed_) return;
+    const size_t begin = std::max(committed_, end - std::min(end, kMaxCommit));
+    commit_pages(start_ + begin, end - begin);
+    committed_ = end;
+  }
+
+  void allocate() {
+    if (base_) return;
+    base_ = start_ = static_cast<char*>(std::aligned_alloc(kCacheLine, limit_));
+    if (!base_) throw std::bad_alloc();
+    std::memset(start_, 0, limit_);
+    committed_ = limit_;
+  }
+
+  void take_addresses(size_t bytes) {
+    const size_t mapped = round_up(bytes + bytes / 2, bytes < kHugePage ? page_bytes() : kHugePage);
+    base_ = start_ = base_ ? extend_pages(base_, mapped_, mapped) : reserve_pages(mapped);
+    mapped_ = mapped;
+  }
 
   void swap(Pages& other) noexcept {
-    std::swap(base_, other.base_);
     std::swap(start_, other.start_);
-    std::swap(bytes_, other.bytes_);
+    std::swap(base_, other.base_);
+    std::swap(limit_, other.limit_);
+    std::swap(mapped_, other.mapped_);
+    std::swap(committed_, other.committed_);
     std::swap(used_, other.used_);
     std::swap(huge_, other.huge_);
   }
 
   char* start_ = nullptr;
-  char* base_ = nullptr;
-  size_t bytes_ = 0;
+  char* base_ = nullptr;  // Where the mapping or the heap block starts.
+  size_t limit_ = 0;
+  size_t mapped_ = 0;
+  size_t committed_ = 0;
   size_t used_ = 0;
   bool huge_ = false;
 };
@@ -106,12 +147,13 @@ class PagedArray {
 
  public:
   PagedArray() = default;
-  explicit PagedArray(size_t max_size) : pages_(bytes_for(max_size)), max_size_(max_size) {}
+  explicit PagedArray(size_t max_size, Addresses addresses = Addresses::at_once)
+      : pages_(bytes_for(max_size), addresses), max_size_(max_size) {}
 
   size_t size() const { return size_; }
   size_t max_size() const { return max_size_; }
   bool empty() const { return size_ == 0; }
-  size_t nbytes() const { return pages_.committed(); }
+  size_t nbytes() const { return pages_.nbytes(); }
 
   T* data() { return reinterpret_cast<T*>(pages_.start()); }
   const T* data() const { return reinterpret_cast<const T*>(pages_.start()); }
@@ -131,12 +173,17 @@ class PagedArray {
   }
   T& back() { return (*this)[size_ - 1]; }
 
-  // Makes size() at least `size`. Throws std::bad_alloc past max_size(), and never otherwise.
+  // After this, growing to `size` or max_size(), whichever is less, cannot fail.
+  void reserve(size_t size) {
+    pages_.use(std::min(size, max_size_) * sizeof(T), size >= max_size_);
+  }
+
+  // Makes size() at least `size`.
   void grow(size_t size) {
     if (size <= size_) return;
     if (size > max_size_) throw std::bad_alloc();
+    reserve(size);
     size_ = size;
-    pages_.use(size * sizeof(T), size == max_size_);
   }
 
   void push_back(const T& value) {
@@ -151,9 +198,10 @@ class PagedArray {
     return value;
   }
 
-  void clear() {
-    pages_.reset();
-    size_ = 0;
+  // Leaves `kept` elements, which it must have had, as zero bytes. It cannot fail.
+  void clear(size_t kept = 0) {
+    pages_.reset(kept * sizeof(T));
+    size_ = kept;
   }
 
  private:

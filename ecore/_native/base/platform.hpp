@@ -7,8 +7,11 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
+#include <exception>
 #include <new>
 
 #if defined(__x86_64__)
@@ -22,22 +25,38 @@
 
 #define ECORE_INLINE inline __attribute__((always_inline))
 
+// A test build asks this before it takes any memory. See tests/native/failing_allocations.cpp.
+extern "C" bool ecore_allocation_fails();
+
 namespace ecore {
 
 // Memory.
 
+#ifdef ECORE_FAIL_ALLOCATIONS
+inline void may_fail() {
+  if (ecore_allocation_fails()) throw std::bad_alloc();
+}
+#else
+inline void may_fail() {}
+#endif
+
 inline constexpr size_t kCacheLine = 64;
 inline constexpr size_t kHugePage = 2 << 20;
 
-inline size_t physical_memory_bytes() {
-  return static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+inline size_t page_bytes() {
+  static const auto bytes = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  return bytes;
 }
 
-// Reserves addresses that read as zeros. The system commits a page when it is first written.
-// With `in_place_of`, they replace those addresses, whose memory goes back to the system.
-inline char* reserve_pages(size_t bytes, char* in_place_of = nullptr) {
-  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (in_place_of ? MAP_FIXED : 0);
-  void* address = mmap(in_place_of, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
+inline size_t physical_memory_bytes() { return page_bytes() * sysconf(_SC_PHYS_PAGES); }
+
+// The functions that take memory or addresses throw std::bad_alloc, and then have changed nothing.
+
+// Reserves addresses that read as zeros, with no memory behind them yet.
+inline char* reserve_pages(size_t bytes) {
+  may_fail();
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
   if (address == MAP_FAILED) throw std::bad_alloc();
 #ifdef __linux__
   madvise(address, bytes, MADV_NOHUGEPAGE);
@@ -46,6 +65,48 @@ inline char* reserve_pages(size_t bytes, char* in_place_of = nullptr) {
 }
 
 inline void release_pages(char* start, size_t bytes) { munmap(start, bytes); }
+
+// Makes a reservation larger. It keeps its contents, and may move.
+inline char* extend_pages(char* start, size_t bytes, size_t new_bytes) {
+#ifdef __linux__
+  may_fail();
+  void* address = mremap(start, bytes, new_bytes, MREMAP_MAYMOVE);
+  if (address == MAP_FAILED) throw std::bad_alloc();
+#else
+  void* address = std::memcpy(reserve_pages(new_bytes), start, bytes);
+  release_pages(start, bytes);
+#endif
+  return static_cast<char*>(address);
+}
+
+// Puts memory behind reserved pages now, so that a refusal is an error here and not a signal at
+// the first write. Before Linux 5.14, and on other systems, that first write commits them.
+inline void commit_pages([[maybe_unused]] char* start, [[maybe_unused]] size_t bytes) {
+#ifdef __linux__
+  constexpr int kPopulateWrite = 23;  // Older C libraries do not name MADV_POPULATE_WRITE.
+  if (madvise(start, bytes, kPopulateWrite) != 0 && (errno == ENOMEM || errno == EFAULT)) {
+    throw std::bad_alloc();
+  }
+#endif
+}
+
+// Gives the memory behind some pages back to the system. They read as zeros again.
+inline void decommit_pages(char* start, size_t bytes) {
+#ifdef __linux__
+  // Mapping fresh pages over them would, in a forked child, split the mapping for good.
+  if (madvise(start, bytes, MADV_DONTNEED) == 0) return;
+#else
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
+  if (mmap(start, bytes, PROT_READ | PROT_WRITE, flags, -1, 0) != MAP_FAILED) return;
+#endif
+  std::memset(start, 0, bytes);  // Locked pages cannot be given back.
+}
+
+inline void commit_in_small_pages([[maybe_unused]] char* start, [[maybe_unused]] size_t bytes) {
+#ifdef __linux__
+  madvise(start, bytes, MADV_NOHUGEPAGE);
+#endif
+}
 
 // Asks for huge pages from now on, and for the first `used` bytes to be moved into them. Where the
 // system refuses, small pages stay.
@@ -67,6 +128,18 @@ inline void prefetch(const void* address) {
 // some CPUs drop most of a burst of prefetches.
 inline void load_line(const void* address) {
   [[maybe_unused]] const char byte = *static_cast<const volatile char*>(address);
+}
+
+// Threads.
+
+// A thread's first C++ exception needs some memory, and the process ends if there is none. This
+// takes that memory early.
+inline void prepare_to_throw() {
+  [[maybe_unused]] const volatile int in_flight = std::uncaught_exceptions();
+}
+
+[[noreturn]] inline void sleep_for_ever() {
+  for (;;) pause();
 }
 
 // Integers.

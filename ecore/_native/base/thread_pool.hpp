@@ -13,6 +13,8 @@
 #include <system_error>
 #include <thread>
 
+#include "base/platform.hpp"
+
 namespace ecore {
 
 class ThreadPool {
@@ -68,6 +70,7 @@ class ThreadPool {
   }
 
   void serve() {
+    prepare_to_throw();
     std::unique_lock<std::mutex> guard(mutex_);
     for (;;) {
       offered_.wait(guard, [this] { return vacancies_ > 0; });

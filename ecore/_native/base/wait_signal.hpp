@@ -36,7 +36,8 @@ class WaitSignal {
   uint64_t notices_ = 0;
 };
 
-// How many object locks the calling thread holds.
+// How many object locks the calling thread holds, and whether it has ever taken one.
 inline thread_local int locks_held_here = 0;
+inline thread_local bool thread_is_prepared = false;
 
 }  // namespace ecore

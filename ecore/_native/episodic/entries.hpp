@@ -71,6 +71,7 @@ inline size_t touch_all(KeyedTables& tables, const int64_t* handles, size_t coun
 inline size_t move_keys(KeyedTables& tables, const int64_t* handles, size_t count,
                         const float* keys) {
   const size_t live = for_each_live(tables, handles, count, [&](size_t i, Entry entry) {
+    tables[entry.table].reserve(0, 1, tables.has_ids());
     tables.move_key(entry, keys + i * tables.dim());
     if ((i + 1) % kEntriesPerPoll != 0) return;
     tables.flush();
@@ -82,9 +83,11 @@ inline size_t move_keys(KeyedTables& tables, const int64_t* handles, size_t coun
 
 // Inserts every row, as when loading, with the generation that it was saved with.
 inline void restore_rows(KeyedTables& tables, const Rows& rows, const int64_t* generations) {
-  tables.write(rows, false, [&](size_t row, Entry entry, Placement) {
-    tables[entry.table].set_generation(entry.slot, generations[row]);
-  });
+  tables.write(
+      rows, false, [](size_t, size_t) {},
+      [&](size_t row, Entry entry, Placement) {
+        tables[entry.table].set_generation(entry.slot, generations[row]);
+      });
 }
 
 // Turns an entry's number, which must be below tables.size(), into its handle.

@@ -40,6 +40,7 @@ class GradientStep {
 
   // Returns how many of the handles were live.
   size_t apply() {
+    if (!keys_.empty()) tables_.reserve_moves(entries_);
     for (size_t i = 0; i < entries_.size(); ++i) {
       if (!keys_.empty()) tables_.move_key(entries_[i], &keys_[i * dim_]);
       if (!values_.empty()) memory_.value(entries_[i]) = values_[i];

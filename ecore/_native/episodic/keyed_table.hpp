@@ -12,7 +12,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <vector>
 
 #include "base/paged_array.hpp"
 #include "episodic/lru_list.hpp"
@@ -46,7 +45,7 @@ class KeyedTable {
   // Leaves out the keys, which their backend counts.
   size_t nbytes() const {
     return order_.nbytes() + handles_.nbytes() + hashes_.nbytes() + ids_.nbytes() + hash_.nbytes() +
-           written_.capacity() * sizeof(Slot);
+           written_.nbytes();
   }
 
   const float* key(Slot slot) const { return store_.key(slot); }
@@ -59,7 +58,7 @@ class KeyedTable {
 
   // How many keys have been set, and the slot of each of the last logged_writes(), from 0.
   uint64_t writes() const { return writes_; }
-  size_t logged_writes() const { return written_.size(); }
+  size_t logged_writes() const { return written_.max_size(); }
   Slot written(uint64_t write) const { return written_[write % logged_writes()]; }
 
   // The lowest slot with an equal key. Only for a table without ids.
@@ -72,7 +71,20 @@ class KeyedTable {
     return hash_.find(hash_id(wanted), [&](Slot slot) { return id(slot) == wanted; });
   }
 
+  // After this, that many insertions and moves cannot fail.
+  void reserve(size_t inserts, size_t moves, bool with_ids) {
+    const size_t slots = std::min(size() + inserts, capacity());
+    store_.reserve(slots, inserts + moves);
+    hash_.reserve(slots, inserts + (with_ids ? 0 : moves));
+    order_.reserve(slots);
+    handles_.reserve(slots);
+    hashes_.reserve(slots);
+    if (with_ids) ids_.reserve(slots);
+    written_.grow(logged_writes());
+  }
+
   // Adds the newest entry, over the oldest if the table is full. `id` is null for none.
+  // This and move_key() need reserve().
   Slot insert(const float* key, const int64_t* id) {
     const Slot slot = size() < capacity() ? append() : evict();
     set_key(slot, key);
@@ -127,7 +139,6 @@ class KeyedTable {
   }
 
   Slot append() {
-    hash_.reserve(size() + 1);  // First, as it alone can fail.
     const Slot slot = order_.append();
     handles_.grow(size());
     hashes_.grow(size());
@@ -167,7 +178,7 @@ class KeyedTable {
   PagedArray<int64_t> ids_;
   SlotHash hash_;
   uint64_t writes_ = 0;
-  std::vector<Slot> written_;
+  PagedArray<Slot> written_;
 };
 
 }  // namespace ecore::episodic

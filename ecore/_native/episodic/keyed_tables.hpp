@@ -18,6 +18,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/call_python.hpp"
 #include "episodic/keyed_table.hpp"
 #include "episodic/recent_searches.hpp"
 #include "episodic/rows.hpp"
@@ -121,27 +122,41 @@ class KeyedTables {
     if (found.match(row) != kNoSlot) table.touch(found.match(row));
   }
 
-  // Matches or inserts each row in turn, then calls on_row(row, Entry, Placement). The caller's
-  // columns still hold an evicted entry's data at that point. Without `merge`, all rows insert.
-  template <class OnRow>
-  void write(const Rows& rows, bool merge, OnRow on_row) {
+  // Matches or inserts each row in turn, so that a failure leaves whole rows. For each row:
+  //   before_row(row, table) reserves what the caller needs, and is the last call that may throw;
+  //   on_row(row, Entry, Placement) fills the caller's columns, which may hold an evicted entry's.
+  // Without `merge`, all rows insert. Where `leads_on` flags a row, the next row is part of the
+  // same step: both are written in one chunk, and the first reserves for both.
+  template <class BeforeRow, class OnRow>
+  void write(const Rows& rows, bool merge, BeforeRow before_row, OnRow on_row,
+             const uint8_t* leads_on = nullptr) {
     require_same_identity(rows);
     const bool searches = merge && !rows.ids && threshold_ > 0;
     const size_t length = searches ? kSearchedWriteRows : kHashedWriteRows;
-    for_each_chunk(rows, length, [&](size_t start, const Rows& chunk) {
+    for (size_t start = 0, count = 0; start < rows.count; start += count) {
+      if (start > 0) poll();
+      count = std::min(length, rows.count - start);
+      count += leads_on && leads_on[start + count - 1];
+      const Rows chunk = rows.slice(start, count, dim_);
       const Found before = searches ? find(chunk, Seek::match, 1) : Found();
       std::vector<Entry> inserted;
-      for (size_t row = 0; row < chunk.count; ++row) {
+      if (searches) inserted.reserve(count);
+      for (size_t row = 0, reserved = 0; row < count; ++row, --reserved) {
         Slot match = merge ? hashed_match(chunk, row) : kNoSlot;
         if (searches && match == kNoSlot) {
           match = nearby_match(chunk.slice(row, 1, dim_), before.match(row), inserted);
+        }
+        if (reserved == 0) {
+          reserved = 1 + (leads_on && leads_on[start + row]);
+          tables_[chunk.table_of(row)].reserve(reserved, 0, rows.ids != nullptr);
+          before_row(start + row, chunk.table_of(row));
         }
         const auto [entry, placement] = place(chunk, row, match);
         on_row(start + row, entry, placement);
         if (searches && match == kNoSlot) inserted.push_back(entry);
       }
-      for (size_t row = 0; row < chunk.count; ++row) tables_[chunk.table_of(row)].store().flush();
-    });
+      for (size_t row = 0; row < count; ++row) tables_[chunk.table_of(row)].store().flush();
+    }
   }
 
   // Calls visit(first row, chunk), and polls between chunks. They are short enough that holding k
@@ -150,10 +165,24 @@ class KeyedTables {
   void for_each_read_chunk(const Rows& rows, size_t k, Visit visit) {
     const size_t neighbors =
         std::clamp<size_t>(std::min(k, capacity()) * num_tables(), 1, size_ + 1);
-    for_each_chunk(rows, std::clamp<size_t>(kReadNeighbors / neighbors, 1, kReadRows), visit);
+    const size_t length = std::clamp<size_t>(kReadNeighbors / neighbors, 1, kReadRows);
+    for (size_t start = 0; start < rows.count; start += length) {
+      if (start > 0) poll();
+      visit(start, rows.slice(start, length, dim_));
+    }
   }
 
-  // The next search sees the move. Call flush() after a batch, or that search does its work.
+  // After this, each of these entries can be moved once without failing.
+  void reserve_moves(const std::vector<Entry>& entries) {
+    std::vector<size_t> moves(num_tables());
+    for (const Entry& entry : entries) ++moves[entry.table];
+    for (size_t t = 0; t < moves.size(); ++t) {
+      if (moves[t] > 0) tables_[t].reserve(0, moves[t], has_ids());
+    }
+  }
+
+  // It needs a reservation. The next search sees the move.
+  // Call flush() after a batch, or that search does its work.
   void move_key(Entry entry, const float* key) {
     ++version_;
     tables_[entry.table].move_key(entry.slot, key);
@@ -193,14 +222,6 @@ class KeyedTables {
   static constexpr size_t kSearchWork = size_t{1} << 33;
   static constexpr size_t kBriefSearchWork = size_t{1} << 28;
 
-  template <class Visit>
-  void for_each_chunk(const Rows& rows, size_t length, Visit visit) {
-    for (size_t start = 0; start < rows.count; start += length) {
-      if (start > 0) poll();
-      visit(start, rows.slice(start, length, dim_));
-    }
-  }
-
   void require_same_identity(const Rows& rows) const {
     if (rows.count == 0 || size_ == 0 || has_ids_ == (rows.ids != nullptr)) return;
     throw std::invalid_argument(has_ids_ ? "ids are required: this memory was written with ids"
@@ -213,7 +234,7 @@ class KeyedTables {
   template <class Call>
   void call_host(Call call) {
     const uint64_t version = version_;
-    if (call() != 0) throw std::runtime_error("the host reported an error");
+    if (call_python(call) != 0) throw std::runtime_error("the host reported an error");
     if (version != version_) {
       throw std::runtime_error("a signal handler or backend changed the memory during this call");
     }
@@ -234,7 +255,17 @@ class KeyedTables {
     for (const Entry& entry : inserted) {
       if (entry.table != table) continue;
       // The earlier match was evicted, and only a new search can tell the runner-up.
-      if (entry.slot == earlier) return find(row, Seek::match, 1).match(0);
+      if (entry.slot == earlier) {
+        try {
+          return find(row, Seek::match, 1).match(0);
+        } catch (const std::bad_alloc&) {
+          // This may be the middle of a step, which must not fail. A scan needs no memory.
+          for (size_t slot = 0; slot < tables_[table].size(); ++slot) {
+            best = std::min(best, ranked(static_cast<Slot>(slot)));
+          }
+          break;
+        }
+      }
       best = std::min(best, ranked(entry.slot));
     }
     return within_threshold(best.first) ? best.second : kNoSlot;

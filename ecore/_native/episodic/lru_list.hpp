@@ -24,6 +24,8 @@ class LruList {
   Slot oldest() const { return oldest_; }
   Slot newer(Slot slot) const { return links_[slot].newer; }
 
+  void reserve(size_t count) { links_.reserve(count); }
+
   // Adds the slot size() as the newest.
   Slot append() {
     const auto slot = static_cast<Slot>(size());

@@ -41,8 +41,9 @@ struct Novelty {
       const Rows row = rows.slice(i, 1, tables->dim());
       const Found found = tables->find(row, Seek::neighbors, k);
       const double* const distances = found.distances(0);
-      tables->touch(row, found, 0);
-      tables->write(row, false, [&](size_t, Entry, Placement) {
+      // The neighbours count as used only once the row is sure to be stored.
+      const auto touch = [&](size_t, size_t) { tables->touch(row, found, 0); };
+      tables->write(row, false, touch, [&](size_t, Entry, Placement) {
         rewards[i] = reward(distances, found.count(0));
         distance_sum += sum(distances, found.count(0));
         distance_count += int64_t(found.count(0));

@@ -67,9 +67,10 @@ class RecentSearches {
                 const int64_t* slots) {
     Slot known = queries_.find_key(query);
     if (known == kNoSlot) {
-      known = queries_.insert(query, nullptr);
-      results_.grow(queries_.size() * num_tables_);
+      queries_.reserve(1, 0, false);
+      results_.grow(std::min(queries_.size() + 1, queries_.capacity()) * num_tables_);
       neighbors_.grow(results_.size() * k_);
+      known = queries_.insert(query, nullptr);
       std::fill_n(&results_[known * num_tables_], num_tables_, Result{});
     }
     keep(known, index, table, distances, slots);

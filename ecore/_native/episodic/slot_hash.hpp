@@ -50,11 +50,15 @@ class SlotHash {
  public:
   size_t nbytes() const {
     constexpr size_t kSetNodeBytes = 48;
-    return cells_.capacity() * sizeof(Cell) + shadowed_.size() * kSetNodeBytes;
+    return cells_.capacity() * sizeof(Cell) +
+           (shadowed_.size() + spare_nodes_.size()) * kSetNodeBytes;
   }
 
-  // Makes room for `count` distinct keys. It must precede the inserts.
-  void reserve(size_t count) {
+  // Makes room for `count` distinct keys in all, and for the next `inserts`, which then cannot
+  // fail.
+  void reserve(size_t count, size_t inserts) {
+    if (spare_nodes_.size() > 2 * inserts + kMaxIdleNodes) spare_nodes_.resize(inserts);
+    while (spare_nodes_.size() < inserts) spare_nodes_.push_back(Shadowed{{0, 0}}.extract({0, 0}));
     if (2 * count <= cells_.size()) return;
     size_t length = 16;
     while (length < 2 * count) length *= 2;
@@ -75,9 +79,9 @@ class SlotHash {
     if (cell.slot == kNoSlot) {
       cell = {hash, slot};
     } else if (cell.slot < slot) {
-      shadowed_.emplace(hash, slot);
+      shadow(hash, slot);
     } else {
-      shadowed_.emplace(hash, cell.slot);
+      shadow(hash, cell.slot);
       cell.slot = slot;
     }
   }
@@ -90,11 +94,11 @@ class SlotHash {
       shadowed_.erase({hash, slot});
       return;
     }
-    auto heir = shadowed_.lower_bound({hash, 0});
-    for (; heir != shadowed_.end() && heir->first == hash; ++heir) {
-      if (!holds(heir->second)) continue;
-      cells_[at].slot = heir->second;
-      shadowed_.erase(heir);
+    auto twin = shadowed_.lower_bound({hash, 0});
+    for (; twin != shadowed_.end() && twin->first == hash; ++twin) {
+      if (!holds(twin->second)) continue;
+      cells_[at].slot = twin->second;
+      shadowed_.erase(twin);
       return;
     }
     close_gap(at);
@@ -103,9 +107,13 @@ class SlotHash {
   void clear() {
     cells_ = std::vector<Cell>();
     shadowed_.clear();
+    spare_nodes_ = std::vector<Shadowed::node_type>();
   }
 
  private:
+  using Shadowed = std::set<std::pair<uint32_t, Slot>>;
+  static constexpr size_t kMaxIdleNodes = 4096;
+
   struct Cell {
     uint32_t hash = 0;
     Slot slot = kNoSlot;
@@ -121,6 +129,12 @@ class SlotHash {
     }
   }
 
+  void shadow(uint32_t hash, Slot slot) {
+    spare_nodes_.back().value() = {hash, slot};
+    shadowed_.insert(std::move(spare_nodes_.back()));
+    spare_nodes_.pop_back();
+  }
+
   void close_gap(size_t gap) {
     const size_t mask = cells_.size() - 1;
     for (size_t at = (gap + 1) & mask; cells_[at].slot != kNoSlot; at = (at + 1) & mask) {
@@ -133,7 +147,8 @@ class SlotHash {
   }
 
   std::vector<Cell> cells_;
-  std::set<std::pair<uint32_t, Slot>> shadowed_;
+  Shadowed shadowed_;
+  std::vector<Shadowed::node_type> spare_nodes_;
 };
 
 }  // namespace ecore::episodic

@@ -48,6 +48,7 @@ class ValueColumns {
     return std::clamp(value(slot) + internal(slot), -DBL_MAX, DBL_MAX);
   }
 
+  // If it throws, some columns have grown and others have not, which does no harm.
   void grow(size_t size) {
     for (size_t c = 0; c < kColumns; ++c) bytes_[c].grow(size * widths_[c]);
   }

@@ -84,9 +84,11 @@ class ValueMemory {
   }
 
   void write(const Rows& rows, const WrittenValues& in, bool merge, int64_t* handles) {
-    tables_.write(rows, merge, [&](size_t row, Entry entry, Placement placement) {
+    const auto reserve = [&](size_t, size_t table) {
+      columns_[table].grow(std::min(tables_[table].size() + 1, tables_.capacity()));
+    };
+    tables_.write(rows, merge, reserve, [&](size_t row, Entry entry, Placement placement) {
       ValueColumns& columns = columns_[entry.table];
-      columns.grow(entry.slot + 1);
       if (placement == Placement::matched) {
         update(columns, entry.slot, in, row);
       } else {

@@ -2,9 +2,9 @@
 //
 // Layout: float32 rows by slot, a live flag per slot, and the slots changed since the index last
 // looked, each once. A removed key's row stays readable.
-// Writes are O(dim) and cannot fail, so a memory may make them in the middle of its bookkeeping.
-// A native index catches up in flush(); a Python one reads changes() before it searches.
-// Callers check slots and hold the owner's lock.
+// Writes are O(dim), and after reserve() cannot fail, so a memory may make them in the middle of
+// its bookkeeping. A native index catches up in flush(); a Python one reads changes() before it
+// searches. Callers check slots and hold the owner's lock.
 #pragma once
 
 #include <algorithm>
@@ -58,7 +58,16 @@ class KeyStore {
            (index_ ? index_->nbytes() : 0);
   }
 
+  // After this, `count` writes or removals in the slots below `extent` cannot fail.
+  void reserve(size_t extent, size_t count) {
+    keys_.reserve(extent * dim_);
+    live_.reserve(extent);
+    logged_.reserve(extent);
+    changes_.reserve(std::min(changes_.size() + count, std::max(extent, this->extent())));
+  }
+
   void set(size_t slot, const float* key) {
+    reserve(slot + 1, 1);
     keys_.grow((slot + 1) * dim_);
     live_.grow(slot + 1);
     logged_.grow(slot + 1);
@@ -71,6 +80,7 @@ class KeyStore {
   // Does nothing if the slot is empty.
   void remove(size_t slot) {
     if (!live(slot)) return;
+    reserve(0, 1);
     live_[slot] = false;
     --size_;
     log(slot);
@@ -84,6 +94,7 @@ class KeyStore {
     changes_.clear();
     size_ = 0;
     ++clears_;
+    index_is_behind_ = false;
   }
 
   // How often clear() has run. When this moves, a Python index must forget all it holds.
@@ -103,16 +114,19 @@ class KeyStore {
   bool indexed() const { return index_ != nullptr; }
 
   // Brings a native index up to date. Writers call it after each batch, so that searches never
-  // inherit their work.
+  // inherit their work. The keys are safe by now, so a lack of memory does not fail the write: the
+  // index is left alone until a search needs it.
   void flush() {
-    if (!index_ || changes_.empty()) return;
-    index_->update(changes(), change_count());
-    forget_changes();
+    try {
+      if (!index_is_behind_) update_index();
+    } catch (const std::bad_alloc&) {
+      index_is_behind_ = true;
+    }
   }
 
   // Exact search, as KeyIndex::search: through the native index, or by a scan if there is none.
   void search(const float* queries, size_t count, size_t k, double* distances, int64_t* slots) {
-    flush();
+    update_index();
     if (index_) return index_->search(queries, count, k, distances, slots);
     const DistanceKernel distance = distance_kernel();
     for_each_query(count, extent(), [&](size_t row) {
@@ -146,6 +160,13 @@ class KeyStore {
   static constexpr size_t kLongLog = 1 << 15;       // A longer log gives its memory back.
   static constexpr size_t kWorthThreads = 1 << 17;  // Coordinates; less is done before they wake.
 
+  void update_index() {
+    if (!index_ || changes_.empty()) return;
+    index_->update(changes(), change_count());
+    forget_changes();
+    index_is_behind_ = false;
+  }
+
   template <class Work>
   void for_each_query(size_t count, size_t keys_each, Work work) const {
     if (count * keys_each * dim_ >= kWorthThreads) return parallel_for(count, work);
@@ -166,6 +187,7 @@ class KeyStore {
   size_t dim_;
   size_t size_ = 0;
   uint64_t clears_ = 0;
+  bool index_is_behind_ = false;
   PagedArray<float> keys_;
   PagedArray<uint8_t> live_, logged_;
   PagedArray<int64_t> changes_;

@@ -40,7 +40,7 @@ class Buffer {
       : options(chosen),
         checks(options),
         columns(options.obs, options.others, options.streams(),
-                options.capacity + 1 + (options.whole_episodes() ? kWaitingAllowance : 0)),
+                options.whole_episodes() ? UINT32_MAX : options.capacity + 1),
         table(options.capacity, columns.stride(), columns.header()),
         streams(options.streams()),
         spare_rows_(2 * columns.stride()) {
@@ -51,7 +51,7 @@ class Buffer {
     if (auto* settings = options.policy("hindsight")) hindsight.emplace(*settings, *episodes);
     if (auto* settings = options.policy("eviction")) eviction.emplace(*settings, table);
     if (options.policy("snapshots")) snapshots.emplace();
-    if (options.whole_episodes()) waiting.emplace(columns, streams.size());
+    if (auto* settings = options.policy("waiting")) waiting.emplace(*settings, columns, options);
     const StoredSteps stored{options, columns, table, pinned ? &*pinned : nullptr,
                              episodes ? &*episodes : nullptr};
     for (const Settings& settings : options.samplers) {
@@ -68,6 +68,8 @@ class Buffer {
   const Counters& counts() const { return counters; }
   // A long read watches this, to notice that its slots are gone.
   uint64_t clears() const { return clears_; }
+  // Whether a sum of rewards has become infinite in float32.
+  bool has_overflowed() const { return overflowed; }
   uint8_t* scratch_row() { return spare_rows_.data(); }
   const uint8_t* zero_row() const { return spare_rows_.data() + columns.stride(); }
   size_t stream_of(size_t env, bool is_pinned) const {
@@ -104,7 +106,20 @@ class Buffer {
                                 " of the " + std::to_string(options.capacity) + " places");
   }
 
-  // A free slot, or else that of the step to evict. Needs require_room().
+  // After this, choosing slots for that many steps of one episode, or of new episodes, and
+  // inserting or renewing them cannot fail.
+  void reserve(size_t inserts, size_t pinned_inserts) {
+    const Room room{inserts, std::min(size() + inserts, options.capacity),
+                    std::min(num_pinned() + pinned_inserts, options.capacity)};
+    if (room.steps <= reserved_steps_ && pinned_inserts == 0 && !episodes) return;
+    table.reserve(room.steps);
+    const auto tell = [&](auto& part) { part.reserve(room); };
+    for_each_policy(*this, tell);
+    for (AnySampler& sampler : samplers) std::visit(tell, sampler);
+    reserved_steps_ = room.steps;
+  }
+
+  // A free slot, or else that of the step to evict. Needs require_room() and reserve().
   Slot choose_slot() {
     if (!table.full()) return table.size();
     if (eviction) return eviction->victim(random, table.size() - num_pinned());
@@ -161,6 +176,7 @@ class Buffer {
     for_each_policy(*this, [](auto& policy) { policy.clear(); });
     counters = {};
     cursor = 0;
+    reserved_steps_ = 0;
     ++clears_;
   }
 
@@ -178,12 +194,10 @@ class Buffer {
   std::vector<AnySampler> samplers;
   Random random;
   Counters counters;
+  mutable bool overflowed = false;
   Slot cursor = 0;  // Where a full ring looks for its oldest step.
 
  private:
-  // Frame stores reserve addresses for this many waiting steps.
-  static constexpr size_t kWaitingAllowance = 1 << 22;
-
   // This goes row by row, because a new step's priority may decide what the next row evicts.
   // Samplers read the policies, so they hear of a new step last, and of a removal first.
   void announce(Slot slot, const Steps* steps, size_t i) {
@@ -212,6 +226,7 @@ class Buffer {
   }
 
   PagedArray<uint8_t> spare_rows_;
+  size_t reserved_steps_ = 0;
   uint64_t clears_ = 0;
 };
 

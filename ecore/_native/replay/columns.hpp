@@ -180,10 +180,10 @@ class Columns {
         std::memcpy(row + column.offset, inputs[c].at(i), column.stored_bytes);
         continue;
       }
-      std::vector<FrameId> ids(column.frames->layout().stack);
-      column.frames->store_like(column.ids(row), inputs[c].at(i), ids.data());
+      FrameId ids[kMaxStack];
+      column.frames->store_like(column.ids(row), inputs[c].at(i), ids);
       column.frames->release(column.ids(row));
-      std::copy(ids.begin(), ids.end(), column.ids(row));
+      std::copy_n(ids, column.frames->layout().stack, column.ids(row));
     }
   }
 
@@ -225,6 +225,8 @@ class Columns {
   }
 
  private:
+  static constexpr size_t kMaxStack = 1024;  // Frames refuses a taller one.
+
   FrameStore* new_store(const Leaf& leaf, size_t streams, size_t max_observations) {
     if (leaf.frames.stack == 0) return nullptr;
     stores_.push_back(

@@ -134,6 +134,9 @@ class Windows {
 
   void copy(const Outputs& out, size_t first) const {
     out.fill<float>(kRewardOutput, first, count_, [&](size_t i) { return rewards_[i]; });
+    for (size_t i = 0; reading_.n_step > 1 && i < count_; ++i) {
+      if (std::isinf(static_cast<float>(rewards_[i]))) buffer_.overflowed = true;
+    }
     out.fill<float>(kDiscountOutput, first, count_, [&](size_t i) { return discounts_[i]; });
     out.fill<int32_t>(kStepsOutput, first, count_, [&](size_t i) { return steps_[i]; });
     out.fill<bool>(kRelabeledOutput, first, count_, [](size_t) { return false; });
@@ -169,6 +172,20 @@ inline void read_windows(const Buffer& buffer, const ReadOptions& reading, const
   Windows windows(buffer, reading, slots, count);
   windows.extend(step_rewards);
   windows.copy(out, first);
+}
+
+// The most steps, up to `limit`, in a window from any of these slots. It is at least 1.
+inline size_t longest_window(const Buffer& buffer, const int64_t* slots, size_t count,
+                             size_t limit) {
+  size_t longest = 1;
+  for (size_t i = 0; i < count && longest < limit; ++i) {
+    size_t length = 1;
+    for (Slot slot = slots[i]; length < limit && buffer.table[slot].is(kContinues); ++length) {
+      slot = buffer.table[slot].next;
+    }
+    longest = std::max(longest, length);
+  }
+  return longest;
 }
 
 // The slots of `count` sequences, one after another, with kNoSlot for padding.

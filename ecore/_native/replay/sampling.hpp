@@ -1,6 +1,7 @@
 // Draws the slots of a batch through a channel's sampler, and takes a draw back.
 //
 // A refused draw throws std::invalid_argument and leaves the random stream as it was.
+// Complexity: the sampler's own, and O(1) more.
 #pragma once
 
 #include "replay/buffer.hpp"
@@ -30,35 +31,38 @@ inline void draw(Buffer& buffer, size_t channel, const DrawOptions& wanted, int6
   buffer.counters.samples += wanted.count;
 }
 
-// A draw with hindsight. The user's functions run after it, without the lock, and may fail.
-class HindsightDraw {
+// A draw that can be taken back, because what follows it may fail: reading the batch, or with
+// hindsight the user's functions, which run without the lock.
+class UndoableDraw {
  public:
-  // Call it just before the draw.
-  void begin(Buffer& buffer, size_t channel, size_t count) {
-    buffer_ = &buffer, channel_ = channel, count_ = count;
+  void draw(Buffer& buffer, size_t channel, const DrawOptions& wanted, int64_t* slots,
+            float* weights) {
     before_ = buffer.random;
+    replay::draw(buffer, channel, wanted, slots, weights);
+    buffer_ = &buffer, channel_ = channel, count_ = wanted.count;
+    after_ = buffer.random;
+    clears_ = buffer.clears();
   }
 
-  // Call it after the draw. The arguments and the result are those of Hindsight::draw.
+  // The arguments and the result are those of Hindsight::draw.
   size_t choose_goals(const int64_t* slots, int64_t* positions, int64_t* starts, int64_t* goals) {
     const size_t chosen =
         buffer_->hindsight->draw(buffer_->random, slots, count_, positions, starts, goals);
     after_ = buffer_->random;
-    clears_ = buffer_->clears();
     return chosen;
   }
 
   // Makes it as if the draw had never happened, unless another thread has drawn or cleared since.
-  void rewind() {
-    if (std::memcmp(&buffer_->random, &after_, sizeof after_) || buffer_->clears() != clears_)
-      return;
+  void undo() {
+    if (!buffer_ || buffer_->clears() != clears_) return;
+    if (std::memcmp(&buffer_->random, &after_, sizeof after_) != 0) return;
     buffer_->random = before_;
     buffer_->sampler(channel_).batches -= 1;
     buffer_->counters.samples -= count_;
   }
 
  private:
-  Buffer* buffer_ = nullptr;
+  Buffer* buffer_ = nullptr;  // Null until a draw has succeeded.
   size_t channel_ = 0, count_ = 0;
   Random before_, after_;
   uint64_t clears_ = 0;

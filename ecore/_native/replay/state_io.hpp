@@ -12,9 +12,8 @@
 
 namespace ecore::replay {
 
-// The memory that is saved and loaded as it is. None of it ever moves.
+// Memory that is saved and loaded as it is, and never moves.
 struct RawState {
-  uint8_t* rows;
   size_t stride, header;  // The bytes of a row, and where its Step lies in them.
   Stream* streams;
   size_t num_streams;
@@ -22,10 +21,11 @@ struct RawState {
 };
 
 inline RawState raw_state(Buffer& buffer) {
-  return {buffer.table.data(),   buffer.columns.stride(), buffer.columns.header(),
-          buffer.streams.data(), buffer.streams.size(),   buffer.random.state};
+  return {buffer.columns.stride(), buffer.columns.header(), buffer.streams.data(),
+          buffer.streams.size(), buffer.random.state};
 }
 
+inline uint8_t* rows_of(Buffer& buffer) { return buffer.table.data(); }
 inline Column column_of(const Buffer& buffer, size_t index) { return buffer.columns[index]; }
 inline Snapshots* snapshots_of(Buffer& buffer) { return &*buffer.snapshots; }
 
@@ -154,7 +154,10 @@ inline void check_streams(Buffer& buffer) {
 }
 
 // Makes room for the rows that load_steps() will find.
-inline void resize_rows(Buffer& buffer, size_t size) { buffer.table.resize(size); }
+inline void resize_rows(Buffer& buffer, size_t size) {
+  buffer.table.resize(size);
+  buffer.reserve(0, 0);
+}
 
 inline void load_steps(Buffer& buffer) {
   StepTable& table = buffer.table;

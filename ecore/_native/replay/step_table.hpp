@@ -62,6 +62,13 @@ class StepTable {
                             ", which was evicted or never stored");
   }
 
+  bool is_older(Slot a, Slot b) const {
+    const int64_t first = (*this)[a].serial, second = (*this)[b].serial;
+    return first < second || (first == second && a < b);
+  }
+
+  void reserve(size_t size) { bytes_.reserve(size * stride_); }
+
   void resize(size_t size) {
     bytes_.grow(size * stride_);
     size_ = size;

@@ -76,7 +76,7 @@ inline int64_t write_row(Buffer& buffer, const Steps& steps, size_t i, size_t en
   // All that may fail comes first. A signal handler may have used the room since check().
   if (buffer.pinned) buffer.require_room(1, steps.pinned);
   buffer.columns.reserve_row();
-  if (buffer.waiting) buffer.waiting->reserve(stream);
+  buffer.waiting ? buffer.waiting->reserve_push(stream) : buffer.reserve(1, steps.pinned);
   std::string snapshot(steps.snapshots.empty() ? std::string_view() : steps.snapshots[i]);
 
   const uint8_t* row = pack(buffer, steps, i, env, stream);
@@ -124,6 +124,7 @@ inline void replace(Buffer& buffer, const Steps& steps, int64_t* handles) {
     const Slot slot = buffer.table.find(steps[kTargetInput].get<int64_t>(i));
     handles[i] = kNoHandle;
     if (slot == kNoSlot) continue;
+    buffer.reserve(1, 0);
     buffer.columns.reserve_row();
     buffer.columns.overwrite(steps.columns(), i, buffer.table.row(slot));
     buffer.renew(slot, steps, i);

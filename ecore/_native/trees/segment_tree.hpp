@@ -110,8 +110,15 @@ class SegmentTree {
   }
 
   void clear() {
-    for (Level& level : levels_) level.clear();
-    cover(0);
+    for (Level& level : levels_) {
+      level.clear(kWidth);
+      std::fill(level.begin(), level.end(), Op::kNeutral);
+    }
+  }
+
+  // After this, setting the leaves below `count` cannot fail.
+  void reserve(size_t count) {
+    if (count > 0) cover(count - 1);
   }
 
  protected:
@@ -123,6 +130,10 @@ class SegmentTree {
 
  private:
   void cover(size_t leaf) {
+    if (leaf < levels_[0].size()) return;
+    for (size_t level = 0; level < levels_.size(); ++level) {
+      levels_[level].reserve(round_up((leaf >> (kShift * level)) + 1, kWidth));
+    }
     for (Level& level : levels_) {
       const size_t old_size = level.size();
       if (leaf < old_size) return;

@@ -46,7 +46,7 @@ cdef extern from "episodic/graph/graph_memory.hpp" namespace "ecore::episodic" n
     cdef cppclass GraphMemory:
         GraphMemory(KeyedTables&, size_t num_actions, Backup, double gamma, double) except +
         StateGraph& graph()
-        void add(const GraphSteps& steps, int64_t* handles) except +
+        void add(const GraphSteps& steps, size_t budget, int64_t* handles) except +
         size_t sweep(size_t budget) except +
         void read(const Rows&, const GraphReadOptions&, const GraphReading&) except +
         void describe(const int64_t* states, size_t count, const GraphReading&)
@@ -136,8 +136,7 @@ cdef class Graph:
 
         cdef cnp.ndarray handles = new_vector(count, cnp.NPY_INT64)
         with self.tables._lock, nogil:
-            self.native.add(steps, <int64_t*>handles.data)
-            self.native.sweep(budget)
+            self.native.add(steps, budget, <int64_t*>handles.data)
         return handles[0] if batch.single else handles
 
     def sweep(self, size_t budget):

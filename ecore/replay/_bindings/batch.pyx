@@ -97,7 +97,8 @@ cdef int require_keys(Nest nest, object value, bint partial, str name) except -1
 
 
 # malloc returns a freed batch of images to the system, and faulting its pages back in costs ten
-# times as much as filling them. So a few such blocks are kept. The GIL guards the list of them.
+# times as much as filling them. So a few such blocks are kept. The GIL guards the list of them,
+# or a critical section where Python runs without one.
 cdef list idle = []  # The oldest block comes first.
 cdef Py_ssize_t idle_bytes = 0
 
@@ -120,19 +121,21 @@ cdef class Lease:
         global idle_bytes
         if self.block is None:
             return
-        idle.append(self.block)
-        idle_bytes += self.block.shape[0]
-        while idle_bytes > MAX_IDLE_BYTES or len(idle) > MAX_IDLE_BLOCKS:
-            idle_bytes -= len(idle.pop(0))
+        with cython.critical_section(idle):
+            idle.append(self.block)
+            idle_bytes += self.block.shape[0]
+            while idle_bytes > MAX_IDLE_BYTES or len(idle) > MAX_IDLE_BLOCKS:
+                idle_bytes -= len(idle.pop(0))
 
 
 cdef cnp.ndarray take_block(cnp.npy_intp size):
     global idle_bytes
     cdef Py_ssize_t i
-    for i in reversed(range(len(idle))):  # The newest is the likeliest to be in the cache.
-        if (<cnp.ndarray>idle[i]).shape[0] == size:
-            idle_bytes -= size
-            return idle.pop(i)
+    with cython.critical_section(idle):
+        for i in reversed(range(len(idle))):  # The newest is likeliest to be in the cache.
+            if (<cnp.ndarray>idle[i]).shape[0] == size:
+                idle_bytes -= size
+                return idle.pop(i)
     return cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, 0)
 
 

@@ -81,6 +81,9 @@ cdef native.Options native_options(object config, object layout) except *:
         options.samplers.push_back(native_settings(sampler._native_settings()))
     for settings in config.policy_settings():
         options.policies.push_back(native_settings(settings))
+    if config.whole_episodes:
+        waiting = {"kind": "waiting", "max_steps": layout.max_waiting}
+        options.policies.push_back(native_settings(waiting))
     return options
 
 

@@ -14,6 +14,7 @@ cdef class Engine:
     cdef readonly Lock lock
     cdef object config
     cdef dict channels
-    cdef bint warned_of_cuts
+    cdef bint warned_of_cuts, warned_of_overflow
 
     cdef int warn_of_cuts(self) except -1
+    cdef int warn_of_overflow(self) except -1

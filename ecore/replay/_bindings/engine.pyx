@@ -51,6 +51,17 @@ cdef class Engine:
             )
         return 0
 
+    cdef int warn_of_overflow(self) except -1:
+        if self.buffer.has_overflowed() and not self.warned_of_overflow:
+            self.warned_of_overflow = True
+            warnings.warn(
+                "a sum of rewards is beyond float32, so an n-step reward or a return is infinite: "
+                "scale the rewards down",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return 0
+
     def __len__(self):
         self.lock.acquire()
         cdef size_t size = self.buffer.size()

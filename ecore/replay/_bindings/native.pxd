@@ -100,6 +100,7 @@ cdef extern from "replay/writing.hpp" namespace "ecore::replay" nogil:
         size_t nbytes()
         Counters counts()
         uint64_t clears()
+        bool has_overflowed()
         void clear() except +
 
     void check(Buffer&, Steps&) except +
@@ -127,6 +128,7 @@ cdef extern from "replay/reading.hpp" namespace "ecore::replay" nogil:
         size_t length, burn_in
         bool cross_episodes
 
+    size_t longest_window(const Buffer&, const int64_t* slots, size_t count, size_t limit)
     void read(
         const Buffer&, const ReadOptions&, const int64_t* slots, size_t begin, size_t end,
         const Outputs& out,
@@ -141,6 +143,7 @@ cdef extern from "replay/policies/admission.hpp" namespace "ecore::replay" nogil
     cdef cppclass Admission:
         void begin_write(Buffer& buffer, const Steps& steps) except +
         void begin_ending(Buffer& buffer, const Steps& steps) except +
+        void note_progress()
         void find_finished() except +
         void copy(const FinishedEpisode& episode, const Outputs& out) except +
         void finish(int64_t* handles, size_t count) except +
@@ -154,12 +157,10 @@ cdef extern from "replay/sampling.hpp" namespace "ecore::replay" nogil:
         double beta
         bool pinned_only
 
-    cdef cppclass HindsightDraw:
-        void begin(Buffer& buffer, size_t channel, size_t count)
+    cdef cppclass UndoableDraw:
+        void draw(Buffer&, size_t channel, const DrawOptions&, int64_t* slots, float*) except +
         size_t choose_goals(const int64_t* slots, int64_t* positions, int64_t*, int64_t*)
-        void rewind()
-
-    void draw(Buffer&, size_t channel, const DrawOptions&, int64_t* slots, float* weights) except +
+        void undo()
 
 cdef extern from "replay/queries.hpp" namespace "ecore::replay" nogil:
     cdef struct PriorityStats:
@@ -187,7 +188,6 @@ cdef extern from "replay/queries.hpp" namespace "ecore::replay" nogil:
 
 cdef extern from "replay/state_io.hpp" namespace "ecore::replay" nogil:
     cdef cppclass RawState:
-        uint8_t* rows
         size_t stride, header, num_streams
         Stream* streams
         uint64_t* random
@@ -208,6 +208,7 @@ cdef extern from "replay/state_io.hpp" namespace "ecore::replay" nogil:
         vector[int64_t] batches
 
     RawState raw_state(Buffer&)
+    uint8_t* rows_of(Buffer&)
     Column column_of(const Buffer&, size_t index)
     Snapshots* snapshots_of(Buffer&)
     const double* saved_array(const Buffer&, size_t channel, size_t index)

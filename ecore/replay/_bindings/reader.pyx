@@ -101,6 +101,10 @@ cdef class Reader:
             self.fill(batch, reading, slots.data(), count)
         if "weight" in batch.arrays:
             batch.arrays["weight"].fill(1)
+        return self.deliver(batch, out)
+
+    cdef object deliver(self, OutputArrays batch, out):
+        self.engine.warn_of_overflow()
         return with_callers_objects(batch.arrays, out)
 
     cdef int read_windows(self, native.ReadOptions& reading, n_step, gamma) except -1:
@@ -147,28 +151,38 @@ cdef class Reader:
             self.engine.warn_of_cuts()
         cdef OutputArrays batch = self.allocate(reading, drawing.count, fields, out)
         cdef vector[int64_t] slots = vector[int64_t](drawing.count)
-        if self.relabeler is not None:
-            self.draw_with_hindsight(batch, reading, drawing, slots.data())
-            return with_callers_objects(batch.arrays, out)
+        cdef native.UndoableDraw undoable
         self.engine.lock.acquire()
         try:
-            self.draw(batch, reading, drawing, slots.data())
+            self.draw(undoable, batch, reading.channel, drawing, slots.data())
+            self.fill(batch, reading, slots.data(), drawing.count)
+            if self.relabeler is not None:
+                goals = self.read_goals(undoable, slots.data(), drawing.count, reading.n_step)
+        except BaseException:
+            undoable.undo()
+            raise
         finally:
             self.engine.lock.release()
-        return with_callers_objects(batch.arrays, out)
+        if self.relabeler is not None:
+            try:
+                self.relabeler(batch.arrays, *goals, reading.gamma)
+            except BaseException:
+                with self.engine.lock:
+                    undoable.undo()
+                raise
+        return self.deliver(batch, out)
 
     cdef int draw(
-        self, OutputArrays batch, const native.ReadOptions& reading,
-        native.DrawOptions how, int64_t* slots
+        self, native.UndoableDraw& undoable, OutputArrays batch, size_t channel,
+        native.DrawOptions how, int64_t* slots,
     ) except -1:
-        cdef native.Buffer* buffer = self.buffer
         cdef float* weights = <float*>batch.pointers[<size_t>native.kWeightOutput]
         if how.count < LONG_DRAW:
-            native.draw(buffer[0], reading.channel, how, slots, weights)
+            undoable.draw(self.buffer[0], channel, how, slots, weights)
         else:
             with nogil:
-                native.draw(buffer[0], reading.channel, how, slots, weights)
-        return self.fill(batch, reading, slots, how.count)
+                undoable.draw(self.buffer[0], channel, how, slots, weights)
+        return 0
 
     cdef int fill(
         self, OutputArrays batch, const native.ReadOptions& reading,
@@ -192,34 +206,17 @@ cdef class Reader:
             read_rows, self.buffer, self.buffer.clears(), &reading, slots, &out,
         )
 
-    cdef int draw_with_hindsight(
-        self, OutputArrays batch, const native.ReadOptions& reading,
-        native.DrawOptions how, int64_t* slots
-    ) except -1:
-        cdef native.HindsightDraw goal_draw
-        with self.engine.lock:
-            goal_draw.begin(self.buffer[0], reading.channel, how.count)
-            self.draw(batch, reading, how, slots)
-            chosen, goals, windows = self.read_goals(goal_draw, slots, how.count, reading.n_step)
-        try:
-            self.relabeler(batch.arrays, chosen, goals, windows, reading.gamma)
-        except BaseException:
-            with self.engine.lock:
-                goal_draw.rewind()
-            raise
-        return 0
-
     cdef tuple read_goals(
-        self, native.HindsightDraw& goal_draw, const int64_t* slots, size_t count, size_t n_step
+        self, native.UndoableDraw& undoable, const int64_t* slots, size_t count, size_t n_step
     ):
         """The positions to relabel, the steps that give their goals, and their windows' steps."""
         cdef cnp.ndarray positions = new_vector(count, cnp.NPY_INT64)
         cdef vector[int64_t] starts = vector[int64_t](count), sources = vector[int64_t](count)
-        cdef size_t chosen = goal_draw.choose_goals(
+        cdef size_t chosen = undoable.choose_goals(
             slots, <int64_t*>positions.data, starts.data(), sources.data()
         )
         cdef native.ReadOptions single, sequence
-        sequence.length = min(n_step, self.buffer.size())
+        sequence.length = native.longest_window(self.buffer[0], starts.data(), chosen, n_step)
         cdef OutputArrays goals = new_batch(
             self.relabeler.goal_plan, self.num_outputs, chosen, 1, None
         )

@@ -50,6 +50,8 @@ cdef class StateIo:
 
     cdef view(self, const void* data, size_t count, object dtype):
         cdef cnp.npy_intp size = count * np.dtype(dtype).itemsize
+        if size == 0:  # An array that was never used has no address.
+            return np.empty(0, dtype)
         array = cnp.PyArray_SimpleNewFromData(1, &size, cnp.NPY_UINT8, <void*>data)
         cnp.set_array_base(array, self.engine)
         return array.view(dtype)
@@ -69,7 +71,7 @@ cdef class StateIo:
         })
 
     def rows_view(self, dtype):
-        return self.view(self.raw.rows, self.buffer.size(), dtype)
+        return self.view(native.rows_of(self.buffer[0]), self.buffer.size(), dtype)
 
     def streams_view(self):
         return self.view(self.raw.streams, self.raw.num_streams, STREAM)

@@ -2,7 +2,7 @@
 
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport int64_t
+from libc.stdint cimport SIZE_MAX, int64_t
 
 from ecore._core.convert cimport new_vector
 from ecore._core.runtime cimport run_in_chunks, share_runtime
@@ -13,11 +13,15 @@ from ecore.replay._bindings.engine cimport BRIEF_BYTES, CHUNK_BYTES, Engine
 
 import time
 
+from ecore._core.machine import warn_if_too_large
+
 cnp.import_array()
 share_runtime()
 
 cdef enum:
     UPDATES_PER_CHUNK = 1 << 14
+    # Memory grows in pieces, so less growth than this says little about the bytes of a step.
+    MEASURED_GROWTH = 64 << 20
 
 
 cdef int write_rows(
@@ -45,6 +49,8 @@ cdef class Writer:
     cdef object admission, limit
     cdef size_t num_outputs, row_work
     cdef bint uses_windows
+    cdef size_t capacity, next_size_check
+    cdef tuple measured  # The steps and bytes from which growth is measured.
 
     def __cinit__(self, Engine engine not None, config, layout, admission):
         self.engine, self.buffer = engine, engine.buffer
@@ -54,6 +60,8 @@ cdef class Writer:
         candidates = 0 if config.eviction is None else config.eviction.candidates
         self.row_work = layout.value_bytes + 256 * (1 + candidates)
         self.uses_windows = config.n_step > 1 or config.hindsight is not None or bool(admission)
+        self.capacity = config.capacity
+        self.next_size_check = 16 * config.num_streams if layout.compresses else SIZE_MAX
 
     def replace(self, StepRows rows not None):
         cdef cnp.ndarray renewed = new_vector(rows.steps.count, cnp.NPY_INT64)
@@ -89,10 +97,14 @@ cdef class Writer:
             native.end_episodes(self.buffer[0], rows.steps)
             if self.admission is None:
                 return
-            if discard:
-                ending.discard()
-                return
-            episodes = self.finished_episodes(ending)
+            try:
+                if discard:
+                    ending.discard()
+                    return
+                episodes = self.finished_episodes(ending)
+            except MemoryError:
+                ending.undo()
+                raise
         if bootstrap is not None:
             values = dict(zip(rows.env_ids.tolist(), bootstrap))
             for i in range(ending.finished.size()):
@@ -116,7 +128,24 @@ cdef class Writer:
                 self.engine.lock.release()
         else:
             self.write_waiting(rows.steps, handles)
+        if self.buffer.size() >= self.next_size_check:
+            self.check_size()
         return handle if array is None else array
+
+    cdef int check_size(self) except -1:
+        """Only measuring tells how large compressed frames are. This warns if they will not fit."""
+        with self.engine.lock:
+            steps, nbytes = self.buffer.size() + self.buffer.num_waiting(), self.buffer.nbytes()
+            self.next_size_check = self.buffer.size() + self.buffer.size() // 4 + 1
+        first_steps, first_bytes = self.measured = self.measured or (steps, nbytes)
+        if nbytes < first_bytes + MEASURED_GROWTH or steps <= first_steps:
+            return 0
+        each = <double>(nbytes - first_bytes) / (steps - first_steps)
+        what = f"at the {each:,.0f} bytes a step measured so far, {self.capacity:,} steps"
+        full = nbytes + each * (<double>self.capacity - steps)
+        if warn_if_too_large(full, what, "lower the capacity, or shrink the frames"):
+            self.next_size_check = SIZE_MAX
+        return 0
 
     cdef int lock_for(self, native.Steps& steps) except -1:
         """Takes the lock, once the insert limit lets these steps in."""
@@ -154,8 +183,15 @@ cdef class Writer:
         self.lock_for(steps)
         try:
             admission.begin_write(self.buffer[0], steps)
-            self.write(steps, handles)
-            episodes = self.finished_episodes(admission)
+            try:
+                try:
+                    self.write(steps, handles)
+                finally:
+                    admission.note_progress()
+                episodes = self.finished_episodes(admission)
+            except MemoryError:
+                admission.undo()
+                raise
         finally:
             self.engine.lock.release()
         return self.admit(admission, episodes, handles, steps.count)
@@ -194,4 +230,4 @@ cdef class Writer:
             with self.engine.lock:
                 admission.undo()
             raise
-        return 0
+        return self.engine.warn_of_overflow()

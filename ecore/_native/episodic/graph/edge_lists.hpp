@@ -13,8 +13,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/list_pool.hpp"
 #include "base/paged_array.hpp"
-#include "episodic/graph/list_pool.hpp"
 
 namespace ecore::episodic {
 
@@ -55,6 +55,13 @@ class EdgeLists {
     arrivals_.lists.grow(states);
     departures_.lists.grow(states);
     endings_.lists.grow(states);
+  }
+
+  // After this, one new edge cannot fail, and nor can endings whose lists take this many items.
+  void reserve(size_t ending_items) {
+    arrivals_.pool.reserve_pushes(1);
+    departures_.pool.reserve_pushes(1);
+    endings_.pool.reserve(ending_items);
   }
 
   void clear() {

@@ -46,17 +46,22 @@ class GraphMemory {
 
   StateGraph& graph() { return graph_; }
 
-  // Records the steps in order, and gives the handle of the state that each one left.
-  void add(const GraphSteps& steps, int64_t* handles) {
+  // Records the steps in order, gives the handle of the state that each one left, and then runs up
+  // to `budget` backups. If memory runs out, it does all that for the steps that fit, and throws.
+  void add(const GraphSteps& steps, size_t budget, int64_t* handles) {
     RowBuffer visits(tables_.dim());
+    std::vector<uint8_t> leads_on;
     for (size_t i = 0; i < steps.states.count; ++i) {
       visits.append(steps.states, i);
-      if (!steps.terminated[i]) visits.append(steps.next_states, i);
+      leads_on.push_back(!steps.terminated[i]);
+      if (steps.terminated[i]) continue;
+      visits.append(steps.next_states, i);
+      leads_on.push_back(false);
     }
     std::vector<int64_t> next_handles(steps.states.count, -1);
     size_t i = 0;
     bool arriving = false;
-    tables_.write(visits.rows(), true, [&](size_t, Entry entry, Placement placement) {
+    const auto on_visit = [&](size_t, Entry entry, Placement placement) {
       const bool is_new = placement != Placement::matched;
       if (is_new) graph_.place(entry.slot);
       (arriving ? next_handles[i] : handles[i]) = tables_[0].handle(entry.slot);
@@ -66,8 +71,16 @@ class GraphMemory {
         graph_.observe(step, arriving && is_new);
       arriving = !is_whole;
       i += is_whole;
-    });
-    if (graph_.backup() == Backup::maximum) raise_backwards(steps, handles, next_handles.data());
+    };
+    try {
+      const auto reserve = [&](size_t, size_t) { reserve_step(); };
+      tables_.write(visits.rows(), true, reserve, on_visit, leads_on.data());
+    } catch (const std::bad_alloc&) {
+      if (i == 0) throw;
+    }
+    if (graph_.backup() == Backup::maximum) raise_backwards(steps, i, handles, next_handles.data());
+    sweep(budget);
+    if (i < steps.states.count) throw std::bad_alloc();
   }
 
   size_t sweep(size_t budget) {
@@ -113,6 +126,18 @@ class GraphMemory {
     std::vector<int64_t> ids_;
   };
 
+  // A step places up to two states. In a full table each evicts the oldest, unless the step has
+  // just used that one. So only the three oldest states are at risk.
+  void reserve_step() {
+    const KeyedTable& table = tables_[0];
+    graph_.reserve_states(std::min(table.size() + 2, table.capacity()));
+    uint32_t victims[3];
+    size_t count = 0;
+    Slot slot = table.size() + 2 > table.capacity() ? table.oldest() : kNoSlot;
+    for (; slot != kNoSlot && count < 3; slot = table.newer(slot)) victims[count++] = slot;
+    graph_.reserve_step(victims, count);
+  }
+
   // Turns step i into slots. Returns false if either of its states has been evicted.
   bool resolve(const GraphSteps& steps, size_t i, int64_t handle, int64_t next_handle,
                StateGraph::Step& step) const {
@@ -124,9 +149,9 @@ class GraphMemory {
   }
 
   // Takes an episode's return to its first step in one pass, whatever the budget.
-  void raise_backwards(const GraphSteps& steps, const int64_t* handles,
+  void raise_backwards(const GraphSteps& steps, size_t count, const int64_t* handles,
                        const int64_t* next_handles) {
-    for (size_t i = steps.states.count; i-- > 0;) {
+    for (size_t i = count; i-- > 0;) {
       StateGraph::Step step;
       if (resolve(steps, i, handles[i], next_handles[i], step)) graph_.raise(step);
       if ((i + 1) % kWorkPerPoll == 0) tables_.poll();

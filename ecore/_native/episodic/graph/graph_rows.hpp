@@ -76,6 +76,7 @@ inline void require(bool condition, const char* problem) {
 
 // An empty graph is filled with its states, then all its edges, and then each state's values.
 inline void import_states(StateGraph& graph, size_t count) {
+  graph.reserve_states(count);
   for (size_t state = 0; state < count; ++state) graph.place(uint32_t(state));
 }
 

@@ -68,15 +68,35 @@ class StateGraph {
   const double* tries(uint32_t state) const { return q(state) + num_actions_; }
   double value(uint32_t state) const { return largest(q(state), num_actions_); }
 
-  // Starts a new state in the next free slot, or in place of the one that is there.
+  void reserve_states(size_t count) {
+    records_.grow(count * stride_);
+    edges_.grow(count);
+    frontier_.grow(count);
+    queue_.grow(count);
+  }
+
+  // After this, observing a step cannot fail, and nor can first evicting any of these states.
+  void reserve_step(const uint32_t* victims, size_t count) {
+    // A list of n endings takes at most 4 (n + 1) more items for each ending that it gains.
+    const size_t at_worst = 4 * (num_actions_ + 1);
+    size_t items = at_worst;
+    for (size_t i = 0; i < count; ++i) {
+      const auto arrivals = edges_.arrivals(victims[i]);
+      if (arrivals.size * at_worst <= kItemsNotWorthCounting) {
+        items += arrivals.size * at_worst;
+        continue;
+      }
+      for (const Arrival& edge : arrivals) items += 4 * (edges_.endings(edge.source).size + 1);
+    }
+    edges_.reserve(items);
+  }
+
+  // Starts a new state in the next free slot, or in place of the one that is there. It needs both
+  // reservations.
   void place(uint32_t state) {
     if (state < size_) {
       evict(state);
     } else {
-      records_.grow((size_ + 1) * stride_);
-      edges_.grow(size_ + 1);
-      frontier_.grow(size_ + 1);
-      queue_.grow(size_ + 1);
       ++size_;
     }
     writable_passed(state) = backup_ == Backup::maximum ? kUnknown : 0.0;
@@ -151,6 +171,8 @@ class StateGraph {
   }
 
  private:
+  static constexpr size_t kItemsNotWorthCounting = 4096;
+
   static double largest(const double* values, size_t count) {
     if (count <= 4) {  // Indices that overlap cost less than a loop's branches.
       const double ends = std::max(values[0], values[count - 1]);

@@ -47,17 +47,18 @@ class FramePool {
   };
 
   // `max_frames` bounds the distinct frames that callers hold at once. Each pins at most one whole
-  // frame and one chain. Only addresses are reserved.
+  // frame and one chain. That worst case is far beyond the usual one, so addresses are taken as
+  // needed, and adding a frame may move the others.
   FramePool(size_t frame_bytes, size_t max_frames, bool with_patches)
       : frame_bytes_(frame_bytes),
         max_whole_(
             std::min({max_frames, kMaxIndices, max_bytes() / std::max<size_t>(frame_bytes, 1)})),
         max_patches_(with_patches ? std::min(max_whole_ * kMaxDepth, kMaxIndices) : 0),
         whole_slots_(max_whole_),
-        whole_refs_(max_whole_),
-        whole_(max_whole_ * frame_bytes),
+        whole_refs_(max_whole_, Addresses::as_needed),
+        whole_(max_whole_ * frame_bytes, Addresses::as_needed),
         patch_slots_(max_patches_),
-        patches_(max_patches_),
+        patches_(max_patches_, Addresses::as_needed),
         log_(max_patches_, std::min(frame_bytes, kMaxPatchBytes),
              std::min(2 * max_whole_ * frame_bytes, max_bytes())) {}
 
@@ -75,6 +76,7 @@ class FramePool {
 
   // After this, the next `count` add_whole() calls allocate nothing.
   void reserve(size_t count) {
+    if (count > whole_slots_.available()) throw std::bad_alloc();
     const size_t slots = whole_slots_.reserve(count);
     whole_refs_.grow(slots);
     whole_.grow(slots * frame_bytes_);
@@ -82,7 +84,6 @@ class FramePool {
 
   // The add functions give the caller one reference. They throw std::bad_alloc, changing nothing.
   FrameId add_whole(const uint8_t* frame) {
-    if (whole_slots_.available() == 0) throw std::bad_alloc();
     reserve(1);
     const uint32_t slot = whole_slots_.take();
     std::memcpy(whole_.data() + slot * frame_bytes_, frame, frame_bytes_);
@@ -185,11 +186,9 @@ class FramePool {
             "a frame patch has an impossible size");
     require(bytes == 0 || frame_patch::fits(patch, bytes / frame_patch::kPieceBytes, frame_bytes_),
             "a frame patch writes outside its frame");
-    try {
-      insert_patch(base, patch, bytes);
-    } catch (const std::bad_alloc&) {
-      require(false, "there are more frame patches than the buffer can hold");
-    }
+    require(patch_slots_.available() > 0 && log_.has_room(),
+            "there are more frame patches than the buffer can hold");
+    insert_patch(base, patch, bytes);
   }
 
   void link_loaded() {

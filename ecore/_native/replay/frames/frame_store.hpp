@@ -28,8 +28,7 @@ class FrameStore {
     uint8_t* out;
   };
 
-  // `max_observations` bounds the id sets that the owner holds at once. Only addresses are
-  // reserved.
+  // `max_observations` bounds the id sets that the owner holds at once.
   FrameStore(FrameLayout layout, bool compress, size_t streams, size_t max_observations)
       : layout_(layout),
         num_streams_(streams),

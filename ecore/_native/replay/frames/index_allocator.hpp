@@ -16,7 +16,7 @@ namespace ecore::replay {
 
 class IndexAllocator {
  public:
-  explicit IndexAllocator(size_t limit) : freed_(limit) {}
+  explicit IndexAllocator(size_t limit) : freed_(limit, Addresses::as_needed) {}
 
   size_t size() const { return size_; }  // one past the highest index ever taken
   size_t used() const { return size_ - num_freed_; }

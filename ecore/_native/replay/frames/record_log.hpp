@@ -23,12 +23,14 @@ class RecordLog {
  public:
   RecordLog(size_t max_records, size_t max_record_bytes, size_t max_bytes)
       : segment_bytes_(std::max(kMinSegmentBytes, 8 * (sizeof(Header) + max_record_bytes))),
-        places_(max_records),
-        bytes_(max_records ? max_bytes + 2 * segment_bytes_ : 0) {}
+        places_(max_records, Addresses::as_needed),
+        bytes_(max_records ? max_bytes + 2 * segment_bytes_ : 0, Addresses::as_needed) {}
 
   const uint8_t* data(uint32_t index) const { return bytes_.data() + places_[index].offset; }
   size_t size(uint32_t index) const { return places_[index].size; }
   void prefetch_place(uint32_t index) const { prefetch(&places_[index]); }
+
+  bool has_room() const { return bytes_.size() + segment_bytes_ <= bytes_.max_size(); }
 
   // Makes room for one record of size <= max_record_bytes, with an index below `num_indices`.
   // Throws std::bad_alloc, losing nothing.

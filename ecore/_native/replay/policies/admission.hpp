@@ -47,8 +47,10 @@ class Admission {
     begin(buffer, streams_of(buffer, steps));
   }
 
-  // Lists the finished episodes of those streams in the order of their ends, and keeps count of
-  // what the call has done so far.
+  // Keeps count of what the call has done so far, for undo().
+  void note_progress() { after_ = buffer_->counters; }
+
+  // Lists the finished episodes of those streams in the order of their ends.
   void find_finished() {
     WaitingRoom& room = *buffer_->waiting;
     for (size_t stream : streams_) {
@@ -67,7 +69,6 @@ class Admission {
     }
     std::stable_sort(finished.begin(), finished.end(),
                      [](const auto& a, const auto& b) { return a.order < b.order; });
-    after_ = buffer_->counters;
   }
 
   // Copies out the steps of an episode that was just found.
@@ -79,9 +80,10 @@ class Admission {
     copy_steps(*buffer_, rows.data(), rows.size(), out, 0);
   }
 
-  // Carries out the verdicts. The call's own `count` rows get their handles if they are stored.
+  // Carries out all the verdicts or none. The call's own `count` rows get their handles if they
+  // are stored.
   void finish(int64_t* handles, size_t count) {
-    check_verdicts();
+    check_and_reserve();
     WaitingRoom& room = *buffer_->waiting;
     std::vector<size_t> taken(buffer_->streams.size());
     for (const FinishedEpisode& episode : finished) {
@@ -131,11 +133,11 @@ class Admission {
     buffer_ = &buffer;
     streams_ = std::move(streams);
     for (size_t stream : streams_) streams_before_.push_back(buffer.streams[stream]);
-    before_ = buffer.counters;
+    before_ = after_ = buffer.counters;
     first_ticket_ = buffer.waiting->next_ticket;
   }
 
-  void check_verdicts() const {
+  void check_and_reserve() {
     size_t pinned = 0, unpinned = 0;
     for (const FinishedEpisode& episode : finished) {
       if (!episode.admitted) continue;
@@ -148,6 +150,7 @@ class Admission {
     }
     buffer_->require_room(pinned, true);
     buffer_->require_room(pinned + std::min<size_t>(unpinned, 1), true);
+    buffer_->reserve(pinned + unpinned, pinned);
   }
 
   void write_returns(const FinishedEpisode& episode, size_t begin) {
@@ -162,6 +165,7 @@ class Admission {
       value = room.step(episode.stream, i).reward +
               buffer_->discount(row, buffer_->options.gamma) * value;
       column.set<float>(row, value);
+      buffer_->overflowed |= std::isinf(column.get<float>(row));
     }
   }
 

@@ -6,8 +6,7 @@
 // Complexity: amortised O(1) to add a step or remove an episode's oldest, else O(its length).
 #pragma once
 
-#include <vector>
-
+#include "base/list_pool.hpp"
 #include "base/paged_array.hpp"
 #include "base/random.hpp"
 #include "replay/policies/policy.hpp"
@@ -20,10 +19,14 @@ enum class Among { future, final, episode };
 
 class Episodes : public Policy {
  public:
-  explicit Episodes(const StepTable& table) : table_(table), places_(table.capacity()) {}
+  explicit Episodes(const StepTable& table)
+      : table_(table),
+        places_(table.capacity()),
+        episodes_(table.capacity()),
+        free_(table.capacity()) {}
 
   size_t nbytes() const {
-    return places_.nbytes() + places_.size() * sizeof(Slot) + episodes_.size() * sizeof(Episode);
+    return places_.nbytes() + pool_.nbytes() + episodes_.nbytes() + free_.nbytes();
   }
 
   Slot newest(Slot slot) const { return episodes_[places_[slot].episode].slots.back(); }
@@ -35,6 +38,14 @@ class Episodes : public Policy {
     return place.index > episode.begin ? episode.slots[place.index - 1] : kNoSlot;
   }
 
+  // The inserts may go on with one stored episode, and start any number of new ones.
+  void reserve(const Room& room) {
+    places_.reserve(room.steps);
+    episodes_.reserve(episodes_.size() + room.inserts);
+    free_.reserve(episodes_.size() + room.inserts);
+    pool_.reserve_pushes(room.inserts);
+  }
+
   void on_insert(Slot slot) {
     add(slot, table_[slot].is(kFirst) ? kNoSlot : table_[slot].previous);
   }
@@ -43,8 +54,9 @@ class Episodes : public Policy {
   void add(Slot slot, Slot sibling) {
     places_.grow(slot + 1);
     const uint32_t id = sibling == kNoSlot ? new_episode() : places_[sibling].episode;
-    std::vector<Slot>& slots = episodes_[id].slots;
-    places_[slot] = {id, static_cast<uint32_t>(slots.size())};
+    List<Slot>& slots = episodes_[id].slots;
+    pool_.make_room(slots);
+    places_[slot] = {id, slots.size};
     slots.push_back(slot);
   }
 
@@ -54,6 +66,7 @@ class Episodes : public Policy {
     for (uint32_t i = place.index; i > episode.begin; --i) put(episode, i, episode.slots[i - 1]);
     ++episode.begin;
     if (episode.size() == 0) {
+      pool_.release(episode.slots);
       episode = {};
       free_.push_back(place.episode);
     } else if (episode.begin > episode.size()) {
@@ -67,13 +80,14 @@ class Episodes : public Policy {
     const Episode& episode = episodes_[place.episode];
     if (among == Among::final) return episode.slots.back();
     const size_t first = among == Among::future ? place.index : episode.begin;
-    return episode.slots[first + random.below(episode.slots.size() - first)];
+    return episode.slots[first + random.below(episode.slots.size - first)];
   }
 
   void clear() {
     places_.clear();
-    episodes_ = std::vector<Episode>();
-    free_ = std::vector<uint32_t>();
+    episodes_.clear();
+    free_.clear();
+    pool_ = {};
   }
 
  private:
@@ -83,20 +97,18 @@ class Episodes : public Policy {
   };
 
   struct Episode {
-    std::vector<Slot> slots;
-    uint32_t begin = 0;  // The steps before this index were evicted.
+    List<Slot> slots;
+    uint32_t begin;  // The steps before this index were evicted.
 
-    size_t size() const { return slots.size() - begin; }
+    size_t size() const { return slots.size - begin; }
   };
 
   uint32_t new_episode() {
     if (free_.empty()) {
-      episodes_.emplace_back();
+      episodes_.push_back({});
       return episodes_.size() - 1;
     }
-    const uint32_t id = free_.back();
-    free_.pop_back();
-    return id;
+    return free_.pop_back();
   }
 
   void put(Episode& episode, uint32_t index, Slot slot) {
@@ -108,14 +120,15 @@ class Episodes : public Policy {
   void compact(Episode& episode) {
     const size_t size = episode.size();
     for (uint32_t i = 0; i < size; ++i) put(episode, i, episode.slots[episode.begin + i]);
-    episode.slots.resize(size);
+    episode.slots.size = size;
     episode.begin = 0;
   }
 
   const StepTable& table_;
   PagedArray<Place> places_;
-  std::vector<Episode> episodes_;
-  std::vector<uint32_t> free_;
+  PagedArray<Episode> episodes_;
+  PagedArray<uint32_t> free_;
+  ListPool<Slot> pool_;
 };
 
 }  // namespace ecore::replay

@@ -5,11 +5,10 @@
 // Complexity: O(log n) an update, and O(candidates * log n) an eviction.
 #pragma once
 
-#include <set>
-#include <utility>
 #include <vector>
 
 #include "replay/options.hpp"
+#include "replay/policies/oldest_first.hpp"
 #include "replay/policies/policy.hpp"
 #include "replay/samplers/draws.hpp"
 #include "replay/samplers/power.hpp"
@@ -22,6 +21,7 @@ class PrioritizedEviction : public Policy {
   PrioritizedEviction(const Settings& settings, const StepTable& table)
       : table_(table),
         masses_(table.capacity()),
+        zero_priority_(table),
         alpha_(settings.number("alpha")),
         candidates_(settings.number("candidates")),
         channel_(settings.number("channel")) {}
@@ -29,39 +29,48 @@ class PrioritizedEviction : public Policy {
   // The channel whose priorities it follows.
   size_t channel() const { return channel_; }
   size_t usual_count(size_t unpinned) const { return std::min(candidates_, unpinned); }
-  size_t nbytes() const { return masses_.nbytes() + zero_priority_.size() * kSetNodeBytes; }
+  size_t nbytes() const { return masses_.nbytes() + zero_priority_.nbytes(); }
+
+  void reserve(const Room& room) {
+    masses_.reserve(room.steps);
+    zero_priority_.reserve(room.steps);
+    if (room.steps < table_.capacity() || drawn_.size() >= usual_count(room.steps)) return;
+    scratch_.reset(usual_count(room.steps));
+    drawn_.resize(usual_count(room.steps));
+  }
 
   void set(Slot slot, double priority) {
     if (table_[slot].is(kPinned)) return masses_.set(slot, 0);
     if (priority == 0) {
-      zero_priority_.insert(aged(slot));
+      zero_priority_.insert(slot);
     } else {
       on_remove(slot);
     }
     masses_.set(slot, priority == 0 ? 0 : power(priority, -alpha_));
   }
 
-  void on_remove(Slot slot) {
-    if (!zero_priority_.empty()) zero_priority_.erase(aged(slot));
-  }
+  void on_remove(Slot slot) { zero_priority_.erase(slot); }
 
   // Draws `count` distinct slots. At least that many steps must be unpinned.
   std::vector<int64_t> candidates(Random& random, size_t count) {
     std::vector<int64_t> slots(count);
+    DistinctScratch scratch;
     size_t found = 0;
-    for (auto it = zero_priority_.begin(); it != zero_priority_.end() && found < count; ++it) {
-      slots[found++] = it->second;
+    for (; !zero_priority_.empty() && found < count; ++found) {
+      zero_priority_.erase(slots[found] = zero_priority_.oldest());
     }
-    draw_distinct(random, masses_, slots.data() + found, count - found);
+    for (size_t i = 0; i < found; ++i) zero_priority_.insert(slots[i]);
+    draw_distinct(random, masses_, slots.data() + found, count - found, scratch);
     return slots;
   }
 
   Slot victim(Random& random, size_t unpinned) {
-    if (!zero_priority_.empty()) return zero_priority_.begin()->second;
-    const std::vector<int64_t> slots = candidates(random, usual_count(unpinned));
-    for (int64_t slot : slots) load_line(&table_[slot]);
-    return *std::min_element(slots.begin(), slots.end(),
-                             [this](Slot a, Slot b) { return aged(a) < aged(b); });
+    if (!zero_priority_.empty()) return zero_priority_.oldest();
+    const size_t count = usual_count(unpinned);
+    draw_distinct(random, masses_, drawn_.data(), count, scratch_);
+    for (size_t i = 0; i < count; ++i) load_line(&table_[drawn_[i]]);
+    return *std::min_element(drawn_.begin(), drawn_.begin() + count,
+                             [this](Slot a, Slot b) { return table_.is_older(a, b); });
   }
 
   void clear() {
@@ -70,14 +79,11 @@ class PrioritizedEviction : public Policy {
   }
 
  private:
-  using Aged = std::pair<int64_t, Slot>;
-  static constexpr size_t kSetNodeBytes = 64;
-
-  Aged aged(Slot slot) const { return {int64_t{table_[slot].serial}, slot}; }
-
   const StepTable& table_;
   SumTree masses_;
-  std::set<Aged> zero_priority_;
+  OldestFirst zero_priority_;
+  std::vector<int64_t> drawn_;  // This and the next let victim() work without taking memory.
+  DistinctScratch scratch_;
   double alpha_;
   size_t candidates_;
   size_t channel_;

@@ -26,6 +26,11 @@ class PinnedSteps : public Policy {
     for (size_t i = 0; i < count; ++i) ranks[i] = slots_[ranks[i]];
   }
 
+  void reserve(const Room& room) {
+    slots_.reserve(room.pinned);
+    if (room.pinned > size()) entries_.reserve(room.steps);
+  }
+
   void on_insert(Slot slot) {
     if (!table_[slot].is(kPinned)) return;
     slots_.push_back(slot);

@@ -1,4 +1,4 @@
-// What a buffer tells each of its policies. A policy hides the hooks that it needs.
+// What a buffer tells each of its policies. A policy defines again the hooks that it needs.
 #pragma once
 
 #include <cstddef>
@@ -7,7 +7,17 @@
 
 namespace ecore::replay {
 
+// What the next inserts may need.
+struct Room {
+  size_t inserts;
+  size_t steps;   // How many will then be stored.
+  size_t pinned;  // How many of those will be pinned.
+};
+
+// Only reserve() may throw. It changes nothing that a user can see, and takes all the memory that
+// the other hooks need for these inserts.
 struct Policy {
+  void reserve(const Room&) {}
   void on_insert(Slot) {}  // The slot holds a new step, which is linked already.
   void on_remove(Slot) {}  // The slot's step is about to go. It is still as it was.
   void clear() {}

@@ -18,6 +18,10 @@ class Snapshots : public Policy {
   void resize(size_t slots) { strings_.resize(slots); }
   void clear() { *this = {}; }
 
+  void reserve(const Room& room) {
+    if (room.steps > strings_.capacity()) strings_.reserve(room.steps + room.steps / 2);
+  }
+
   void set(Slot slot, std::string bytes) {
     bytes_ += bytes.size() - strings_[slot].size();
     strings_[slot].swap(bytes);

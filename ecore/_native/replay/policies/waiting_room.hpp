@@ -6,16 +6,22 @@
 // Complexity: amortised O(1) a row.
 #pragma once
 
+#include <stdexcept>
+#include <string>
 #include <vector>
 
-#include "replay/columns.hpp"
+#include "replay/options.hpp"
 #include "replay/policies/policy.hpp"
 
 namespace ecore::replay {
 
 class WaitingRoom : public Policy {
  public:
-  WaitingRoom(const Columns& columns, size_t streams) : columns_(columns), lists_(streams) {}
+  WaitingRoom(const Settings& settings, const Columns& columns, const Options& options)
+      : columns_(columns),
+        lists_(options.streams()),
+        capacity_(options.capacity),
+        max_steps_(settings.number("max_steps")) {}
 
   size_t size() const { return total_; }
   size_t size(size_t stream) const { return lists_[stream].bytes.size() / columns_.stride(); }
@@ -31,7 +37,13 @@ class WaitingRoom : public Policy {
   }
 
   // After this, one push() cannot fail.
-  void reserve(size_t stream) {
+  void reserve_push(size_t stream) {
+    if (total_ >= max_steps_ && size(stream) - newest_episode(stream) >= capacity_) {
+      throw std::length_error(
+          std::to_string(total_) +
+          " steps wait for an episode that is already longer than the buffer, and more would not "
+          "fit in memory: end it with end_episodes(), or give the environment a time limit");
+    }
     std::vector<uint8_t>& bytes = lists_[stream].bytes;
     if (bytes.size() + columns_.stride() > bytes.capacity()) {
       bytes.reserve(2 * bytes.size() + columns_.stride());
@@ -45,7 +57,7 @@ class WaitingRoom : public Policy {
     ++total_;
   }
 
-  // Keeps the rows in [begin, end). The caller has dealt with the others' frames.
+  // Keeps the rows in [begin, end). The caller has dealt with the others' frames. It cannot fail.
   void keep(size_t stream, size_t begin, size_t end) {
     List& list = lists_[stream];
     total_ -= size(stream) - (end - begin);
@@ -54,6 +66,12 @@ class WaitingRoom : public Policy {
     size_t start = end - begin;
     while (start > 0 && !step(stream, --start).is(kFirst)) continue;
     list.newest_episode = start;
+    if (list.bytes.capacity() <= std::max(kMaxIdleBytes, 4 * list.bytes.size())) return;
+    try {
+      list.bytes = std::vector<uint8_t>(list.bytes);
+    } catch (const std::bad_alloc&) {
+      // The list keeps its spare room until the next episode ends.
+    }
   }
 
   void clear() {
@@ -64,6 +82,8 @@ class WaitingRoom : public Policy {
   int64_t next_ticket = 0;
 
  private:
+  static constexpr size_t kMaxIdleBytes = 64 << 10;
+
   struct List {
     std::vector<uint8_t> bytes;
     size_t newest_episode = 0;
@@ -71,6 +91,7 @@ class WaitingRoom : public Policy {
 
   const Columns& columns_;
   std::vector<List> lists_;
+  size_t capacity_, max_steps_;
   size_t total_ = 0;
 };
 

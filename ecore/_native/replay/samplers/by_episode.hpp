@@ -21,6 +21,7 @@ class EpisodeSampler : public Sampler {
         exponent_(settings.number("exponent")) {}
 
   size_t nbytes() const { return masses_.nbytes(); }
+  void reserve(const Room& room) { masses_.reserve(room.steps); }
   void clear() { masses_.clear(); }
   bool takes_score(double score) const { return score + floor_ <= greatest_base(exponent_); }
 

@@ -19,11 +19,15 @@ enum class Draw { independent, stratified, distinct };
 // Batches are worked through in blocks of this many, which need no memory but the stack's.
 inline constexpr size_t kDrawBlock = 256;
 
-// A set of up to `most` indices, by open addressing.
+// A set of indices, by open addressing.
 class SeenSet {
  public:
-  explicit SeenSet(size_t most)
-      : bits_(bits_for(4 * std::max<size_t>(most, 1))), cells_(size_t{1} << bits_, -1) {}
+  // Empties it, with room for `most`. That takes memory only if it never had so much room.
+  void reset(size_t most) {
+    const int bits = bits_for(4 * std::max<size_t>(most, 1));
+    cells_.assign(size_t{1} << bits, -1);
+    bits_ = bits;
+  }
 
   // False if it was there already.
   bool insert(int64_t index) {
@@ -36,7 +40,7 @@ class SeenSet {
   }
 
  private:
-  int bits_;
+  int bits_ = 0;
   std::vector<int32_t> cells_;
 };
 
@@ -47,7 +51,8 @@ inline void draw_uniform(Random& random, size_t n, Draw how, int64_t* out, size_
     for (size_t i = 0; i < count; ++i) out[i] = local.below(n);
     random = local;
   } else if (count <= n / 2) {
-    SeenSet seen(count);
+    SeenSet seen;
+    seen.reset(count);
     for (size_t i = 0; i < count; i += seen.insert(out[i])) out[i] = random.below(n);
   } else {
     std::vector<uint32_t> deck(n);
@@ -77,13 +82,26 @@ inline void draw_by_mass(Random& random, const SumTree& tree, Draw how, int64_t*
   random = local;
 }
 
+// The working memory of draw_distinct(). One that has served a count serves it again without
+// failing.
+struct DistinctScratch {
+  SeenSet seen;
+  std::vector<double> hidden;
+
+  void reset(size_t count) {
+    seen.reset(count);
+    hidden.clear();
+    hidden.reserve(count);
+  }
+};
+
 // Draws one leaf after another in proportion to the masses not yet drawn, and returns how many
 // there were, up to `count`. Repeats are rejected; when they become common, the drawn leaves are
 // hidden. Putting them back restores every bit of the tree.
-inline size_t draw_distinct(Random& random, SumTree& tree, int64_t* out, size_t count) {
-  SeenSet seen(count);
-  std::vector<double> hidden;
-  hidden.reserve(count);
+inline size_t draw_distinct(Random& random, SumTree& tree, int64_t* out, size_t count,
+                            DistinctScratch& scratch) {
+  scratch.reset(count);
+  auto& [seen, hidden] = scratch;
   size_t found = 0;
   while (found < count && tree.root() > 0) {
     const size_t first = found, tried = std::min(kDrawBlock, count - found);

@@ -26,6 +26,12 @@ class Priorities {
   double least() const { return least_.root(); }
   size_t nbytes() const { return values_.nbytes() + masses_.nbytes() + least_.nbytes(); }
 
+  void reserve(size_t count) {
+    values_.reserve(count);
+    masses_.reserve(count);
+    least_.reserve((count + kRun - 1) / kRun);
+  }
+
   void set(size_t index, double value, double mass) {
     set_value(index, value);
     masses_.set(index, mass);

@@ -43,6 +43,12 @@ class PrioritizedSampler : public Sampler {
            (greatest_ ? greatest_->nbytes() : 0);
   }
 
+  void reserve(const Room& room) {
+    all_.reserve(room.steps);
+    if (of_pinned_) of_pinned_->reserve(room.pinned);
+    if (greatest_) greatest_->reserve(room.steps);
+  }
+
   void draw(Random& random, const DrawOptions& wanted, int64_t* slots, float* weights) {
     Priorities& from = wanted.pinned_only ? *of_pinned_ : all_;
     if (how_ == Draw::distinct) require_distinct(wanted.count, steps_.size(wanted.pinned_only));
@@ -50,7 +56,9 @@ class PrioritizedSampler : public Sampler {
       throw std::invalid_argument("cannot sample: every priority is 0");
     if (how_ == Draw::distinct) {
       Random trial = random;
-      require_distinct(wanted.count, draw_distinct(trial, from.masses(), slots, wanted.count));
+      DistinctScratch scratch;
+      require_distinct(wanted.count,
+                       draw_distinct(trial, from.masses(), slots, wanted.count, scratch));
       random = trial;
     } else {
       draw_by_mass(random, from.masses(), how_, slots, wanted.count);

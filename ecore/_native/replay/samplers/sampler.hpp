@@ -1,6 +1,6 @@
 // What a buffer asks of the sampler behind each of its channels.
 //
-// A sampler derives from Sampler, hides the members that it needs, and adds three of its own:
+// A sampler derives from Sampler, defines again the members that it needs, and adds these three:
 //
 //   static constexpr const char* kKind;       the "kind" in its Python option's settings
 //   Derived(const Settings&, StoredSteps);

@@ -20,7 +20,7 @@
 
 #include "base/paged_array.hpp"
 
-namespace ecore::episodic {
+namespace ecore {
 
 template <class Item>
 struct List {
@@ -41,8 +41,6 @@ struct List {
 
 template <class Item>
 class ListPool {
-  static_assert(sizeof(Item) >= sizeof(Item*), "a free block holds a link");
-
  public:
   size_t nbytes() const {
     size_t total = 0;
@@ -50,19 +48,33 @@ class ListPool {
     return total;
   }
 
+  // After this, `count` calls to make_room() cannot fail, if all are for one list or for new lists.
+  void reserve_pushes(size_t count) { reserve(2 * largest_room_ + 4 * count); }
+
+  // After this, calls to make_room() that take up to this many items in all cannot fail.
+  void reserve(size_t items) {
+    make_available(items);
+    promised_ = items;
+  }
+
   // Makes room for one more item.
   void make_room(List<Item>& list) {
     if (list.size < list.room) return;
     if (list.room > UINT32_MAX / 2) throw std::bad_alloc();
-    move(list, std::max(1u, 2 * list.room));
+    move(list, std::max(kMinRoom, 2 * list.room));
   }
 
-  // Gives back the room of a list that has lost most of its items.
+  // Gives back the room of a list that has lost most of its items. It cannot fail.
   void shrink(List<Item>& list) {
     if (list.size == 0) {
       release(list);
     } else if (list.size <= list.room / 8) {
-      move(list, list.room / 4);
+      try {
+        make_available(promised_ + list.room / 4);
+        move(list, list.room / 4);
+      } catch (const std::bad_alloc&) {
+        // The list keeps its larger block.
+      }
     }
   }
 
@@ -76,6 +88,8 @@ class ListPool {
   }
 
  private:
+  // A free block must hold a link.
+  static constexpr uint32_t kMinRoom = sizeof(Item) < sizeof(Item*) ? 2 : 1;
   static constexpr size_t kFirstSlabItems = 256;
   static constexpr size_t kLargestSlabItems = size_t{1} << 24;
 
@@ -86,6 +100,16 @@ class ListPool {
     std::copy(list.begin(), list.end(), moved.items);
     release(list);
     list = moved;
+    largest_room_ = std::max<size_t>(largest_room_, room);
+  }
+
+  // Commits this many unused items in the newest slab.
+  void make_available(size_t room) {
+    if (slabs_.empty() || slabs_.back().size() + room > slabs_.back().max_size()) {
+      const size_t items = slabs_.empty() ? kFirstSlabItems : 16 * slabs_.back().max_size();
+      slabs_.emplace_back(std::max<size_t>(std::min(items, kLargestSlabItems), room));
+    }
+    slabs_.back().reserve(slabs_.back().size() + room);
   }
 
   Item* allocate(uint32_t room) {
@@ -93,10 +117,7 @@ class ListPool {
       std::memcpy(&chain(room), block, sizeof block);
       return block;
     }
-    if (slabs_.empty() || slabs_.back().size() + room > slabs_.back().max_size()) {
-      const size_t items = slabs_.empty() ? kFirstSlabItems : 64 * slabs_.back().max_size();
-      slabs_.emplace_back(std::max<size_t>(std::min(items, kLargestSlabItems), room));
-    }
+    make_available(room);
     PagedArray<Item>& slab = slabs_.back();
     slab.grow(slab.size() + room);
     return slab.end() - room;
@@ -104,6 +125,8 @@ class ListPool {
 
   std::vector<PagedArray<Item>> slabs_;
   std::array<Item*, 32> free_blocks_{};
+  size_t largest_room_ = 0;
+  size_t promised_ = 0;  // What the last reserve() asked for, which shrink() must leave alone.
 };
 
-}  // namespace ecore::episodic
+}  // namespace ecore

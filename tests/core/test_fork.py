@@ -1,0 +1,94 @@
+"""`fork` returns at any moment, and the child can use every object."""
+
+import sys
+
+import pytest
+
+from tests.support.subprocesses import output_of
+
+pytestmark = pytest.mark.heavy
+
+
+def test_a_fork_does_not_wait_for_ever_on_a_plugin_and_the_child_refills_it():
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+
+        pool, inside, parent = ThreadPoolExecutor(1), threading.Event(), os.getpid()
+
+        class Threaded(ecore.backends.KnnBackend):
+            refills = 0
+
+            def on_clear(self):
+                Threaded.refills += 1
+
+            def candidates(self, queries, k):
+                if os.getpid() != parent:
+                    return [self.slots()]
+                inside.set()
+                time.sleep(0.05)  # The fork begins, and locks every executor.
+                return [pool.submit(np.copy, self.slots()).result()]
+
+        memory = ecore.EpisodicMemory(9, 1, k=1, backend=Threaded)
+        memory.write([[0], [1], [2]], [5, 6, 7])
+        show = lambda: print(memory.estimate([0.9])[0], Threaded.refills, flush=True)
+        thread = threading.Thread(target=show)
+        thread.start()
+        inside.wait()
+        in_child(show)
+        thread.join()
+    """
+    assert sorted(output_of(code).splitlines()) == ["6.0 0", "6.0 1"]
+
+
+def test_a_plugin_may_itself_fork():
+    code = """
+        class Forking(ecore.backends.KnnBackend):
+            def candidates(self, queries, k):
+                global child
+                child = os.fork()
+                return [self.slots()]
+
+        memory = ecore.EpisodicMemory(9, 1, k=1, backend=Forking)
+        memory.write([[0], [1]], [5, 6])
+        memory.estimate([0.9])
+        if child:
+            os.waitpid(child, 0)
+        in_child(lambda: print(len(memory)))
+    """
+    assert output_of(code).split() == ["2", "2"]
+
+
+def test_no_first_use_imports_a_module_that_a_fork_could_catch_half_imported(tmp_path):
+    code = """
+        before = set(sys.modules)
+        buffer = ecore.ReplayBuffer(9, obs=Frames((9, 9)), action=Field(), seed=0)
+        buffer.add(np.ones((9, 9)), 0, 0, np.ones((9, 9)), False)
+        memory = ecore.EpisodicMemory(9, 1, backend="kdtree")
+        memory.write([[0]], [1])
+        for thing in buffer, memory:
+            thing.save("file")
+            ecore.load("file")
+        print(sorted(set(sys.modules) - before))
+    """
+    assert output_of(code, cwd=tmp_path) == "[]"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_clearing_in_a_child_adds_no_mappings():
+    code = """
+        memory, keys = ecore.EpisodicNovelty(30_000, 16, 256), np.ones((256, 16))
+        memory.observe(keys)
+
+        def mappings():
+            with open("/proc/self/maps") as file:
+                return len(file.readlines())
+
+        def end_every_episode():
+            before = mappings()
+            for _ in range(3):
+                memory.observe(keys, True)
+            print(mappings() - before)
+
+        in_child(end_every_episode)
+    """
+    assert int(output_of(code)) < 20
