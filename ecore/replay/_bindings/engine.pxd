@@ -15,10 +15,11 @@ cdef class Engine:
     cdef object config
     cdef dict channels
     cdef public object aliases  # The AliasWatch that sees this buffer's steps first.
-    cdef bint warned_of_cuts
+    cdef bint warned_of_cuts, warned_of_overflow
     cdef bint watches_adds, watches_extends  # For rows that belie the autoreset mode.
     cdef bint stores_every_episode, was_extended
     cdef RawRolloutSigns raw_rollout
 
     cdef int warn_of_cuts(self) except -1
     cdef int warn_of_resets(self, const Steps& steps) except -1
+    cdef int warn_of_overflow(self) except -1

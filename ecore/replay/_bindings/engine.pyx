@@ -96,6 +96,15 @@ cdef class Engine:
             warn(RAW_ROLLOUT[self.config.autoreset])
         return 0
 
+    cdef int warn_of_overflow(self) except -1:
+        if self.buffer.has_overflowed() and not self.warned_of_overflow:
+            self.warned_of_overflow = True
+            warn(
+                "a sum of rewards is beyond float32, so an n-step reward or a return is infinite: "
+                "scale the rewards down"
+            )
+        return 0
+
     def __len__(self):
         self.lock.acquire()
         cdef size_t size = self.buffer.size()
