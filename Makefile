@@ -7,14 +7,16 @@ PIP := $(BIN)/python -m pip install --quiet
 SOURCES := setup.py pyproject.toml $(shell find ecore -name '*.pyx' -o -name '*.pxd' -o -name '*.hpp')
 CPP := $(shell find ecore tests bench -name '*.hpp' -o -name '*.cpp')
 BUILT := $(VENV)/.built
+OLD_GYMNASIUM := $(VENV)/old-gymnasium
 
 .PHONY: demo test test-ray test-long sanitize lint format bench docs clean
 
 demo: $(VENV)/.demo-group $(BUILT)
 	$(BIN)/python examples/mfec_atari.py $(ARGS)
 
-test: $(VENV)/.test-group $(BUILT) $(VENV)/.plugin
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+test: $(VENV)/.test-group $(BUILT) $(VENV)/.plugin $(OLD_GYMNASIUM)/0.29.1 $(OLD_GYMNASIUM)/1.0.0
+	ECORE_OLD_GYMNASIUM=$(OLD_GYMNASIUM) OMP_NUM_THREADS=1 \
+		$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 # Ray contacts outside addresses as it starts, so its tests get a network with only loopback.
 test-ray: $(VENV)/.test-group $(BUILT)
@@ -67,3 +69,7 @@ $(BUILT): $(SOURCES) $(VENV)/.build-group
 $(VENV)/.plugin: examples/hnsw_plugin/pyproject.toml | $(BUILT)
 	$(PIP) --editable examples/hnsw_plugin
 	touch $@
+
+# Tests run these versions in processes of their own, on the dependencies of the current one.
+$(OLD_GYMNASIUM)/%: | $(VENV)/.created
+	$(PIP) --no-deps --target $@ gymnasium==$*

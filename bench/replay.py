@@ -170,6 +170,25 @@ def hindsight(report: Report, count: int, seconds: float) -> None:
     )
 
 
+def all_end_at_once(report: Report, seconds: float) -> None:
+    """A simulator's time limit ends every environment together, with a dense final observation."""
+    import torch
+
+    count = 4096
+    fields = {"obs": ecore.Field(48), "action": ecore.Field(12)}
+    buffer = ecore.ReplayBuffer(100 * count, **fields, num_envs=count, autoreset="same_step")
+    step = torch.rand(count, 48), torch.rand(count, 12), torch.rand(count), torch.rand(count, 48)
+    info = {"final_obs": torch.rand(count, 48)}
+    calls = {
+        "usual": lambda: buffer.add(*step, False, False, info={}),
+        "ending": lambda: buffer.add(*step, False, True, info=info),
+    }
+    times = timings(calls, seconds=seconds)
+    work = f"Add: {count:,} environments end at once, against a usual step"
+    ratio = times["ending"] / times["usual"]
+    report.figure(work, ratio, "×", at_most=1.5, ours=duration(times["ending"]))
+
+
 def run(report: Report, quick: bool) -> None:
     count, seconds = (10_000, 0.02) if quick else (1_000_000, 1.5)
     steps = random_steps(count)
@@ -178,5 +197,6 @@ def run(report: Report, quick: bool) -> None:
     # SB3 scans its whole buffer at each sample, so a small buffer is the harder comparison.
     for size in (count // 100, count):
         hindsight(report, size, seconds)
+    all_end_at_once(report, seconds)
     report.section(f"Replay: {10 * count:,} steps, against {count:,}")
     at_ten_times(report, steps, seconds)

@@ -111,10 +111,9 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
             snapshots, demonstrations, hindsight, admission, eviction, insert_limit,
         )  # fmt: skip
         self._stream = RandomStream(seed)
-        seed = self._stream.seed
         self._converter = StepConverter(config)
         self._layout = layout = self._converter.layout
-        self._engine = Engine(config, layout, seed)
+        self._engine = Engine(config, layout, self._stream.seed)
         gate = EpisodeAdmission(config, layout) if config.whole_episodes else None
         relabeler = None if hindsight is None else Relabeler(hindsight, layout)
         self._writer = Writer(self._engine, config, layout, gate)

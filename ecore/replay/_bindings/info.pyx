@@ -5,6 +5,7 @@ cimport numpy as cnp
 from libc.string cimport memcmp, memcpy
 
 from ecore._core.convert cimport BOOL, as_mapping, as_shaped
+from ecore._core.runtime cimport share_runtime
 from ecore.replay._bindings.batch cimport parts_of
 
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ import numpy as np
 from ecore._core.checks import warn
 
 cnp.import_array()
+share_runtime()
 
 cdef Nest FRAME = Nest.leaf("info['episode_frame_number']", native.kFrameNumberInput, "int64")
 

@@ -10,6 +10,7 @@ from libc.string cimport memcpy
 from libcpp.string_view cimport string_view
 
 from ecore._core.convert cimport as_array, as_shaped, is_clean
+from ecore._core.runtime cimport share_runtime
 from ecore.replay._bindings.batch cimport parts_of
 
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ import numpy as np
 from ecore.replay._packed import PackedSteps
 
 cnp.import_array()
+share_runtime()
 
 cdef extern from "Python.h":
     long long PyLong_AsLongLongAndOverflow(object value, int* overflow) except? -1
