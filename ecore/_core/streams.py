@@ -136,11 +136,12 @@ class Draws:
             self._stream.reseed(seed)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        rebuild, arguments, *rest = reduced = self.__reduce__()
+        reduced: Any = self.__reduce__()
         # A process that is spawned gets its objects by pickle. They follow the rule for fork.
         context = sys.modules.get("multiprocessing.context")
         if context is None or context.get_spawning_popen() is None:
             return reduced
+        rebuild, arguments, *rest = reduced
         return _rebuild_in_child, (rebuild, arguments, self._stream.seeded), *rest
 
 

@@ -208,7 +208,7 @@ class Config:
         ):
             needed = 1 + max((*energy.position, *energy.angles, energy.height or 0))
             part = self._obs_part(energy.key, "TrajectoryEnergy")
-            shape = getattr(part, "shape", ())
+            shape: tuple[int, ...] = getattr(part, "shape", ())
             if len(shape) != 1 or shape[0] < needed:
                 raise ValueError(
                     f"TrajectoryEnergy needs obs[{energy.key!r}] to be a vector of at least "
@@ -231,7 +231,9 @@ class Config:
     def _obs_part(self, key: str, user: str) -> Spec:
         part = self.obs.get(key) if isinstance(self.obs, dict) else None
         if part is None:
-            raise ValueError(f"{user} needs obs to be a dict with the key {key!r}, got {self.obs}")
+            raise ValueError(
+                f"{user} needs obs to be a dict with the array {key!r}, got {self.obs}"
+            )
         return part
 
     def options(self) -> dict[str, Any]:

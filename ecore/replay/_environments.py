@@ -71,7 +71,7 @@ def _is_vector(layers: list[Any]) -> bool:
     if single is None or _own(layers[0], "single_observation_space") is not None:
         return single is not None
     # A wrapper such as ManiSkill's CPUGymWrapper takes the axis off a batch of one.
-    return _first(layers, "num_envs") != 1 or _first(layers, "observation_space") != single
+    return bool(_first(layers, "num_envs") != 1 or _first(layers, "observation_space") != single)
 
 
 def _space_of_one(layers: list[Any], name: str) -> tuple[Any, bool]:
