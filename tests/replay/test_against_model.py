@@ -20,7 +20,9 @@ from tests.support.replay_driver import (
 )
 from tests.support.replay_model import same
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*did not follow the step before")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*did not follow the step before", "ignore:.*looks like a real step"
+)
 
 RECIPES = Path(__file__).parents[2] / "docs" / "replay-recipes.md"
 

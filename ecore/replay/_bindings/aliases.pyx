@@ -41,6 +41,14 @@ cdef inline bint has_keys(object value) except -1:
     return type(value) is dict or isinstance(value, Mapping)
 
 
+cdef inline bint are_separate_arrays(object obs, object next_obs) noexcept:
+    return (
+        cnp.PyArray_CheckExact(obs)
+        and cnp.PyArray_CheckExact(next_obs)
+        and cnp.PyArray_DATA(<cnp.ndarray>obs) != cnp.PyArray_DATA(<cnp.ndarray>next_obs)
+    )
+
+
 cdef list shared_leaves(StepRows rows, Nest nest, Nest twin, obs, next_obs, list found, holder):
     """Adds the (leaf, holder, address) of each leaf that the two share, or that `holder` has."""
     cdef Py_ssize_t i
@@ -103,7 +111,7 @@ cdef class AliasWatch:
         return self.warned or any([one.changes for one in seen])
 
     cdef int look_at(self, StepRows rows, object obs, object next_obs) except -1:
-        if self.warned:
+        if self.warned or (not self.sightings and are_separate_arrays(obs, next_obs)):
             return 0
         cdef list shared = shared_leaves(rows, self.obs, self.next_obs, obs, next_obs, None, None)
         if shared is None:

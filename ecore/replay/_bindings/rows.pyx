@@ -74,6 +74,20 @@ cdef object by_key(Nest nest, object value, bint partial):
     return {key: [item.get(key) for item in items] for key in keys}
 
 
+cdef int take_branch(StepRows rows, Nest nest, value, Py_ssize_t offset, bint partial) except -1:
+    """It is apart from `take`, so that a plain array does not pay for its set-up."""
+    cdef Py_ssize_t i
+    if rows.ndim and nest.keys is not None and type(value) is not dict:
+        value = by_key(nest, value, partial)
+    value = parts_of(nest, value, partial, nest.name)
+    for i in range(len(nest.children)):
+        if nest.keys is None:
+            rows.take(nest.children[i], value[i], offset, partial)
+        elif not partial or nest.keys[i] in value:
+            rows.take(nest.children[i], value[nest.keys[i]], offset, partial)
+    return 0
+
+
 @cython.final
 @cython.no_gc
 @cython.freelist(4)
@@ -130,18 +144,9 @@ cdef class StepRows:
 
     cdef int take(self, Nest nest, object value, Py_ssize_t offset=0, bint partial=False) except -1:
         """Fills a nest's inputs, moved by `offset`. With `partial`, its dicts may lack keys."""
-        cdef Py_ssize_t i
         if nest.children is None:
             return self.take_leaf(nest, value, &self.steps.inputs[offset + nest.index])
-        if self.ndim and nest.keys is not None and type(value) is not dict:
-            value = by_key(nest, value, partial)
-        value = parts_of(nest, value, partial, nest.name)
-        for i in range(len(nest.children)):
-            if nest.keys is None:
-                self.take(nest.children[i], value[i], offset, partial)
-            elif not partial or nest.keys[i] in value:
-                self.take(nest.children[i], value[nest.keys[i]], offset, partial)
-        return 0
+        return take_branch(self, nest, value, offset, partial)
 
     cdef bint fits(self, Nest leaf, cnp.ndarray array) noexcept:
         cdef int axis
