@@ -207,13 +207,17 @@ cdef class InfoReader:
         """Next step: a final observation that is not next_obs shows that the reset has happened."""
         if isinstance(info, Mapping) and final_key(info) is None:
             return 0
-        cdef StepRows trial = StepRows.__new__(StepRows)
-        trial.steps, trial.ndim, trial.dims = rows.steps, rows.ndim, rows.dims
+        cdef size_t index
         try:
-            take_final_obs(trial, self.next_obs, info, options)
+            take_final_obs(rows, self.next_obs, info, options)
+            has_reset = replaces_any_next_obs(rows, options.obs.size())
         except (LookupError, TypeError, ValueError):
-            return 0  # This mode needs none, so one that makes no sense is no error.
-        if replaces_any_next_obs(trial, options.obs.size()):
+            has_reset = False  # This mode needs none, so one that makes no sense is no error.
+        # They were taken only to be looked at.
+        rows.steps.inputs[<size_t>native.kHasFinalObsInput].data = NULL
+        for index in range(rows.steps.first_final_obs, rows.steps.first_priority):
+            rows.steps.inputs[index].data = NULL
+        if has_reset:
             self.warned = True
             warn(
                 "info has a final observation that is not next_obs, so this environment resets in "
