@@ -78,13 +78,18 @@ class QDND:
         data = [None] * len(keys) if additional_data is None else list(additional_data)
         if len(data) != len(keys):
             raise ValueError(f"additional_data must have {len(keys)} items, got {len(data)}")
+        if not self.return_additional_data:
+            memory.write(keys, values, actions, merge=self.override_existing_keys)
+            return True
+        merge, stored = self.override_existing_keys, list[int]()
         with memory._lock:
-            handles = memory.write(keys, values, actions, merge=self.override_existing_keys)
-            if self.return_additional_data:
-                self._data.update(zip(handles.tolist(), data, strict=True))
-                if len(self._data) > 1.25 * len(memory):  # Let go of evicted entries' objects.
-                    live = memory.handles().tolist()
-                    self._data = dict(zip(live, map(self._data.get, live), strict=True))
+            try:
+                memory._values.write(keys, values, actions, None, merge, stored=stored)
+            finally:  # A write that is cut short has still stored its first rows.
+                self._data.update(zip(stored, data, strict=False))
+            if len(self._data) > 1.25 * len(memory):  # Let go of evicted entries' objects.
+                live = memory.handles().tolist()
+                self._data = dict(zip(live, map(self._data.get, live), strict=True))
         return True
 
     def query(self, embeddings: ArrayLike, action: int, k: int) -> tuple[Any, ...]:

@@ -20,6 +20,7 @@ Arrays = dict[str, NDArray[Any] | Chunks]
 
 _WAITING_HEADER = ("stream", "reward", "flags")
 _STORED_HEADER = (*_WAITING_HEADER, "serial", "generation", "next")
+_COUNTERS = ("cursor", "first_generation", "next_serial", "inserts", "samples", "cuts", "joins")
 _SAVED_FLAGS = 0b1111  # The others are derived.
 
 
@@ -139,7 +140,7 @@ def _read_rows(source: Source, prefix: str, rows: NDArray[Any], names: list[str]
 
 def _load_counters(source: Source, io: StateIo) -> None:
     counters = dict(source.config["counters"])
-    for name in counters.keys() - {"max_seen", "batches"}:
+    for name in _COUNTERS:
         counters[name] = as_int(counters[name], name, 0, 2**61)
     counters["batches"] = [as_int(count, "batches", 0, 2**61) for count in counters["batches"]]
     io.load_counters(counters)

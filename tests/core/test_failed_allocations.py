@@ -20,6 +20,9 @@ pytestmark = pytest.mark.skipif(
     not hasattr(PROCESS, "ecore_start_failing"), reason="needs the test build: run `make sanitize`"
 )
 
+# Loading these takes thousands of allocations, of no kind that the others lack.
+LARGE = {"kdtree_rebuilding", "episodic_recalled", "graph_hub"}
+
 
 def each_failure(prepare, act):
     """Yields what `prepare` made, and whether `act` on it raised, once for each way of failing."""
@@ -97,7 +100,7 @@ def test_a_failed_call_leaves_whole_rows_that_save_load_and_go_on(name, tmp_path
     record_property("failure points", points)
 
 
-@pytest.mark.parametrize("name", [name for name in SCRIPTS if "rebuilding" not in name])
+@pytest.mark.parametrize("name", [name for name in SCRIPTS if name not in LARGE])
 def test_building_saving_and_loading_fail_cleanly(name, tmp_path, record_property):
     script, path = SCRIPTS[name], tmp_path / "file"
     thing = played(script, max(1, len(script.calls) - 2))

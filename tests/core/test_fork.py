@@ -30,7 +30,7 @@ def test_a_fork_does_not_wait_for_ever_on_a_plugin_and_the_child_refills_it():
 
         memory = ecore.EpisodicMemory(9, 1, k=1, backend=Threaded)
         memory.write([[0], [1], [2]], [5, 6, 7])
-        show = lambda: print(memory.estimate([0.9])[0], Threaded.refills, flush=True)
+        show = lambda: os.write(1, b"%.1f %d\\n" % (memory.estimate([0.9])[0], Threaded.refills))
         thread = threading.Thread(target=show)
         thread.start()
         inside.wait()

@@ -91,7 +91,7 @@ def test_an_endless_episode_is_refused_before_it_fills_the_memory(container):
     buffer = ReplayBuffer(10, obs=Field((120,)), action=Field(), admission=ecore.WholeEpisodes())
     obs = np.zeros((900, 120))
     buffer.extend(obs, 0, np.ones(900), obs, False)
-    with pytest.raises(MemoryError, match="1000 steps wait.*end_episodes"):
+    with pytest.raises(MemoryError, match=r"1000 steps wait.*end_episodes"):
         buffer.extend(obs, 0, np.ones(900), obs, False)
     assert (buffer.num_waiting, buffer.nbytes > 900_000) == (900, True)
     buffer.end_episodes()

@@ -14,6 +14,8 @@ struct Settings {
   std::map<std::string, double> numbers;
   std::map<std::string, std::string> words;  // "kind" names the sampler or policy.
 
+  void set_number(const char* name, double number) { numbers[name] = number; }
+  void set_word(const char* name, const char* word) { words[name] = word; }
   double number(const char* name) const { return numbers.at(name); }
   bool is(const char* name, const char* word) const { return words.at(name) == word; }
 };

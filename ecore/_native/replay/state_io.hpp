@@ -51,39 +51,28 @@ struct SavedCounters {
   Slot cursor;
   uint32_t first_generation;
   int64_t next_serial, inserts, samples, cuts, joins;
-  std::vector<double> max_seen;  // This and the next have one for each channel.
-  std::vector<int64_t> batches;
 };
 
-inline SavedCounters save_counters(Buffer& buffer) {
+inline SavedCounters save_counters(const Buffer& buffer) {
   const auto [inserts, samples, cuts, joins] = buffer.counters;
-  SavedCounters saved{buffer.cursor,
-                      buffer.table.first_generation,
-                      buffer.table.next_serial,
-                      inserts,
-                      samples,
-                      cuts,
-                      joins,
-                      {},
-                      {}};
-  for (size_t channel = 0; channel < buffer.samplers.size(); ++channel) {
-    saved.max_seen.push_back(buffer.sampler(channel).max_seen);
-    saved.batches.push_back(buffer.sampler(channel).batches);
-  }
-  return saved;
+  const StepTable& table = buffer.table;
+  return {buffer.cursor, table.first_generation, table.next_serial, inserts, samples, cuts, joins};
 }
+
+inline double max_seen(Buffer& buffer, size_t channel) { return buffer.sampler(channel).max_seen; }
 
 inline void load_counters(Buffer& buffer, const SavedCounters& saved) {
   buffer.cursor = saved.cursor;
   buffer.table.first_generation = saved.first_generation;
   buffer.table.next_serial = saved.next_serial;
   buffer.counters = {saved.inserts, saved.samples, saved.cuts, saved.joins};
-  for (size_t channel = 0; channel < buffer.samplers.size(); ++channel) {
-    const double max_seen = buffer.sampler(channel).max_seen = saved.max_seen.at(channel);
-    buffer.sampler(channel).batches = saved.batches.at(channel);
-    require(max_seen >= 1 && max_seen <= std::min(buffer.checks.rule(channel).limit, DBL_MAX),
-            "a channel's greatest priority is out of range");
-  }
+}
+
+inline void load_channel(Buffer& buffer, size_t channel, double max_seen, int64_t batches) {
+  require(max_seen >= 1 && max_seen <= std::min(buffer.checks.rule(channel).limit, DBL_MAX),
+          "a channel's greatest priority is out of range");
+  buffer.sampler(channel).max_seen = max_seen;
+  buffer.sampler(channel).batches = batches;
 }
 
 // What stored and waiting rows have in common.

@@ -27,6 +27,7 @@ class Values:
     def write(
         self, keys: ArrayLike, values: ArrayLike, actions: ArrayLike | None, ids: ArrayLike | None,
         merge: bool, internals: ArrayLike | None = None, payloads: ArrayLike | None = None,
+        stored: list[int] | None = None,
     ) -> NDArray[np.int64]: ...  # fmt: skip
     def lookup(
         self, keys: ArrayLike, actions: ArrayLike | None, ids: ArrayLike | None, touch: bool

@@ -158,8 +158,11 @@ cdef class Values:
         with self.tables._lock:
             self.native.clear()
 
-    def write(self, keys, values, actions, ids, merge, internals=None, payloads=None):
-        """With flags, `actions` names the flag to set, and not a table."""
+    def write(self, keys, values, actions, ids, merge, internals=None, payloads=None, stored=None):
+        """With flags, `actions` names the flag to set, and not a table.
+
+        The list `stored` gets the handles of the rows that were completed, even if the rest fail.
+        """
         cdef KeyRows batch = self.tables.batch(keys, None if self.rules.num_flags else actions, ids)
         cdef Py_ssize_t count = batch.rows.count
         cdef bint merging = is_set(merge, "merge")
@@ -181,8 +184,14 @@ cdef class Values:
         written.flagged = <const int64_t*>data_or_null(flagged)
         written.payloads = <const uint8_t*>data_or_null(payloads)
         cdef cnp.ndarray handles = new_vector(count, cnp.NPY_INT64)
-        with self.tables._lock, nogil:
-            self.native.write(batch.rows, written, merging, <int64_t*>handles.data)
+        if stored is not None:
+            handles.fill(-1)
+        try:
+            with self.tables._lock, nogil:
+                self.native.write(batch.rows, written, merging, <int64_t*>handles.data)
+        finally:
+            if stored is not None:
+                stored.extend(handles[handles >= 0].tolist())
         return handles[0] if batch.single else handles
 
     cdef object _as_payloads(self, object payloads, Py_ssize_t count):

@@ -7,6 +7,7 @@ from cpython.object cimport PyObject, PyTypeObject
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t
 
+from ecore._core.runtime cimport share_runtime
 from ecore.replay._bindings cimport native
 
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ import numpy as np
 from ecore._core import machine
 
 cnp.import_array()
+share_runtime()
 
 cdef extern from "numpy/arrayobject.h":
     PyTypeObject PyArray_Type

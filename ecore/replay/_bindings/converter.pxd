@@ -26,5 +26,5 @@ cdef class StepRows:
     cdef bint fits(self, Nest leaf, cnp.ndarray array) noexcept
 
 
-cdef native.Options native_options(object config, object layout) except *
+cdef int fill_options(native.Options& options, object config, object layout) except -1
 cdef Py_ssize_t channel_index(dict channels, object name) except -1

@@ -8,6 +8,7 @@ from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy
 from libcpp.algorithm cimport copy_n
 from libcpp.string_view cimport string_view
+from libcpp.vector cimport vector
 
 from ecore._core.convert cimport (
     FLOAT32, FLOAT64, as_array, as_column, as_indices, as_shaped, is_set, new_vector, require_finite
@@ -51,18 +52,17 @@ cdef native.Leaf native_leaf(object spec) except *:
     return leaf
 
 
-cdef native.Settings native_settings(dict given) except *:
-    cdef native.Settings settings
+cdef int add_settings(vector[native.Settings]& listed, dict given) except -1:
+    listed.resize(listed.size() + 1)
     for name, value in given.items():
         if isinstance(value, str):
-            settings.words[name.encode()] = value.encode()
+            listed.back().set_word(name.encode(), value.encode())
         else:
-            settings.numbers[name.encode()] = value
-    return settings
+            listed.back().set_number(name.encode(), value)
+    return 0
 
 
-cdef native.Options native_options(object config, object layout) except *:
-    cdef native.Options options
+cdef int fill_options(native.Options& options, object config, object layout) except -1:
     options.capacity, options.num_envs = config.capacity, config.num_envs or 1
     options.gamma = config.gamma
     if config.autoreset == "next_step":
@@ -78,13 +78,13 @@ cdef native.Options native_options(object config, object layout) except *:
     options.return_column = layout.index_of("return")
     options.score_column = layout.index_of("score")
     for sampler in config.channels.values():
-        options.samplers.push_back(native_settings(sampler._native_settings()))
+        add_settings(options.samplers, sampler._native_settings())
     for settings in config.policy_settings():
-        options.policies.push_back(native_settings(settings))
+        add_settings(options.policies, settings)
     if config.whole_episodes:
         waiting = {"kind": "waiting", "max_steps": layout.max_waiting}
-        options.policies.push_back(native_settings(waiting))
-    return options
+        add_settings(options.policies, waiting)
+    return 0
 
 
 cdef Py_ssize_t channel_index(dict channels, object name) except -1:
@@ -271,7 +271,7 @@ cdef class StepConverter:
 
     def __cinit__(self, config):
         self.config, self.layout = config, Layout(config)
-        self.options = native_options(config, self.layout)
+        fill_options(self.options, config, self.layout)
         self.checks = new native.ValueChecks(self.options)
         self.obs, self.next_obs, self.action, self.extras, self.duration, self.bootstrap = [
             self.layout.input(group, native.kColumnsInput)
@@ -408,7 +408,8 @@ cdef class StepConverter:
         chosen = ids.tolist()
         if len(set(chosen)) < len(chosen):
             raise ValueError(f"env_ids must be distinct, got {chosen}")
-        rows.steps.env_ids = chosen
+        for env in chosen:
+            rows.steps.env_ids.push_back(env)
         rows.steps.width, rows.steps.has_env_axis = len(chosen), not single
         return rows
 

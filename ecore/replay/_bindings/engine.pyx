@@ -8,7 +8,7 @@ from libcpp.vector cimport vector
 from ecore._core.convert cimport as_indices, new_vector
 from ecore._core.runtime cimport share_runtime
 from ecore.replay._bindings cimport native
-from ecore.replay._bindings.converter cimport channel_index, native_options
+from ecore.replay._bindings.converter cimport channel_index, fill_options
 
 import warnings
 
@@ -32,7 +32,9 @@ cdef class Engine:
     def __cinit__(self, config, layout, seed):
         cdef cnp.ndarray words = random_state(seed)
         self.lock, self.config, self.channels = Lock(), config, config.channel_numbers
-        self.buffer = new native.Buffer(native_options(config, layout), <uint64_t*>words.data)
+        cdef native.Options options
+        fill_options(options, config, layout)
+        self.buffer = new native.Buffer(options, <uint64_t*>words.data)
 
     def __dealloc__(self):
         del self.buffer

@@ -1,9 +1,10 @@
 # Declarations of ecore/_native/replay/*.hpp, where each name is explained.
 # A Buffer is opaque here: the bindings only call functions on it.
+# Cython does not guard the copies that it makes of C++ objects, and a failed one ends the process.
+# So a binding never returns a container, or converts one from Python: it fills one by reference.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libcpp cimport bool
-from libcpp.map cimport map
 from libcpp.string cimport string
 from libcpp.string_view cimport string_view
 from libcpp.vector cimport vector
@@ -47,8 +48,8 @@ cdef extern from "replay/options.hpp" namespace "ecore::replay" nogil:
         bool compress
 
     cdef cppclass Settings:
-        map[string, double] numbers
-        map[string, string] words
+        void set_number(const char* name, double number) except +
+        void set_word(const char* name, const char* word) except +
 
     cdef cppclass Options:
         size_t capacity, num_envs
@@ -204,8 +205,6 @@ cdef extern from "replay/state_io.hpp" namespace "ecore::replay" nogil:
     cdef struct SavedCounters:
         uint32_t cursor, first_generation
         int64_t next_serial, inserts, samples, cuts, joins
-        vector[double] max_seen
-        vector[int64_t] batches
 
     RawState raw_state(Buffer&)
     uint8_t* rows_of(Buffer&)
@@ -214,8 +213,10 @@ cdef extern from "replay/state_io.hpp" namespace "ecore::replay" nogil:
     const double* saved_array(const Buffer&, size_t channel, size_t index)
     void copy_waiting(Buffer&, uint8_t* out)
     void label_episodes(const Buffer&, size_t begin, size_t end, uint32_t* labels)
-    SavedCounters save_counters(Buffer&) except +
-    void load_counters(Buffer&, const SavedCounters&) except +
+    SavedCounters save_counters(Buffer&)
+    double max_seen(Buffer&, size_t channel)
+    void load_counters(Buffer&, const SavedCounters&)
+    void load_channel(Buffer&, size_t channel, double max_seen, int64_t batches) except +
     void load_waiting(Buffer&, uint8_t* rows, size_t count) except +
     void resize_rows(Buffer&, size_t size) except +
     void load_steps(Buffer&) except +

@@ -85,10 +85,16 @@ cdef class StateIo:
         return self.view(values, self.buffer.size(), np.float64)
 
     def counters(self):
-        return native.save_counters(self.buffer[0])
+        cdef dict counters = native.save_counters(self.buffer[0])
+        channels = range(len(self.engine.channels))
+        counters["max_seen"] = [native.max_seen(self.buffer[0], c) for c in channels]
+        counters["batches"] = [native.batches_drawn(self.buffer[0], c) for c in channels]
+        return counters
 
     def load_counters(self, saved):
         native.load_counters(self.buffer[0], <native.SavedCounters>saved)
+        for c in range(len(self.engine.channels)):
+            native.load_channel(self.buffer[0], c, saved["max_seen"][c], saved["batches"][c])
 
     def frames(self, size_t column, str prefix):
         cdef FrameSaver saver = FrameSaver.__new__(FrameSaver)
