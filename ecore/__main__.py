@@ -11,7 +11,7 @@ from typing import Any
 
 import ecore
 from ecore._core import runtime
-from ecore.backends import _registry
+from ecore.backends import _registry, _routed
 
 
 def _show_installation() -> None:
@@ -25,10 +25,16 @@ def _show_installation() -> None:
             status = "not usable: " + problem.partition(" is unusable: ")[2]
         else:
             status = "usable" if _registry.resolve(name).exact else "usable (approximate)"
-        head = f"  {name:<10} "
-        indents: dict[str, Any] = {"initial_indent": head, "subsequent_indent": " " * len(head)}
-        print(textwrap.fill(status, 100, break_on_hyphens=False, break_long_words=False, **indents))
-    print(f'"auto" chooses: {_registry.choose()[0]}')
+        _show(f"  {name:<10} ", status)
+    chosen = _registry.choose()[0]
+    print(f'"auto" chooses: {chosen}')
+    alone = f"every call goes to {chosen}"
+    _show("routing: ", _routed.describe() if _registry.auto_routes() else alone)
+
+
+def _show(head: str, text: str) -> None:
+    indents: dict[str, Any] = {"initial_indent": head, "subsequent_indent": " " * len(head)}
+    print(textwrap.fill(text, 100, break_on_hyphens=False, break_long_words=False, **indents))
 
 
 def _check(name: str, options: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from ecore._core.checks import as_int, require_fit
 from ecore._core.convert import as_array
 from ecore.backends import _key_store
+from ecore.backends._router import Router
 
 API_VERSION = 1
 
@@ -18,6 +20,8 @@ Keys = NDArray[np.float32]
 Slots = NDArray[np.int64]
 Distances = NDArray[np.float64]
 SearchResult = tuple[Distances, Slots]
+#: A table, and where its queries start and stop among those of a call to several tables.
+Span = tuple[Any, int, int]
 
 _KEY_BYTES_PER_HOOK = 16 << 20
 # Noted as ecore is imported, since a backend's own module may first be imported after a fork.
@@ -63,6 +67,10 @@ class KnnBackend:
     install_hint: ClassVar[str] = ""
 
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    # Whether a memory hands the searches of all its tables to one call of `_search_tables`.
+    _shares_trips: ClassVar[bool] = False
+    # Set if each call goes either to a native tree or to `_search_tables`.
+    _router: Router | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -181,6 +189,13 @@ class KnnBackend:
         """Hook: the bytes that the plug-in's own structure takes."""
         return 0
 
+    @classmethod
+    def _join(cls, tables: Sequence[Any]) -> None:
+        """Hears that these new indexes are the tables of one memory."""
+
+    def _take_changes(self) -> tuple[Slots, NDArray[np.bool_]] | None:
+        return self._keys.take_changes()
+
     def _search(self, queries: Keys, k: int) -> SearchResult:
         frozen = queries.view()
         frozen.flags.writeable = False
@@ -195,7 +210,7 @@ class KnnBackend:
         clears = self._keys.clears
         in_step = self._clears_seen == clears
         self._clears_seen = None  # It stays so if a hook raises, or Ctrl-C comes.
-        changes = self._keys.take_changes()
+        changes = self._take_changes()
         if not in_step:
             self._known = np.zeros(self._capacity, np.bool_)
             self.on_clear()

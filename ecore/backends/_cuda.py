@@ -1,16 +1,20 @@
-"""The few calls of the CUDA runtime that `faiss-gpu` needs, through ctypes."""
+"""The few calls of the CUDA driver and runtime that `faiss-gpu` needs, through ctypes."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
-from collections.abc import Iterator
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
+# cudaMemcpyKind
+UPLOAD, DOWNLOAD, WITHIN_DEVICE = 1, 2, 3
+# CUdevice_attribute, and one CUcomputemode
+COMPUTE_MODE, CAPABILITY_MAJOR, EXCLUSIVE_PROCESS = 20, 75, 3
+
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
-_HOST_TO_DEVICE = 1  # cudaMemcpyHostToDevice
 
 _ARGUMENTS: dict[str, list[Any]] = {
     "cudaGetDeviceCount": [POINTER(c_int)],
@@ -26,25 +30,48 @@ _ARGUMENTS: dict[str, list[Any]] = {
 }
 
 
+class DeviceError(RuntimeError):
+    """The GPU failed for another reason than a lack of memory."""
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+
+
 def has_driver() -> bool:
     """Tell whether NVIDIA's driver library is installed. This does not start CUDA."""
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    return True
+    return _driver() is not None
 
 
-def loaded_library() -> ctypes.CDLL:
-    """Return the CUDA runtime that importing FAISS has loaded."""
+def _ask_driver(name: str, *arguments: int) -> int | None:
+    answer, function = c_int(), getattr(_driver(), name, None)
+    return answer.value if function and not function(byref(answer), *arguments) else None
+
+
+def device_in_use() -> int | None:
+    """The GPU whose context is current in this thread, if any. This does not start CUDA."""
+    return _ask_driver("cuCtxGetDevice")
+
+
+def attribute(which: int, device: int) -> int | None:
+    """A GPU's attribute, once `Runtime.device_count` has started the driver."""
+    return _ask_driver("cuDeviceGetAttribute", which, device)
+
+
+def loaded_runtime() -> Runtime | None:
+    """Return the CUDA runtime that importing FAISS, or another library, has loaded."""
     for version in ("12", "13", "11.0"):
         with contextlib.suppress(OSError):
-            return ctypes.CDLL(f"libcudart.so.{version}", mode=os.RTLD_NOLOAD)
-    raise RuntimeError("FAISS did not load a shared CUDA runtime (libcudart 11, 12 or 13)")
+            return Runtime(ctypes.CDLL(f"libcudart.so.{version}", mode=os.RTLD_NOLOAD))
+    return None
 
 
 class Runtime:
-    """Checked calls: a failure raises MemoryError or RuntimeError. Addresses are integers."""
+    """Checked calls: a failure raises MemoryError or DeviceError. Addresses are integers."""
 
     def __init__(self, library: Any) -> None:
         self._library = library
@@ -57,19 +84,15 @@ class Runtime:
         self._call("cudaGetDeviceCount", byref(count))
         return count.value
 
-    @contextlib.contextmanager
-    def on_device(self, device: int) -> Iterator[None]:
-        """Make a device current, then restore this thread's own, which torch relies on."""
-        previous = c_int()
-        self._call("cudaGetDevice", byref(previous))
-        self._call("cudaSetDevice", device)
-        try:
-            yield
-        finally:
-            if previous.value != device:
-                # That is GPU 0 by default, and it may be the full or broken one that we avoid.
-                with contextlib.suppress(MemoryError, RuntimeError):
-                    self._call("cudaSetDevice", previous.value)
+    def device(self) -> int:
+        """This thread's current GPU, which is 0 until something chooses another."""
+        number = c_int()
+        self._call("cudaGetDevice", byref(number))
+        return number.value
+
+    def set_device(self, number: int) -> None:
+        """Make a GPU current in this thread. That makes a context on it, if there is none."""
+        self._call("cudaSetDevice", number)
 
     def free_bytes(self) -> int:
         free, total = c_size_t(), c_size_t()
@@ -84,9 +107,9 @@ class Runtime:
     def free(self, address: int) -> None:
         self._call("cudaFree", address)
 
-    def upload(self, target: int, source: int, nbytes: int, stream: int) -> None:
-        """Queue a copy from the host. The source must live until `wait` returns."""
-        self._call("cudaMemcpyAsync", target, source, nbytes, _HOST_TO_DEVICE, stream)
+    def copy(self, target: int, source: int, nbytes: int, kind: int, stream: int) -> None:
+        """Queue a copy. What it reads or writes on the host must live until `wait` returns."""
+        self._call("cudaMemcpyAsync", target, source, nbytes, kind, stream)
 
     def wait(self, stream: int) -> None:
         self._call("cudaStreamSynchronize", stream)
@@ -100,5 +123,5 @@ class Runtime:
         if code:
             self.clear_error()
             text = self._library.cudaGetErrorString(code).decode()
-            kind = MemoryError if code == _OUT_OF_MEMORY else RuntimeError
+            kind = MemoryError if code == _OUT_OF_MEMORY else DeviceError
             raise kind(f"{name} failed with CUDA error {code}: {text}")

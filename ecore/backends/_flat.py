@@ -9,12 +9,14 @@ belong in it. Otherwise more are fetched, and in the end the host scans every ke
 from __future__ import annotations
 
 import abc
+import itertools
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ecore.backends._base import Distances, Keys, KnnBackend, SearchResult, Slots
+from ecore.backends._base import Distances, Keys, KnnBackend, SearchResult, Slots, Span
 from ecore.backends._row_map import RowMap
 
 FLOAT32_ROUNDOFF = 2.0**-24
@@ -22,9 +24,13 @@ FLOAT32_ROUNDOFF = 2.0**-24
 _SMALLEST_NORMAL = 2.0**-126
 _LARGEST_SAFE_NORM = 2.0**124  # Squared. With both norms below it, no partial sum overflows.
 _UPLOAD_BYTES = 4 << 20
+_TRIP_BYTES = 8 << 20  # Of queries and candidates. This bounds the wait for Ctrl-C too.
 _FIRST_ROWS = 256
 _CENTRE_SAMPLE = 128
 _FETCH_GROWTH = 8
+
+#: One search of a trip: a device, where its queries start and stop, and its number of rows.
+Piece = tuple["Device", int, int, int]
 
 
 class Device(abc.ABC):
@@ -40,7 +46,7 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def write(self, rows: Slots, keys: Keys, norms: NDArray[np.float32]) -> None:
-        """Overwrite some rows, given in ascending order."""
+        """Overwrite some rows, given in ascending order. The arrays are the device's to keep."""
 
     @abc.abstractmethod
     def search(self, queries: Keys, size: int, k: int) -> tuple[NDArray[np.float32], Slots]:
@@ -48,6 +54,14 @@ class Device(abc.ABC):
 
         There is at least one query, and 1 <= k <= size.
         """
+
+    def search_all(
+        self, pieces: Sequence[Piece], queries: Keys, k: int
+    ) -> tuple[NDArray[np.float32], Slots]:
+        """As `search`, on this device or its like, for each of the queries' consecutive pieces."""
+        found = [device.search(queries[a:b], size, k) for device, a, b, size in pieces]
+        distances, rows = zip(*found, strict=True)
+        return np.concatenate(distances), np.concatenate(rows)
 
     def is_reachable(self) -> bool:
         """Tell whether this process may use the device. A GPU does not survive a fork."""
@@ -89,6 +103,8 @@ def _squared_norms(rows: NDArray[np.floating]) -> Distances:
 
 class FlatBackend(KnnBackend):
     """Mirrors the stored keys on a `Device`, and makes its answers exact."""
+
+    _shares_trips = True
 
     def __init__(self, capacity: int, dim: int) -> None:
         super().__init__(capacity, dim)
@@ -161,41 +177,88 @@ class FlatBackend(KnnBackend):
             self._device.write(part, keys, np.minimum(norms, _LARGEST_SAFE_NORM).astype(np.float32))
 
     def _search(self, queries: Keys, k: int) -> SearchResult:
-        if not self._device.is_reachable():
+        return _Call(queries, k).answer([(self, 0, len(queries))])
+
+    def _search_tables(self, spans: Sequence[Span], queries: Keys, k: int) -> SearchResult | None:
+        """As `search`, for checked queries to several tables of one memory."""
+        return _Call(queries, k).answer(spans)
+
+
+class _Call:
+    """One attempt at some queries' k nearest, from a number of candidates for each."""
+
+    def __init__(self, queries: Keys, k: int, fetch: int | None = None) -> None:
+        self.queries, self.k, self.fetch = queries, k, fetch or k + max(5, k // 4)
+        self.distances = np.empty((len(queries), k))
+        self.slots = np.empty((len(queries), k), np.int64)
+
+    def answer(self, spans: Sequence[Span]) -> SearchResult:
+        first: FlatBackend = spans[0][0]
+        device, reachable = first._device, first._device.is_reachable()
+        if not reachable:
             warnings.warn(
-                f"the {self.name} backend's GPU cannot be used after a fork, so this process scans "
-                "the keys on the CPU; start processes with 'spawn' to keep the GPU",
+                f"the {first.name} backend's GPU cannot be used after a fork, so this process "
+                "scans the keys on the CPU; start processes with 'spawn' to keep the GPU",
                 RuntimeWarning,
                 stacklevel=2,
             )
-            return self._keys.search(queries, k)
-        step = self._device.max_queries
-        if len(queries) <= step:
-            return self._search_block(queries, k, self._first_fetch(k))
-        distances, slots = np.empty((len(queries), k)), np.empty((len(queries), k), np.int64)
-        for start in range(0, len(queries), step):
-            part = slice(start, start + step)
-            distances[part], slots[part] = self._search(queries[part], k)
-        return distances, slots
+        trip: list[Span] = []
+        room = most = _TRIP_BYTES // (4 * first.dim + 12 * self.fetch)
+        for table, start, stop in spans:
+            on_device = reachable and self.fetch <= device.max_k and self.fetch < len(table._keys)
+            if on_device:
+                table._catch_up()
+            if not on_device or table._largest_norm >= _LARGEST_SAFE_NORM:
+                self._scan(table, start, stop)
+                continue
+            for at in range(start, stop, device.max_queries):
+                trip.append((table, at, min(stop, at + device.max_queries)))
+                room -= trip[-1][2] - at
+                if room <= 0:
+                    self._make(trip)
+                    trip, room = [], most
+        if trip:
+            self._make(trip)
+        return self.distances, self.slots
 
-    @staticmethod
-    def _first_fetch(k: int) -> int:
-        return k + max(5, k // 4)
+    def _scan(self, table: FlatBackend, start: int, stop: int) -> None:
+        found = table._keys.search(self.queries[start:stop], self.k)
+        self.distances[start:stop], self.slots[start:stop] = found
 
-    def _search_block(self, queries: Keys, k: int, fetch: int) -> SearchResult:
-        centred = queries - self._centre
+    def _make(self, trip: list[Span]) -> None:
+        """Answer these spans from one `search_all`, and try again where that is in doubt."""
+        first: FlatBackend = trip[0][0]
+        bounds = [0, *itertools.accumulate(stop - start for _, start, stop in trip)]
+        places = list(zip(trip, bounds, bounds[1:], strict=False))
+        centred = np.concatenate([self.queries[a:b] - table._centre for table, a, b in trip])
         norms = _squared_norms(centred)
-        overflows = max(self._largest_norm, norms.max()) >= _LARGEST_SAFE_NORM
-        if overflows or fetch >= self._rows.size or fetch > self._device.max_k:
-            return self._keys.search(queries, k)
+        if norms.max() >= _LARGEST_SAFE_NORM:
+            for span in trip:
+                self._scan(*span)
+            return
 
-        reported, rows = self._device.search(centred, self._rows.size, fetch)
-        distances, slots = self._keys.rank(queries, self._rows.slots[rows], k)
+        pieces = [(table._device, at, end, table._rows.size) for (table, _, _), at, end in places]
+        reported, rows = first._device.search_all(pieces, centred, self.fetch)
+        for (table, a, b), at, end in places:
+            outputs = self.distances[a:b], self.slots[a:b]
+            table._keys.rank_rows(self.queries[a:b], rows[at:end], table._rows.slots, *outputs)
+        kth = np.concatenate([self.distances[a:b, -1] for _, a, b in trip])
         worst = reported.max(axis=1).astype(np.float64)
-        roundoff = self._device.product_roundoff()
-        doubtful = ~certified(worst, distances[:, -1], norms, self.dim, roundoff)
-        doubtful |= rows.min(axis=1) < 0  # Padding: the device skipped rows.
-        if doubtful.any():
-            retried = self._search_block(queries[doubtful], k, fetch * _FETCH_GROWTH)
-            distances[doubtful], slots[doubtful] = retried
-        return distances, slots
+        sure = certified(worst, kth, norms, first.dim, first._device.product_roundoff())
+        sure &= rows.min(axis=1) >= 0  # Padding means that the device skipped rows.
+        if not sure.all():
+            self._retry(
+                [(table, a + np.flatnonzero(~sure[at:end])) for (table, a, _), at, end in places]
+            )
+
+    def _retry(self, doubtful: list[tuple[FlatBackend, Slots]]) -> None:
+        """Fetch more candidates for these queries of each table."""
+        where = np.concatenate([rows for _, rows in doubtful])
+        ends = itertools.accumulate(len(rows) for _, rows in doubtful)
+        spans = [
+            (table, end - len(rows), end)
+            for (table, rows), end in zip(doubtful, ends, strict=True)
+            if len(rows)
+        ]
+        again = _Call(self.queries[where], self.k, self.fetch * _FETCH_GROWTH)
+        self.distances[where], self.slots[where] = again.answer(spans)

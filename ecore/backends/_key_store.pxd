@@ -44,3 +44,10 @@ cdef extern from "knn/key_store.hpp" namespace "ecore::knn" nogil:
 cdef class Keys:
     cdef KeyStore* store
     cdef readonly Lock lock
+
+
+cdef KeyIndex* new_tree(KeyStore* store) except NULL
+cdef tuple empty_results(size_t count, size_t k)
+cdef tuple listed_changes(KeyStore* store, const int64_t* slots, size_t count)
+cdef bint is_brief(KeyStore* store, size_t count, size_t k) noexcept
+cdef size_t queries_per_chunk(KeyStore* store) noexcept

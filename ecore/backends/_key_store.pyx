@@ -148,19 +148,10 @@ cdef class Keys:
 
     def take_changes(self):
         """Empties the log. Returns its slots and whether each holds a key; None if it had none."""
-        cdef cnp.npy_intp i, count
-        cdef cnp.ndarray slots, live
         with self.lock:
-            count = self.store.change_count()
-            if count == 0:
-                return None
-            slots = new_vector(count, cnp.NPY_INT64)
-            live = new_vector(count, cnp.NPY_BOOL)
-            memcpy(slots.data, self.store.changes(), count * sizeof(int64_t))
-            for i in range(count):
-                live.data[i] = self.store.live(self.store.changes()[i])
+            changes = listed_changes(self.store, self.store.changes(), self.store.change_count())
             self.store.forget_changes()
-        return slots, live
+        return changes
 
     def search(self, queries, k):
         """Exact (m, k) squared distances and slots: by the native index, or else by a scan."""
@@ -174,8 +165,7 @@ cdef class Keys:
         self.lock.acquire()
         try:
             run_in_chunks(
-                count, queries_per_chunk(self.store),
-                0 < count * (self.store.size() * dim + width) < BRIEF,
+                count, queries_per_chunk(self.store), is_brief(self.store, count, width),
                 search_rows, self.store, source, width, distances, slots,
             )
         finally:
@@ -207,6 +197,38 @@ cdef class Keys:
                 )
         return results
 
+    def rank_rows(
+        self,
+        const float[:, ::1] queries not None,
+        const cnp.int64_t[:, ::1] rows not None,
+        const cnp.int64_t[::1] slot_of_row not None,
+        double[:, ::1] distances not None,
+        cnp.int64_t[:, ::1] slots not None,
+    ):
+        """As `rank`, into the last two arrays, for checked queries and a device's rows."""
+        cdef size_t i, count = queries.shape[0], width = rows.shape[1], k = slots.shape[1]
+        if not (
+            <size_t>queries.shape[1] == self.store.dim()
+            and queries.shape[0] == rows.shape[0] == distances.shape[0] == slots.shape[0]
+            and distances.shape[1] == slots.shape[1]
+            and count and width and k
+        ):
+            raise ValueError("the arrays must have one row for each query, and none may be empty")
+        cdef cnp.ndarray found = new_matrix(count, width, cnp.NPY_INT64)
+        cdef int64_t* candidates = <int64_t*>found.data
+        cdef const int64_t* row = <const int64_t*>&rows[0, 0]
+        for i in range(count * width):
+            candidates[i] = slot_of_row[row[i]] if 0 <= row[i] < slot_of_row.shape[0] else -1
+        cdef const float* source = &queries[0, 0]
+        cdef double* best_distances = &distances[0, 0]
+        cdef int64_t* best = <int64_t*>&slots[0, 0]
+        with self.lock:
+            if count * width * self.store.dim() < BRIEF:
+                self.store.rank(source, count, candidates, width, k, best_distances, best)
+                return
+            with nogil:
+                self.store.rank(source, count, candidates, width, k, best_distances, best)
+
 
 @cython.final
 cdef class KdTree:
@@ -234,6 +256,28 @@ cdef tuple own_slots(KeyStore* store, object slots):
     if cnp.PyArray_Check(slots):
         slots = cnp.PyArray_NewCopy(<cnp.ndarray>slots, cnp.NPY_CORDER)
     return as_indices(slots, store.capacity(), "slots")
+
+
+cdef KeyIndex* new_tree(KeyStore* store) except NULL:
+    return new Index(store[0])
+
+
+cdef tuple listed_changes(KeyStore* store, const int64_t* slots, size_t count):
+    """These slots and whether each holds a key; None if there are none."""
+    if count == 0:
+        return None
+    cdef size_t i
+    cdef cnp.ndarray changed = new_vector(count, cnp.NPY_INT64)
+    cdef cnp.ndarray live = new_vector(count, cnp.NPY_BOOL)
+    memcpy(changed.data, slots, count * sizeof(int64_t))
+    for i in range(count):
+        live.data[i] = store.live(slots[i])
+    return changed, live
+
+
+cdef bint is_brief(KeyStore* store, size_t count, size_t k) noexcept:
+    """Whether a search for so many queries should keep the GIL."""
+    return 0 < count * (store.size() * store.dim() + k) < BRIEF
 
 
 cdef size_t queries_per_chunk(KeyStore* store) noexcept:

@@ -25,8 +25,10 @@ def create(
 
     Args:
         backend: A registered name, a `KnnBackend` subclass, or ``"auto"``: the name in
-            ``ECORE_BACKEND`` if that is set, else ``faiss-gpu`` if it is usable, else ``kdtree``.
-            The choice and its reason go to the logger ``ecore.backends``, at level INFO.
+            ``ECORE_BACKEND`` if that is set, else ``faiss-gpu`` if there is a GPU for it, else
+            ``kdtree``. When ``"auto"`` finds a GPU, each call goes to it or to a native tree,
+            whichever is faster. The choice and its reason go to the logger ``ecore.backends``, at
+            level INFO.
         capacity: The number of slots.
         dim: The keys' width.
         **options: The backend's own options.
@@ -35,10 +37,20 @@ def create(
         BackendUnavailableError: The backend is unknown or cannot run here. The message gives
             the cause and the fix; no other backend takes its place.
     """
+    return create_tables(backend, 1, capacity, dim, options)[0]
+
+
+def create_tables(
+    backend: str | type[KnnBackend], count: int, capacity: int, dim: int, options: dict[str, Any]
+) -> list[KnnBackend]:
+    """As `create`, for the tables of one memory, which may share their trips to a device."""
     name, cls = _resolve(backend)
-    index = cls(capacity, dim, **options)
-    index.name = name
-    return index
+    tables = [cls(capacity, dim, **options) for _ in range(count)]
+    for table in tables:
+        table.name = name
+    if count > 1:
+        cls._join(tables)
+    return tables
 
 
 def resolve(backend: str | type[KnnBackend]) -> type[KnnBackend]:
@@ -70,11 +82,25 @@ def why_unusable(name: str) -> str | None:
 
 def choose() -> tuple[str, str]:
     """Return the name that ``"auto"`` stands for, and the reason."""
+    return _choose()[:2]
+
+
+def auto_routes() -> bool:
+    """Tell whether ``"auto"`` sends each call to a GPU or to a native tree here."""
+    return _choose()[2] is not None
+
+
+def _choose() -> tuple[str, str, type[KnnBackend] | None]:
+    """As `choose`, with the class if that is not the one registered under the name."""
     named = os.environ.get("ECORE_BACKEND", "").strip()
     if named and named != "auto":
-        return named, "ECORE_BACKEND names it"
-    problem = why_unusable("faiss-gpu")
-    return ("kdtree", problem) if problem else ("faiss-gpu", "a usable GPU was found")
+        return named, "ECORE_BACKEND names it", None
+    from ecore.backends._routed import RoutedBackend
+
+    try:
+        return "faiss-gpu", "a GPU was found", _require_usable("faiss-gpu", RoutedBackend)
+    except BackendUnavailableError as error:
+        return "kdtree", str(error), None
 
 
 def _resolve(backend: str | type[KnnBackend]) -> tuple[str, type[KnnBackend]]:
@@ -83,8 +109,10 @@ def _resolve(backend: str | type[KnnBackend]) -> tuple[str, type[KnnBackend]]:
     if not isinstance(backend, str):
         raise TypeError(f"backend must be a name or a KnnBackend subclass, got {backend!r}")
     if backend == "auto":
-        backend, reason = choose()
+        backend, reason, routed = _choose()
         _log.info("'auto' chose the backend %r: %s", backend, reason)
+        if routed:
+            return backend, routed
     return backend, _load(backend)
 
 

@@ -32,6 +32,9 @@ class RowMap:
         The removed ones must be present. A new slot takes a freed row, else one at the end.
         The last rows move into the other holes.
         """
+        if not len(removed) and (rows := self._row_after[stored]).all():  # Only overwrites.
+            rows.sort()
+            return rows - 1
         holes = self._row_after[removed] - 1
         self._row_after[removed] = 0
         fresh = stored[self._row_after[stored] == 0]

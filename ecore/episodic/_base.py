@@ -13,6 +13,7 @@ from ecore._core.checks import as_float, as_int, require_fit
 from ecore._core.runtime import Lock
 from ecore._persistent import Persistent
 from ecore._persistent.state import Chunks, MissingArgumentError, Shape, Source, State, spans
+from ecore.backends._registry import auto_routes, create_tables
 from ecore.episodic._bindings.tables import Tables
 
 Backend = str | type[backends.KnnBackend]
@@ -54,12 +55,12 @@ class KeyedMemory(Persistent):
             f"{num_tables:,} × {capacity:,} entries of width {dim}",
             "lower the capacity, or project the keys to a smaller width",
         )
-        first = backends.create(backend, capacity, dim, **options)
-        chosen = first.name if backend == "auto" else backend
-        rest = [backends.create(chosen, capacity, dim, **options) for _ in range(num_tables - 1)]
+        tables = create_tables(backend, num_tables, capacity, dim, options)
         # Options suit only the backend that took them, so with any, "auto" is saved as its choice.
-        self._backend = chosen if options else backend
-        self._tables = Tables([first, *rest], self._threshold)
+        # A routed memory stays "auto", as that choice's name would mean the GPU for every call.
+        is_bound = backend == "auto" and options and tables[0]._router is None
+        self._backend = tables[0].name if is_bound else backend
+        self._tables = Tables(tables, self._threshold)
 
     @property
     def _lock(self) -> Lock:
@@ -163,7 +164,9 @@ class KeyedMemory(Persistent):
                     "call ecore.load(path, backend_options=...)"
                 )
             source.require(_are_plain(saved_options), "backend_options must hold plain values")
-            backend_options = saved_options
+            # Those saved with "auto" choose a GPU, and there may be none here.
+            is_moot = saved == "auto" and saved_options and not auto_routes()
+            backend_options = None if is_moot else saved_options
         try:
             memory = cls(**config, backend=chosen, backend_options=backend_options)
         except backends.BackendUnavailableError as error:

@@ -1,7 +1,7 @@
 // The one engine under every episodic memory: keyed LRU tables, one per action, over any backend.
 //
-// A call matches its rows by hash, searches for the misses as one batch per table, and finishes
-// natively. A backend with a native index is called directly, and any other through the Host.
+// A call matches its rows by hash, searches for the misses of all its tables in one trip, and
+// finishes natively. A native index is called directly, and any other backend through the Host.
 // Invariants: a batch has the effect of its rows taken one by one. The Host is called only while
 // the state is whole, so it may fail, or run a signal handler that saves the memory.
 // Complexity: O(dim) a row, plus its search. A write with a threshold also compares each miss with
@@ -22,16 +22,20 @@
 #include "episodic/recent_searches.hpp"
 #include "episodic/rows.hpp"
 #include "knn/distance.hpp"
+#include "knn/routing/routes.hpp"
+#include "knn/search.hpp"
 
 namespace ecore::episodic {
 
-// What the engine needs from the program around it. Each function returns nonzero once it has
-// recorded an error of its own, and the engine then unwinds with an exception.
+// What the engine needs from the program around it. Each function returns -1 once it has recorded
+// an error of its own, and the engine then unwinds with an exception.
 struct Host {
   void* context;
-  int (*search)(void* context, size_t table, const float* queries, size_t count, size_t k,
-                double* distances, int64_t* slots);
+  // Returns 1 if it answered. With `routes`, it may return 0 to leave the searches to the trees.
+  int (*search)(void* context, const knn::TableSearch* searches, size_t count,
+                const float* queries);
   int (*check_signals)();
+  knn::routing::Routes* routes = nullptr;  // Set if each trip may take a device or the trees.
 };
 
 enum class Seek { match, match_or_neighbors, neighbors };
@@ -84,34 +88,16 @@ class KeyedTables {
 
   // Each row's match or its k nearest neighbours, as `seek` says. Changes nothing.
   Found find(const Rows& rows, Seek seek, size_t k) {
-    if (rows.ids) require_same_identity(rows);
-    const bool wants_match = seek != Seek::neighbors;
-    // Tables with ids hash only those, so a key alone finds its match by a search.
-    const bool by_hash = wants_match && (rows.ids || !has_ids());
-    const bool by_distance = wants_match && !rows.ids && (threshold_ > 0 || has_ids());
-
     Found found;
-    found.rows_.resize(rows.count);
-    std::vector<size_t> searched;
-    for (size_t row = 0; row < rows.count; ++row) {
-      if (by_hash) found.rows_[row].match = hashed_match(rows, row);
-      const bool open = found.match(row) == kNoSlot && (by_distance || seek != Seek::match);
-      if (open && tables_[rows.table_of(row)].size() > 0) searched.push_back(row);
-    }
-    if (seek == Seek::match_or_neighbors) {
-      recall_or_search_rows(rows, searched, k, found);
-    } else {
-      search_rows(rows, searched, seek == Seek::match ? 1 : k, found);
-    }
-
-    for (const size_t row : searched) {
-      Found::Row& result = found.rows_[row];
-      if (by_distance && result.count > 0 && within_threshold(found.distances(row)[0])) {
-        result.match = static_cast<Slot>(found.slots(row)[0]);
-      }
-      if (seek == Seek::match || result.match != kNoSlot) result.count = 0;
-    }
+    find_in_tables(rows, 1, seek, k, &found);
     return found;
+  }
+
+  // As find(), for the same rows in each table. `found` has one place for each.
+  void find_in_every_table(Rows rows, Seek seek, size_t k, Found* found) {
+    rows.tables = nullptr;
+    rows.table = 0;
+    find_in_tables(rows, num_tables(), seek, k, found);
   }
 
   // Counts what a row found as used: its match, or its neighbours with the nearest last.
@@ -192,6 +178,20 @@ class KeyedTables {
   // kSearchWork of them, and one below kBriefSearchWork is not worth a poll.
   static constexpr size_t kSearchWork = size_t{1} << 33;
   static constexpr size_t kBriefSearchWork = size_t{1} << 28;
+  static constexpr size_t kTripCoordinates = 1 << 22;  // Of queries. More take another trip.
+
+  // The searches that have been gathered but not yet made.
+  struct Trip {
+    std::vector<knn::TableSearch> searches;
+    std::vector<float> queries;
+  };
+
+  // A row that its hash did not settle.
+  struct OpenRow {
+    size_t pass;
+    size_t row;
+    bool searched;  // If not, a recent search was recalled.
+  };
 
   template <class Visit>
   void for_each_chunk(const Rows& rows, size_t length, Visit visit) {
@@ -211,12 +211,14 @@ class KeyedTables {
 
   // Foreign code runs here. Had it changed the tables, the slots in hand would be wrong.
   template <class Call>
-  void call_host(Call call) {
+  int call_host(Call call) {
     const uint64_t version = version_;
-    if (call() != 0) throw std::runtime_error("the host reported an error");
+    const int status = call();
+    if (status < 0) throw std::runtime_error("the host reported an error");
     if (version != version_) {
       throw std::runtime_error("a signal handler or backend changed the memory during this call");
     }
+    return status;
   }
 
   Slot hashed_match(const Rows& rows, size_t row) const {
@@ -257,23 +259,68 @@ class KeyedTables {
     return {{index, slot}, Placement::inserted};
   }
 
-  // A read that stops at a match expects states to recur, so its searches are worth remembering.
-  void recall_or_search_rows(const Rows& rows, const std::vector<size_t>& listed, size_t k,
-                             Found& found) {
+  // Makes `passes` passes over the rows, each in the next table and into the next Found.
+  void find_in_tables(const Rows& rows, size_t passes, Seek seek, size_t k, Found* found) {
+    if (rows.ids) require_same_identity(rows);
+    const bool wants_match = seek != Seek::neighbors;
+    // Tables with ids hash only those, so a key alone finds its match by a search.
+    const bool by_hash = wants_match && (rows.ids || !has_ids());
+    const bool by_distance = wants_match && !rows.ids && (threshold_ > 0 || has_ids());
+    // A read that stops at a match expects states to recur, so its searches are worth remembering.
+    const bool remembers = seek == Seek::match_or_neighbors;
+    if (seek == Seek::match) k = 1;
+
+    std::vector<OpenRow> open;
     std::vector<size_t> unknown;
-    for (const size_t row : listed) {
-      if (!recall(rows, row, k, found)) unknown.push_back(row);
-    }
-    search_rows(rows, unknown, k, found);
-    for (const size_t row : unknown) {
-      const size_t table = rows.table_of(row);
-      if (found.count(row) < k || !RecentSearches::pays(tables_[table].size(), dim_, k)) continue;
-      if (!recent_ || recent_->k() != k) {
-        recent_ = std::make_unique<RecentSearches>(num_tables(), dim_, k);
+    Trip trip;
+    Rows here = rows;
+    for (size_t pass = 0; pass < passes; ++pass, ++here.table) {
+      Found& result = found[pass];
+      result.rows_.assign(rows.count, {});
+      result.resize(0);
+      unknown.clear();
+      for (size_t row = 0; row < rows.count; ++row) {
+        if (by_hash) result.rows_[row].match = hashed_match(here, row);
+        const bool settled = result.match(row) != kNoSlot || (seek == Seek::match && !by_distance);
+        if (settled || tables_[here.table_of(row)].size() == 0) continue;
+        const bool searched = !(remembers && recall(here, row, k, result));
+        open.push_back({pass, row, searched});
+        if (searched) unknown.push_back(row);
       }
-      recent_->remember(rows.keys + row * dim_, table, tables_[table], found.distances(row),
-                        found.slots(row));
+      gather(here, unknown, k, result, trip);
     }
+    make(trip);
+
+    for (const auto [pass, row, searched] : open) {
+      here.table = rows.table + pass;
+      Found& all = found[pass];
+      Found::Row& result = all.rows_[row];
+      if (searched) drop_padding(here.table_of(row), all, row);
+      if (searched && remembers) remember(here, row, k, all);
+      if (by_distance && result.count > 0 && within_threshold(all.distances(row)[0])) {
+        result.match = static_cast<Slot>(all.slots(row)[0]);
+      }
+      if (seek == Seek::match || result.match != kNoSlot) result.count = 0;
+    }
+  }
+
+  // An approximate backend may return fewer neighbours than there are.
+  void drop_padding(size_t table, Found& found, size_t row) const {
+    const int64_t* slots = found.slots(row);
+    const auto is_live = [&](int64_t slot) {
+      return static_cast<uint64_t>(slot) < tables_[table].size();
+    };
+    found.rows_[row].count = std::find_if_not(slots, slots + found.count(row), is_live) - slots;
+  }
+
+  void remember(const Rows& rows, size_t row, size_t k, const Found& found) {
+    const size_t table = rows.table_of(row);
+    if (found.count(row) < k || !RecentSearches::pays(tables_[table].size(), dim_, k)) return;
+    if (!recent_ || recent_->k() != k) {
+      recent_ = std::make_unique<RecentSearches>(num_tables(), dim_, k);
+    }
+    recent_->remember(rows.keys + row * dim_, table, tables_[table], found.distances(row),
+                      found.slots(row));
   }
 
   bool recall(const Rows& rows, size_t row, size_t k, Found& found) {
@@ -290,43 +337,61 @@ class KeyedTables {
     return known;
   }
 
-  // Searches for the listed rows, in one batch per table.
-  void search_rows(const Rows& rows, std::vector<size_t>& listed, size_t k, Found& found) {
+  // Adds the listed rows to the trip, as one search per table. `found` must not grow afterwards.
+  void gather(const Rows& rows, std::vector<size_t>& listed, size_t k, Found& found, Trip& trip) {
     if (rows.tables) {
       std::stable_sort(listed.begin(), listed.end(),
                        [&](size_t a, size_t b) { return rows.tables[a] < rows.tables[b]; });
     }
-    std::vector<float> queries;
-    for (size_t first = 0, last = 0; first < listed.size(); first = last) {
-      const size_t table = rows.table_of(listed[first]), size = tables_[table].size();
-      queries.clear();
-      for (; last < listed.size() && rows.table_of(listed[last]) == table; ++last) {
-        const float* key = rows.keys + listed[last] * dim_;
-        queries.insert(queries.end(), key, key + dim_);
+    size_t end = found.slots_.size();
+    for (const size_t row : listed) {
+      found.rows_[row] = {kNoSlot, end, std::min(k, tables_[rows.table_of(row)].size())};
+      end += found.count(row);
+    }
+    found.resize(end);
+    for (const size_t row : listed) {
+      const size_t table = rows.table_of(row), start = found.rows_[row].start;
+      if (trip.searches.empty() || trip.searches.back().table != table) {
+        if (trip.queries.size() >= kTripCoordinates) make(trip);
+        trip.searches.push_back(
+            {table, 0, found.count(row), &found.distances_[start], &found.slots_[start]});
       }
-      const size_t count = last - first, width = std::min(k, size), start = found.slots_.size();
-      found.resize(start + count * width);
-      search(table, queries.data(), count, width, &found.distances_[start], &found.slots_[start]);
-
-      for (size_t i = 0; i < count; ++i) {
-        Found::Row& result = found.rows_[listed[first + i]];
-        result.start = start + i * width;
-        // An approximate backend may return fewer than there are.
-        const int64_t* slots = &found.slots_[result.start];
-        while (result.count < width && static_cast<uint64_t>(slots[result.count]) < size) {
-          ++result.count;
-        }
-      }
+      ++trip.searches.back().count;
+      trip.queries.insert(trip.queries.end(), rows.keys + row * dim_, rows.keys + (row + 1) * dim_);
     }
   }
 
-  void search(size_t table, const float* queries, size_t count, size_t k, double* distances,
-              int64_t* slots) {
-    KeyStore& store = tables_[table].store();
-    if (!store.indexed()) {
+  // Answers the trip's searches, and empties it.
+  void make(Trip& trip) {
+    if (trip.searches.empty()) return;
+    const knn::TableSearch* searches = trip.searches.data();
+    const size_t count = trip.searches.size();
+    const auto by_host = [&] {
       return call_host(
-          [&] { return host_.search(host_.context, table, queries, count, k, distances, slots); });
+          [&] { return host_.search(host_.context, searches, count, trip.queries.data()); });
+    };
+    const auto natively = [&] {
+      const float* queries = trip.queries.data();
+      for (const knn::TableSearch& search : trip.searches) {
+        search_natively(search, queries);
+        queries += search.count * dim_;
+      }
+    };
+    if (knn::routing::Routes* routes = host_.routes) {
+      const bool answered = routes->prefers_device(searches, count) && by_host();
+      if (!answered) routes->by_trees(searches, count, natively);
+    } else if (tables_[searches->table].store().indexed()) {
+      natively();
+    } else {
+      by_host();
     }
+    trip.searches.clear();
+    trip.queries.clear();
+  }
+
+  void search_natively(const knn::TableSearch& search, const float* queries) {
+    const auto [table, count, k, distances, slots] = search;
+    KeyStore& store = tables_[table].store();
     const size_t work = store.size() * dim_, step = std::max<size_t>(kSearchWork / work, 16);
     for (size_t start = 0; start < count; start += step) {
       const size_t length = std::min(step, count - start);

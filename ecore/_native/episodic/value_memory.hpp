@@ -120,9 +120,7 @@ class ValueMemory {
     std::vector<Found> found(width);
     std::vector<double> weights(k);
     tables_.for_each_read_chunk(rows, k, [&](size_t start, Rows chunk) {
-      for (chunk.table = 0; chunk.table < width; ++chunk.table) {
-        found[chunk.table] = tables_.find(chunk, seek, k);
-      }
+      tables_.find_in_every_table(chunk, seek, k, found.data());
       for (chunk.table = 0; chunk.table < width; ++chunk.table) {
         const Found& here = found[chunk.table];
         for (size_t row = 0; row < chunk.count; ++row) {

@@ -4,6 +4,7 @@ from libc.stdint cimport int32_t, int64_t
 from libcpp.vector cimport vector
 
 from ecore.backends._key_store cimport KeyStore
+from ecore.backends._router cimport Routes, TableSearch
 from ecore._core.runtime cimport Lock
 
 cdef extern from "episodic/keyed_tables.hpp" namespace "ecore::episodic" nogil:
@@ -16,8 +17,9 @@ cdef extern from "episodic/keyed_tables.hpp" namespace "ecore::episodic" nogil:
 
     cdef cppclass Host:
         void* context
-        int (*search)(void*, size_t, const float*, size_t, size_t, double*, int64_t*) except -1
+        int (*search)(void*, const TableSearch*, size_t, const float*) except -1
         int (*check_signals)() except -1
+        Routes* routes
 
     cdef cppclass KeyedTable:
         size_t size()
@@ -59,6 +61,7 @@ cdef class Tables:
     cdef KeyedTables* native
     cdef readonly Lock _lock
     cdef readonly tuple backends
+    cdef object router
     cdef readonly Py_ssize_t capacity, dim, num_tables
 
     cdef KeyRows batch(self, object keys, object tables, object ids)

@@ -10,6 +10,7 @@ from ecore._core.convert cimport (
     FLOAT64, INT64, as_column, as_indices, as_keys, as_shaped, new_matrix, new_vector
 )
 from ecore.backends._key_store cimport Keys, KeyStore
+from ecore.backends._router cimport Router, search_together
 from ecore._core.runtime cimport check_signals, share_runtime
 
 import numpy as np
@@ -51,18 +52,28 @@ cdef cnp.ndarray as_actions(object actions, Py_ssize_t limit, Py_ssize_t count):
     return given if given.shape[0] == count else given.repeat(count)
 
 
-cdef int search_backend(
-    void* owner, size_t table, const float* queries, size_t count, size_t k,
-    double* distances, int64_t* slots,
+cdef int search_backends(
+    void* owner, const TableSearch* searches, size_t count, const float* queries
 ) except -1 with gil:
     cdef Tables tables = <Tables>owner
-    cdef cnp.ndarray array = new_matrix(count, tables.dim, cnp.NPY_FLOAT32)
+    if tables.backends[0]._shares_trips:
+        return search_together(tables.backends, searches, count, queries)
+    cdef size_t i
+    for i in range(count):
+        search_alone(tables, &searches[i], queries)
+        queries += searches[i].count * tables.dim
+    return 1
+
+
+cdef int search_alone(Tables tables, const TableSearch* search, const float* queries) except -1:
+    cdef tuple shape = (search.count, search.k)
+    cdef cnp.ndarray array = new_matrix(search.count, tables.dim, cnp.NPY_FLOAT32)
     memcpy(array.data, queries, cnp.PyArray_NBYTES(array))
-    found_distances, found_slots = tables.backends[table].search(array, k)
-    array = as_shaped(found_distances, FLOAT64, (count, k), "a backend's distances")
-    memcpy(distances, array.data, cnp.PyArray_NBYTES(array))
-    array = as_shaped(found_slots, INT64, (count, k), "a backend's slots")
-    memcpy(slots, array.data, cnp.PyArray_NBYTES(array))
+    found_distances, found_slots = tables.backends[search.table].search(array, search.k)
+    array = as_shaped(found_distances, FLOAT64, shape, "a backend's distances")
+    memcpy(search.distances, array.data, cnp.PyArray_NBYTES(array))
+    array = as_shaped(found_slots, INT64, shape, "a backend's slots")
+    memcpy(search.slots, array.data, cnp.PyArray_NBYTES(array))
     return 0
 
 
@@ -87,8 +98,12 @@ cdef class Tables:
             stores.push_back((<Keys?>backend._keys).store)
         cdef Host host
         host.context = <void*>self
-        host.search = search_backend
+        host.search = search_backends
         host.check_signals = check_signals
+        host.routes = NULL
+        self.router = self.backends[0]._router
+        if self.router is not None:
+            host.routes = (<Router?>self.router).routes
         self.native = new KeyedTables(stores, threshold, host)
 
     def __dealloc__(self):

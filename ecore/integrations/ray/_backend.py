@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from ecore import backends
 from ecore._core.checks import as_int
 from ecore.backends._base import Keys, Slots
+from ecore.backends._gpu_choice import become_shard
 from ecore.integrations.ray import _shards
 from ecore.integrations.ray._shards import ShardError, Shards
 
@@ -28,6 +29,13 @@ class KnnShard:
         self._indexes: dict[int, backends.KnnBackend] = {}
         if os.environ.get("ECORE_BACKEND") == "ray":  # Inherited, and meant for the driver.
             del os.environ["ECORE_BACKEND"]
+
+    def node(self) -> str:
+        return str(_shards.import_ray().get_runtime_context().get_node_id())
+
+    def take_rank(self, rank: int) -> None:
+        """Ray hides no GPU from an actor that reserves none, so a node's shards take turns."""
+        become_shard(rank)
 
     def open(self, number: int, backend: Any, options: dict[str, Any]) -> tuple[bool, float]:
         index = self._indexes[number] = backends.create(backend, **options)
@@ -56,6 +64,8 @@ class _Pool(Shards):
         super().__init__(KnnShard, count, options, "the next search sends its keys to new actors")
         self.failed = False
         self.unused: list[int] = []  # Finalisers only note these: calling Ray there may deadlock.
+        nodes = self.call_all("node")
+        self.call("take_rank", {i: (nodes[:i].count(node),) for i, node in enumerate(nodes)})
 
     def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections import deque
 from collections.abc import Callable
@@ -42,9 +43,12 @@ class Prefetcher:
         # This fails now if the device is unusable, and turns "cuda" into this thread's own GPU.
         self._device = torch.empty(0, device=device).device
         self._stream: torch.cuda.Stream | None = None
+        choose_gpu = None
         if self._device.type == "cuda":
             self._stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
-        self._worker = ThreadPoolExecutor(1, thread_name_prefix="ecore-prefetch")
+            # A new thread starts on GPU 0, and would make a context there.
+            choose_gpu = functools.partial(torch.cuda.set_device, self._device)
+        self._worker = ThreadPoolExecutor(1, "ecore-prefetch", initializer=choose_gpu)
         self._pending: deque[Future[Any]] = deque()
         self._process = os.getpid()
         self._closed = False

@@ -1,0 +1,124 @@
+"""What child processes find out about the GPUs, since FAISS reports many faults by aborting.
+
+The survey makes no CUDA context. A trial runs a small search, and so also leaves in the driver's
+cache whatever it had to compile for that GPU.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import subprocess
+import sys
+import threading
+import time
+import warnings
+from typing import NamedTuple
+
+from ecore.backends import _cuda
+from ecore.backends._cuda import DeviceError
+from ecore.backends._gpu import libraries
+
+#: After this long, a GPU that is still starting is worth a warning.
+SLOW_SECONDS = 10.0
+SLOW_ADVICE = (
+    "On a GPU newer than the faiss-gpu wheel, the driver first compiles FAISS's kernels, which can "
+    "take minutes. It keeps them for later runs"
+)
+#: Once set, trials in progress end at once.
+exiting = threading.Event()
+
+_LIMIT_SECONDS = 900
+_OLDEST_CAPABILITY = 7  # The wheel has no code for earlier GPUs.
+_ANSWER = "ecore's answer: "
+
+_outcomes: dict[int, str | None] = {}
+
+
+class Card(NamedTuple):
+    capability: int | None  # Its major version.
+    compute_mode: int | None
+
+
+def cards() -> list[Card]:
+    """Return the visible GPUs, of which there is at least one, or raise DeviceError."""
+    found = _survey()
+    if isinstance(found, str):
+        raise DeviceError(found)
+    return found
+
+
+def count() -> int:
+    """The number of visible GPUs, which is 0 if the survey failed."""
+    found = _survey()
+    return 0 if isinstance(found, str) else len(found)
+
+
+def require_working(number: int, *, warn: bool) -> None:
+    """Raise MemoryError if a GPU is full, and DeviceError if FAISS cannot search on it."""
+    if number >= len(cards()):
+        raise DeviceError(f"there is no GPU {number}")
+    capability, compute_mode = cards()[number]
+    if capability is not None and capability < _OLDEST_CAPABILITY:
+        raise DeviceError(f"GPU {number} is older than compute capability {_OLDEST_CAPABILITY}.0")
+    # Only one process may hold such a GPU. A child would fail if torch has it here, and
+    # otherwise might keep it from torch.
+    if compute_mode == _cuda.EXCLUSIVE_PROCESS:
+        return
+    if number not in _outcomes:
+        call = f"from ecore.backends._faiss_gpu import try_search; try_search({number})"
+        problem = _in_child(call, warn=warn)[1]
+        outcome = problem and f"a trial search on GPU {number} failed: {problem}"
+        if problem and problem.startswith("MemoryError"):  # This may pass, so it is not kept.
+            raise MemoryError(outcome)
+        _outcomes[number] = outcome
+    if _outcomes[number]:
+        raise DeviceError(_outcomes[number])
+
+
+@functools.cache
+def _survey() -> list[Card] | str:
+    output, problem = _in_child(f"from {__name__} import _print_cards; _print_cards()", warn=False)
+    if problem:
+        return f"looking for GPUs failed: {problem}"
+    listed = json.loads(output.partition(_ANSWER)[2].splitlines()[0])
+    return [Card(*card) for card in listed] or "CUDA sees no GPU"
+
+
+def _print_cards() -> None:
+    wanted = _cuda.CAPABILITY_MAJOR, _cuda.COMPUTE_MODE
+    numbers = range(libraries()[1].device_count())
+    print(_ANSWER, json.dumps([[_cuda.attribute(each, n) for each in wanted] for n in numbers]))
+
+
+def _in_child(code: str, *, warn: bool) -> tuple[str, str | None]:
+    """Run some code in a fresh interpreter. Return its output, and what went wrong, if anything."""
+    program = f"import sys; sys.path = {list(map(str, sys.path))!r}\n{code}"
+    try:
+        child = subprocess.Popen(
+            [sys.executable, "-c", program],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+        )
+    except OSError as error:
+        return "", f"a child process could not start ({error})"
+    start = time.monotonic()
+    with child:
+        try:
+            while not exiting.is_set() and time.monotonic() - start < _LIMIT_SECONDS:
+                try:
+                    output, errors = child.communicate(timeout=0.1)
+                except subprocess.TimeoutExpired:
+                    if warn and time.monotonic() - start > SLOW_SECONDS:
+                        warn = False
+                        message = f"faiss-gpu is waiting for its GPU to start. {SLOW_ADVICE}"
+                        warnings.warn(message, RuntimeWarning, stacklevel=2)
+                    continue
+                last_words = errors.strip().rpartition("\n")[2] or f"exit status {child.returncode}"
+                return output, last_words if child.returncode else None
+        finally:
+            child.kill()
+    return "", f"it did not finish in {_LIMIT_SECONDS} s"
