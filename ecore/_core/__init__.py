@@ -4,6 +4,5 @@
 # by another thread, would leave the child waiting for ever on the half-imported module.
 import email.parser  # noqa: F401
 import encodings.cp437  # noqa: F401
-import importlib.metadata  # noqa: F401
 
 import numpy.random  # noqa: F401

@@ -21,6 +21,9 @@ cdef extern from "base/runtime.hpp" namespace "ecore" nogil:
     void store_simd "ecore::runtime().simd.store"(Simd level)
     void store_threads "ecore::runtime().threads.store"(size_t threads)
 
+cdef extern from "base/call_python.hpp" namespace "ecore" nogil:
+    int call_python(int (*call)() except -1 nogil) except -1
+
 cdef extern from "base/wait_signal.hpp" namespace "ecore" nogil:
     cdef cppclass WaitSignal:
         uint64_t ticket()
@@ -69,8 +72,11 @@ def set_num_threads(n):
 
 cdef int check_signals() except -1 nogil:
     """Runs pending signal handlers, for native loops that cannot go through `run_in_chunks`."""
-    with gil:
-        return PyErr_CheckSignals()
+    return call_python(run_signal_handlers)
+
+
+cdef int run_signal_handlers() except -1 with gil:
+    return PyErr_CheckSignals()
 
 
 # The GIL guards these variables and every Lock's fields. Where Python runs without one, a critical

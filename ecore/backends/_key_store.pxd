@@ -30,6 +30,10 @@ cdef extern from "knn/key_store.hpp" namespace "ecore::knn" nogil:
         void search(
             const float* queries, size_t count, size_t k, double* distances, int64_t* slots
         ) except +
+        int search_and_poll "search"(
+            const float* queries, size_t count, size_t k, double* distances, int64_t* slots,
+            int (*poll)() except -1 nogil,
+        ) except +
         void rank(
             const float* queries,
             size_t count,

@@ -5,7 +5,7 @@ cimport numpy as cnp
 from libc.string cimport memcpy
 
 from ecore._core.convert cimport as_count, as_indices, as_keys, new_matrix, new_vector
-from ecore._core.runtime cimport num_threads, run_in_chunks, share_runtime
+from ecore._core.runtime cimport check_signals, num_threads, run_in_chunks, share_runtime
 
 from ecore._core.checks import require_fit
 
@@ -51,8 +51,9 @@ cdef int search_rows(
     size_t begin, size_t end,
 ) except -1 nogil:
     queries += begin * store.dim()
-    store.search(queries, end - begin, k, distances + begin * k, slots + begin * k)
-    return 0
+    return store.search_and_poll(
+        queries, end - begin, k, distances + begin * k, slots + begin * k, check_signals
+    )
 
 
 cdef class Keys:

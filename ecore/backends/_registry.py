@@ -6,12 +6,10 @@ import functools
 import logging
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from importlib.metadata import EntryPoint, distributions
+from typing import Any
 
 from ecore.backends._base import API_VERSION, BackendUnavailableError, KnnBackend
-
-if TYPE_CHECKING:
-    from importlib.metadata import EntryPoint
 
 GROUP = "ecore.backends"
 
@@ -164,9 +162,6 @@ def _describe(entry: EntryPoint) -> str:
 
 @functools.lru_cache(maxsize=1)
 def _discover(path: tuple[str, ...]) -> dict[str, list[EntryPoint]]:
-    # Imported here because it takes longer to import than ecore does.
-    from importlib.metadata import distributions
-
     found: dict[str, list[EntryPoint]] = {}
     packages = set()
     for package in distributions(path=list(path)):

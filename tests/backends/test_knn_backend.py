@@ -155,6 +155,22 @@ def test_ctrl_c_ends_a_long_search(name, dim, scale):
     assert keys.search(scale * queries[7], 1)[1] == scale * 7
 
 
+@pytest.mark.parametrize("dim", [32, 64])  # The tree answers the first, and a product the second.
+def test_a_batch_among_tied_keys_looks_for_signals_as_often_as_a_scan(dim):
+    ecore.set_num_threads(1)
+    index, looks = filled("kdtree", np.zeros((100_000, dim))), []
+    queries = normal(128, dim)
+    before = signal.signal(signal.SIGALRM, lambda *_: looks.append(1))
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 1e-3, 1e-3)
+        slots = index.search(queries, 2)[1]
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    assert (slots == [0, 1]).all()
+    assert len(looks) >= 3
+
+
 class Recorder(KnnBackend):
     def __init__(self, capacity, dim):
         super().__init__(capacity, dim)

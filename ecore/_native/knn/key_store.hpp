@@ -21,6 +21,18 @@
 
 namespace ecore::knn {
 
+// Tied keys must all be scored, which makes an index no faster than a scan. A batch that was sized
+// for the index would then keep Ctrl-C waiting, so the index gives it up by throwing this.
+struct TooManyTies {
+  // About a tenth of a second's worth of keys to score.
+  static size_t keys_per_poll(size_t dim) { return (size_t{1} << 28) / (dim + 32); }
+
+  // The most keys that a search for these queries may score. A lone query cannot be split.
+  static size_t limit(size_t count, size_t k, size_t dim) {
+    return count > 1 ? keys_per_poll(dim) + 4 * k * count : SIZE_MAX;
+  }
+};
+
 // A search structure derived from a KeyStore.
 class KeyIndex {
  public:
@@ -31,6 +43,7 @@ class KeyIndex {
   virtual void update(const int64_t* slots, size_t count) = 0;
 
   // Writes (count, k) exact squared distances and slots, as Nearest::drain does. Needs k >= 1.
+  // It may throw TooManyTies.
   virtual void search(const float* queries, size_t count, size_t k, double* distances,
                       int64_t* slots) = 0;
 
@@ -125,17 +138,26 @@ class KeyStore {
   }
 
   // Exact search, as KeyIndex::search: through the native index, or by a scan if there is none.
-  void search(const float* queries, size_t count, size_t k, double* distances, int64_t* slots) {
-    update_index();
-    if (index_) return index_->search(queries, count, k, distances, slots);
-    const DistanceKernel distance = distance_kernel();
-    for_each_query(count, extent(), [&](size_t row) {
-      Nearest nearest(k);
-      for (size_t slot = 0; slot < extent(); ++slot) {
-        if (live_[slot]) nearest.offer(distance(queries + row * dim_, key(slot), dim_), slot);
+  // If ties defeat the index, it goes on in smaller batches and calls poll() between them. When
+  // that returns a negative number, so does this, at once.
+  template <class Poll>
+  int search(const float* queries, size_t count, size_t k, double* distances, int64_t* slots,
+             Poll poll) {
+    for (size_t start = 0, step = count; start < count;) {
+      const size_t length = std::min(step, count - start);
+      try {
+        search_batch(queries + start * dim_, length, k, distances + start * k, slots + start * k);
+        start += length;
+      } catch (const TooManyTies&) {
+        step = std::clamp<size_t>(TooManyTies::keys_per_poll(dim_) / size_, 1, length / 2);
       }
-      nearest.drain(distances + row * k, slots + row * k);
-    });
+      if (start < count && poll() < 0) return -1;
+    }
+    return 0;
+  }
+
+  void search(const float* queries, size_t count, size_t k, double* distances, int64_t* slots) {
+    search(queries, count, k, distances, slots, [] { return 0; });
   }
 
   // As search(), but among each query's `width` candidates only. These may be any numbers: what
@@ -159,6 +181,20 @@ class KeyStore {
  private:
   static constexpr size_t kLongLog = 1 << 15;       // A longer log gives its memory back.
   static constexpr size_t kWorthThreads = 1 << 17;  // Coordinates; less is done before they wake.
+
+  void search_batch(const float* queries, size_t count, size_t k, double* distances,
+                    int64_t* slots) {
+    update_index();
+    if (index_) return index_->search(queries, count, k, distances, slots);
+    const DistanceKernel distance = distance_kernel();
+    for_each_query(count, extent(), [&](size_t row) {
+      Nearest nearest(k);
+      for (size_t slot = 0; slot < extent(); ++slot) {
+        if (live_[slot]) nearest.offer(distance(queries + row * dim_, key(slot), dim_), slot);
+      }
+      nearest.drain(distances + row * k, slots + row * k);
+    });
+  }
 
   void update_index() {
     if (!index_ || changes_.empty()) return;

@@ -249,8 +249,8 @@ class Index final : public KeyIndex {
 
   // The rows first, first + step, and so on.
   void answer_together(const Call& call, size_t first, size_t end, size_t step) const {
-    Search search(store_, leaves_, call.k, bytes_read_);
     std::vector<Query> group((end - first + step - 1) / step);
+    Search search(store_, leaves_, group.size(), call.k, bytes_read_);
     for (size_t i = 0; i < group.size(); ++i) start(call, first + i * step, group[i]);
     for_each_tree([&](const Tree& tree) { search.together(tree, group.data(), group.size()); });
     for (size_t i = 0; i < group.size(); ++i) finish(call, first + i * step, group[i]);
@@ -258,7 +258,7 @@ class Index final : public KeyIndex {
 
   // With `share_each`, all the threads work on one query at a time.
   void answer_each(const Call& call, size_t begin, size_t end, bool share_each = false) const {
-    Search search(store_, leaves_, call.k, bytes_read_);
+    Search search(store_, leaves_, end - begin, call.k, bytes_read_);
     Query query;
     for (size_t row = begin; row < end; ++row) {
       start(call, row, query);

@@ -53,6 +53,7 @@ class Product {
         bound_distances(panel);
         collect_candidates(panel);
       }
+      if (scored_ > TooManyTies::limit(count_, k_, dim_)) throw TooManyTies();
     }
     for (size_t row = 0; row < count_; ++row) rank(row, distances + row * k_, slots + row * k_);
     return (count_ * store_.size() * sizeof(int16_t) + scored_ * sizeof(float)) * dim_;

@@ -25,6 +25,7 @@ class LeafScan {
       : store_(store), shape_(leaves.shape()), leaves_(leaves), k_(k) {}
 
   size_t bytes_read() const { return bytes_read_; }
+  size_t keys_scored() const { return keys_scored_; }
 
   // A leaf is `cold` unless it is known to be in the cache.
   void operator()(Query& query, LeafId id, bool cold) {
@@ -140,6 +141,7 @@ class LeafScan {
       }
     }
     if (count == 0) return;
+    keys_scored_ += count;
     bytes_read_ += count * shape_.dim * sizeof(float);
     if (shape_.dim >= kRoughFrom && query.bounded()) count = keep_roughly_near(query, slots, count);
     double distances[kMaxLeafKeys];
@@ -176,6 +178,7 @@ class LeafScan {
   const DistanceKernel distance_ = distance_kernel();
 
   size_t bytes_read_ = 0;
+  size_t keys_scored_ = 0;
 
   // Of the last leaf filtered, over the stages that were read.
   double length_ = 0;  // |q|^2

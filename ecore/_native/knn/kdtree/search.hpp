@@ -22,12 +22,14 @@ class Search {
  public:
   static constexpr size_t kCellBytes = 256 << 10;
 
-  // Adds the bytes of boxes, codes and keys that it reads to `tally`.
-  Search(const KeyStore& store, const Leaves& leaves, size_t k, std::atomic<uint64_t>& tally)
+  // Adds the bytes of boxes, codes and keys that it reads to `tally`. It is for `count` queries.
+  Search(const KeyStore& store, const Leaves& leaves, size_t count, size_t k,
+         std::atomic<uint64_t>& tally)
       : store_(store),
         shape_(leaves.shape()),
         leaves_(leaves),
         k_(k),
+        max_scored_(TooManyTies::limit(count, k, store.dim())),
         tally_(tally),
         scan_(store, leaves, k) {
     stack_.reserve(64);
@@ -78,7 +80,7 @@ class Search {
     }
     std::vector<Query> helpers(parts, query.helper(k_));
     parallel_for(parts, [&](size_t part) {
-      Search search(store_, leaves_, k_, tally_);
+      Search search(store_, leaves_, 1, k_, tally_);
       for (size_t i = part; i < cells.size(); i += parts) search.stack_.push_back(cells[i]);
       search.walk(nodes, helpers[part], true);
     });
@@ -113,6 +115,7 @@ class Search {
   void walk(const Nodes& nodes, Query& query, bool cold) {
     for (Pending leaf; (leaf = next_leaf(nodes, query)).node != kNone;) {
       scan_(query, nodes[leaf.node].link, cold);
+      if (scan_.keys_scored() > max_scored_) throw TooManyTies();
     }
   }
 
@@ -163,7 +166,7 @@ class Search {
   const KeyStore& store_;
   const Shape shape_;
   const Leaves& leaves_;
-  const size_t k_;
+  const size_t k_, max_scored_;
   std::atomic<uint64_t>& tally_;
   size_t boxes_read_ = 0;
   LeafScan scan_;
