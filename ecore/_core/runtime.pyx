@@ -4,9 +4,11 @@ cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.pythread cimport PyThread_get_thread_ident
 from libc.stdint cimport uint64_t
+from posix.signal cimport sigaction, sigaction_t
 
 import atexit
 import os
+import signal
 from time import monotonic
 
 from ecore._core.machine import default_threads
@@ -29,7 +31,7 @@ cdef extern from "base/wait_signal.hpp" namespace "ecore" nogil:
         uint64_t ticket()
         void notify()
         void wait(uint64_t ticket, int milliseconds)
-    int locks_held_here
+    int locks_held_here, forks_here
     bint thread_is_prepared
 
 
@@ -79,6 +81,14 @@ cdef int run_signal_handlers() except -1 with gil:
     return PyErr_CheckSignals()
 
 
+def swap_signal_handler(int number, handler):
+    """As `signal.signal`, but the system's own settings stay, such as faulthandler's hook."""
+    cdef sigaction_t action
+    sigaction(number, NULL, &action)
+    signal.signal(number, handler)
+    sigaction(number, &action, NULL)
+
+
 # The GIL guards these variables and every Lock's fields. Where Python runs without one, a critical
 # section on `guard` does. The signal only puts waiters to sleep.
 cdef object guard = object()
@@ -90,6 +100,7 @@ cdef int stops_granted = 0  # How many of those have finished waiting.
 cdef unsigned long forks_survived = 0
 cdef unsigned long forking_thread = 0
 cdef unsigned long exiting_thread = 0
+cdef double exit_began = 0
 
 # A plug-in may be waiting for something that the fork has already locked, such as an executor.
 cdef double FORK_WAITS_FOR_PLUGINS = 0.25
@@ -101,6 +112,19 @@ cdef void wait_for_release() noexcept:
     cdef uint64_t ticket = released.ticket()
     with nogil:
         released.wait(ticket, 20)
+
+
+cdef bint wants_the_stop() noexcept:
+    """Whether this thread is forking or exiting. Its hooks and handlers may still use objects."""
+    return forks_here or <unsigned long>PyThread_get_thread_ident() == exiting_thread
+
+
+cdef void call_off_a_false_exit() noexcept:
+    """A real exit would have stopped this thread by now. Some programs run the handlers early."""
+    global stops_pending, exiting_thread
+    if exiting_thread and monotonic() > exit_began + 2 * EXIT_WAITS:
+        stops_pending -= 1
+        exiting_thread = 0
 
 
 @cython.final
@@ -142,8 +166,8 @@ cdef class Lock:
         if self._owner != thread:
             if self._owner:
                 return False
-            if stops_pending:  # Only the threads that are being waited for may go on.
-                if locks_held_here == 0 and thread != exiting_thread:
+            if stops_pending:  # Only the threads that wait, or are waited for, may go on.
+                if locks_held_here == 0 and not wants_the_stop():
                     return False
             elif self._next_owner not in (0, thread):
                 return False
@@ -163,6 +187,7 @@ cdef class Lock:
             while True:
                 wait_for_release()
                 PyErr_CheckSignals()
+                call_off_a_false_exit()
                 if self._take(thread):
                     return 0
                 if self._next_owner == 0:
@@ -196,7 +221,7 @@ def call_plugin(function, *arguments):
         return function(*arguments)
     finally:
         with cython.critical_section(guard):
-            while stops_granted and <unsigned long>PyThread_get_thread_ident() != exiting_thread:
+            while stops_granted and not wants_the_stop():
                 wait_for_release()
             if forks == forks_survived:
                 locks_held_in_plugins -= held
@@ -207,9 +232,10 @@ def call_plugin(function, *arguments):
 
 def _before_fork():
     """Waits until no other thread is inside an object, so that the child gets them all whole."""
-    global stops_pending, stops_granted
+    global forks_here, stops_pending, stops_granted
     cdef double deadline = monotonic() + FORK_WAITS_FOR_PLUGINS
     with cython.critical_section(guard):
+        forks_here += 1
         stops_pending += 1
         while locks_held_anywhere > locks_held_here:
             only_plugins = locks_held_anywhere - locks_held_in_plugins <= locks_held_here
@@ -220,8 +246,9 @@ def _before_fork():
 
 
 def _after_fork_in_parent():
-    global stops_pending, stops_granted
+    global forks_here, stops_pending, stops_granted
     with cython.critical_section(guard):
+        forks_here -= 1
         stops_pending -= 1
         stops_granted -= 1
     released.notify()
@@ -229,10 +256,10 @@ def _after_fork_in_parent():
 
 def _after_fork_in_child():
     global released, locks_held_anywhere, locks_held_in_plugins, stops_pending, stops_granted
-    global forks_survived, forking_thread, exiting_thread
+    global forks_here, forks_survived, forking_thread, exiting_thread
     released = new WaitSignal()  # The old one may count sleepers that stayed in the parent.
     locks_held_anywhere = locks_held_here
-    locks_held_in_plugins = stops_pending = stops_granted = exiting_thread = 0
+    forks_here = locks_held_in_plugins = stops_pending = stops_granted = exiting_thread = 0
     forks_survived += 1
     forking_thread = PyThread_get_thread_ident()
     shared_runtime.after_fork()
@@ -253,10 +280,11 @@ cdef class LastExitHandler:
         self.has_run = True
 
     def __del__(self):
-        global stops_pending, exiting_thread
+        global stops_pending, exiting_thread, exit_began
         if not self.has_run:
             return
-        cdef double deadline = monotonic() + EXIT_WAITS
+        exit_began = monotonic()
+        cdef double deadline = exit_began + EXIT_WAITS
         with cython.critical_section(guard):
             stops_pending += 1
             exiting_thread = PyThread_get_thread_ident()

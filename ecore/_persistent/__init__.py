@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from ecore._core.checks import TooLargeError
 from ecore._persistent.archive import open_archive, write_archive
 from ecore._persistent.atomic_file import replacing
-from ecore._persistent.signals import handlers_deferred
 from ecore._persistent.state import (
     FORMAT_VERSION,
     CheckpointError,
@@ -23,6 +22,7 @@ from ecore._persistent.state import (
     State,
     whole_copy,
 )
+from ecore._persistent.undisturbed import collector_paused, handlers_deferred
 
 if TYPE_CHECKING:
     from ecore._core.runtime import Lock
@@ -71,11 +71,11 @@ class Persistent:
         handlers. `progress` shows a progress line on standard error. Raises OSError, with nothing
         lost, if the disk refuses.
         """
-        with handlers_deferred(), replacing(path) as file, self._lock:
+        with handlers_deferred(), replacing(path) as file, self._lock, collector_paused():
             write_archive(file, self._kind, self._state(), progress=progress)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        with handlers_deferred(), self._lock:
+        with handlers_deferred(), self._lock, collector_paused():
             state = self._state()
             config = json.dumps(state.config)
             arrays = {name: whole_copy(array) for name, array in state.arrays.items()}

@@ -103,3 +103,13 @@ def test_an_earlier_exit_handler_can_still_wait_for_a_daemon_thread():
         '''], timeout=60)
     """
     assert output_of(code) == "0.0"
+
+
+def test_threads_go_on_if_the_exit_handlers_were_run_and_no_exit_came():
+    code = """
+        import atexit
+        tree = ecore.SumSegmentTree(3)
+        atexit._run_exitfuncs()
+        threading.Thread(target=lambda: print(tree.sum())).start()
+    """
+    assert output_of(code) == "0.0"

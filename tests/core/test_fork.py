@@ -40,6 +40,20 @@ def test_a_fork_does_not_wait_for_ever_on_a_plugin_and_the_child_refills_it():
     assert sorted(output_of(code).splitlines()) == ["6.0 0", "6.0 1"]
 
 
+def test_the_forking_threads_own_hooks_may_use_an_object():
+    code = """
+        import subprocess
+        subprocess.run([sys.executable, "-c", '''if True:
+            import os
+            os.register_at_fork(before=lambda: print(tree.sum(), flush=True))  # It runs last.
+            import ecore
+            tree = ecore.SumSegmentTree(3)
+            os.fork()
+        '''], timeout=60)
+    """
+    assert output_of(code) == "0.0"
+
+
 def test_a_plugin_may_itself_fork():
     code = """
         class Forking(ecore.backends.KnnBackend):

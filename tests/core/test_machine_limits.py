@@ -74,14 +74,15 @@ def test_what_only_the_container_cannot_hold_is_built_with_a_warning(container, 
 
 
 @pytest.mark.parametrize(("capacity", "expected"), [(2000, 1), (1400, 0)])
-def test_a_compressed_buffer_warns_once_if_its_frames_will_not_fit(container, capacity, expected):
+@pytest.mark.parametrize("rows", [1, 400])
+def test_a_compressed_buffer_warns_once_if_it_will_not_fit(container, capacity, expected, rows):
     container(V2, {"memory.max": GB // 2})
     noise = np.random.default_rng(0).integers(256, size=(401, 480, 640), dtype=np.uint8)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         buffer = ReplayBuffer(capacity, obs=Frames((480, 640), compress=True), action=Field())
-        for t in range(400):
-            buffer.add(noise[t], 0, 0, noise[t + 1], False)
+        for t in range(0, 400, rows):
+            buffer.extend(noise[t:][:rows], 0, np.zeros(rows), noise[t + 1 :][:rows], False)
     assert len(caught) == expected
     assert all("at the 307," in str(one.message) and one.filename == __file__ for one in caught)
 
@@ -130,6 +131,22 @@ def test_hindsight_costs_what_its_episodes_do_however_long_the_window():
     tracemalloc.stop()
     np.testing.assert_array_equal(rewards, buffers[1].sample(256, n_step=50)["reward"])
     assert peak < 3_000_000
+
+
+@pytest.mark.heavy
+def test_short_episodes_after_an_enormous_one_take_no_more_memory():
+    goals = dict.fromkeys(("achieved_goal", "desired_goal"), Field((), "uint8"))
+    hindsight = ecore.Hindsight(np.equal)
+    buffer = ReplayBuffer(2_200_000, obs=goals, action=Field(), hindsight=hindsight)
+
+    def play(steps):
+        obs = dict.fromkeys(goals, np.zeros(steps, np.uint8))
+        buffer.extend(obs, 0, np.zeros(steps, np.float32), obs, False)
+        buffer.end_episodes()
+        return buffer.nbytes
+
+    first = play(4_300_000)
+    assert max(play(5) for _ in range(20)) < 1.01 * first
 
 
 @on_linux

@@ -237,3 +237,20 @@ def test_a_signal_handler_saves_and_ctrl_c_keeps_the_rows_completed(case, tmp_pa
     assert 0 < len(thing) < 1_000_000
     check(thing)
     assert_identical(contents(ecore.load(tmp_path / "preempted")), contents(thing))
+
+
+def test_threads_never_share_the_recycled_memory_of_their_batches():
+    """With PYTHON_GIL=0 on a free-threaded Python, this also tests the critical sections."""
+
+    def sampler(value):
+        buffer = ecore.ReplayBuffer(1, obs=ecore.Field((1 << 16,), "uint8"), action=ecore.Field())
+        obs = np.full(1 << 16, value, np.uint8)
+        buffer.add(obs, 0, 0, obs, False)
+
+        def sample(rng):
+            batches = [buffer.sample(1)["obs"] for _ in range(8)]
+            assert all((batch[0, ::1000] == value).all() for batch in batches)
+
+        return sample
+
+    run_together(*map(sampler, range(4)), seconds=SECONDS / 4)

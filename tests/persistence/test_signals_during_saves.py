@@ -1,5 +1,7 @@
-"""A signal handler may do anything to an object that is being saved or pickled."""
+"""A signal handler or a finaliser may do anything to an object that is being saved or pickled."""
 
+import faulthandler
+import gc
 import pickle
 import signal
 
@@ -64,3 +66,43 @@ def test_plain_ctrl_c_ends_the_save_and_leaves_the_old_file(on_signal, tmp_path)
     with pytest.raises(KeyboardInterrupt):
         SPECIMENS["sum_tree"].used().save(tmp_path / "tree")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+@pytest.mark.parametrize("threshold", [1, 20, 100])
+def test_a_finaliser_that_adds_frames_cannot_spoil_a_save(threshold, tmp_path):
+    frames = np.random.default_rng(0).integers(256, size=(401, 84, 84), dtype=np.uint8)
+    buffer = ecore.ReplayBuffer(100_000, obs=ecore.Frames((84, 84)), action=ecore.Field())
+
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            buffer.extend(frames[:20], 0, np.zeros(20), frames[1:21], False)
+            if saving:
+                Garbage()
+
+    before, saving = gc.get_threshold(), True
+    Garbage()
+    gc.set_threshold(threshold)
+    try:
+        buffer.save(tmp_path / "buffer")
+    finally:
+        saving = False
+        gc.set_threshold(*before)
+    loaded = ecore.load(tmp_path / "buffer")
+    assert (loaded.get(loaded.handles())["obs"].reshape(-1, 20, 84, 84) == frames[:20]).all()
+    assert gc.isenabled()
+
+
+def test_a_native_hook_on_a_signal_outlasts_a_pickle(on_signal, tmp_path):
+    tree = ecore.SumSegmentTree(3)
+    on_signal(lambda *_: None)
+    with (tmp_path / "stacks").open("w") as file:
+        faulthandler.register(signal.SIGUSR1, file, all_threads=False, chain=True)
+        try:
+            pickle.dumps(tree)
+            signal.raise_signal(signal.SIGUSR1)
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+    assert (tmp_path / "stacks").read_text().count("most recent call first") == 2

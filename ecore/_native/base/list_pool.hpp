@@ -105,11 +105,14 @@ class ListPool {
 
   // Commits this many unused items in the newest slab.
   void make_available(size_t room) {
-    if (slabs_.empty() || slabs_.back().size() + room > slabs_.back().max_size()) {
-      const size_t items = slabs_.empty() ? kFirstSlabItems : 16 * slabs_.back().max_size();
-      slabs_.emplace_back(std::max<size_t>(std::min(items, kLargestSlabItems), room));
+    if (!slabs_.empty() && slabs_.back().size() + room <= slabs_.back().max_size()) {
+      return slabs_.back().reserve(slabs_.back().size() + room);
     }
-    slabs_.back().reserve(slabs_.back().size() + room);
+    const size_t items = slabs_.empty() ? kFirstSlabItems : 16 * slabs_.back().max_size();
+    // Twice the room lets the same reservation be made again after some of it is used.
+    PagedArray<Item> slab(std::max(std::min(items, kLargestSlabItems), 2 * room));
+    slab.reserve(room);
+    slabs_.push_back(std::move(slab));
   }
 
   Item* allocate(uint32_t room) {

@@ -69,8 +69,12 @@ class Pages {
     used_ = bytes;
   }
 
-  // Zeroes everything. The first `kept` bytes stay usable, and other pages go back to the system.
+  // Zeroes everything. The first `kept` bytes stay usable, and the rest goes back to the system.
   void reset(size_t kept) {
+    if (on_heap() && kept == 0) {
+      *this = Pages(limit_, Addresses::as_needed);
+      return;
+    }
     const size_t zeroed = on_heap() ? used_ : round_up(kept, page_bytes());
     if (zeroed > 0) std::memset(start_, 0, zeroed);
     if (!on_heap() && committed_ > zeroed) {

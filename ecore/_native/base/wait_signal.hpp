@@ -36,8 +36,10 @@ class WaitSignal {
   uint64_t notices_ = 0;
 };
 
-// How many object locks the calling thread holds, and whether it has ever taken one.
+// How many object locks the calling thread holds, how many forks it has begun, and whether it has
+// ever taken a lock.
 inline thread_local int locks_held_here = 0;
+inline thread_local int forks_here = 0;
 inline thread_local bool thread_is_prepared = false;
 
 }  // namespace ecore

@@ -49,8 +49,7 @@ cdef class Writer:
     cdef object admission, limit
     cdef size_t num_outputs, row_work
     cdef bint uses_windows
-    cdef size_t capacity, next_size_check
-    cdef tuple measured  # The steps and bytes from which growth is measured.
+    cdef size_t capacity, fixed_bytes, next_size_check
 
     def __cinit__(self, Engine engine not None, config, layout, admission):
         self.engine, self.buffer = engine, engine.buffer
@@ -61,7 +60,9 @@ cdef class Writer:
         self.row_work = layout.value_bytes + 256 * (1 + candidates)
         self.uses_windows = config.n_step > 1 or config.hindsight is not None or bool(admission)
         self.capacity = config.capacity
-        self.next_size_check = 16 * config.num_streams if layout.compresses else SIZE_MAX
+        # Each stream keeps its last observation, and its first is not compressed.
+        self.fixed_bytes = self.buffer.nbytes() + config.num_streams * layout.value_bytes
+        self.next_size_check = 1 if layout.compresses else SIZE_MAX
 
     def replace(self, StepRows rows not None):
         cdef cnp.ndarray renewed = new_vector(rows.steps.count, cnp.NPY_INT64)
@@ -137,10 +138,9 @@ cdef class Writer:
         with self.engine.lock:
             steps, nbytes = self.buffer.size() + self.buffer.num_waiting(), self.buffer.nbytes()
             self.next_size_check = self.buffer.size() + self.buffer.size() // 4 + 1
-        first_steps, first_bytes = self.measured = self.measured or (steps, nbytes)
-        if nbytes < first_bytes + MEASURED_GROWTH or steps <= first_steps:
+        if nbytes < self.fixed_bytes + MEASURED_GROWTH or steps == 0:
             return 0
-        each = <double>(nbytes - first_bytes) / (steps - first_steps)
+        each = <double>(nbytes - self.fixed_bytes) / steps
         what = f"at the {each:,.0f} bytes a step measured so far, {self.capacity:,} steps"
         full = nbytes + each * (<double>self.capacity - steps)
         if warn_if_too_large(full, what, "lower the capacity, or shrink the frames"):
