@@ -103,6 +103,7 @@ cdef int require_keys(Nest nest, object value, bint partial, str name) except -1
 # or a critical section where Python runs without one.
 cdef list idle = []  # The oldest block comes first.
 cdef Py_ssize_t idle_bytes = 0
+cdef object idle_guard = object()  # The list's own methods would suspend a section on the list.
 
 
 @cython.final
@@ -123,17 +124,18 @@ cdef class Lease:
         global idle_bytes
         if self.block is None:
             return
-        with cython.critical_section(idle):
+        with cython.critical_section(idle_guard):
             idle.append(self.block)
             idle_bytes += self.block.shape[0]
             while idle_bytes > MAX_IDLE_BYTES or len(idle) > MAX_IDLE_BLOCKS:
-                idle_bytes -= len(idle.pop(0))
+                idle_bytes -= len(idle[0])
+                del idle[0]
 
 
 cdef cnp.ndarray take_block(cnp.npy_intp size):
     global idle_bytes
     cdef Py_ssize_t i
-    with cython.critical_section(idle):
+    with cython.critical_section(idle_guard):
         for i in reversed(range(len(idle))):  # The newest is likeliest to be in the cache.
             if (<cnp.ndarray>idle[i]).shape[0] == size:
                 idle_bytes -= size
