@@ -30,7 +30,7 @@ def test_a_fork_does_not_wait_for_ever_on_a_plugin_and_the_child_refills_it():
 
         memory = ecore.EpisodicMemory(9, 1, k=1, backend=Threaded)
         memory.write([[0], [1], [2]], [5, 6, 7])
-        show = lambda: print(memory.estimate([0.9])[0], Threaded.refills, flush=True)
+        show = lambda: os.write(1, b"%.1f %d\\n" % (memory.estimate([0.9])[0], Threaded.refills))
         thread = threading.Thread(target=show)
         thread.start()
         inside.wait()
@@ -38,6 +38,20 @@ def test_a_fork_does_not_wait_for_ever_on_a_plugin_and_the_child_refills_it():
         thread.join()
     """
     assert sorted(output_of(code).splitlines()) == ["6.0 0", "6.0 1"]
+
+
+def test_the_forking_threads_own_hooks_may_use_an_object():
+    code = """
+        import subprocess
+        subprocess.run([sys.executable, "-c", '''if True:
+            import os
+            os.register_at_fork(before=lambda: print(tree.sum(), flush=True))  # It runs last.
+            import ecore
+            tree = ecore.SumSegmentTree(3)
+            os.fork()
+        '''], timeout=60)
+    """
+    assert output_of(code) == "0.0"
 
 
 def test_a_plugin_may_itself_fork():

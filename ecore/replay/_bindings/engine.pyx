@@ -8,7 +8,7 @@ from libcpp.vector cimport vector
 from ecore._core.convert cimport as_handles, as_indices, new_vector
 from ecore._core.runtime cimport share_runtime
 from ecore.replay._bindings cimport native
-from ecore.replay._bindings.converter cimport channel_index, native_options
+from ecore.replay._bindings.converter cimport channel_index, fill_options
 
 import numpy as np
 
@@ -50,7 +50,9 @@ cdef class Engine:
     def __cinit__(self, config, layout, seed):
         cdef cnp.ndarray words = random_state(seed)
         self.lock, self.config, self.channels = Lock(), config, config.channel_numbers
-        self.buffer = new native.Buffer(native_options(config, layout), <uint64_t*>words.data)
+        cdef native.Options options
+        fill_options(options, config, layout)
+        self.buffer = new native.Buffer(options, <uint64_t*>words.data)
         self.watches_adds = config.autoreset == "next_step"
         self.watches_extends = config.autoreset in ("next_step", "same_step")
         self.stores_every_episode = config.admission is None or config.admission.admit == "all"
