@@ -8,7 +8,7 @@ from ecore.replay._bindings.rows cimport StepRows
 cdef class AliasWatch:
     cdef Nest obs, next_obs
     cdef dict sightings
-    cdef size_t num_envs, shared_rows
+    cdef size_t num_envs, rows_seen
     cdef bint warned
 
     cdef int look_at(self, StepRows rows, object obs, object next_obs) except -1

@@ -20,8 +20,9 @@ cnp.import_array()
 cdef enum:
     # One change may be a reset that the buffer was not told of.
     CHANGES_BEFORE_WARNING = 2
-    # A comparison copies the observation. After the first calls, only a few in each period make it.
-    PERIOD = 256
+    # Looking costs time. A reused array shows at once, so later calls are only sampled.
+    FIRST_LOOKS = 32
+    PERIOD = 128
     LOOKS_PER_PERIOD = 4
 
 
@@ -98,7 +99,7 @@ cdef bint changed_in_mid_episode(Sighting before, bytes contents, size_t size) e
 
 @cython.final
 cdef class AliasWatch:
-    """Looks at each call of `add`. It costs a comparison of two addresses unless they are equal."""
+    """Looks at each environment's first steps, and then at a few in every period."""
 
     def __cinit__(self, Nest obs not None, Nest next_obs not None, size_t num_envs):
         self.obs, self.next_obs, self.num_envs = obs, next_obs, num_envs
@@ -113,18 +114,17 @@ cdef class AliasWatch:
     cdef int look_at(self, StepRows rows, object obs, object next_obs) except -1:
         if self.warned or (not self.sightings and are_separate_arrays(obs, next_obs)):
             return 0
-        cdef list shared = shared_leaves(rows, self.obs, self.next_obs, obs, next_obs, None, None)
-        if shared is None:
-            if self.sightings and rows.steps.count:
-                self.sightings.pop(rows.steps.env(0), None)
-            return 0
         if rows.steps.count == 0:
             return 0
-        self.shared_rows += rows.steps.count
-        cdef size_t rounds = self.shared_rows // self.num_envs
-        if rounds < PERIOD or rounds % PERIOD < LOOKS_PER_PERIOD:
+        cdef size_t time = self.rows_seen // self.num_envs
+        self.rows_seen += rows.steps.count
+        if time >= FIRST_LOOKS and time % PERIOD >= LOOKS_PER_PERIOD:
+            return self.forget()
+        cdef list shared = shared_leaves(rows, self.obs, self.next_obs, obs, next_obs, None, None)
+        if shared is not None:
             return self.compare(rows, shared)
-        return self.forget()
+        self.sightings.pop(rows.steps.env(0), None)
+        return 0
 
     cdef int compare(self, StepRows rows, list shared) except -1:
         cdef Nest leaf
