@@ -1,4 +1,8 @@
-"""Every usable kNN backend over size, width, batch and overwrites; and FAISS's bare indexes."""
+"""Every usable kNN backend over size, width, batch and overwrites; and FAISS's bare indexes.
+
+With a GPU, it also shows where the GPU overtakes the tree, and how well "auto" follows that. Under
+tests/cuda_stand_in/run, it gives only the figures that mean something without one.
+"""
 
 from __future__ import annotations
 
@@ -6,15 +10,18 @@ import functools
 import itertools
 import json
 import os
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+import ecore
 from bench.harness import Report, duration, timings
 from ecore import backends
 from ecore.backends import _key_store
+from tests.support.stand_in import Meters, fresh_meters
 
 K = 11
 RECALL_QUERIES = 64
@@ -237,7 +244,100 @@ def faiss_on_gpu(report: Report, quick: bool) -> None:
     report.compare(work, overwrite, {"reset and add": refill}, target=10, seconds=seconds)
 
 
+def crossover_cases(quick: bool) -> list[Case]:
+    """The sweep's cases, and batches at each of its sizes and widths."""
+    axes = sweeps(quick)
+    batched = [
+        case._replace(batch=other.batch)
+        for case in axes["size"] + axes["width"]
+        for other in axes["batch"]
+    ]
+    return sorted({*batched, *axes["overwrites"]})
+
+
+def settle(index: backends.KnnBackend, case: Case, seconds: float) -> None:
+    """Lets "auto" learn a case's costs, and start the GPU in its thread if it wants to."""
+    latencies(index, case, seconds)
+    for thread in threading.enumerate():
+        if thread.name == "ecore-gpu-start":
+            thread.join()
+    latencies(index, case, seconds)
+
+
+def crossover(report: Report, cases: list[Case], seconds: float) -> None:
+    report.section('Where the GPU overtakes the tree: the time of "auto" over the faster one\'s')
+    for shape, alike in itertools.groupby(cases, key=lambda case: case[:2]):
+        keys = embeddings(*shape, seed=1)
+        indexes = {name: filled(name, keys) for name in ("kdtree", "faiss-gpu", "auto")}
+        for case in alike:
+            settle(indexes["auto"], case, 3 * seconds)
+            # Means, not medians, so that the tries of the slower route count.
+            rounds = [
+                [np.mean(latencies(index, case, seconds / 3)) for index in indexes.values()]
+                for _ in range(3)
+            ]
+            tree, device, auto = np.median(rounds, axis=0)
+            report.figure(
+                f"{case.size:,}×{case.width}, batch {case.batch}, {case.overwrites:.0%} overwrites:"
+                f" {'the GPU' if device < tree else 'the tree'} wins",
+                auto / min(tree, device),
+                "×",
+                at_most=1.2,
+                ours=duration(auto),
+                peer=f"kdtree {duration(tree)}, faiss-gpu {duration(device)}",
+            )
+
+
+def control_step(backend: str, size: int, tables: int = 9) -> Callable[[], None]:
+    """One step of episodic control on full tables: a new key's estimate, then its write."""
+    memory = ecore.EpisodicMemory(size, 64, tables, k=K, backend=backend)
+    for action in range(tables):
+        memory.write(embeddings(size, 64, seed=10 + action), np.zeros(size), action)
+    # More keys than the tables hold, so that none is still stored when its turn comes again.
+    keys = itertools.cycle(embeddings(2 * tables * size, 64, seed=2))
+    actions = itertools.cycle(range(tables))
+
+    def step() -> None:
+        key = next(keys)
+        memory.estimate(key)
+        memory.write(key, 1.0, next(actions))
+
+    return step
+
+
+def control(report: Report, size: int, seconds: float, meters: Meters | None) -> None:
+    left_out = ", less the stand-in's arithmetic" if meters else ""
+    report.section(f"Estimate one key and write it, 9 tables of {size:,}×64{left_out}")
+    times = timings(
+        {name: control_step(name, size) for name in ("kdtree", "auto")}, seconds=seconds
+    )
+    tree = f"kdtree {duration(times['kdtree'])}"
+    ratio, ours = times["auto"] / times["kdtree"], duration(times["auto"])
+    report.figure('"auto": time over the tree\'s', ratio, "×", at_most=1.2, ours=ours, peer=tree)
+    if meters:
+        report.figure('"auto": device memory taken', sum(meters.used_bytes), " B", at_most=0)
+
+    def clock() -> float:
+        return time.perf_counter() - (meters.device_seconds if meters else 0)
+
+    step, ticks = control_step("faiss-gpu", size), [clock()]
+    for _ in range(max(20, round(200 * seconds))):
+        step()
+        ticks.append(clock())
+    device = float(np.median(np.diff(ticks)))
+    ratio, ours = device / times["kdtree"], duration(device)
+    report.figure("faiss-gpu: time over the tree's", ratio, "×", ours=ours, peer=tree)
+
+
 def run(report: Report, quick: bool) -> None:
+    os.environ.pop("ECORE_BACKEND", None)
+    table_size, seconds = (300, 0.02) if quick else (10_000, 1.5)
+    if meters := fresh_meters():
+        control(report, table_size, seconds, meters)
+        if quick:  # These have no meaning here, and are only checked to run.
+            faiss_on_gpu(report, quick)
+            crossover(report, crossover_cases(quick), seconds)
+        return
     names = backends.available()
     if "ray" in names and "ECORE_LOOPBACK_ONLY" not in os.environ:
         print("The ray backend would start Ray: use scripts/loopback-only to include it.")
@@ -245,7 +345,9 @@ def run(report: Report, quick: bool) -> None:
     if "faiss-cpu" in names:
         faiss_on_cpu(report, quick)
     if "faiss-gpu" in names:
+        control(report, table_size, seconds, None)
         faiss_on_gpu(report, quick)
+        crossover(report, crossover_cases(quick), seconds / 3)
     else:
         print("faiss-gpu is not usable here, so its rows are left out; `python -m ecore` says why.")
     sweep(report, names, quick)

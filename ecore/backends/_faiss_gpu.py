@@ -49,7 +49,7 @@ class FaissGpuDevice(Device):
         self._dim, self.choice = dim, choice
         self._keys = self._norms = 0
         self._free: Any = None
-        self._params: Any = None
+        self._last_search: tuple[tuple[int, ...], Any] = (), None
         # Writes wait here for the next trip, and stay until one has finished.
         self._waiting: list[tuple[Slots, Keys, NDArray[np.float32]]] = []
 
@@ -80,11 +80,6 @@ class FaissGpuDevice(Device):
         self._free = weakref.finalize(self, gpu.release, self._keys)
         self._free.atexit = False
         self._norms = self._keys + key_bytes
-        # The defaults of the rest: squared L2, float32, row-major, and int64 rows.
-        self._params = params = gpu.faiss.GpuDistanceParams()
-        params.vectors = gpu.faiss.cast_integer_to_void_ptr(self._keys)
-        params.vectorNorms = gpu.faiss.cast_integer_to_float_ptr(self._norms)
-        params.dims, params.device, params.use_cuvs = self._dim, gpu.number, False
 
     def write(self, rows: Slots, keys: Keys, norms: NDArray[np.float32]) -> None:
         self._waiting.append((rows, keys, norms))
@@ -98,38 +93,48 @@ class FaissGpuDevice(Device):
                 self._waiting.clear()  # After a failed write, the backend sends every row again.
 
     def search(self, queries: Keys, size: int, k: int) -> tuple[NDArray[np.float32], Slots]:
-        return self.search_all([(self, 0, len(queries), size)], queries, k)
+        return self.search_all([(self, len(queries), size)], queries, k)
 
     def search_all(
         self, pieces: Sequence[Piece], queries: Keys, k: int
     ) -> tuple[NDArray[np.float32], Slots]:
         gpu, places = self.choice.gpu(), len(queries) * k
-        devices: Any = dict.fromkeys(piece[0] for piece in pieces)
-        changed = [device for device in devices if device._waiting]
+        changed = list({device: None for device, _, _ in pieces if device._waiting})
         results = np.empty(12 * places, np.uint8)  # The int64 rows, then the float32 distances.
-        as_pointer, as_floats = (
-            gpu.faiss.cast_integer_to_void_ptr,
-            gpu.faiss.cast_integer_to_float_ptr,
-        )
         with gpu.in_use():
-            _sent, queries_at, results_at = _send(gpu, changed, queries, results.nbytes)
-            device: Any
-            for device, start, stop, size in pieces:
-                params = device._params
-                params.numVectors, params.numQueries, params.k = size, stop - start, k
-                params.queries = as_pointer(queries_at + 4 * self._dim * start)
-                params.outIndices = as_pointer(results_at + 8 * k * start)
-                params.outDistances = as_floats(results_at + 8 * places + 4 * k * start)
-                _queue_search(gpu, params)
-            gpu.cuda.copy(results.ctypes.data, results_at, 12 * places, _cuda.DOWNLOAD, gpu.stream)
+            _sent, base, source = _send(gpu, changed, queries, results.nbytes)
+            searches, rows, distances = [], base, base + 8 * places
+            for device, count, size in pieces:
+                searches.append(device._parameters(gpu, size, count, k, source, rows, distances))
+                source += 4 * count * self._dim
+                rows += 8 * count * k
+                distances += 4 * count * k
+            _queue_searches(gpu, searches)
+            gpu.cuda.copy(results.ctypes.data, base, results.nbytes, _cuda.DOWNLOAD, gpu.stream)
             gpu.cuda.wait(gpu.stream)
         for device in changed:
             device._waiting.clear()
-        distances, rows = (
-            results[8 * places :].view(np.float32),
-            results[: 8 * places].view(np.int64),
+        shape = len(queries), k
+        return np.ndarray(shape, np.float32, results, 8 * places), np.ndarray(
+            shape, np.int64, results
         )
-        return distances.reshape(-1, k), rows.reshape(-1, k)
+
+    def _parameters(self, gpu: Gpu, *search: int) -> Any:
+        """FAISS's description of a search. It is slow to fill in, and most calls repeat the last."""
+        if (self._keys, self._norms, *search) != self._last_search[0]:
+            size, count, k, queries, rows, distances = search
+            pointer, floats = (
+                gpu.faiss.cast_integer_to_void_ptr,
+                gpu.faiss.cast_integer_to_float_ptr,
+            )
+            params = gpu.faiss.GpuDistanceParams()  # By default: L2, float32, row-major, int64.
+            params.vectors, params.vectorNorms = pointer(self._keys), floats(self._norms)
+            params.numVectors, params.dims, params.k = size, self._dim, k
+            params.queries, params.numQueries = pointer(queries), count
+            params.outIndices, params.outDistances = pointer(rows), floats(distances)
+            params.device, params.use_cuvs = gpu.number, False
+            self._last_search = (self._keys, self._norms, *search), params
+        return self._last_search[1]
 
 
 def _send(
@@ -137,28 +142,32 @@ def _send(
 ) -> tuple[NDArray[np.float32], int, int]:
     """Queue the upload of the queries and the waiting rows, and the copies that place the rows.
 
-    Returns the array being uploaded, and the addresses of the queries and of room for results.
+    Returns the array being uploaded, the address of room for the results, and that of the queries.
     """
-    parts, moves, offset = [queries.ravel()], [], queries.nbytes
+    parts, moves, offset = [queries], [], queries.nbytes
     for device in devices:
         for rows, keys, norms in device._waiting:
-            runs = [(a, int(rows[a]), b - a) for a, b in itertools.pairwise(_run_bounds(rows))]
-            for target, array in (device._keys, keys), (device._norms, norms):
-                width = array.nbytes // len(rows)
-                moves += [(target + r * width, offset + a * width, n * width) for a, r, n in runs]
-                parts.append(array.ravel())
-                offset += array.nbytes
-    sent = np.concatenate(parts) if moves else parts[0]
-    base = gpu.staging(_aligned(offset) + result_bytes)
-    gpu.cuda.copy(base, sent.ctypes.data, offset, _cuda.UPLOAD, gpu.stream)
+            width, norms_at = 4 * device._dim, offset + keys.nbytes
+            for start, stop in itertools.pairwise(_run_bounds(rows)):
+                row, count = rows.item(start), stop - start
+                moves.append((device._keys + row * width, offset + start * width, count * width))
+                moves.append((device._norms + row * 4, norms_at + start * 4, count * 4))
+            parts += keys, norms
+            offset = norms_at + norms.nbytes
+    sent = np.concatenate(parts, axis=None) if moves else queries
+    base = gpu.staging(_aligned(result_bytes) + offset)
+    staged = base + _aligned(result_bytes)
+    gpu.cuda.copy(staged, sent.ctypes.data, offset, _cuda.UPLOAD, gpu.stream)
     for target, source, nbytes in moves:
-        gpu.cuda.copy(target, base + source, nbytes, _cuda.WITHIN_DEVICE, gpu.stream)
-    return sent, base, base + _aligned(offset)
+        gpu.cuda.copy(target, staged + source, nbytes, _cuda.WITHIN_DEVICE, gpu.stream)
+    return sent, base, staged
 
 
-def _queue_search(gpu: Gpu, params: Any) -> None:
+def _queue_searches(gpu: Gpu, searches: list[Any]) -> None:
+    search, resources = gpu.faiss.bfKnn, gpu.resources
     try:
-        gpu.faiss.bfKnn(gpu.resources, params)
+        for params in searches:
+            search(resources, params)
     except RuntimeError as error:
         gpu.cuda.clear_error()
         if "alloc fail" in str(error):
@@ -168,7 +177,7 @@ def _queue_search(gpu: Gpu, params: Any) -> None:
 
 def _run_bounds(rows: Slots) -> list[int]:
     """The positions at which each stretch of consecutive rows starts, and then their number."""
-    if rows[-1] - rows[0] < len(rows):
+    if rows.item(-1) - rows.item(0) < len(rows):
         return [0, len(rows)]
     return [0, *(np.flatnonzero(rows[1:] - rows[:-1] != 1) + 1).tolist(), len(rows)]
 

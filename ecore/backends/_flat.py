@@ -2,8 +2,8 @@
 
 A `Device` holds the keys, less a common centre, in dense rows, and ranks them by
 |q|^2 + |x|^2 - 2 q.x in float32. That formula cancels, so its answer is only a list of candidates.
-They are scored again exactly, and the result stands if `certified` proves that no other row can
-belong in it. Otherwise more are fetched, and in the end the host scans every key.
+They are scored again exactly, and the result stands if a bound on the rounding error proves that no
+other row can belong in it. Otherwise more are fetched, and in the end the host scans every key.
 """
 
 from __future__ import annotations
@@ -12,25 +12,23 @@ import abc
 import itertools
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ecore.backends._base import Distances, Keys, KnnBackend, SearchResult, Slots, Span
+from ecore.backends._candidates import LARGEST_SAFE_NORM, centre_keys, centre_queries, settle_trip
 from ecore.backends._row_map import RowMap
 
-FLOAT32_ROUNDOFF = 2.0**-24
-
-_SMALLEST_NORMAL = 2.0**-126
-_LARGEST_SAFE_NORM = 2.0**124  # Squared. With both norms below it, no partial sum overflows.
 _UPLOAD_BYTES = 4 << 20
 _TRIP_BYTES = 8 << 20  # Of queries and candidates. This bounds the wait for Ctrl-C too.
 _FIRST_ROWS = 256
 _CENTRE_SAMPLE = 128
 _FETCH_GROWTH = 8
 
-#: One search of a trip: a device, where its queries start and stop, and its number of rows.
-Piece = tuple["Device", int, int, int]
+#: One search of a trip: a device, its number of queries, and its number of rows.
+Piece = tuple[Any, int, int]
 
 
 class Device(abc.ABC):
@@ -59,7 +57,11 @@ class Device(abc.ABC):
         self, pieces: Sequence[Piece], queries: Keys, k: int
     ) -> tuple[NDArray[np.float32], Slots]:
         """As `search`, on this device or its like, for each of the queries' consecutive pieces."""
-        found = [device.search(queries[a:b], size, k) for device, a, b, size in pieces]
+        ends = itertools.accumulate(count for _, count, _ in pieces)
+        found = [
+            device.search(queries[end - count : end], size, k)
+            for (device, count, size), end in zip(pieces, ends, strict=True)
+        ]
         distances, rows = zip(*found, strict=True)
         return np.concatenate(distances), np.concatenate(rows)
 
@@ -74,27 +76,6 @@ class Device(abc.ABC):
     def product_roundoff(self) -> float:
         """The relative error of the factors in a product, if they are rounded below float32."""
         return 0.0
-
-
-def certified(
-    worst: Distances, kth: Distances, query_norms: Distances, dim: int, product_roundoff: float
-) -> NDArray[np.bool_]:
-    """Tell for each query whether every key that was not fetched is farther than the k-th found.
-
-    All arguments are squared: ``worst`` is the largest distance that the device reported, ``kth``
-    the k-th exact one, and ``query_norms`` are taken from the centre.
-
-    Suppose a key x is within sqrt(kth) of q. Then |q| + |x| <= reach = 2|q| + sqrt(kth), whatever
-    outliers are stored. With u the unit roundoff, the device's figure for x is off by at most
-    reach^2 times: 2u from centring, (1 + u)^dim - 1 from the sums in any order, 2u from joining the
-    three terms, and ``product_roundoff``. So the figure is at most kth + error. If ``worst`` is
-    above that, x was fetched. Taking 2u for u covers hardware that truncates, and the terms of
-    second order; the last term covers underflow, even when it is flushed to zero.
-    """
-    relative = np.expm1((dim + 8) * 2 * FLOAT32_ROUNDOFF) + 2 * product_roundoff
-    reach = 2 * np.sqrt(query_norms) + np.sqrt(kth)
-    error = relative * reach**2 + 8 * (dim + 1) * _SMALLEST_NORMAL * (1 + reach)
-    return np.asarray(worst > kth + error)
 
 
 def _squared_norms(rows: NDArray[np.floating]) -> Distances:
@@ -170,11 +151,9 @@ class FlatBackend(KnnBackend):
         step = max(1, _UPLOAD_BYTES // (4 * self.dim))
         for start in range(0, len(rows), step):
             part = rows[start : start + step]
-            keys = self.get(self._rows.slots[part])
-            keys -= self._centre
-            norms = _squared_norms(keys)
-            self._largest_norm = max(self._largest_norm, float(norms.max()))
-            self._device.write(part, keys, np.minimum(norms, _LARGEST_SAFE_NORM).astype(np.float32))
+            keys, norms, largest = centre_keys(self._keys, self._rows.slots[part], self._centre)
+            self._largest_norm = max(self._largest_norm, largest)
+            self._device.write(part, keys, norms)
 
     def _search(self, queries: Keys, k: int) -> SearchResult:
         return _Call(queries, k).answer([(self, 0, len(queries))])
@@ -208,7 +187,7 @@ class _Call:
             on_device = reachable and self.fetch <= device.max_k and self.fetch < len(table._keys)
             if on_device:
                 table._catch_up()
-            if not on_device or table._largest_norm >= _LARGEST_SAFE_NORM:
+            if not on_device or table._largest_norm >= LARGEST_SAFE_NORM:
                 self._scan(table, start, stop)
                 continue
             for at in range(start, stop, device.max_queries):
@@ -228,37 +207,22 @@ class _Call:
     def _make(self, trip: list[Span]) -> None:
         """Answer these spans from one `search_all`, and try again where that is in doubt."""
         first: FlatBackend = trip[0][0]
-        bounds = [0, *itertools.accumulate(stop - start for _, start, stop in trip)]
-        places = list(zip(trip, bounds, bounds[1:], strict=False))
-        centred = np.concatenate([self.queries[a:b] - table._centre for table, a, b in trip])
-        norms = _squared_norms(centred)
-        if norms.max() >= _LARGEST_SAFE_NORM:
+        centred, norms, largest = centre_queries(trip, self.queries)
+        if largest >= LARGEST_SAFE_NORM:
             for span in trip:
                 self._scan(*span)
             return
+        pieces = [(table._device, stop - start, table._rows.size) for table, start, stop in trip]
+        found = first._device.search_all(pieces, centred, self.fetch)
+        roundoff, results = first._device.product_roundoff(), (self.distances, self.slots)
+        doubtful = settle_trip(trip, self.queries, norms, found, roundoff, results)
+        if doubtful is not None:
+            self._retry(trip, doubtful)
 
-        pieces = [(table._device, at, end, table._rows.size) for (table, _, _), at, end in places]
-        reported, rows = first._device.search_all(pieces, centred, self.fetch)
-        for (table, a, b), at, end in places:
-            outputs = self.distances[a:b], self.slots[a:b]
-            table._keys.rank_rows(self.queries[a:b], rows[at:end], table._rows.slots, *outputs)
-        kth = np.concatenate([self.distances[a:b, -1] for _, a, b in trip])
-        worst = reported.max(axis=1).astype(np.float64)
-        sure = certified(worst, kth, norms, first.dim, first._device.product_roundoff())
-        sure &= rows.min(axis=1) >= 0  # Padding means that the device skipped rows.
-        if not sure.all():
-            self._retry(
-                [(table, a + np.flatnonzero(~sure[at:end])) for (table, a, _), at, end in places]
-            )
-
-    def _retry(self, doubtful: list[tuple[FlatBackend, Slots]]) -> None:
-        """Fetch more candidates for these queries of each table."""
-        where = np.concatenate([rows for _, rows in doubtful])
-        ends = itertools.accumulate(len(rows) for _, rows in doubtful)
-        spans = [
-            (table, end - len(rows), end)
-            for (table, rows), end in zip(doubtful, ends, strict=True)
-            if len(rows)
-        ]
+    def _retry(self, trip: list[Span], doubtful: NDArray[np.bool_]) -> None:
+        """Fetch more candidates for these of the trip's queries."""
+        where = np.concatenate([np.arange(start, stop) for _, start, stop in trip])[doubtful]
+        ranges = ((table, *np.searchsorted(where, ends).tolist()) for table, *ends in trip)
+        spans = [(table, start, stop) for table, start, stop in ranges if start < stop]
         again = _Call(self.queries[where], self.k, self.fetch * _FETCH_GROWTH)
         self.distances[where], self.slots[where] = again.answer(spans)

@@ -32,7 +32,7 @@ _LIMIT_SECONDS = 900
 _OLDEST_CAPABILITY = 7  # The wheel has no code for earlier GPUs.
 _ANSWER = "ecore's answer: "
 
-_outcomes: dict[int, str | None] = {}
+_outcomes: dict[int, str | None] = {}  # What went wrong in each GPU's trial, if anything.
 
 
 class Card(NamedTuple):
@@ -65,15 +65,19 @@ def require_working(number: int, *, warn: bool) -> None:
     # otherwise might keep it from torch.
     if compute_mode == _cuda.EXCLUSIVE_PROCESS:
         return
-    if number not in _outcomes:
+    if (problem := _outcomes.get(number, "")) == "":
         call = f"from ecore.backends._faiss_gpu import try_search; try_search({number})"
-        problem = _in_child(call, warn=warn)[1]
-        outcome = problem and f"a trial search on GPU {number} failed: {problem}"
-        if problem and problem.startswith("MemoryError"):  # This may pass, so it is not kept.
-            raise MemoryError(outcome)
-        _outcomes[number] = outcome
-    if _outcomes[number]:
-        raise DeviceError(_outcomes[number])
+        problem = _outcomes[number] = _in_child(call, warn=warn)[1]
+    if problem:
+        kind = MemoryError if problem.startswith("MemoryError") else DeviceError
+        raise kind(f"a trial search on GPU {number} failed: {problem}")
+
+
+def forget_full_gpus() -> None:
+    """Have the GPUs that were full tried again, since they may have room by now."""
+    for number, problem in list(_outcomes.items()):
+        if problem and problem.startswith("MemoryError"):
+            _outcomes.pop(number, None)
 
 
 @functools.cache

@@ -27,14 +27,6 @@ class Keys:
     def rank(
         self, queries: ArrayLike, candidates: NDArray[np.int64], k: int
     ) -> tuple[NDArray[np.float64], NDArray[np.int64]]: ...
-    def rank_rows(
-        self,
-        queries: NDArray[np.float32],
-        rows: NDArray[np.int64],
-        slot_of_row: NDArray[np.int64],
-        distances: NDArray[np.float64],
-        slots: NDArray[np.int64],
-    ) -> None: ...
 
 @final
 class KdTree:

@@ -197,38 +197,6 @@ cdef class Keys:
                 )
         return results
 
-    def rank_rows(
-        self,
-        const float[:, ::1] queries not None,
-        const cnp.int64_t[:, ::1] rows not None,
-        const cnp.int64_t[::1] slot_of_row not None,
-        double[:, ::1] distances not None,
-        cnp.int64_t[:, ::1] slots not None,
-    ):
-        """As `rank`, into the last two arrays, for checked queries and a device's rows."""
-        cdef size_t i, count = queries.shape[0], width = rows.shape[1], k = slots.shape[1]
-        if not (
-            <size_t>queries.shape[1] == self.store.dim()
-            and queries.shape[0] == rows.shape[0] == distances.shape[0] == slots.shape[0]
-            and distances.shape[1] == slots.shape[1]
-            and count and width and k
-        ):
-            raise ValueError("the arrays must have one row for each query, and none may be empty")
-        cdef cnp.ndarray found = new_matrix(count, width, cnp.NPY_INT64)
-        cdef int64_t* candidates = <int64_t*>found.data
-        cdef const int64_t* row = <const int64_t*>&rows[0, 0]
-        for i in range(count * width):
-            candidates[i] = slot_of_row[row[i]] if 0 <= row[i] < slot_of_row.shape[0] else -1
-        cdef const float* source = &queries[0, 0]
-        cdef double* best_distances = &distances[0, 0]
-        cdef int64_t* best = <int64_t*>&slots[0, 0]
-        with self.lock:
-            if count * width * self.store.dim() < BRIEF:
-                self.store.rank(source, count, candidates, width, k, best_distances, best)
-                return
-            with nogil:
-                self.store.rank(source, count, candidates, width, k, best_distances, best)
-
 
 @cython.final
 cdef class KdTree:

@@ -1,7 +1,7 @@
 """What ``"auto"`` builds where there is a GPU: ``faiss-gpu`` with a native tree beside it.
 
 The native router sends each call to whichever has been faster. This module makes the trips that it
-asks for, starts the GPU in the background at the first of them, and stands the GPU down if it fails.
+asks for, starts the GPU in the background at the first of them, and gives it up if it fails.
 """
 
 from __future__ import annotations
@@ -51,6 +51,7 @@ class _Start(threading.Thread):
 
     def run(self) -> None:
         try:
+            _gpu_trial.forget_full_gpus()
             number = self.choice.first_working(warn=False)
             _faiss_gpu.try_search(number)
             self.choice.settle(Gpu.shared(number))
@@ -73,7 +74,8 @@ class _Team:
     """What the tables that are routed together share."""
 
     def __init__(self, tables: Sequence[RoutedBackend]) -> None:
-        self.router = Router([table._keys for table in tables], tables[0]._device.max_k)
+        # The device is asked for a quarter more candidates than there are neighbours.
+        self.router = Router([table._keys for table in tables], tables[0]._device.max_k * 4 // 5)
         self._tables = [weakref.ref(table) for table in tables]
         self._choice = tables[0]._device.choice
         self._start_seconds = START_SECONDS
@@ -84,9 +86,7 @@ class _Team:
     def is_ready(self) -> bool:
         """Tell whether the GPU has started. Raise what kept it from starting."""
         if not Gpu.is_reachable():
-            raise DeviceError(
-                "CUDA does not survive a fork; start processes with 'spawn' to keep it"
-            )
+            raise DeviceError("CUDA does not survive a fork; start processes with 'spawn'")
         if self.start is None:
             self._choice.follow_current()
             start = _Start(self._choice)

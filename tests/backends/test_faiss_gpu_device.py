@@ -1,97 +1,126 @@
-"""The faiss-gpu device layer, on a simulated CUDA runtime."""
+"""The faiss-gpu backend under its own name, with the real wheel on the CUDA stand-in."""
 
 import gc
+import os
 import sys
+import threading
 
 import numpy as np
 import pytest
 
 import ecore
-from ecore.backends import _cuda, _faiss_gpu
-from ecore.backends._faiss_gpu import Gpu
+from ecore.backends import _gpu_trial
+from ecore.backends._gpu import Gpu, libraries
+from ecore.backends._gpu_choice import become_shard
 from ecore.testing import check_backend
-from tests.support.backend_model import assert_exact, assert_passes_after_fork, filled, normal
+from tests.support.backend_model import (
+    assert_exact,
+    assert_passes_after_fork,
+    filled,
+    full_memory,
+    normal,
+)
 
 pytestmark = pytest.mark.heavy
 
 MIB = 1 << 20
 
 
-@pytest.fixture
-def gpus(monkeypatch):
-    pytest.importorskip("faiss")
-    from tests.support.fake_gpu import SimulatedGpus
+def searched(**options):
+    index = filled("faiss-gpu", normal(100, 4), **options)
+    assert_exact(index, normal(3, 4), 2)
+    return index
 
-    gpus = SimulatedGpus()
-    monkeypatch.delenv("ECORE_BACKEND", raising=False)
-    monkeypatch.setattr(_cuda, "has_driver", lambda: True)
-    monkeypatch.setattr(_faiss_gpu, "_libraries", lambda: (gpus.faiss, _cuda.Runtime(gpus.library)))
-    monkeypatch.setattr(_faiss_gpu, "_trial", lambda n: (2, None if n < 2 else "no such GPU"))
-    monkeypatch.setattr(Gpu, "_shared", {})
-    monkeypatch.setattr(Gpu, "_owner", None)
-    yield gpus
-    assert gpus.faults == []
+
+def table_bytes(gpus, number=0):
+    """The device memory in use, less what all tables share."""
+    gpu = Gpu.shared(number)
+    return gpus.used_bytes[number] - gpu._staging_bytes - 576 * MIB
 
 
 def test_it_passes_the_conformance_suite_and_leaks_nothing(gpus):
     assert check_backend("faiss-gpu") == 1.0
     gc.collect()
     assert gpus.searches > 100
-    assert gpus.used() == 0
+    assert table_bytes(gpus) == 0
 
 
-def test_auto_chooses_it_and_starts_cuda_only_for_a_search(gpus):
-    index = filled("auto", normal(100, 4))
-    assert index.name == "faiss-gpu"
-    assert not gpus.resources
-    assert_exact(index, normal(3, 4), 2)
-    assert gpus.searches == 1
-
-
-def test_auto_skips_a_gpu_whose_trial_fails(gpus, monkeypatch):
-    monkeypatch.setattr(_faiss_gpu, "_trial", lambda n: (2, None if n == 1 else "it is full"))
-    index = filled("auto", normal(100, 4))
-    assert_exact(index, normal(3, 4), 2)
-    assert gpus.used(1) > gpus.used(0) == 0
-
-
-def test_another_gpu_works_when_the_default_one_cannot_start(gpus):
-    gpus.too_full_to_start.add(0)
-    assert_exact(filled("faiss-gpu", normal(100, 4), device=1), normal(3, 4), 2)
-    assert gpus.searches == 1
-
-
-def test_another_librarys_error_is_cleared_before_faiss_can_abort_on_it(gpus):
+def test_cuda_starts_only_for_a_search_and_then_takes_the_smallest(gpus):
     index = filled("faiss-gpu", normal(100, 4))
-    index.search(normal(1, 4), 2)
-    gpus.last_error = 2
-    assert_exact(index, normal(3, 4), 2)
-    assert (gpus.searches, gpus.last_error) == (2, 0)
+    assert list(gpus.contexts) == [0, 0]
+    for _ in range(50):
+        assert_exact(index, normal(1, 4), 2)
+    assert (gpus.searches, list(gpus.contexts)) == (50, [1, 0])
 
 
-def test_the_trial_search_passes_on_a_sound_device(gpus, capsys):
-    _faiss_gpu._try_here(1)
-    assert capsys.readouterr().out == "2\n"
+def test_a_store_of_several_tiles_is_searched_exactly(gpus):
+    keys = normal(600_000, 8)
+    found = filled("faiss-gpu", keys).search(keys[::2400], 1)[1]
+    assert found.ravel().tolist() == list(range(0, 600_000, 2400))
+    assert gpus.searches == 1
+
+
+def test_all_of_a_memorys_tables_share_one_trip(gpus):
+    memory, twin = (full_memory(name, 500, 8, tables=9) for name in ("faiss-gpu", "kdtree"))
+    for step in range(3):
+        gpus.take_counts()
+        for each in memory, twin:
+            each.write(normal(4, 8, seed=step), np.ones(4), [0, 3, 3, 8])
+        queries = normal(2, 8, seed=10 + step)
+        np.testing.assert_array_equal(memory.estimate(queries), twin.estimate(queries))
+    counts = gpus.take_counts()
+    assert counts.pop("device_copies") in (6, 8)
+    uploaded = 9 * 2 * 8 * 4 + 4 * (8 + 1) * 4
+    assert counts == {
+        "uploads": 1,
+        "uploaded_bytes": uploaded,
+        "searches": 9,
+        "downloads": 1,
+        "waits": 1,
+    }
+
+
+def test_rows_for_different_tables_share_one_trip(gpus):
+    memory, twin = (full_memory(name, 500, 8) for name in ("faiss-gpu", "kdtree"))
+    queries, actions = normal(600, 8), np.arange(600) % 5 % 3
+    for _ in range(2):
+        gpus.take_counts()
+        found, expected = (each.query(queries, actions, 4) for each in (memory, twin))
+        np.testing.assert_equal(tuple(found), tuple(expected))
+    assert (gpus.uploads, gpus.searches, gpus.downloads, gpus.waits) == (1, 3, 1, 1)
 
 
 def test_an_overwrite_uploads_only_the_changed_rows(gpus):
     index = filled("faiss-gpu", normal(5000, 8))
     assert_exact(index, normal(1, 8), 3)
-    gpus.uploaded = gpus.copies = 0
+    gpus.take_counts()
     index.set([7, 8, 9, 4000], normal(4, 8, seed=1))
     assert_exact(index, normal(4, 8, seed=1), 3)
-    assert (gpus.uploaded, gpus.copies) == (4 * (8 + 1) * 4, 4)
+    assert (gpus.uploaded_bytes, gpus.device_copies) == (4 * (8 + 1) * 4 + 4 * 8 * 4, 4)
     assert_exact(index, normal(1, 8), 3)
-    assert gpus.copies == 4
+    assert gpus.device_copies == 4
 
 
 def test_densely_scattered_rows_go_as_one_span(gpus):
     index = filled("faiss-gpu", normal(5000, 8))
     assert_exact(index, normal(1, 8), 3)
-    gpus.copies = 0
+    gpus.take_counts()
     index.set(np.arange(1000, 2000, 2), normal(500, 8, seed=1))
     assert_exact(index, normal(20, 8, seed=1), 3)
-    assert gpus.copies == 2
+    assert gpus.device_copies == 2
+
+
+def test_rows_of_an_interrupted_trip_go_up_with_the_next(gpus, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    index = searched()
+    index.set([5, 50], normal(2, 4, seed=1))
+    with monkeypatch.context() as patch:
+        patch.setattr(Gpu, "staging", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            index.search(normal(1, 4), 2)
+    assert_exact(index, normal(2, 4, seed=1), 1)
 
 
 def test_device_memory_grows_as_it_fills(gpus):
@@ -99,21 +128,88 @@ def test_device_memory_grows_as_it_fills(gpus):
     for start in range(0, 20_000, 1000):
         index.set(np.arange(start, start + 1000), normal(1000, 16, seed=start))
         assert_exact(index, normal(1, 16), 3)
-        assert gpus.used() <= 1.6 * len(index) * 17 * 4
-    assert gpus.uploaded <= 4 * len(index) * 17 * 4
+        assert table_bytes(gpus) <= 1.6 * len(index) * 17 * 4
+    assert gpus.uploaded_bytes <= 4 * len(index) * 17 * 4
 
 
 def test_tables_share_their_devices_resources_and_leave_the_current_device(gpus):
-    indexes = [filled("faiss-gpu", normal(100, 4), device=device) for device in (1, 1, 0, 1)]
-    for index in indexes:
-        assert_exact(index, normal(3, 4), 2)
-        assert gpus.current == 0
-    assert gpus.used(1) == 3 * gpus.used(0)
-    assert [(each.scratch, each.pinned) for each in gpus.resources] == [(128 * MIB, 0)] * 2
+    indexes = [searched(device=device) for device in (1, 1, 0, 1)]
+    assert libraries()[1].device() == 0
+    assert table_bytes(gpus, 1) == 3 * table_bytes(gpus, 0) > 0
+    del indexes
+    assert table_bytes(gpus, 1) == 0
+
+
+@pytest.mark.parametrize("chosen", ["before it is made", "before its first search"])
+def test_it_takes_the_current_gpu(gpus, chosen):
+    cuda = libraries()[1]
+    if chosen == "before it is made":
+        cuda.set_device(1)
+    memory = full_memory("faiss-gpu", 100, 4)
+    cuda.set_device(1)
+    memory.query(normal(1, 4), 0, 2)
+    assert list(gpus.contexts) == [0, 1]
+    # Its other tables follow, even from a thread whose current GPU is 0.
+    thread = threading.Thread(target=memory.estimate, args=[normal(1, 4)])
+    thread.start()
+    thread.join()
+    assert (gpus.searches, gpus.used_bytes[0]) == (4, 0)
+
+
+@pytest.mark.parametrize(("rank", "contexts"), [(0, [1, 0]), (1, [0, 1]), (2, [1, 0])])
+def test_the_shards_of_a_machine_take_its_gpus_in_turn(gpus, rank, contexts):
+    become_shard(rank)
+    searched()
+    assert list(gpus.contexts) == contexts
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("full:0", "out of memory"), ("no-kernels:0", "no kernel image"), ("old:0", "older than")],
+)
+def test_a_gpu_that_cannot_search_is_passed_over_or_refused(gpus, fault, text, cause):
+    fault(text)
+    index = searched()
+    assert gpus.used_bytes[1] > gpus.used_bytes[0] == 0
+    with pytest.raises(ecore.BackendUnavailableError, match=f"{cause}.*another `device`"):
+        ecore.backends.create(index.name, 10, 2, device=0)
+
+
+def test_a_gpu_that_only_this_process_may_open_is_used(gpus, fault):
+    fault(f"exclusive:{os.getpid()}")
+    libraries()[1].set_device(0)  # As torch would have.
+    searched()
+    assert gpus.searches == 1
+
+
+def test_a_gpu_that_another_process_holds_raises_and_does_not_abort(gpus, fault):
+    fault("exclusive:1")
+    with pytest.raises(RuntimeError, match="busy or unavailable"):
+        searched()
+
+
+def test_a_gpu_that_compiles_is_waited_for_with_a_warning(gpus, fault, tmp_path, monkeypatch):
+    (compiling := tmp_path / "compiling").touch()
+    fault(f"compiling:{compiling}")
+    monkeypatch.setattr(_gpu_trial, "SLOW_SECONDS", 0)
+    warned = []
+    monkeypatch.setattr(
+        "warnings.warn", lambda text, *_, **__: (warned.append(text), compiling.unlink())
+    )
+    searched()
+    (text,) = warned
+    assert "compiles FAISS's kernels" in text
+
+
+def test_another_librarys_error_is_cleared_before_faiss_can_abort_on_it(gpus):
+    index = searched()
+    assert Gpu.shared(0).cuda._library.cudaSetDevice(7) != 0
+    assert_exact(index, normal(3, 4), 2)
+    assert gpus.searches == 2
 
 
 def test_a_missing_device_is_refused(gpus):
-    with pytest.raises(ecore.BackendUnavailableError, match=r"no such GPU.*of the 2 here"):
+    with pytest.raises(ecore.BackendUnavailableError, match=r"no GPU 2.*of the 2 here"):
         ecore.backends.create("faiss-gpu", 10, 2, device=2)
     with pytest.raises(TypeError, match="device"):
         ecore.backends.create("faiss-gpu", 10, 2, device="cuda")
@@ -125,31 +221,42 @@ def test_too_little_device_memory_raises_and_loses_nothing(gpus, started):
     if started:
         assert_exact(index, normal(2, 64), 3)
     index.set(np.arange(10_000), normal(10_000, 64, seed=1))
-    gpus.memory = 129 * MIB
+    gpus.total_bytes = gpus.used_bytes[0] + 129 * MIB
     with pytest.raises(MemoryError, match=r"GPU 0 has .* MiB free.*kdtree"):
         index.search(normal(2, 64), 3)
-    gpus.memory = 1024 * MIB
+    gpus.total_bytes += 1024 * MIB
     assert_exact(index, normal(2, 64), 3)
 
 
 def test_a_nearly_full_device_takes_the_keys_without_room_to_grow(gpus):
     index = filled("faiss-gpu", normal(100, 64), capacity=100_000)
     assert_exact(index, normal(2, 64), 3)
-    gpus.memory = 131 * MIB
+    with Gpu.shared(0).in_use():
+        Gpu.shared(0).staging(4 * MIB)
+    gpus.total_bytes = gpus.used_bytes[0] + 131 * MIB
     index.set(np.arange(10_000), normal(10_000, 64, seed=1))
     assert_exact(index, normal(2, 64), 3)
-    assert gpus.used() == 10_000 * 65 * 4
+    assert table_bytes(gpus) == 10_000 * 65 * 4
 
 
-def test_failures_leave_no_error_for_faiss_to_abort_on(gpus):
-    index = filled("faiss-gpu", normal(100, 4))
-    gpus.search_error = "StandardGpuResources: alloc fail type TemporaryMemoryOverflow"
+def test_faiss_running_out_of_scratch_raises_and_leaves_no_error_to_abort_on(gpus):
+    gpus.total_bytes = 300 * MIB
+    index = filled("faiss-gpu", normal(200_000, 2))
+    assert_exact(index, normal(1, 2), 3)
+    gpus.total_bytes = gpus.used_bytes[0]
     with pytest.raises(MemoryError, match="ran out of memory"):
-        index.search(normal(2, 4), 3)
-    gpus.search_error = None
-    with pytest.raises(MemoryError, match="cudaMalloc failed with CUDA error 2"):
-        Gpu.shared(0).cuda.allocate(1 << 40)
-    assert_exact(index, normal(2, 4), 3)
+        index.search(normal(256, 2), 3)
+    assert_exact(index, normal(2, 2), 3)
+
+
+def test_a_lost_gpu_raises_and_loses_no_key(gpus):
+    index = searched()
+    gpus.lost = 1
+    index.set([0], normal(1, 4, seed=1))
+    with pytest.raises(RuntimeError, match="CUDA error 719"):
+        index.search(normal(1, 4), 2)
+    gpus.lost = 0
+    assert_exact(index, normal(1, 4, seed=1), 2)
 
 
 def test_a_large_k_and_an_empty_index_never_reach_faiss(gpus):
@@ -166,20 +273,20 @@ def test_a_forked_child_gets_right_answers_without_touching_cuda(gpus):
     assert_exact(indexes[0], normal(2, 4), 3)
 
     def in_child():
-        before = gpus.copies, gpus.searches, gpus.used()
+        before = bytes(gpus)
         indexes[0].set([0, 1], normal(2, 4, seed=1))
         with pytest.warns(RuntimeWarning, match="after a fork"):
             assert_exact(indexes[0], normal(2, 4, seed=1), 3)
         indexes.clear()
         gc.collect()
-        assert (gpus.copies, gpus.searches, gpus.used()) == before
+        assert bytes(gpus) == before
         with pytest.raises(ecore.BackendUnavailableError, match="spawn"):
             ecore.backends.create("faiss-gpu", 10, 2)
 
     assert_passes_after_fork(in_child)
 
 
-def test_an_abort_in_the_trial_becomes_a_reason(tmp_path, monkeypatch):
+def test_an_abort_while_looking_for_gpus_becomes_a_reason(tmp_path, monkeypatch):
     (tmp_path / "faiss.py").write_text(
         "import os, resource, sys\n"
         "resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
@@ -187,6 +294,4 @@ def test_an_abort_in_the_trial_becomes_a_reason(tmp_path, monkeypatch):
         "os.abort()\n"
     )
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
-    count, problem = _faiss_gpu._trial.__wrapped__(0)
-    assert count == 0
-    assert "no kernel image" in problem
+    assert "no kernel image" in _gpu_trial._survey.__wrapped__()

@@ -1,11 +1,15 @@
 """The real faiss-gpu wheel, on a machine with no GPU."""
 
+import importlib.metadata
 import logging
+import re
 
 import pytest
 
 import ecore
-from ecore.backends import _cuda, _faiss_gpu
+from ecore.backends import _cuda
+from ecore.backends._faiss_gpu import FaissGpuBackend
+from ecore.backends._gpu import libraries
 
 pytestmark = pytest.mark.heavy
 
@@ -31,21 +35,22 @@ def test_naming_it_raises():
         ecore.backends.create("faiss-gpu", 10, 2)
 
 
-def test_a_driver_that_finds_no_gpu_is_reported_by_the_trial(monkeypatch):
+def test_a_driver_that_finds_no_gpu_is_reported(monkeypatch):
     monkeypatch.setattr(_cuda, "has_driver", lambda: True)
     with pytest.raises(ecore.BackendUnavailableError, match="cudaGetDeviceCount failed with CUDA"):
         ecore.backends.create("faiss-gpu", 10, 2)
 
 
 def test_the_real_runtime_takes_every_call_and_its_errors_become_exceptions():
-    cuda = _faiss_gpu._libraries()[1]
+    cuda = libraries()[1]
     calls = [
         cuda.device_count,
         cuda.free_bytes,
-        cuda.on_device(0).__enter__,
+        cuda.device,
+        lambda: cuda.set_device(0),
         lambda: cuda.allocate(16),
         lambda: cuda.free(0),
-        lambda: cuda.upload(0, 0, 0, 0),
+        lambda: cuda.copy(0, 0, 0, _cuda.UPLOAD, 0),
         lambda: cuda.wait(0),
     ]
     for call in calls:
@@ -56,28 +61,7 @@ def test_the_real_runtime_takes_every_call_and_its_errors_become_exceptions():
     assert cuda._library.cudaGetErrorString(_cuda._OUT_OF_MEMORY) == b"out of memory"
 
 
-def test_the_search_parameters_are_built_with_the_real_swig_types(faiss, monkeypatch):
-    from tests.support.fake_gpu import STREAM, SimulatedGpus
-
-    gpus, seen = SimulatedGpus(), []
-    search = gpus.faiss.bfKnn
-    gpus.faiss.bfKnn = lambda resources, params: (seen.append(params), search(resources, params))
-    gpus.faiss.StandardGpuResources = faiss.StandardGpuResources
-    stream = faiss.cast_integer_to_cudastream_t(STREAM)  # Asking for the real one would abort.
-    monkeypatch.setattr(faiss.StandardGpuResources, "getDefaultStream", lambda self, _: stream)
-    monkeypatch.setattr(_faiss_gpu, "_libraries", lambda: (gpus.faiss, _cuda.Runtime(gpus.library)))
-    monkeypatch.setattr(_faiss_gpu.Gpu, "_shared", {})
-    monkeypatch.setattr(_faiss_gpu.Gpu, "_owner", None)
-    _faiss_gpu._try_here(1)
-
-    (params,) = seen
-    assert type(params) is faiss.GpuDistanceParams
-    assert set(vars(params)) == {"this"}  # A misspelt field would have landed here.
-    assert (params.numVectors, params.dims, params.numQueries, params.k) == (64, 64, 64, 2)
-    assert (params.device, params.metric, params.use_cuvs) == (1, faiss.METRIC_L2, False)
-    assert params.vectorType == params.queryType == faiss.DistanceDataType_F32
-    assert params.outIndicesType == faiss.IndicesDataType_I64
-    assert params.vectorsRowMajor
-    assert params.queriesRowMajor
-    assert not params.ignoreOutDistances
-    assert gpus.faults == []
+def test_the_install_hint_names_the_cublas_that_the_wheel_needs():
+    (needed,) = (each for each in importlib.metadata.requires("faiss-gpu") if "cublas" in each)
+    oldest = re.search(r">=([\d.]+)", needed)[1]
+    assert f"cuBLAS {oldest}," in FaissGpuBackend.install_hint

@@ -8,10 +8,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ecore.backends._flat import FLOAT32_ROUNDOFF, Device, FlatBackend
+import ecore
+from ecore.backends._flat import Device, FlatBackend
 from ecore.backends._row_map import RowMap
 from ecore.testing import check_backend
-from tests.support.backend_model import assert_exact, assert_passes_after_fork, filled, normal
+from tests.support.backend_model import (
+    assert_exact,
+    assert_passes_after_fork,
+    filled,
+    full_memory,
+    normal,
+)
+
+FLOAT32_ROUNDOFF = 2.0**-24
 
 
 class SpitefulDevice(Device):
@@ -75,6 +84,31 @@ def test_results_are_exact_on_both_sides_of_the_bound(roundoff, dim):
         assert_exact(index, keys[:30], 3)
         rounds.add(len(index._device.fetches))
     assert rounds == {1, 2}
+
+
+def test_tables_that_share_a_trip_are_each_scanned_searched_or_searched_again():
+    options = {"backend": Spiteful}, {"backend": "kdtree"}
+    memory, twin = (ecore.EpisodicMemory(400, 8, 5, k=3, **each) for each in options)
+    tables = [
+        two_clusters(400, 8, 1e-4),
+        normal(2, 8),
+        normal(400, 8),
+        [],
+        two_clusters(300, 8, 1e-4),
+    ]
+    for each in memory, twin:
+        for action, keys in enumerate(tables):
+            each.write(np.reshape(keys, (-1, 8)), np.arange(len(keys)), action)
+    queries = np.concatenate([two_clusters(130, 8, 2e-4), normal(20, 8, seed=1) * 5])
+    np.testing.assert_array_equal(memory.estimate(queries), twin.estimate(queries))
+    fetches = [set(table._device.fetches) for table in memory._tables.backends]
+    assert fetches == [{8, 64}, set(), {8}, set(), {8, 64}]
+
+
+def test_queries_too_many_for_one_trip_take_several():
+    memory, twin = (full_memory(name, 20, 3000, tables=4) for name in (Spiteful, "kdtree"))
+    queries = normal(720, 3000)
+    np.testing.assert_array_equal(memory.estimate(queries), twin.estimate(queries))
 
 
 def test_the_spiteful_device_does_defeat_a_bound_that_is_too_small():

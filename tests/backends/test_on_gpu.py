@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ecore
-from ecore.backends._faiss_gpu import Gpu, _first_working_gpu
+from ecore.backends._gpu_choice import GpuChoice
 from ecore.backends._registry import why_unusable
 from ecore.testing import check_backend
 from tests.support.backend_model import assert_exact, assert_passes_after_fork, filled, normal
@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.heavy]
 def gpu():
     if problem := why_unusable("faiss-gpu"):
         pytest.skip(problem)
-    return Gpu.shared(_first_working_gpu())
+    return GpuChoice(None).gpu()
 
 
 @pytest.fixture
@@ -31,6 +31,17 @@ def torch():
 def test_auto_chooses_faiss_gpu(gpu, monkeypatch):
     monkeypatch.delenv("ECORE_BACKEND", raising=False)
     assert ecore.backends.create("auto", 10, 2).name == "faiss-gpu"
+
+
+def test_auto_moves_large_batches_to_the_gpu_and_stays_exact(gpu, monkeypatch):
+    monkeypatch.delenv("ECORE_BACKEND", raising=False)
+    index = filled("auto", normal(300_000, 64))
+    for seed in range(200):
+        index.search(normal(256, 64, seed), 11)
+        if index._team.start:
+            index._team.start.join()
+    assert index.index_nbytes() > 0
+    assert_exact(index, normal(256, 64), 11)
 
 
 @pytest.mark.parametrize("k", [1, 11, 1600, 2048, 2049])

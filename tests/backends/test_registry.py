@@ -122,6 +122,7 @@ def test_available_and_the_overview_tell_the_usable_from_the_broken(install, cap
     assert text.startswith(f"ecore {ecore.__version__} SIMD level: ")
     assert f"threads: {ecore.get_num_threads()}" in text
     assert "mine usable" in text
+    assert "routing: " in text
     assert "theirs not usable: no accelerator. To fix it: plug in the accelerator" in text
 
 

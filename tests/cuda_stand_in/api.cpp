@@ -39,7 +39,7 @@ struct PointerAttributes {
   int type, gpu;
 };
 
-enum CopyKind { kUpload = 1, kDownload = 2, kWithinDevice = 3 };
+enum CopyKind { kUpload = 1, kDownload = 2, kWithinDevice = 3, kInferred = 4 };
 
 constexpr size_t kPoisonedUpTo = 16 << 20;  // Scratch is larger, and mostly never touched.
 
@@ -164,6 +164,11 @@ int cudaPointerGetAttributes(PointerAttributes* attributes, const void* address)
 int cudaMemcpyAsync(void* target, const void* source, size_t bytes, int kind, Stream* stream) {
   if (const int error = need_context()) return error;
   require_own_stream(stream);
+  if (kind == kInferred) {
+    kind = gpu_holding(source, 1) < 0   ? kUpload
+           : gpu_holding(target, 1) < 0 ? kDownload
+                                        : kWithinDevice;
+  }
   if (kind != kUpload) require_on_gpu(source, bytes, "a copy's source");
   if (kind != kDownload) require_on_gpu(target, bytes, "a copy's target");
   Meters& meters = machine().meters;

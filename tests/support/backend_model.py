@@ -4,6 +4,7 @@ import multiprocessing
 
 import numpy as np
 
+import ecore
 from ecore import backends
 from ecore.backends import _key_store
 
@@ -32,3 +33,10 @@ def assert_passes_after_fork(check):
     child.join(60)
     child.kill()
     assert child.exitcode == 0
+
+
+def full_memory(backend, size, dim, tables=3, **options):
+    memory = ecore.EpisodicMemory(size, dim, tables, k=5, backend=backend, **options)
+    for table in range(tables):
+        memory.write(normal(size, dim, seed=100 + table), normal(size, 1, seed=table)[:, 0], table)
+    return memory

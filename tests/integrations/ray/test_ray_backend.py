@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ecore
+from ecore.backends._gpu_choice import GpuChoice
 from ecore.integrations.ray import ShardError
 from ecore.testing import check_backend
 from tests.support.backend_model import assert_exact, assert_passes_after_fork, normal
@@ -40,6 +41,18 @@ def test_shards_on_their_own_nodes_run_the_backend_asked_for():
     held, nodes = zip(*index._pool.call_all("__ray_call__", look), strict=True)
     assert held == ([("numpy", 501)], [("numpy", 500)])
     assert len({*nodes, ray.get_runtime_context().get_node_id()}) == 3
+
+
+def test_the_shards_of_a_node_are_ranked_to_share_its_gpus():
+    index = filled(normal(10, 2), shards=3, actor_options={"resources": {"memory_node": 0.1}})
+
+    def look(shard):
+        return shard.node(), GpuChoice.rank
+
+    ranks = {}
+    for node, rank in index._pool.call_all("__ray_call__", look):
+        ranks.setdefault(node, []).append(rank)
+    assert sorted(ranks.values()) in ([[0], [0, 1]], [[0, 1, 2]])
 
 
 def test_it_is_as_exact_as_the_backend_under_it():

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -177,3 +178,21 @@ def test_a_forked_child_gets_an_error_rather_than_a_hang():
 def test_bad_options_are_refused_at_once(arguments, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         Prefetcher(**{"sample": dict, **arguments})
+
+
+def test_a_prefetchers_thread_chooses_its_gpu_before_it_draws(monkeypatch):
+    gpu, seen = torch.device("cuda:1"), []
+
+    def sample():
+        seen.append(("sample", threading.get_ident()))
+        raise StopIteration
+
+    monkeypatch.setattr(torch, "empty", lambda *_, device: SimpleNamespace(device=device))
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: object())
+    monkeypatch.setattr(
+        torch.cuda, "set_device", lambda to: seen.append((to, threading.get_ident()))
+    )
+    assert list(Prefetcher(sample, device=gpu)) == []
+    worker = seen[0][1]
+    assert seen[:2] == [(gpu, worker), ("sample", worker)]
+    assert worker != threading.get_ident()

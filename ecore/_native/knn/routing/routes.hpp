@@ -49,7 +49,9 @@ class Routes {
       work.tree_behind += index->tree_behind();
       work.device_behind += index->device_behind();
     }
-    return chooser_->prefers_device(work, work.k <= max_k_);
+    // The host scores every candidate again, so a device that rules out few keys saves nothing.
+    const bool narrows = 2 * (work.k + 5) * work.tables <= work.keys;
+    return chooser_->prefers_device(work, narrows && work.k <= max_k_);
   }
 
   // Brings the call's trees up to date, and times `answer`, which searches their stores.
