@@ -217,11 +217,13 @@ class KnnBackend:
             stored = self.slots()
             changes = stored, np.ones(len(stored), np.bool_)
         if changes is not None:
-            slots, live = changes
-            removed = slots[self._known[slots] & ~live]
-            self._known[slots] = live
-            self._apply(slots[live], removed)
+            self._note(*changes)
         self._clears_seen = clears
+
+    def _note(self, slots: Slots, live: NDArray[np.bool_]) -> None:
+        removed = slots[self._known[slots] & ~live]
+        self._known[slots] = live
+        self._apply(slots[live], removed)
 
     def _apply(self, stored: Slots, removed: Slots) -> None:
         if len(removed):

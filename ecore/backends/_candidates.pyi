@@ -1,3 +1,5 @@
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -6,6 +8,8 @@ from ecore.backends._base import Distances, Keys, SearchResult, Slots, Span
 
 LARGEST_SAFE_NORM: float
 
+def address_of(array: NDArray[Any]) -> int: ...
+def overwritten_rows(slots: Slots, live: NDArray[np.bool_], row_after: Slots) -> Slots | None: ...
 def centre_keys(
     keys: _key_store.Keys, slots: Slots, centre: Keys
 ) -> tuple[Keys, NDArray[np.float32], float]: ...

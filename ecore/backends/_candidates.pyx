@@ -1,11 +1,12 @@
-"""The host's arithmetic before and after a flat search on a device.
+"""The host's work around a flat search on a device. NumPy's overhead would dominate a small one.
 
 A trip lists (table, start, stop): a `FlatBackend`, and its rows of the call's checked queries.
 Callers hold the tables' lock.
 """
 
 cimport numpy as cnp
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport int64_t, uint8_t, uintptr_t
+from libcpp.algorithm cimport sort
 
 from ecore._core.convert cimport new_matrix, new_vector
 from ecore._core.runtime cimport run_in_chunks, share_runtime
@@ -47,6 +48,27 @@ cdef void* data_of(object array, int kind, size_t least) except NULL:
     ):
         raise ValueError(f"expected a C-contiguous array of NumPy type {kind} and size {least}")
     return cnp.PyArray_DATA(array)
+
+
+def address_of(cnp.ndarray array not None):
+    """Where an array's first element lies."""
+    return <uintptr_t>array.data
+
+
+def overwritten_rows(slots, live, row_after):
+    """The sorted rows of these changed slots, or None unless each had a key and still has one."""
+    cdef size_t i, count = len(slots), capacity = len(row_after)
+    cdef const int64_t* changed = <const int64_t*>data_of(slots, cnp.NPY_INT64, count)
+    cdef const uint8_t* has_key = <const uint8_t*>data_of(live, cnp.NPY_BOOL, count)
+    cdef const int64_t* after = <const int64_t*>data_of(row_after, cnp.NPY_INT64, capacity)
+    cdef cnp.ndarray found = new_vector(count, cnp.NPY_INT64)
+    cdef int64_t* rows = <int64_t*>found.data
+    for i in range(count):
+        if not (has_key[i] and <size_t>changed[i] < capacity and after[changed[i]]):
+            return None
+        rows[i] = after[changed[i]] - 1
+    sort(rows, rows + count)
+    return found
 
 
 def centre_keys(Keys keys not None, slots, centre):

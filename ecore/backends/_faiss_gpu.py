@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import importlib.util
 import itertools
-import os
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +23,7 @@ from numpy.typing import NDArray
 from ecore._core.checks import as_int
 from ecore.backends import _cuda, _gpu_trial
 from ecore.backends._base import BackendUnavailableError, Keys, Slots
+from ecore.backends._candidates import address_of
 from ecore.backends._flat import Device, FlatBackend, Piece
 from ecore.backends._gpu import Gpu, libraries
 from ecore.backends._gpu_choice import GpuChoice
@@ -57,7 +57,7 @@ class FaissGpuDevice(Device):
         return Gpu.is_reachable()
 
     def product_roundoff(self) -> float:
-        return 2.0**-10 if os.environ.get("NVIDIA_TF32_OVERRIDE") == "1" else 0.0
+        return self.choice.gpu().product_roundoff
 
     def prefers_span(self, rows: Slots) -> bool:
         if len(rows) <= _ROWS_PER_COPY:
@@ -75,7 +75,7 @@ class FaissGpuDevice(Device):
         self.release()
         gpu = self.choice.gpu()
         key_bytes = _aligned(rows * self._dim * 4)
-        with gpu.in_use():
+        with gpu.lock, gpu:
             self._keys = gpu.allocate(key_bytes + rows * 4)
         self._free = weakref.finalize(self, gpu.release, self._keys)
         self._free.atexit = False
@@ -86,7 +86,7 @@ class FaissGpuDevice(Device):
         if sum(keys.nbytes for _, keys, _ in self._waiting) > _MOST_WAITING_BYTES:
             gpu = self.choice.gpu()
             try:
-                with gpu.in_use():
+                with gpu.lock, gpu:
                     _sent = _send(gpu, [self], keys[:0], 0)  # It must outlive the wait.
                     gpu.cuda.wait(gpu.stream)
             finally:
@@ -101,7 +101,7 @@ class FaissGpuDevice(Device):
         gpu, places = self.choice.gpu(), len(queries) * k
         changed = list({device: None for device, _, _ in pieces if device._waiting})
         results = np.empty(12 * places, np.uint8)  # The int64 rows, then the float32 distances.
-        with gpu.in_use():
+        with gpu.lock, gpu:
             _sent, base, source = _send(gpu, changed, queries, results.nbytes)
             searches, rows, distances = [], base, base + 8 * places
             for device, count, size in pieces:
@@ -110,7 +110,7 @@ class FaissGpuDevice(Device):
                 rows += 8 * count * k
                 distances += 4 * count * k
             _queue_searches(gpu, searches)
-            gpu.cuda.copy(results.ctypes.data, base, results.nbytes, _cuda.DOWNLOAD, gpu.stream)
+            gpu.cuda.copy(address_of(results), base, results.nbytes, _cuda.DOWNLOAD, gpu.stream)
             gpu.cuda.wait(gpu.stream)
         for device in changed:
             device._waiting.clear()
@@ -120,7 +120,7 @@ class FaissGpuDevice(Device):
         )
 
     def _parameters(self, gpu: Gpu, *search: int) -> Any:
-        """FAISS's description of a search. It is slow to fill in, and most calls repeat the last."""
+        """FAISS's description of a search. It is slow to fill in, and most calls repeat it."""
         if (self._keys, self._norms, *search) != self._last_search[0]:
             size, count, k, queries, rows, distances = search
             pointer, floats = (
@@ -157,7 +157,7 @@ def _send(
     sent = np.concatenate(parts, axis=None) if moves else queries
     base = gpu.staging(_aligned(result_bytes) + offset)
     staged = base + _aligned(result_bytes)
-    gpu.cuda.copy(staged, sent.ctypes.data, offset, _cuda.UPLOAD, gpu.stream)
+    gpu.cuda.copy(staged, address_of(sent), offset, _cuda.UPLOAD, gpu.stream)
     for target, source, nbytes in moves:
         gpu.cuda.copy(target, staged + source, nbytes, _cuda.WITHIN_DEVICE, gpu.stream)
     return sent, base, staged

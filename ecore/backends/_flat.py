@@ -102,15 +102,28 @@ class FlatBackend(KnnBackend):
     def on_clear(self) -> None:
         self._rows = RowMap(self.capacity)
 
-    def _apply(self, stored: Slots, removed: Slots) -> None:
+    def _note(self, slots: Slots, live: NDArray[np.bool_]) -> None:
         if not self._device.is_reachable():
             return
+        rows = self._rows.overwritten(slots, live)  # A full memory makes no other changes.
+        if rows is None:
+            super()._note(slots, live)
+        else:
+            self._refresh(rows)
+
+    def _apply(self, stored: Slots, removed: Slots) -> None:
         was_empty = not self._rows.size
         rows = self._rows.update(stored, removed)
         outgrown = self._rows.size > self._room
         if outgrown:
             self._grow()
-        if outgrown or was_empty or self._has_drifted(len(rows)):
+        if outgrown or was_empty:
+            self._upload_all()
+        else:
+            self._refresh(rows)
+
+    def _refresh(self, rows: Slots) -> None:
+        if self._has_drifted(len(rows)):
             self._upload_all()
         elif len(rows):
             spanned = self._device.prefers_span(rows)

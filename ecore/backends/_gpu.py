@@ -6,7 +6,6 @@ import contextlib
 import importlib
 import os
 import threading
-from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from ecore.backends import _cuda
@@ -28,7 +27,11 @@ def libraries() -> tuple[Any, _cuda.Runtime]:
 
 
 class Gpu:
-    """FAISS's resources are not thread-safe, so all work goes inside `in_use`."""
+    """FAISS's resources are not thread-safe, so all work goes inside `with gpu.lock, gpu:`.
+
+    The second makes it the thread's current GPU. The lock stands apart so that Ctrl-C cannot leave
+    it held.
+    """
 
     #: Whether a thread's current GPU, which torch relies on, is put back after each call.
     restores_device: ClassVar[bool] = True
@@ -39,9 +42,10 @@ class Gpu:
 
     def __init__(self, faiss: Any, cuda: _cuda.Runtime, number: int) -> None:
         self.faiss, self.cuda, self.number = faiss, cuda, number
-        self._lock = threading.Lock()
-        self._staging = self._staging_bytes = 0
-        with self.in_use():
+        self.product_roundoff = 2.0**-10 if os.environ.get("NVIDIA_TF32_OVERRIDE") == "1" else 0.0
+        self.lock = threading.Lock()
+        self._staging = self._staging_bytes = self._previous = 0
+        with self.lock, self:
             self._require_free(2 * _HEADROOM)
             self.resources = faiss.StandardGpuResources()
             # Never destroyed: the destructor would abort a forked child as it exits.
@@ -72,18 +76,15 @@ class Gpu:
         """False in a process that was forked after CUDA started."""
         return Gpu._owner in (None, os.getpid())
 
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
-        with self._lock:
-            previous = self._enter()
-            try:
-                self.cuda.clear_error()  # Another library on this runtime may have left one.
-                yield
-            finally:
-                self._leave(previous)
+    def __enter__(self) -> None:
+        self._previous = self._enter()
+        self.cuda.clear_error()  # Another library on this runtime may have left one.
+
+    def __exit__(self, *_: object) -> None:
+        self._leave(self._previous)
 
     def allocate(self, nbytes: int) -> int:
-        """Take device memory, inside `in_use`. Give it back with `release`."""
+        """Take device memory, inside a `with` block. Give it back with `release`."""
         self._require_free(nbytes + _HEADROOM)
         return self.cuda.allocate(nbytes)
 
@@ -98,7 +99,7 @@ class Gpu:
                     self._leave(previous)
 
     def staging(self, nbytes: int) -> int:
-        """The address of a buffer of this size, which is the caller's until `in_use` ends."""
+        """The address of a buffer of this size, the caller's until its `with` block ends."""
         if nbytes > self._staging_bytes:
             old, self._staging, self._staging_bytes = self._staging, 0, 0
             if old:
@@ -110,7 +111,8 @@ class Gpu:
 
     def _enter(self) -> int:
         previous = self.cuda.device()
-        self.cuda.set_device(self.number)
+        if previous != self.number:
+            self.cuda.set_device(self.number)
         return previous
 
     def _leave(self, previous: int) -> None:

@@ -39,7 +39,7 @@ class GpuChoice:
                 self.number = cuda.device() or None
 
     def first_working(self, *, warn: bool, or_any: bool = False) -> int:
-        """Try the GPUs that may be used, or all of them. If none works, raise what the first did."""
+        """Try the GPUs that may be used, or all. If none works, raise what the first did."""
         count = len(_gpu_trial.cards())
         first = (self.rank or 0) % count if self.number is None else self.number
         others = [n for n in range(count) if n != first] if or_any or self.number is None else []

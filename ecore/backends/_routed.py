@@ -36,8 +36,8 @@ def describe() -> str:
     return (
         "each call goes to the GPU or to the native tree, whichever has been faster for calls of "
         f"its size. The GPU (the current one, else the first that works, of {_gpu_trial.count()}) "
-        f"is left alone until it would have saved {START_SECONDS} s. If it fails, the tree answers. "
-        'backend="faiss-gpu" sends every search to the GPU.'
+        f"is left alone until it would have saved {START_SECONDS} s. If it fails, the tree "
+        'answers. backend="faiss-gpu" sends every search to the GPU.'
     )
 
 
@@ -99,9 +99,9 @@ class _Team:
             if perf_counter() - self.start.began > _gpu_trial.SLOW_SECONDS:
                 self._warn(f"until its GPU has started. {_gpu_trial.SLOW_ADVICE}")
             return False
-        if error := self.start.error:
+        if failure := self.start.error:
             self.start = None
-            raise error
+            raise failure
         return True
 
     def stand_down(self, error: Exception) -> None:

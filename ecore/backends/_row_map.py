@@ -5,6 +5,8 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
+from ecore.backends._candidates import overwritten_rows
+
 Indices = NDArray[np.int64]
 
 
@@ -26,15 +28,16 @@ class RowMap:
     def nbytes(self) -> int:
         return 2 * self.slots.nbytes
 
+    def overwritten(self, slots: Indices, live: NDArray[np.bool_]) -> Indices | None:
+        """The sorted rows of these changed slots, or None if any is new or now empty."""
+        return overwritten_rows(slots, live, self._row_after)
+
     def update(self, stored: Indices, removed: Indices) -> Indices:
         """Apply changes to distinct slots, and return the rows that now hold another key, sorted.
 
         The removed ones must be present. A new slot takes a freed row, else one at the end.
         The last rows move into the other holes.
         """
-        if not len(removed) and (rows := self._row_after[stored]).all():  # Only overwrites.
-            rows.sort()
-            return rows - 1
         holes = self._row_after[removed] - 1
         self._row_after[removed] = 0
         fresh = stored[self._row_after[stored] == 0]

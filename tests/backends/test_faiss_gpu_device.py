@@ -231,7 +231,7 @@ def test_too_little_device_memory_raises_and_loses_nothing(gpus, started):
 def test_a_nearly_full_device_takes_the_keys_without_room_to_grow(gpus):
     index = filled("faiss-gpu", normal(100, 64), capacity=100_000)
     assert_exact(index, normal(2, 64), 3)
-    with Gpu.shared(0).in_use():
+    with Gpu.shared(0):
         Gpu.shared(0).staging(4 * MIB)
     gpus.total_bytes = gpus.used_bytes[0] + 131 * MIB
     index.set(np.arange(10_000), normal(10_000, 64, seed=1))

@@ -56,7 +56,7 @@ def test_a_store_of_several_tiles_stays_exact_under_overwrites(gpu, k):
 def test_device_memory_is_given_back(gpu):
     index = filled("faiss-gpu", normal(1_000_000, 64))
     index.search(normal(1, 64), 1)
-    with gpu.in_use():
+    with gpu.lock, gpu:
         before = gpu.cuda.free_bytes()
         del index
         assert gpu.cuda.free_bytes() - before > 200e6
@@ -64,7 +64,7 @@ def test_device_memory_is_given_back(gpu):
 
 def test_a_full_device_raises_and_the_index_recovers(gpu):
     index = filled("faiss-gpu", normal(1_000_000, 64))
-    with gpu.in_use():
+    with gpu.lock, gpu:
         ballast = gpu.cuda.allocate(gpu.cuda.free_bytes() - (200 << 20))
     try:
         with pytest.raises(MemoryError, match="MiB free"):
