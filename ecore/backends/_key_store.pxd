@@ -17,8 +17,8 @@ cdef extern from "knn/key_store.hpp" namespace "ecore::knn" nogil:
         const float* key(size_t slot)
         const float* keys()
         const uint8_t* live_flags()
-        void set(size_t slot, const float* key)
-        void remove(size_t slot)
+        void set(size_t slot, const float* key) except +
+        void remove(size_t slot) except +
         void clear() except +
         uint64_t clears()
         const int64_t* changes()
@@ -29,6 +29,10 @@ cdef extern from "knn/key_store.hpp" namespace "ecore::knn" nogil:
         void flush() except +
         void search(
             const float* queries, size_t count, size_t k, double* distances, int64_t* slots
+        ) except +
+        int search_and_poll "search"(
+            const float* queries, size_t count, size_t k, double* distances, int64_t* slots,
+            int (*poll)() except -1 nogil,
         ) except +
         void rank(
             const float* queries,

@@ -8,7 +8,7 @@ from libcpp.vector cimport vector
 from ecore._core.convert cimport as_indices, new_vector
 from ecore._core.runtime cimport share_runtime
 from ecore.replay._bindings cimport native
-from ecore.replay._bindings.converter cimport channel_index, native_options
+from ecore.replay._bindings.converter cimport channel_index, fill_options
 
 import warnings
 
@@ -32,7 +32,9 @@ cdef class Engine:
     def __cinit__(self, config, layout, seed):
         cdef cnp.ndarray words = random_state(seed)
         self.lock, self.config, self.channels = Lock(), config, config.channel_numbers
-        self.buffer = new native.Buffer(native_options(config, layout), <uint64_t*>words.data)
+        cdef native.Options options
+        fill_options(options, config, layout)
+        self.buffer = new native.Buffer(options, <uint64_t*>words.data)
 
     def __dealloc__(self):
         del self.buffer
@@ -46,6 +48,17 @@ cdef class Engine:
                 f"{cuts} of {cuts + joins} steps did not follow the step before, because their obs "
                 "was not its next_obs, so windows and episodes stop there. If several "
                 "environments share this buffer, declare num_envs.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return 0
+
+    cdef int warn_of_overflow(self) except -1:
+        if self.buffer.has_overflowed() and not self.warned_of_overflow:
+            self.warned_of_overflow = True
+            warnings.warn(
+                "a sum of rewards is beyond float32, so an n-step reward or a return is infinite: "
+                "scale the rewards down",
                 RuntimeWarning,
                 stacklevel=2,
             )

@@ -1,9 +1,10 @@
 # Declarations of ecore/_native/replay/*.hpp, where each name is explained.
 # A Buffer is opaque here: the bindings only call functions on it.
+# Cython does not guard the copies that it makes of C++ objects, and a failed one ends the process.
+# So a binding never returns a container, or converts one from Python: it fills one by reference.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libcpp cimport bool
-from libcpp.map cimport map
 from libcpp.string cimport string
 from libcpp.string_view cimport string_view
 from libcpp.vector cimport vector
@@ -47,8 +48,8 @@ cdef extern from "replay/options.hpp" namespace "ecore::replay" nogil:
         bool compress
 
     cdef cppclass Settings:
-        map[string, double] numbers
-        map[string, string] words
+        void set_number(const char* name, double number) except +
+        void set_word(const char* name, const char* word) except +
 
     cdef cppclass Options:
         size_t capacity, num_envs
@@ -100,6 +101,7 @@ cdef extern from "replay/writing.hpp" namespace "ecore::replay" nogil:
         size_t nbytes()
         Counters counts()
         uint64_t clears()
+        bool has_overflowed()
         void clear() except +
 
     void check(Buffer&, Steps&) except +
@@ -127,6 +129,7 @@ cdef extern from "replay/reading.hpp" namespace "ecore::replay" nogil:
         size_t length, burn_in
         bool cross_episodes
 
+    size_t longest_window(const Buffer&, const int64_t* slots, size_t count, size_t limit)
     void read(
         const Buffer&, const ReadOptions&, const int64_t* slots, size_t begin, size_t end,
         const Outputs& out,
@@ -141,6 +144,7 @@ cdef extern from "replay/policies/admission.hpp" namespace "ecore::replay" nogil
     cdef cppclass Admission:
         void begin_write(Buffer& buffer, const Steps& steps) except +
         void begin_ending(Buffer& buffer, const Steps& steps) except +
+        void note_progress()
         void find_finished() except +
         void copy(const FinishedEpisode& episode, const Outputs& out) except +
         void finish(int64_t* handles, size_t count) except +
@@ -154,12 +158,10 @@ cdef extern from "replay/sampling.hpp" namespace "ecore::replay" nogil:
         double beta
         bool pinned_only
 
-    cdef cppclass HindsightDraw:
-        void begin(Buffer& buffer, size_t channel, size_t count)
+    cdef cppclass UndoableDraw:
+        void draw(Buffer&, size_t channel, const DrawOptions&, int64_t* slots, float*) except +
         size_t choose_goals(const int64_t* slots, int64_t* positions, int64_t*, int64_t*)
-        void rewind()
-
-    void draw(Buffer&, size_t channel, const DrawOptions&, int64_t* slots, float* weights) except +
+        void undo()
 
 cdef extern from "replay/queries.hpp" namespace "ecore::replay" nogil:
     cdef struct PriorityStats:
@@ -187,7 +189,6 @@ cdef extern from "replay/queries.hpp" namespace "ecore::replay" nogil:
 
 cdef extern from "replay/state_io.hpp" namespace "ecore::replay" nogil:
     cdef cppclass RawState:
-        uint8_t* rows
         size_t stride, header, num_streams
         Stream* streams
         uint64_t* random
@@ -204,17 +205,18 @@ cdef extern from "replay/state_io.hpp" namespace "ecore::replay" nogil:
     cdef struct SavedCounters:
         uint32_t cursor, first_generation
         int64_t next_serial, inserts, samples, cuts, joins
-        vector[double] max_seen
-        vector[int64_t] batches
 
     RawState raw_state(Buffer&)
+    uint8_t* rows_of(Buffer&)
     Column column_of(const Buffer&, size_t index)
     Snapshots* snapshots_of(Buffer&)
     const double* saved_array(const Buffer&, size_t channel, size_t index)
     void copy_waiting(Buffer&, uint8_t* out)
     void label_episodes(const Buffer&, size_t begin, size_t end, uint32_t* labels)
-    SavedCounters save_counters(Buffer&) except +
-    void load_counters(Buffer&, const SavedCounters&) except +
+    SavedCounters save_counters(Buffer&)
+    double max_seen(Buffer&, size_t channel)
+    void load_counters(Buffer&, const SavedCounters&)
+    void load_channel(Buffer&, size_t channel, double max_seen, int64_t batches) except +
     void load_waiting(Buffer&, uint8_t* rows, size_t count) except +
     void resize_rows(Buffer&, size_t size) except +
     void load_steps(Buffer&) except +
