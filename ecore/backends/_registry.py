@@ -10,6 +10,7 @@ from importlib.metadata import EntryPoint, distributions
 from typing import Any
 
 from ecore.backends._base import API_VERSION, BackendUnavailableError, KnnBackend
+from ecore.backends._routed import RoutedBackend
 
 GROUP = "ecore.backends"
 
@@ -93,8 +94,6 @@ def _choose() -> tuple[str, str, type[KnnBackend] | None]:
     named = os.environ.get("ECORE_BACKEND", "").strip()
     if named and named != "auto":
         return named, "ECORE_BACKEND names it", None
-    from ecore.backends._routed import RoutedBackend
-
     try:
         return "faiss-gpu", "a GPU was found", _require_usable("faiss-gpu", RoutedBackend)
     except BackendUnavailableError as error:

@@ -31,7 +31,9 @@ cdef extern from "knn/routing/routes.hpp" namespace "ecore::knn::routing" nogil:
         Chooser& chooser()
         RoutedIndex& index(size_t table)
         bint prefers_device(const TableSearch* searches, size_t count) except +
-        void by_tree(const TableSearch& search, const float* queries) except +
+        int by_tree(
+            const TableSearch& search, const float* queries, int (*poll)() except -1 nogil
+        ) except +
 
 
 @cython.final

@@ -5,7 +5,7 @@ cimport numpy as cnp
 from libc.string cimport memcpy
 
 from ecore._core.convert cimport FLOAT64, INT64, as_count, as_keys, as_shaped, new_matrix
-from ecore._core.runtime cimport run_in_chunks, share_runtime
+from ecore._core.runtime cimport check_signals, run_in_chunks, share_runtime
 from ecore.backends._key_store cimport (
     Keys, empty_results, is_brief, listed_changes, new_tree, queries_per_chunk
 )
@@ -55,8 +55,7 @@ cdef int route_rows(
         with gil:
             if search_together({part.table: <object>backend}, &part, 1, queries):
                 return 0
-    routes.by_tree(part, queries)
-    return 0
+    return routes.by_tree(part, queries, check_signals)
 
 
 @cython.final
@@ -83,7 +82,6 @@ cdef class Router:
     cdef RoutedIndex* index(self, Py_ssize_t table) except NULL:
         if not 0 <= table < len(self.keys):
             raise IndexError(f"table must be in [0, {len(self.keys)}), got {table}")
-        (<Keys>self.keys[table]).store.flush()
         return &self.routes.index(table)
 
     def search(self, size_t table, backend, queries, k):

@@ -37,9 +37,12 @@ class Routes {
   // Every call starts here. It needs at least one search, and a query in each.
   bool prefers_device(const TableSearch* searches, size_t count) {
     Work work;
+    bool all_listed = true;
     for (const TableSearch* search = searches; search < searches + count; ++search) {
       const auto [store, index] = tables_[search->table];
       store->flush();
+      // Without memory to list them, changes stay in the store, where the device cannot see them.
+      all_listed = all_listed && store->change_count() == 0;
       work.dim = store->dim();
       work.k = std::max<double>(work.k, search->k);
       work.tables += 1;
@@ -51,7 +54,7 @@ class Routes {
     }
     // The host scores every candidate again, so a device that rules out few keys saves nothing.
     const bool narrows = 2 * (work.k + 5) * work.tables <= work.keys;
-    return chooser_->prefers_device(work, narrows && work.k <= max_k_);
+    return chooser_->prefers_device(work, all_listed && narrows && work.k <= max_k_);
   }
 
   // Brings the call's trees up to date, and times `answer`, which searches their stores.
@@ -61,11 +64,14 @@ class Routes {
     chooser_->tree_took(seconds_for(answer));
   }
 
-  void by_tree(const TableSearch& search, const float* queries) {
+  // Polls and returns as KeyStore::search does.
+  int by_tree(const TableSearch& search, const float* queries, int (*poll)()) {
     KeyStore& store = *tables_[search.table].store;
+    int status = 0;
     by_trees(&search, 1, [&] {
-      store.search(queries, search.count, search.k, search.distances, search.slots);
+      status = store.search(queries, search.count, search.k, search.distances, search.slots, poll);
     });
+    return status;
   }
 
  private:
