@@ -173,6 +173,9 @@ class FlatBackend(KnnBackend):
 
     def _search_tables(self, spans: Sequence[Span], queries: Keys, k: int) -> SearchResult | None:
         """As `search`, for checked queries to several tables of one memory."""
+        for table, _, _ in spans:
+            if len(table._keys) > k:  # Otherwise it is scanned, and needs no device.
+                table._catch_up()
         return _Call(queries, k).answer(spans)
 
 
@@ -198,8 +201,6 @@ class _Call:
         room = most = _TRIP_BYTES // (4 * first.dim + 12 * self.fetch)
         for table, start, stop in spans:
             on_device = reachable and self.fetch <= device.max_k and self.fetch < len(table._keys)
-            if on_device:
-                table._catch_up()
             if not on_device or table._largest_norm >= LARGEST_SAFE_NORM:
                 self._scan(table, start, stop)
                 continue

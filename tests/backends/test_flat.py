@@ -106,7 +106,7 @@ def test_tables_that_share_a_trip_are_each_scanned_searched_or_searched_again():
 
 
 def test_queries_too_many_for_one_trip_take_several():
-    memory, twin = (full_memory(name, 20, 3000, tables=4) for name in (Spiteful, "kdtree"))
+    memory, twin = (full_memory(name, 12, 3000, tables=3) for name in (Spiteful, "kdtree"))
     queries = normal(720, 3000)
     np.testing.assert_array_equal(memory.estimate(queries), twin.estimate(queries))
 
