@@ -164,6 +164,7 @@ int cudaPointerGetAttributes(PointerAttributes* attributes, const void* address)
 int cudaMemcpyAsync(void* target, const void* source, size_t bytes, int kind, Stream* stream) {
   if (const int error = need_context()) return error;
   require_own_stream(stream);
+  if (bytes == 0) return kSuccess;
   if (kind == kInferred) {
     kind = gpu_holding(source, 1) < 0   ? kUpload
            : gpu_holding(target, 1) < 0 ? kDownload
@@ -177,6 +178,14 @@ int cudaMemcpyAsync(void* target, const void* source, size_t bytes, int kind, St
                          : meters.device_copies);
   if (kind == kUpload) meters.uploaded_bytes += bytes;
   std::memcpy(target, source, bytes);
+  return kSuccess;
+}
+
+int cudaMemsetAsync(void* target, int byte, size_t bytes, Stream* stream) {
+  require_own_stream(stream);
+  if (bytes == 0) return kSuccess;
+  require_on_gpu(target, bytes, "a filled range");
+  std::memset(target, byte, bytes);
   return kSuccess;
 }
 
