@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import ecore
 from ecore.backends import KnnBackend, _key_store
 from ecore.backends._router import Router
 from tests.support.backend_model import full_memory, normal
@@ -42,6 +43,7 @@ class Mirrored(KnnBackend):
 
 @pytest.mark.parametrize("later_cost", [60.0, None], ids=["slow", "declining"])
 def test_a_memory_keeps_its_results_as_its_calls_go_to_a_device_and_back(later_cost):
+    ecore.set_num_threads(1)  # On many cores, the tree might beat even a fast GPU.
     memory, twin = (full_memory(name, 3000, 64, tables=2) for name in (Mirrored, "kdtree"))
     first = memory._tables.backends[0]
 

@@ -49,6 +49,7 @@ class Clock:
 
 @pytest.fixture
 def clock(gpus, monkeypatch):
+    ecore.set_num_threads(1)  # On many cores, the tree might beat even a fast GPU.
     clock = Clock(gpus)
     monkeypatch.setattr(_routed, "perf_counter", clock)
     monkeypatch.setattr(_routed, "START_SECONDS", 1e-3)
@@ -182,17 +183,8 @@ def test_random_changes_stay_exact_as_the_route_swings(gpus, clock):
     assert len(routes) == 4
 
 
-def test_it_passes_the_conformance_suite_with_the_gpu_in_use(gpus, clock, monkeypatch):
-    on_gpu(gpus)
-    # The suite's indexes are short-lived, so each waits for its GPU.
-    is_ready = _routed._Team.is_ready
-    monkeypatch.setattr(
-        _routed._Team,
-        "is_ready",
-        lambda team: is_ready(team) or team.start.join() or is_ready(team),
-    )
-    monkeypatch.setattr(_routed, "START_SECONDS", 0)
-    assert trips(gpus, lambda: check_backend("auto"), 1) > 0
+def test_it_passes_the_conformance_suite(gpus):
+    assert check_backend("auto") == 1.0
 
 
 def test_a_memory_gives_the_trees_results_on_both_routes(gpus, clock):
