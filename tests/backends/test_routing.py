@@ -250,10 +250,13 @@ def test_a_lost_gpu_costs_a_memory_one_warning(gpus, clock):
 def test_a_gpu_that_cannot_start_costs_one_warning(gpus, clock, fault, text):
     fault(text)
     index = filled("auto", normal(SIZE, DIM), device=0)
-    start_gpu(index, lambda: index.search(BATCH, 5))
-    assert len(warnings_from(lambda: assert_exact(index, BATCH, 5), 10)) == 1
-    if index._team.start:
-        index._team.start.join()
+
+    def search():
+        assert_exact(index, BATCH, 5)
+        if index._team.start:
+            index._team.start.join()
+
+    assert len(warnings_from(search, 20)) == 1
     assert list(gpus.used_bytes) == [0, 0]
 
 
