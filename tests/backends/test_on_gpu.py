@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ecore
-from ecore.backends._faiss_gpu import Gpu, _first_working_gpu
+from ecore.backends._gpu_choice import GpuChoice
 from ecore.backends._registry import why_unusable
 from ecore.testing import check_backend
 from tests.support.backend_model import assert_exact, assert_passes_after_fork, filled, normal
@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.heavy]
 def gpu():
     if problem := why_unusable("faiss-gpu"):
         pytest.skip(problem)
-    return Gpu.shared(_first_working_gpu())
+    return GpuChoice(None).gpu()
 
 
 @pytest.fixture
@@ -33,6 +33,17 @@ def test_auto_chooses_faiss_gpu(gpu, monkeypatch):
     assert ecore.backends.create("auto", 10, 2).name == "faiss-gpu"
 
 
+def test_auto_moves_large_batches_to_the_gpu_and_stays_exact(gpu, monkeypatch):
+    monkeypatch.delenv("ECORE_BACKEND", raising=False)
+    index = filled("auto", normal(300_000, 64))
+    for seed in range(200):
+        index.search(normal(256, 64, seed), 11)
+        if index._team.start:
+            index._team.start.join()
+    assert index.index_nbytes() > 0
+    assert_exact(index, normal(256, 64), 11)
+
+
 @pytest.mark.parametrize("k", [1, 11, 1600, 2048, 2049])
 def test_a_store_of_several_tiles_stays_exact_under_overwrites(gpu, k):
     index = filled("faiss-gpu", normal(600_000, 32) + 100)
@@ -45,7 +56,7 @@ def test_a_store_of_several_tiles_stays_exact_under_overwrites(gpu, k):
 def test_device_memory_is_given_back(gpu):
     index = filled("faiss-gpu", normal(1_000_000, 64))
     index.search(normal(1, 64), 1)
-    with gpu.in_use():
+    with gpu.lock, gpu:
         before = gpu.cuda.free_bytes()
         del index
         assert gpu.cuda.free_bytes() - before > 200e6
@@ -53,7 +64,7 @@ def test_device_memory_is_given_back(gpu):
 
 def test_a_full_device_raises_and_the_index_recovers(gpu):
     index = filled("faiss-gpu", normal(1_000_000, 64))
-    with gpu.in_use():
+    with gpu.lock, gpu:
         ballast = gpu.cuda.allocate(gpu.cuda.free_bytes() - (200 << 20))
     try:
         with pytest.raises(MemoryError, match="MiB free"):
