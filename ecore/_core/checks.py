@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-import sys
-import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -106,14 +104,6 @@ def as_dtype(value: Any, name: str) -> np.dtype[Any]:
             f"bits, got {value!r}{advice}"
         )
     return np.dtype(found.name)
-
-
-def warn(message: str) -> None:
-    """Issues a RuntimeWarning at the nearest line that is not ecore's own."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "ecore":
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
 class TooLargeError(ValueError):

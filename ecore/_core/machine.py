@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import math
 import os
-import sys
-import warnings
 from collections.abc import Iterator
 from pathlib import PurePosixPath
+
+from ecore._core.warning import warn
 
 _CGROUPS = "/sys/fs/cgroup"
 _MEMBERSHIPS = "/proc/self/cgroup"
@@ -83,9 +83,5 @@ def warn_if_too_large(nbytes: float, what: str, way_out: str) -> bool:
     limit, phrase = memory_limit()
     if nbytes <= limit:
         return False
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("ecore."):
-        frame, level = frame.f_back, level + 1
-    message = f"{what} would take {nbytes / 1e9:,.1f} GB when full, but {phrase}: {way_out}"
-    warnings.warn(message, RuntimeWarning, stacklevel=level)
+    warn(f"{what} would take {nbytes / 1e9:,.1f} GB when full, but {phrase}: {way_out}")
     return True

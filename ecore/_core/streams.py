@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ecore._core.checks import as_int, warn
+from ecore._core.checks import as_int
+from ecore._core.warning import warn
 
 if TYPE_CHECKING:
     from ecore._core.runtime import Lock

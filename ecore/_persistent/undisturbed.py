@@ -27,7 +27,7 @@ def handlers_deferred() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():  # Only that one runs handlers.
         yield
         return
-    handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    handlers = {int(number): signal.getsignal(number) for number in signal.valid_signals()}
     process, deferred, over = os.getpid(), set[int](), False
 
     def defer(number: int, frame: FrameType | None) -> None:

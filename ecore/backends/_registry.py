@@ -6,15 +6,20 @@ import functools
 import logging
 import os
 import sys
-from importlib.metadata import EntryPoint, distributions
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from ecore._core.runtime import Lock
 from ecore.backends._base import API_VERSION, BackendUnavailableError, KnnBackend
 from ecore.backends._routed import RoutedBackend
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 GROUP = "ecore.backends"
 
 _log = logging.getLogger(GROUP)
+# A fork waits for this lock, and so cannot catch the modules that discovery needs half imported.
+_discovering = Lock()
 
 
 def create(
@@ -161,6 +166,14 @@ def _describe(entry: EntryPoint) -> str:
 
 @functools.lru_cache(maxsize=1)
 def _discover(path: tuple[str, ...]) -> dict[str, list[EntryPoint]]:
+    with _discovering:
+        return _read_entry_points(path)
+
+
+def _read_entry_points(path: tuple[str, ...]) -> dict[str, list[EntryPoint]]:
+    # Imported here because it takes longer to import than ecore does.
+    from importlib.metadata import distributions
+
     found: dict[str, list[EntryPoint]] = {}
     packages = set()
     for package in distributions(path=list(path)):

@@ -180,7 +180,7 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
         rows = engine._converter.extend(
             obs, steps["act"], steps["rew"], next_obs, steps["don"], extras=extras, first=first
         )
-        engine._store(rows)
+        engine._store_converted_rows(rows)
 
     def _handles_at(self, indices: Any) -> NDArray[np.int64]:
         return np.atleast_1d(self._filled()._engine.handles_at(indices))

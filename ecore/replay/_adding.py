@@ -15,7 +15,7 @@ class AddsSteps:
     """Converts steps. A subclass says how they are stored, and what its calls return."""
 
     _converter: StepConverter
-    _store: Callable[[StepRows], Any]
+    _store_converted_rows: Callable[[StepRows], Any]
 
     def add(
         self,
@@ -52,12 +52,13 @@ class AddsSteps:
 
         Raises ValueError, TypeError or IndexError, and changes nothing, if any argument is bad.
         Warns once if the environment overwrites `obs`, or if a row belies `autoreset`.
+        A writer returns None, since it does not wait for the handles.
         """
         rows = self._converter.add(
             obs, action, reward, next_obs, terminated, truncated, extras, info, env_ids,
             episode_end, priority, duration, pinned, bootstrap, snapshot, evict,
         )  # fmt: skip
-        return self._store(rows)
+        return self._store_converted_rows(rows)
 
     def extend(
         self,
@@ -86,4 +87,4 @@ class AddsSteps:
             obs, action, reward, next_obs, terminated, truncated, extras, env_ids, priority,
             duration, pinned, bootstrap, snapshot,
         )  # fmt: skip
-        return self._store(rows)
+        return self._store_converted_rows(rows)

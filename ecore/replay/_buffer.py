@@ -117,9 +117,11 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
         gate = EpisodeAdmission(config, layout) if config.whole_episodes else None
         relabeler = None if hindsight is None else Relabeler(hindsight, layout)
         self._writer = Writer(self._engine, config, layout, gate)
-        self._store = self._writer.store
+        self._store_converted_rows = self._writer.store
         if eviction is not None:
-            self._store = _evicting_store(self._writer, self._engine, self._stream, config.capacity)
+            self._store_converted_rows = _evicting_store(
+                self._writer, self._engine, self._stream, config.capacity
+            )
         self._reader = Reader(self._engine, config, layout, relabeler)
         self._stream.words = StateIo(self._engine).random_view()
         self._converter.largest_handle = self._engine.largest_handle

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from ecore._core.checks import warn
+from ecore._core.warning import warn
 from ecore.replay._gymnasium import from_space, gymnasium_classes
 
 _MODES = {"nextstep": "next_step", "samestep": "same_step", "disabled": "disabled"}

@@ -27,6 +27,9 @@ class PackedSteps(NamedTuple):
         arrays = {key: array[index] for key, array in self.arrays.items()}
         return self._replace(arrays=arrays, env_ids=env_ids)
 
+    def time_steps(self) -> Iterator[PackedSteps]:
+        return (self.select(np.s_[t : t + 1], self.env_ids) for t in range(self.length))
+
 
 def joined(queue: Iterable[PackedSteps]) -> Iterator[PackedSteps]:
     """The same steps in the same order, with neighbours joined in time wherever they are alike."""

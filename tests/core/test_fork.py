@@ -74,6 +74,7 @@ def test_a_plugin_may_itself_fork():
 
 def test_no_first_use_imports_a_module_that_a_fork_could_catch_half_imported(tmp_path):
     code = """
+        ecore.backends.resolve("kdtree")  # A fork waits for this one, as the next test shows.
         before = set(sys.modules)
         buffer = ecore.ReplayBuffer(9, obs=Frames((9, 9)), action=Field(), seed=0)
         buffer.add(np.ones((9, 9)), 0, 0, np.ones((9, 9)), False)
@@ -85,6 +86,24 @@ def test_no_first_use_imports_a_module_that_a_fork_could_catch_half_imported(tmp
         print(sorted(set(sys.modules) - before))
     """
     assert output_of(code, cwd=tmp_path) == "[]"
+
+
+def test_a_fork_during_the_first_search_for_backends_leaves_the_child_able_to_find_them():
+    code = """
+        importing = threading.Event()
+
+        class SlowFinder:
+            def find_spec(self, name, *_):
+                if name.startswith("importlib.metadata.") and not importing.is_set():
+                    importing.set()
+                    time.sleep(0.1)
+
+        sys.meta_path.insert(0, SlowFinder())
+        threading.Thread(target=ecore.backends.resolve, args=["kdtree"]).start()
+        assert importing.wait(60)
+        in_child(lambda: print(ecore.backends.resolve("kdtree").name))
+    """
+    assert output_of(code) == "kdtree"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

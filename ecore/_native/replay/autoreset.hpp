@@ -42,14 +42,12 @@ inline bool needs_final_obs(int64_t frame_before, const Steps& steps, size_t row
   return !(game_goes_on && may_be_lost_life(steps, row));
 }
 
-// Same step: refuses a batch that lacks a final_obs. Without the environments' streams, it lets
-// pass the rows that may be lost lives.
+// Same step: refuses a batch that lacks a final_obs.
 inline void require_final_obs(const Steps& steps, const Stream* envs) {
   for (size_t row = 0; row < steps.count; ++row) {
-    if (steps[kHasFinalObsInput].flag(row) || (!envs && may_be_lost_life(steps, row))) continue;
+    if (steps[kHasFinalObsInput].flag(row)) continue;
     const int64_t before = row >= steps.width ? frame_number(steps, row - steps.width)
-                           : envs             ? envs[steps.env(row)].frame_number
-                                              : -1;
+                                              : envs[steps.env(row)].frame_number;
     if (!needs_final_obs(before, steps, row)) continue;
     throw std::invalid_argument(
         "with autoreset='same_step', info['final_obs']" +
@@ -83,5 +81,26 @@ inline void note_row(const Options& options, Stream& env, const Steps& steps, si
 
 // The caller is about to reset the environment, so no reset row will come.
 inline void end_episode(Stream& stream) { stream = {-1, stream.last, false, kTransition}; }
+
+// Follows the environments of a collector whose buffer is in another process, so that a missing
+// final_obs is refused there, before any of the batch is sent.
+class RemoteEnvironments {
+ public:
+  void follow(const Options& options, const Steps& steps) {
+    if (options.autoreset != Autoreset::same_step) return;
+    envs_.resize(options.num_envs);
+    require_final_obs(steps, envs_.data());
+    for (size_t row = 0; row < steps.count; ++row)
+      note_row(options, envs_[steps.env(row)], steps, row);
+  }
+
+  void end_episodes(const Steps& steps) {
+    for (size_t lane = 0; lane < steps.width && !envs_.empty(); ++lane)
+      end_episode(envs_[steps.env(lane)]);
+  }
+
+ private:
+  std::vector<Stream> envs_;
+};
 
 }  // namespace ecore::replay

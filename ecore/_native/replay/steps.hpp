@@ -58,7 +58,7 @@ struct Steps {
   size_t first_final_obs = 0, first_priority = 0;
   size_t count = 1;
   size_t width = 1;
-  std::vector<int64_t> env_ids;  // Distinct and in range. None means 0, 1, 2...
+  std::vector<int64_t> env_ids;  // Distinct and in range. If it is empty, they are 0, 1, 2...
   bool has_env_axis = false;
   bool pinned = false;
   bool may_hold_resets = false;  // Whether autoreset applies to these rows.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import inspect
 import os
 import secrets
 from collections.abc import Iterable, Mapping
@@ -107,7 +108,8 @@ class ShardedReplayBuffer(AddsSteps):
         self._shards.call("open", {shard: (*self._opening(shard), 0) for shard in range(count)})
 
     def _configure(self, capacity: int, options: dict[str, Any], count: int, entropy: int) -> None:
-        config = Config(1, **options)  # The steps need not fit this machine, so it leaves them out.
+        inspect.signature(ReplayBuffer).bind(capacity, **options)  # This names a mistyped option.
+        config = Config(1, **options)  # The true capacity need not fit this machine's memory.
         self._converter = StepConverter(config)
         _refuse_what_cannot_be_sharded(config)
         streams = config.num_envs or 1
@@ -131,7 +133,9 @@ class ShardedReplayBuffer(AddsSteps):
     def reseed(self, seed: Seed = None) -> None:
         """As `ReplayBuffer.reseed`. The shards' streams, which all copies share, start anew too."""
         entropy = as_seed(seed)
-        calls = {s: ("reseed", (_shard_seed(entropy, s),), {}) for s in range(self._count)}
+        calls: dict[int, Any] = {
+            s: ("reseed", (_shard_seed(entropy, s),), {}) for s in range(self._count)
+        }
         self._shards.call("call", calls)
         self._entropy, self._seeded = entropy, seed is not None
         self._reseeded_at = sum(self._batches.values())
@@ -161,8 +165,8 @@ class ShardedReplayBuffer(AddsSteps):
         """
         return ShardWriter(self._shards, self._converter.config, batch_size, max_pending)
 
-    def _store(self, rows: StepRows) -> Any:
-        steps = rows.pack()
+    def _store_converted_rows(self, rows: StepRows) -> Any:
+        steps = self._converter.pack(rows)
         parts = {shard: ([part],) for shard, part in split(steps, self._count).items()}
         replies = self._shards.call("write", parts)
         share_maxima(self._shards, (maxima for _, maxima, _ in replies.values()))
@@ -415,7 +419,7 @@ class ShardedReplayBuffer(AddsSteps):
         """The number of shards."""
         return self._count
 
-    capacity = ReplayBuffer.capacity
+    capacity = property(lambda self: self._config.capacity, doc="The most steps over all shards.")
     nbytes = _summed("nbytes")
     num_pinned = _summed("num_pinned")
     num_waiting = _summed("num_waiting")

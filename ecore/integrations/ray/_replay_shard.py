@@ -92,9 +92,13 @@ class ReplayShard:
 
     def write(self, batches: list[PackedSteps]) -> tuple[NDArray[np.int64], Maxima, list[str]]:
         """Stores the batches in order. Returns the last one's (T, n) handles, and any warnings."""
+        buffer = self._buffer
         with warnings.catch_warnings(record=True) as caught:
             for steps in batches:
-                handles = self._buffer._store(self._buffer._converter.unpack(steps))
+                # Joined calls to `add` must not be refused or judged as one.
+                apart = steps.may_hold_resets and (steps.pinned or buffer._config.whole_episodes)
+                for part in steps.time_steps() if apart else [steps]:
+                    handles = buffer._store_converted_rows(buffer._converter.unpack(part))
         return self._masked(handles), self.risen_maxima(), [str(one.message) for one in caught]
 
     def set_extras(self, handles: Any, extras: PackedSteps) -> int:

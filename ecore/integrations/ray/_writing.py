@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from ecore._core.checks import as_int, warn
+from ecore._core.checks import as_int
+from ecore._core.warning import warn
 from ecore.integrations.ray._replay_shard import Maxima
 from ecore.integrations.ray._shards import ShardError, Shards, is_death
 from ecore.replay._adding import AddsSteps
@@ -91,8 +92,8 @@ class ShardWriter(AddsSteps):
             message = f"a ShardWriter was dropped with {self._queued} steps unsent: flush() it"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
 
-    def _store(self, rows: StepRows) -> None:
-        steps = rows.pack()
+    def _store_converted_rows(self, rows: StepRows) -> None:
+        steps = self._converter.pack(rows)
         with self._lock:
             self._queue.append(steps)
             self._queued += max(1, steps.length * len(steps.env_ids))

@@ -11,7 +11,7 @@ import inspect
 
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from ecore._core.checks import warn
+from ecore._core.warning import warn
 
 # The `train` of these packages' algorithms neither weights its loss nor updates priorities.
 _STOCK = ("stable_baselines3.", "sb3_contrib.", "sbx.")

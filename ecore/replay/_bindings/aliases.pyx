@@ -13,7 +13,7 @@ from ecore.replay._bindings cimport native
 
 from collections.abc import Mapping
 
-from ecore._core.checks import warn
+from ecore._core.warning import warn
 
 cnp.import_array()
 

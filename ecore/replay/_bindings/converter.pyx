@@ -124,6 +124,7 @@ cdef class StepConverter:
     cdef InfoReader info_reader
     cdef native.Options options
     cdef native.ValueChecks* checks
+    cdef native.RemoteEnvironments remote
     cdef Nest obs, next_obs, action, extras, duration, bootstrap
     cdef dict channels
     cdef bint vectorized, whole_episodes
@@ -238,10 +239,16 @@ cdef class StepConverter:
             bootstrap = as_column(bootstrap, FLOAT32, rows.steps.width, "bootstrap", True)
             require_finite(bootstrap, "bootstrap")
         self.aliases.forget()
+        self.remote.end_episodes(rows.steps)
         return rows, bootstrap, discard
 
+    def pack(self, StepRows rows not None):
+        """The steps of `add` or `extend` for a buffer elsewhere, after the check it would make."""
+        self.remote.follow(self.options, rows.steps)
+        return rows.pack()
+
     def unpack(self, packed, handles=None):
-        """Undoes `pack`, which a converter of the same fields did. `handles` retarget the rows."""
+        """Rows from steps that were packed for the same fields. `handles` name their targets."""
         cdef StepRows rows = self.rows_for(packed.env_ids if self.vectorized else None)
         rows.add_axis(packed.length)
         rows.add_axis(rows.steps.width)

@@ -12,7 +12,8 @@ from ecore.replay._bindings.converter cimport channel_index, fill_options
 
 import numpy as np
 
-from ecore._core.checks import as_float, as_int, warn
+from ecore._core.checks import as_float, as_int
+from ecore._core.warning import warn
 from ecore._core.streams import random_state
 
 cnp.import_array()
@@ -123,7 +124,7 @@ cdef class Engine:
         with self.lock:
             if what == "cuts":
                 return self.buffer.counts().cuts
-            return self.buffer.num_pinned() if what == "pinned" else self.buffer.num_waiting()
+            return {"pinned": self.buffer.num_pinned(), "waiting": self.buffer.num_waiting()}[what]
 
     # Positions are for ecore's own adapters. Without pinning or prioritized eviction, the i-th
     # step added is at position i % capacity.

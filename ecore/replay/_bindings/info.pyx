@@ -12,7 +12,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ecore._core.checks import warn
+from ecore._core.warning import warn
 
 cnp.import_array()
 share_runtime()
@@ -57,6 +57,14 @@ cdef bint any_reset(StepRows rows) noexcept:
     cdef size_t row
     for row in range(rows.steps.count):
         if native.reports_reset(rows.steps, row):
+            return True
+    return False
+
+
+cdef bint any_certain_reset(StepRows rows) noexcept:
+    cdef size_t row
+    for row in range(rows.steps.count):
+        if native.reports_reset(rows.steps, row) and not native.may_be_lost_life(rows.steps, row):
             return True
     return False
 
@@ -125,6 +133,9 @@ cdef class FinalObservations:
             try:
                 self.one.take(nest, entry)
             except (TypeError, ValueError) as error:
+                if native.may_be_lost_life(self.rows.steps, row):  # It then needs none.
+                    self.flags.data[row] = False
+                    continue
                 env = self.rows.steps.env(row)
                 raise type(error)(
                     f"{error}, in the final observation that info has for environment {env}"
@@ -194,11 +205,13 @@ cdef class InfoReader:
                     rows.take(FRAME, frames)
             if any_reset(rows):
                 if self.same_step:
-                    take_final_obs(rows, self.next_obs, info, options)
+                    try:
+                        take_final_obs(rows, self.next_obs, info, options)
+                    except ValueError:
+                        if any_certain_reset(rows):  # Else they may all be lost lives.
+                            raise
                 elif not self.warned:
                     self.warn_of_mode(rows, info, options)
-        if self.same_step:
-            native.require_final_obs(rows.steps, NULL)
         return 0
 
     cdef int warn_of_mode(

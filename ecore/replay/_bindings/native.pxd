@@ -87,8 +87,12 @@ cdef extern from "replay/autoreset.hpp" namespace "ecore::replay" nogil:
     cdef cppclass Stream:
         pass
 
+    cdef cppclass RemoteEnvironments:
+        void follow(const Options& options, const Steps& steps) except +
+        void end_episodes(const Steps& steps)
+
     bool reports_reset(const Steps& steps, size_t row)
-    void require_final_obs(const Steps& steps, const Stream* envs) except +
+    bool may_be_lost_life(const Steps& steps, size_t row)
 
 cdef extern from "replay/writing.hpp" namespace "ecore::replay" nogil:
     cdef cppclass Counters:

@@ -7,6 +7,7 @@ from numpy.typing import DTypeLike, NDArray
 from ecore._persistent.state import Chunks, Source
 from ecore.replay._bindings.engine import Engine
 
+CHUNK_BYTES: int
 STEP: np.dtype[np.void]
 STREAM: np.dtype[np.void]
 

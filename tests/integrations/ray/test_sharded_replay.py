@@ -254,6 +254,31 @@ def test_end_episodes_discards_waiting_steps_and_refuses_to_where_none_wait(buff
         buffer.end_episodes(discard=True)
 
 
+def test_a_missing_final_obs_is_refused_in_the_collector_unless_a_life_was_lost():
+    buffer = ShardedReplayBuffer(20, num_envs=2, autoreset="same_step", **SCALARS)
+
+    def add(target, frames, ended, **info):
+        info |= {"episode_frame_number": np.array(frames), "env_id": np.arange(2)}
+        target.add([0, 0], 0, [0, 0], [0, 0], [False, ended], info=info)
+
+    with buffer.writer() as writer:
+        for target in buffer, writer:
+            add(target, [4, 4], False)
+            add(target, [8, 8], True, final_obs=np.zeros(0))
+            with pytest.raises(ValueError, match=r"info\['final_obs'\]\[1\]"):
+                add(target, [12, 2], True)
+    assert len(buffer) == 8
+
+
+def test_a_writers_reset_rows_take_no_room_from_pinned_steps():
+    options = {"autoreset": "next_step", "demonstrations": ecore.Demonstrations()}
+    buffer = ShardedReplayBuffer(20, num_envs=2, **options, **SCALARS)
+    with buffer.writer() as writer:
+        for t in range(12):
+            writer.add([t % 3] * 2, 0, [0, 0], [(t + 1) % 3] * 2, t % 3 == 1, pinned=True)
+    assert buffer.num_pinned == 16
+
+
 def test_a_loaded_buffer_goes_on_as_one_that_never_stopped(buffer, tmp_path):
     def go_on(buffer, seed):
         put(buffer, np.arange(90) + seed, seed % 3)
