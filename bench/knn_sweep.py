@@ -46,13 +46,12 @@ def contenders(history: History, size: int, dim: int, batch: int) -> list[str]:
     return [name for name in PEERS if name == usual or expected[name] <= most]
 
 
-def measure(report: Report, keys: Keys, queries: Keys, history: History) -> list[float]:
+def measure(report: Report, keys: Keys, queries: Keys, history: History) -> None:
     size, dim = keys.shape
     index = filled(keys, overwrite=0.25 if size < 1_000_000 else 0.02)
     verify(index, keys, queries[:VERIFIED_BATCH] if keys.size > 5e6 else queries, K)
     names = {batch: contenders(history, size, dim, batch) for batch in BATCHES}
     built = {name: PEERS[name](keys, K) for name in set().union(*names.values())}
-    ratios = []
     for batch in BATCHES:
         rows = max(batch, 8 if keys.size > 5e6 else 256)
         searches = {name: built[name] for name in names[batch]}
@@ -62,38 +61,33 @@ def measure(report: Report, keys: Keys, queries: Keys, history: History) -> list
         for name, time in times.items():
             history.setdefault((name, batch), {})[size] = time
         work = f"{size:,}×{dim}, batch {batch:,}"
-        ratios.append(report.speedup(work, ours, times))
+        report.speedup(work, ours, times)
         if skipped := [name for name in PEERS if name not in times]:
             print(f"    (skipped, as far behind at smaller sizes: {', '.join(skipped)})")
-    return ratios
 
 
-def one_neighbour(report: Report, keys: Keys, queries: Keys) -> float:
+def one_neighbour(report: Report, keys: Keys, queries: Keys) -> None:
     """FAISS has a fused kernel for k=1 on narrow keys, so that is a race of its own."""
     index = filled(keys)
     verify(index, keys, queries, 1)
     searches = {name: build(keys, 1) for name, build in PEERS.items()}
     times = race({**searches, "ecore": lambda rows: index.search(rows, 1)}, [queries], SECONDS)
     work = f"{len(keys):,}×{keys.shape[1]}, batch {len(queries):,}"
-    return report.speedup(work, times.pop("ecore"), times)
+    report.speedup(work, times.pop("ecore"), times)
 
 
 def run(report: Report, quick: bool) -> None:
     sizes, widths = (SIZES[:3], (4,)) if quick else (SIZES, WIDTHS)
     rng = np.random.default_rng(0)
     pool = rng.standard_normal(min(MAX_FLOATS, sizes[-1] * widths[-1]), np.float32)
-    ratios = []
     report.section(f"Gaussian keys, k={K}")
     for dim in widths:
         queries = rng.standard_normal((BATCHES[-1], dim), np.float32)
         history: History = {}
         for size in sizes:
             if size * dim <= len(pool) and (size < 1_000_000 or dim in WIDTHS_OF_MILLIONS):
-                ratios += measure(report, pool[: size * dim].reshape(size, dim), queries, history)
+                measure(report, pool[: size * dim].reshape(size, dim), queries, history)
     report.section("Gaussian keys, k=1")
     for dim, size in itertools.product(widths[:5], SIZES[:3]):
         queries = rng.standard_normal((BATCHES[-1], dim), np.float32)
-        ratios.append(one_neighbour(report, pool[: size * dim].reshape(size, dim), queries))
-    report.section("The whole sweep")
-    report.figure(f"Cases lost, of {len(ratios)}", sum(r < 1 for r in ratios), "")
-    report.figure("The worst case", min(ratios), "×")
+        one_neighbour(report, pool[: size * dim].reshape(size, dim), queries)
