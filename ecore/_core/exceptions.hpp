@@ -5,15 +5,34 @@
 
 #include <Python.h>
 
+#include <cstring>
 #include <new>
 #include <stdexcept>
 
+#include "base/scratch_file.hpp"
+
 namespace ecore {
+
+inline void raise_disk_error(const DiskError& error) {
+  const bool is_full = error.code == ENOSPC || error.code == EDQUOT || error.code == EFBIG;
+  const char* problem = is_full ? "the files in directory cannot grow. What was stored is safe. "
+                                  "Free some space, or lower the capacity"
+                                : "ecore cannot keep its scratch files in directory";
+  PyObject* raised =
+      PyObject_CallFunction(PyExc_OSError, "iNN", error.code,
+                            PyUnicode_FromFormat("%s: %s", std::strerror(error.code), problem),
+                            PyUnicode_DecodeFSDefault(error.folder.c_str()));
+  if (!raised) return;
+  PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(raised)), raised);
+  Py_DECREF(raised);
+}
 
 inline void raise_current_exception() {
   if (PyErr_Occurred()) return;  // A callback failed, and the C++ exception only unwound the core.
   try {
     throw;
+  } catch (const DiskError& error) {
+    raise_disk_error(error);
   } catch (const std::bad_alloc&) {
     PyErr_SetString(PyExc_MemoryError,
                     "the system refused ecore more memory or address space. What was stored is "

@@ -26,6 +26,7 @@ cdef class Lock:
     cdef unsigned long _forks
     cdef int _depth
     cdef int _waiters
+    cdef str _refusal
 
     cdef int acquire(self) except -1
     cdef void release(self) noexcept

@@ -138,6 +138,8 @@ cdef class Lock:
     cdef int acquire(self) except -1:
         global thread_is_prepared
         cdef unsigned long thread = PyThread_get_thread_ident()
+        if self._refusal is not None:
+            raise RuntimeError(self._refusal)
         if not thread_is_prepared:
             prepare_to_throw()
             thread_is_prepared = True
@@ -196,6 +198,10 @@ cdef class Lock:
             self._waiters -= 1
             if self._next_owner == thread:
                 self._next_owner = 0
+
+    def refuse(self, str reason not None):
+        """Shuts the object for good: whoever asks for its lock gets a RuntimeError."""
+        self._refusal = reason
 
     def __enter__(self):
         self.acquire()

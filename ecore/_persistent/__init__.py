@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
 import json
@@ -55,6 +56,10 @@ class Persistent:
         """Describes the object. The caller holds its lock."""
         raise NotImplementedError
 
+    def _scanning(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds the writing of `_state`, for a class whose arrays may be on disk."""
+        return contextlib.nullcontext()
+
     @classmethod
     def _restore(cls, source: Source) -> Any:
         """Builds an object from untrusted state. Keywords added here are `load`'s overrides.
@@ -72,7 +77,13 @@ class Persistent:
         handlers. `progress` shows a progress line on standard error. Raises OSError, with nothing
         lost, if the disk refuses.
         """
-        with handlers_deferred(), replacing(path) as file, self._lock, collector_paused():
+        with (
+            handlers_deferred(),
+            replacing(path) as file,
+            self._lock,
+            collector_paused(),
+            self._scanning(),
+        ):
             write_archive(file, self._kind, self._state(), progress=progress)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -80,9 +91,13 @@ class Persistent:
             state = self._state()
             config = json.dumps(state.config)
             arrays = {name: whole_copy(array) for name, array in state.arrays.items()}
-        subclass = None if type(self) is _KINDS[self._kind] else type(self)
+        subclass = self._subclass()
         arguments = (self._kind, FORMAT_VERSION, config, arrays, state.unsaved, subclass)
         return _unpickle, arguments, self._added_attributes() if subclass else None
+
+    def _subclass(self) -> type | None:
+        """The user's subclass that this object belongs to, if any."""
+        return None if type(self) is _KINDS[self._kind] else type(self)
 
     def _added_attributes(self) -> dict[str, Any]:
         """What a user's subclass has set on the object. Private names may be ours, so they stay."""
@@ -103,6 +118,7 @@ def load(path: str | os.PathLike[str], *, progress: bool = False, **overrides: A
     `overrides` may name another `backend` and `backend_options` for an episodic memory. They also
     give back the callbacks that a file cannot hold: a TypeError names any that is needed.
     For an object that draws, `seed` replaces the saved random stream, as `reseed` would.
+    For a buffer, `directory` is as in its constructor, so the file may be larger than memory.
     Raises CheckpointError for a damaged, foreign, newer or impossible file, and OSError for one
     that cannot be read.
     """

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Callable, Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from ecore._core.runtime import Lock
 from ecore._core.streams import Draws, RandomStream, Seed
 from ecore._persistent import Persistent
+from ecore._persistent.spool import reduce_through_file
 from ecore._persistent.state import Source, State
 from ecore.replay import _saving
 from ecore.replay._adding import AddsSteps
@@ -78,6 +81,10 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
     row is a real transition. `seed` is as for `reseed`. The remaining options are described by
     their classes.
 
+    With `directory`, the steps live in scratch files in that folder, which is made if need be, so
+    they may outgrow memory. The files go when the buffer or its process does. OSError means that
+    the folder is unusable, or from a write that the disk is full. A forked child cannot use it.
+
     Raises ValueError or TypeError for a bad option, for options that cannot work together, and
     for uncompressed storage that could never fit in this machine's memory. Raises
     MemoryError if the process may not reserve enough address space.
@@ -104,11 +111,12 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
         admission: WholeEpisodes | None = None,
         eviction: PrioritizedEviction | None = None,
         insert_limit: InsertLimit | None = None,
+        directory: str | os.PathLike[str] | None = None,
         seed: Seed = None,
     ) -> None:
         self._config = config = Config(
             capacity, obs, action, extras, sampler, n_step, gamma, num_envs, autoreset, durations,
-            snapshots, demonstrations, hindsight, admission, eviction, insert_limit,
+            snapshots, demonstrations, hindsight, admission, eviction, insert_limit, directory,
         )  # fmt: skip
         self._stream = RandomStream(seed)
         self._converter = StepConverter(config)
@@ -307,14 +315,14 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
     def __repr__(self) -> str:
         shown = [
             f"{name}={value!r}"
-            for name, value in self._config.options().items()
+            for name, value in (self._config.options() | {"directory": self.directory}).items()
             if value is not None and value is not False and name != "capacity"
         ]
         return f"ReplayBuffer({len(self):,} of {self.capacity:,} steps, {', '.join(shown)})"
 
     @property
     def nbytes(self) -> int:
-        """The memory committed so far, in bytes."""
+        """The bytes committed so far: in memory, and with a directory in its files too."""
         return self._engine.nbytes
 
     @property
@@ -353,6 +361,7 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
     admission = _option("admission", "The WholeEpisodes option, or None.")
     eviction = _option("eviction", "The PrioritizedEviction option, or None.")
     insert_limit = _option("insert_limit", "The InsertLimit option, or None.")
+    directory = _option("directory", "The absolute path of the scratch files' folder, or None.")
 
     @property
     def _lock(self) -> Lock:
@@ -367,11 +376,25 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
     def _state(self) -> State:
         return _saving.describe(self._config, self._layout, self._engine)
 
+    @contextlib.contextmanager
+    def _scanning(self) -> Iterator[None]:
+        self._engine.expect_scan(True)
+        try:
+            yield
+        finally:
+            self._engine.expect_scan(False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.directory is None:
+            return super().__reduce__()
+        return reduce_through_file(self, self.directory)
+
     @classmethod
     def _restore(
         cls,
         source: Source,
         *,
+        directory: str | os.PathLike[str] | None = None,
         compute_reward: Callable[..., Any] | None = None,
         compute_terminated: Callable[..., Any] | None = None,
         score: Callable[..., Any] | None = None,
@@ -383,7 +406,7 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
             "score": score,
             "admit": admit,
         }
-        buffer = cls(**_saving.saved_options(source, callbacks))
+        buffer = cls(**_saving.saved_options(source, callbacks) | {"directory": directory})
         _saving.restore(source, buffer._config, buffer._layout, buffer._engine)
         buffer._stream.seeded = True
         return buffer

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from ecore._core.checks import as_choice, as_flag, as_float, as_int
+from ecore.replay._directory import as_directory
 from ecore.replay._energy import TrajectoryEnergy
 from ecore.replay._fields import Field, Frames
 from ecore.replay._gymnasium import from_space, is_space
@@ -112,6 +113,7 @@ class Config:
     admission: WholeEpisodes | None = None
     eviction: PrioritizedEviction | None = None
     insert_limit: InsertLimit | None = None
+    directory: Any = None
 
     def __post_init__(self) -> None:
         self.capacity = as_int(self.capacity, "capacity", 1, MAX_CAPACITY)
@@ -129,6 +131,8 @@ class Config:
             as_choice(self.autoreset, "autoreset", ("next_step", "same_step", "disabled"))
         self.durations = as_flag(self.durations, "durations")
         self.snapshots = as_flag(self.snapshots, "snapshots")
+        if self.directory is not None:
+            self.directory = as_directory(self.directory)
         for name, cls in _POLICIES.items():
             if not isinstance(getattr(self, name), cls | None):
                 raise TypeError(f"{name} must be a {cls.__name__}, got {getattr(self, name)!r}")
@@ -237,8 +241,9 @@ class Config:
         return part
 
     def options(self) -> dict[str, Any]:
-        """The constructor's arguments."""
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        """The constructor's arguments, but for the directory, which belongs to one machine."""
+        names = [field.name for field in dataclasses.fields(self) if field.name != "directory"]
+        return {name: getattr(self, name) for name in names}
 
 
 def encode(value: Any, name: str, callbacks: dict[str, Any]) -> Any:

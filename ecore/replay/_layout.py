@@ -16,6 +16,7 @@ _STEP_KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 _ONE_STEP_KEYS = ("reward", "next_obs", "terminated", "truncated", "discount")
 _UNTIMED_KEYS = ("weight", "handle", "priority")
 _HEADER_BYTES = 32
+_FRAME_INDEX_BYTES = 12
 _MAX_ROW_BYTES = 1 << 30
 _MAX_PLANS = 256
 
@@ -98,11 +99,19 @@ class Layout:
         #: The most steps that may wait for episodes longer than the buffer.
         self.max_waiting = machine.memory_limit()[0] // 2 // (row + sum(size for size, _ in stores))
         priorities = 18 * len(config.prioritized_channels())
-        require_fit(
-            config.capacity * (row + frames + priorities),
-            f"a buffer of {config.capacity:,} such steps",
-            "lower the capacity, or declare images as Frames(..., compress=True)",
-        )
+        #: The bytes of a full buffer's rows and uncompressed frames.
+        self.full_bytes = config.capacity * (row + frames)
+        what = f"a buffer of {config.capacity:,} such steps"
+        if config.directory is None:
+            require_fit(
+                self.full_bytes + config.capacity * priorities,
+                what,
+                "lower the capacity, declare images as Frames(..., compress=True), or keep the "
+                "steps on disk with directory=",
+            )
+        else:
+            indexes = priorities + _FRAME_INDEX_BYTES * len(stores)
+            require_fit(config.capacity * indexes, f"the indexes of {what}")
         if self.value_bytes > _MAX_ROW_BYTES:
             raise ValueError(f"one step must take at most 1 GiB, got {self.value_bytes:,} bytes")
 

@@ -2,6 +2,7 @@
 //
 // Layout: one mapping of max_size() elements, aligned to a cache line at least. Small arrays come
 // from the heap instead, at their first use, because a process may hold only so many mappings.
+// An array that is given a folder maps a scratch file there, whatever its size.
 // Invariants: elements past size() are zero bytes. Elements never move, unless the array takes its
 // addresses as needed. Growth may throw std::bad_alloc, and then changes nothing.
 // Complexity: amortised O(1) an element.
@@ -13,11 +14,13 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <memory>
 #include <new>
 #include <type_traits>
 #include <utility>
 
 #include "base/platform.hpp"
+#include "base/scratch_file.hpp"
 
 namespace ecore {
 
@@ -33,7 +36,13 @@ class Pages {
  public:
   Pages() = default;
 
-  Pages(size_t bytes, Addresses addresses) : limit_(round_up(bytes, kCacheLine)) {
+  Pages(size_t bytes, Addresses addresses, ScratchFolder* folder = nullptr)
+      : limit_(round_up(bytes, kCacheLine)) {
+    if (folder && bytes > 0) {
+      file_ = std::make_unique<ScratchFile>(*folder);
+      if (addresses == Addresses::at_once) map_whole_file();
+      return;
+    }
     if (on_heap() || addresses == Addresses::as_needed) return;
     // An array that can hold a huge page starts on one.
     const size_t alignment = limit_ < kHugePage ? page_bytes() : kHugePage;
@@ -71,6 +80,7 @@ class Pages {
 
   // Zeroes everything. The first `kept` bytes stay usable, and the rest goes back to the system.
   void reset(size_t kept) {
+    if (file_) return reset_file(kept);
     if (on_heap() && kept == 0) {
       *this = Pages(limit_, Addresses::as_needed);
       return;
@@ -92,8 +102,9 @@ class Pages {
   // An array that jumps far ahead may never touch the pages that it skips. So only this much of
   // the end of a jump is committed at once, and the rest when it is first written.
   static constexpr size_t kMaxCommit = 4 << 20;
+  static constexpr size_t kMaxFileStride = 64 << 20;
 
-  bool on_heap() const { return limit_ <= kHeapUpTo; }
+  bool on_heap() const { return limit_ <= kHeapUpTo && !file_; }
   size_t room() const { return mapped_ - (start_ - base_); }
 
   void commit(size_t bytes, bool complete) {
@@ -101,6 +112,7 @@ class Pages {
     // Committing a little ahead keeps system calls rare.
     const size_t ahead = std::min(bytes / 32, kMaxCommit / 8);
     const size_t end = round_up(std::min(bytes + ahead, limit_), page_bytes());
+    if (file_) return commit_in_file(bytes, end);
     if (end > room()) take_addresses(end);
     if (!huge_ && bytes >= (complete ? kHugePage : kHugePagesFrom)) {
       huge_ = true;
@@ -126,7 +138,44 @@ class Pages {
     mapped_ = mapped;
   }
 
+  // A file ends a little after its array, as a mapping does, for code that reads whole vectors.
+  static size_t file_bytes(size_t bytes) { return round_up(bytes + kCacheLine, page_bytes()); }
+
+  void map_whole_file() {
+    file_->map(file_bytes(limit_));
+    start_ = file_->start();
+    // A huge page is read and written back whole, which pays only in a file that stays cached.
+    if (limit_ >= kHugePagesFrom && limit_ <= physical_memory_bytes() / 16) {
+      commit_in_huge_pages(start_, file_->mapped(), 0);
+    }
+  }
+
+  // Commits at least `bytes`, and up to `end` if the disk has room.
+  void commit_in_file(size_t bytes, size_t end) {
+    if (bytes <= committed_) return;
+    // Growing in long strides keeps a file in few pieces on the disk.
+    const size_t stride = std::min(end / 8, kMaxFileStride);
+    const size_t ahead = round_up(file_bytes(end + stride), end < kHugePage ? 1 : kHugePage);
+    const size_t wanted = std::min(ahead, file_bytes(limit_));
+    if (wanted > file_->mapped()) {
+      file_->map(round_up(wanted + wanted / 2, page_bytes()));
+      start_ = file_->start();
+    }
+    file_->grow(file_bytes(bytes), wanted);
+    end = std::min(end, file_->size() - kCacheLine);
+    const size_t begin = std::max(committed_, end - std::min(end, kMaxCommit));
+    file_->commit(begin - begin % page_bytes(), end);
+    committed_ = end;
+  }
+
+  void reset_file(size_t kept) {
+    file_->shrink(kept == 0 ? 0 : file_bytes(kept));
+    if (kept > 0) std::memset(start_, 0, file_bytes(kept));
+    committed_ = used_ = kept;
+  }
+
   void swap(Pages& other) noexcept {
+    std::swap(file_, other.file_);
     std::swap(start_, other.start_);
     std::swap(base_, other.base_);
     std::swap(limit_, other.limit_);
@@ -137,7 +186,8 @@ class Pages {
   }
 
   char* start_ = nullptr;
-  char* base_ = nullptr;  // Where the mapping or the heap block starts.
+  char* base_ = nullptr;  // Where the mapping or the heap block starts. A file keeps its own.
+  std::unique_ptr<ScratchFile> file_;
   size_t limit_ = 0;
   size_t mapped_ = 0;
   size_t committed_ = 0;
@@ -151,8 +201,9 @@ class PagedArray {
 
  public:
   PagedArray() = default;
-  explicit PagedArray(size_t max_size, Addresses addresses = Addresses::at_once)
-      : pages_(bytes_for(max_size), addresses), max_size_(max_size) {}
+  explicit PagedArray(size_t max_size, Addresses addresses = Addresses::at_once,
+                      ScratchFolder* folder = nullptr)
+      : pages_(bytes_for(max_size), addresses, folder), max_size_(max_size) {}
 
   size_t size() const { return size_; }
   size_t max_size() const { return max_size_; }

@@ -1,7 +1,7 @@
 // All that ecore asks of the operating system and the compiler: memory, CPU features and builtins.
 //
-// A port to another system or compiler starts here. Beyond this header, only the vector kernels
-// use anything outside standard C++17.
+// A port to another system or compiler starts here. Beyond this header, only scratch_file.hpp and
+// the vector kernels use anything outside standard C++17.
 #pragma once
 
 #include <sys/mman.h>

@@ -39,9 +39,10 @@ class Buffer {
   Buffer(const Options& chosen, const uint64_t* seed)
       : options(chosen),
         checks(options),
+        folder(options.directory.empty() ? nullptr : std::make_unique<ScratchFolder>(options.directory)),
         columns(options.obs, options.others, options.streams(),
-                options.whole_episodes() ? UINT32_MAX : options.capacity + 1),
-        table(options.capacity, columns.stride(), columns.header()),
+                options.whole_episodes() ? UINT32_MAX : options.capacity + 1, folder.get()),
+        table(options.capacity, columns.stride(), columns.header(), folder.get()),
         streams(options.streams()),
         spare_rows_(2 * columns.stride()) {
     std::copy_n(seed, 4, random.state);
@@ -50,7 +51,7 @@ class Buffer {
     if (options.policy("hindsight") || options.scored()) episodes.emplace(table);
     if (auto* settings = options.policy("hindsight")) hindsight.emplace(*settings, *episodes);
     if (auto* settings = options.policy("eviction")) eviction.emplace(*settings, table);
-    if (options.policy("snapshots")) snapshots.emplace();
+    if (options.policy("snapshots")) snapshots.emplace(options.capacity, folder.get());
     if (auto* settings = options.policy("waiting")) waiting.emplace(*settings, columns, options);
     const StoredSteps stored{options, columns, table, pinned ? &*pinned : nullptr,
                              episodes ? &*episodes : nullptr};
@@ -180,8 +181,19 @@ class Buffer {
     ++clears_;
   }
 
+  // For a forked child. A read that the fork interrupted finds its slots gone.
+  void leave_files_to_parent() {
+    folder->leave_to_parent();
+    ++clears_;
+  }
+
+  void expect_scan(bool scanning) {
+    if (folder) folder->expect_scan(scanning);
+  }
+
   const Options options;
   const ValueChecks checks;
+  const std::unique_ptr<ScratchFolder> folder;  // Null if all is in memory.
   Columns columns;
   StepTable table;
   std::vector<Stream> streams;

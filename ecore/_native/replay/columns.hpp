@@ -101,8 +101,8 @@ class Columns {
   static constexpr size_t kBlock = 64;
 
   Columns(const std::vector<Leaf>& obs, const std::vector<Leaf>& others, size_t streams,
-          size_t max_rows)
-      : columns_(2 * obs.size() + others.size()), obs_count_(obs.size()) {
+          size_t max_rows, ScratchFolder* folder)
+      : folder_(folder), columns_(2 * obs.size() + others.size()), obs_count_(obs.size()) {
     for (size_t i = 0; i < obs.size(); ++i) {
       columns_[i] = place(obs[i], new_store(obs[i], streams, 2 * max_rows));
     }
@@ -230,7 +230,7 @@ class Columns {
   FrameStore* new_store(const Leaf& leaf, size_t streams, size_t max_observations) {
     if (leaf.frames.stack == 0) return nullptr;
     stores_.push_back(
-        std::make_unique<FrameStore>(leaf.frames, leaf.compress, streams, max_observations));
+        std::make_unique<FrameStore>(leaf.frames, leaf.compress, streams, max_observations, folder_));
     return stores_.back().get();
   }
 
@@ -258,6 +258,7 @@ class Columns {
     if (total > 0) columns_[c].frames->gather(reads, total);
   }
 
+  ScratchFolder* folder_;  // Null if the frames are in memory.
   std::vector<Column> columns_;
   std::vector<std::unique_ptr<FrameStore>> stores_;
   size_t obs_count_;

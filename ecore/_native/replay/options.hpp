@@ -33,6 +33,7 @@ struct Options {
   Autoreset autoreset = Autoreset::none;
   std::vector<Settings> samplers;  // One for each channel.
   std::vector<Settings> policies;
+  std::string directory;  // Where the scratch files go. If it is empty, all is in memory.
 
   int duration_column = kNoColumn;  // float32
   int return_column = kNoColumn;    // float32. While a row waits, it holds the bootstrap value.

@@ -19,8 +19,8 @@ namespace ecore::replay {
 
 class StepTable {
  public:
-  StepTable(size_t capacity, size_t stride, size_t header)
-      : bytes_(checked_product(capacity, stride)),
+  StepTable(size_t capacity, size_t stride, size_t header, ScratchFolder* folder)
+      : bytes_(checked_product(capacity, stride), Addresses::at_once, folder),
         capacity_(capacity),
         stride_(stride),
         header_(header),

@@ -77,7 +77,8 @@ inline int64_t write_row(Buffer& buffer, const Steps& steps, size_t i, size_t en
   if (buffer.pinned) buffer.require_room(1, steps.pinned);
   buffer.columns.reserve_row();
   buffer.waiting ? buffer.waiting->reserve_push(stream) : buffer.reserve(1, steps.pinned);
-  std::string snapshot(steps.snapshots.empty() ? std::string_view() : steps.snapshots[i]);
+  const auto snapshot = steps.snapshots.empty() ? std::string_view() : steps.snapshots[i];
+  if (buffer.snapshots) buffer.snapshots->reserve_bytes(snapshot.size());
 
   const uint8_t* row = pack(buffer, steps, i, env, stream);
   buffer.streams[stream].open = !steps.end_flags(i) && !reports_reset(steps, i);
@@ -90,7 +91,7 @@ inline int64_t write_row(Buffer& buffer, const Steps& steps, size_t i, size_t en
       steps[kTargetInput] ? buffer.table.find(steps[kTargetInput].get<int64_t>(i)) : kNoSlot;
   if (slot == kNoSlot || buffer.table[slot].is(kPinned)) slot = buffer.choose_slot();
   buffer.insert(row, slot, &steps, i);
-  if (buffer.snapshots) buffer.snapshots->set(slot, std::move(snapshot));
+  if (buffer.snapshots) buffer.snapshots->set(slot, snapshot);
   return buffer.table.handle(slot);
 }
 

@@ -43,6 +43,7 @@ def _refuse_what_cannot_be_sharded(config: Config) -> None:
     reasons = {
         "eviction and snapshots: they choose among all steps": config.eviction or config.snapshots,
         "insert_limit: it would stall a shard": config.insert_limit,
+        "directory: its shards keep their steps in their machines' memory": config.directory,
         **{
             f"{type(one).__name__}: shards do not report the totals that it draws by": True
             for one in samplers

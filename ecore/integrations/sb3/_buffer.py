@@ -5,6 +5,7 @@ SB3's files are pickles that name this module and the class's attributes, so tho
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -49,6 +50,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
       kept as compressed frames, whose stacking is read from the first step.
     - `sampler` is an ecore.Uniform, or an ecore.Prioritized for a `train` that calls
       `sample_weighted` and `update_priorities`.
+    - `directory` keeps the steps in scratch files there. `save_replay_buffer` and
+      `load_replay_buffer` then stream, and the loaded buffer uses the same folder.
     - `seed` gives the buffer a stream of its own. By default it follows the algorithm's `seed`
       and `set_random_seed`.
 
@@ -73,6 +76,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         gamma: float | None = None,
         obs: Declaration | None = None,
         sampler: replay.Uniform | replay.Prioritized | None = None,
+        directory: str | os.PathLike[str] | None = None,
         seed: Seed = None,
     ) -> None:
         if optimize_memory_usage:
@@ -108,11 +112,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._seed = (start if seeding is None else seeding) if seed is None else None
         dtype = np.dtype(action_space.dtype)
         action = replay.Field(self.action_dim, np.float32 if dtype == np.float64 else dtype)
-        self.memory = self._new_memory(declare(observation_space, obs), action, sampler)
+        self.memory = self._new_memory(declare(observation_space, obs), action, sampler, directory)
         self.memory.reseed(start)
         self.memory._stream.seeded = seed is not None or seeding is not None
 
-    def _new_memory(self, obs: Declaration, action: Any, sampler: Any) -> replay.ReplayBuffer:
+    def _new_memory(self, obs: Declaration, action: Any, sampler: Any, directory: Any) -> replay.ReplayBuffer:
         return replay.ReplayBuffer(
             self.buffer_size * self.n_envs,
             obs=obs,
@@ -121,6 +125,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             n_step=self.n_steps,
             gamma=self.gamma,
             num_envs=self.n_envs,
+            directory=directory,
         )
 
     def reseed(self, seed: Seed = None) -> None:
@@ -200,7 +205,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             field = replay.Field(field.shape, np.float32)
         if (declared, field) == (empty.obs_spec, empty.action_spec):
             return empty
-        memory = self._new_memory(declared, field, empty.sampler)
+        memory = self._new_memory(declared, field, empty.sampler, empty.directory)
         memory._stream.take_over(empty._stream)
         return memory
 

@@ -11,6 +11,7 @@ cdef enum:
 @cython.final
 cdef class Engine:
     cdef Buffer* buffer
+    cdef object __weakref__
     cdef readonly Lock lock
     cdef object config
     cdef dict channels

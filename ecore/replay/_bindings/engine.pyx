@@ -10,11 +10,14 @@ from ecore._core.runtime cimport share_runtime
 from ecore.replay._bindings cimport native
 from ecore.replay._bindings.converter cimport channel_index, fill_options
 
+import os
+
 import numpy as np
 
 from ecore._core.checks import as_float, as_int
 from ecore._core.warning import warn
 from ecore._core.streams import random_state
+from ecore.replay import _directory
 
 cnp.import_array()
 share_runtime()
@@ -53,7 +56,15 @@ cdef class Engine:
         self.lock, self.config, self.channels = Lock(), config, config.channel_numbers
         cdef native.Options options
         fill_options(options, config, layout)
+        if config.directory is not None:
+            _directory.make_directory(config.directory)
+            path = os.fsencode(config.directory)
+            options.directory.append(<const char*>path)
         self.buffer = new native.Buffer(options, <uint64_t*>words.data)
+        if config.directory is not None:
+            _directory.keep_from_children(self)
+            what = f"a buffer of {config.capacity:,} such steps"
+            _directory.warn_if_disk_too_small(config.directory, layout.full_bytes, 0, what)
         self.watches_adds = config.autoreset == "next_step"
         self.watches_extends = config.autoreset in ("next_step", "same_step")
         self.stores_every_episode = config.admission is None or config.admission.admit == "all"
@@ -135,6 +146,15 @@ cdef class Engine:
     def clear(self):
         with self.lock:
             self.buffer.clear()
+
+    def leave_to_parent(self, str reason):
+        """In a forked child, lets go of the scratch files, and refuses every later call."""
+        self.lock.refuse(reason)
+        self.buffer.leave_files_to_parent()
+
+    def expect_scan(self, bint scanning):
+        """Says whether any files are about to be read from start to end. Hold the lock."""
+        self.buffer.expect_scan(scanning)
 
     def handles(self):
         cdef cnp.ndarray handles

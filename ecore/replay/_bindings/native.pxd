@@ -57,6 +57,7 @@ cdef extern from "replay/options.hpp" namespace "ecore::replay" nogil:
         double gamma
         Autoreset autoreset
         vector[Settings] samplers, policies
+        string directory
         int duration_column, return_column, score_column
 
 cdef extern from "replay/autoreset.hpp" namespace "ecore::replay" nogil:
@@ -108,6 +109,8 @@ cdef extern from "replay/writing.hpp" namespace "ecore::replay" nogil:
         uint64_t clears()
         bool has_overflowed()
         void clear() except +
+        void leave_files_to_parent()
+        void expect_scan(bool scanning)
 
     void check(Buffer&, Steps&) except +
     void write(Buffer&, const Steps&, size_t begin, size_t end, int64_t* handles) except +
@@ -212,8 +215,9 @@ cdef extern from "replay/state_io.hpp" namespace "ecore::replay" nogil:
 
     cdef cppclass Snapshots:
         size_t size()
-        const string& operator[](size_t slot)
-        void set(size_t slot, string bytes) except +
+        size_t bytes_of(size_t slot)
+        void append_to(string& joined, size_t slot) except +
+        void set(size_t slot, const string& bytes) except +
 
     cdef struct SavedCounters:
         uint32_t cursor, first_generation

@@ -158,7 +158,7 @@ cdef class StateIo:
         cdef cnp.ndarray sizes = new_vector(snapshots.size(), cnp.NPY_INT64)
         cdef size_t slot
         for slot in range(snapshots.size()):
-            (<cnp.int64_t*>sizes.data)[slot] = snapshots[0][slot].size()
+            (<cnp.int64_t*>sizes.data)[slot] = snapshots.bytes_of(slot)
         return sizes
 
     def snapshot_bytes(self, size_t start, size_t at_least):
@@ -166,7 +166,7 @@ cdef class StateIo:
         cdef native.Snapshots* snapshots = native.snapshots_of(self.buffer[0])
         cdef string joined
         while start < snapshots.size() and joined.size() < at_least:
-            joined.append(snapshots[0][start])
+            snapshots.append_to(joined, start)
             start += 1
         return np.frombuffer(<bytes>joined, np.uint8), start
 

@@ -14,6 +14,7 @@ from ecore.replay._bindings.rows cimport StepRows
 import time
 
 from ecore._core.machine import warn_if_too_large
+from ecore.replay._directory import warn_if_disk_too_small
 
 cnp.import_array()
 share_runtime()
@@ -103,7 +104,7 @@ cdef class Writer:
                     ending.discard()
                     return
                 episodes = self.finished_episodes(ending)
-            except MemoryError:
+            except (MemoryError, OSError):
                 ending.undo()
                 raise
         if bootstrap is not None:
@@ -145,7 +146,12 @@ cdef class Writer:
         each = <double>(nbytes - self.fixed_bytes) / steps
         what = f"at the {each:,.0f} bytes a step measured so far, {self.capacity:,} steps"
         full = nbytes + each * (<double>self.capacity - steps)
-        if warn_if_too_large(full, what, "lower the capacity, or shrink the frames"):
+        directory = self.engine.config.directory
+        if directory is None:
+            warned = warn_if_too_large(full, what, "lower the capacity, or give a directory")
+        else:
+            warned = warn_if_disk_too_small(directory, full, nbytes, what)
+        if warned:
             self.next_size_check = SIZE_MAX
         return 0
 
@@ -191,7 +197,7 @@ cdef class Writer:
                 finally:
                     admission.note_progress()
                 episodes = self.finished_episodes(admission)
-            except MemoryError:
+            except (MemoryError, OSError):
                 admission.undo()
                 raise
         finally:

@@ -48,19 +48,19 @@ class FramePool {
 
   // `max_frames` bounds the distinct frames that callers hold at once. Each pins at most one whole
   // frame and one chain. That worst case is far beyond the usual one, so addresses are taken as
-  // needed, and adding a frame may move the others.
-  FramePool(size_t frame_bytes, size_t max_frames, bool with_patches)
+  // needed, and adding a frame may move the others. With a folder, the frames' bytes go there.
+  FramePool(size_t frame_bytes, size_t max_frames, bool with_patches, ScratchFolder* folder = nullptr)
       : frame_bytes_(frame_bytes),
         max_whole_(
-            std::min({max_frames, kMaxIndices, max_bytes() / std::max<size_t>(frame_bytes, 1)})),
+            std::min({max_frames, kMaxIndices, storage_limit(folder) / std::max<size_t>(frame_bytes, 1)})),
         max_patches_(with_patches ? std::min(max_whole_ * kMaxDepth, kMaxIndices) : 0),
         whole_slots_(max_whole_),
         whole_refs_(max_whole_, Addresses::as_needed),
-        whole_(max_whole_ * frame_bytes, Addresses::as_needed),
+        whole_(max_whole_ * frame_bytes, Addresses::as_needed, folder),
         patch_slots_(max_patches_),
         patches_(max_patches_, Addresses::as_needed),
         log_(max_patches_, std::min(frame_bytes, kMaxPatchBytes),
-             std::min(2 * max_whole_ * frame_bytes, max_bytes())) {}
+             std::min(2 * max_whole_ * frame_bytes, storage_limit(folder)), folder) {}
 
   static bool is_patch(FrameId id) { return id >= kFirstPatch; }
   size_t frame_bytes() const { return frame_bytes_; }
@@ -221,9 +221,6 @@ class FramePool {
     uint64_t refs;  // a still screen is one frame that every row names, so 32 bits could overflow
     FrameId base;
   };
-
-  // More than this machine could fill, swap included.
-  static size_t max_bytes() { return 2 * physical_memory_bytes(); }
 
   // The hardware's own prefetcher takes over after the first lines.
   static void prefetch_start(const uint8_t* bytes, size_t size) noexcept {

@@ -29,11 +29,11 @@ class FrameStore {
   };
 
   // `max_observations` bounds the id sets that the owner holds at once.
-  FrameStore(FrameLayout layout, bool compress, size_t streams, size_t max_observations)
+  FrameStore(FrameLayout layout, bool compress, size_t streams, size_t max_observations, ScratchFolder* folder = nullptr)
       : layout_(layout),
         num_streams_(streams),
         pool_(layout.frame_bytes(), checked_product(max_observations + streams + 1, layout.stack),
-              compress),
+              compress, folder),
         encoder_(pool_),
         streams_(streams),
         last_ids_(checked_product(streams, layout.stack)),

@@ -21,10 +21,10 @@ namespace ecore::replay {
 
 class RecordLog {
  public:
-  RecordLog(size_t max_records, size_t max_record_bytes, size_t max_bytes)
+  RecordLog(size_t max_records, size_t max_record_bytes, size_t max_bytes, ScratchFolder* folder = nullptr)
       : segment_bytes_(std::max(kMinSegmentBytes, 8 * (sizeof(Header) + max_record_bytes))),
         places_(max_records, Addresses::as_needed),
-        bytes_(max_records ? max_bytes + 2 * segment_bytes_ : 0, Addresses::as_needed) {}
+        bytes_(max_records ? max_bytes + 2 * segment_bytes_ : 0, Addresses::as_needed, folder) {}
 
   const uint8_t* data(uint32_t index) const { return bytes_.data() + places_[index].offset; }
   size_t size(uint32_t index) const { return places_[index].size; }
