@@ -12,6 +12,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <memory>
 #include <stdexcept>
 
 #include "base/paged_array.hpp"
@@ -106,7 +107,10 @@ class FrameStore {
   }
 
   // Each read starts from the frames of the one before, so put overlapping observations together.
-  void gather(const Read* reads, size_t count) noexcept {
+  // Several threads may gather at once, so each call has its own scratch space, which may fail.
+  void gather(const Read* reads, size_t count) const {
+    const size_t size = layout_.observation_bytes();
+    const std::unique_ptr<uint8_t[]> split(layout_.interleaved() ? new uint8_t[2 * size] : nullptr);
     Stack previous;
     size_t decoded = 0;
     for (size_t i = 0; i < count; ++i) {
@@ -114,12 +118,12 @@ class FrameStore {
       if (i + kLookAhead < count) prefetch_bytes(reads[i + kLookAhead].ids);
       const Read read = reads[i];
       if (!read.ids) {
-        std::memset(read.out, 0, layout_.observation_bytes());
+        std::memset(read.out, 0, size);
         continue;
       }
-      uint8_t* frames = layout_.interleaved() ? scratch(decoded++ % 2) : read.out;
+      uint8_t* frames = split ? &split[decoded++ % 2 * size] : read.out;
       decode(read.ids, previous, frames);
-      if (layout_.interleaved()) join_frames(layout_, frames, read.out);
+      if (split) join_frames(layout_, frames, read.out);
       previous = {read.ids, frames};
     }
   }
