@@ -17,6 +17,7 @@ BENCHMARKS: list[str] = [
     "replay",
     "replay_frames",
     "files",
+    "disk",
     "ray_replay",
     "graph",
     "sb3",

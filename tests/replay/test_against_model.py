@@ -74,7 +74,7 @@ def test_the_documented_table_says_what_combines(seed, pair):
 def through_a_file(buffer, path):
     buffer.save(path)
     needed = buffer._state().unsaved
-    return ecore.load(path, **{name: CALLBACKS[name] for name in needed})
+    return ecore.load(path, directory=buffer.directory, **{name: CALLBACKS[name] for name in needed})
 
 
 @pytest.mark.parametrize("seed", range(100, 130))

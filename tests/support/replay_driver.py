@@ -1,5 +1,7 @@
 """Plays seeded random calls on a buffer and on the slow model, and compares what they hold."""
 
+import tempfile
+
 import numpy as np
 
 import ecore
@@ -85,6 +87,7 @@ FEATURES = {
     "eviction": lambda rng: {"eviction": True},
     "snapshots": lambda rng: {"snapshots": True},
     "insert limit": lambda rng: {"insert_limit": ecore.InsertLimit(1.0, head_start=10**9)},
+    "directory": lambda rng: {"directory": tempfile.gettempdir()},
 }
 REFUSED = [
     {"hindsight", "whole episodes"},

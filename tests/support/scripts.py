@@ -4,6 +4,7 @@ A script starts from an empty object, which then grows, fills and evicts. Each c
 to its first rows, which is what a call that fails must amount to.
 """
 
+import tempfile
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -225,7 +226,7 @@ def replay(obs=None, capacity=10, more_calls=(), **options):
     return Script(build, calls, read, {"compute_reward": reached} if "hindsight" in options else {})
 
 
-def recycling():
+def recycling(**options):
     images = pictures(np.array([7, 8]))
     return replay(
         (Frames((2, 16, 16), stack=2, compress=True), pictures),
@@ -237,6 +238,7 @@ def recycling():
         eviction=ecore.PrioritizedEviction(candidates=3),
         demonstrations=ecore.Demonstrations(bonus=0.1),
         snapshots=True,
+        **options,
     )
 
 
@@ -316,6 +318,7 @@ SCRIPTS = {
     "channels": replay(sampler=CHANNELS, demonstrations=ecore.Demonstrations()),
     "autoreset": replay((Frames((2, 16, 16), stack=2), pictures), autoreset="next_step"),
     "recycling": recycling(),
+    "on_disk": recycling(directory=tempfile.gettempdir()),
     "hindsight": replay(GOALS, hindsight=ecore.Hindsight(reached), n_step=2, gamma=0.5),
     "episode_priorities": replay(GOALS, sampler=ENERGY, demonstrations=ecore.Demonstrations()),
     "episodes_evicted_by_priority": replay(

@@ -34,10 +34,10 @@ def in_child(function):
 """
 
 
-def output_of(*parts, cwd=None):
+def output_of(*parts, cwd=None, under=()):
     """What the code prints. It must exit with status 0, and a hang becomes a failure."""
     code = PREAMBLE + "\n".join(map(textwrap.dedent, parts))
-    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", code]
+    command = [*under, sys.executable, "-W", "ignore::DeprecationWarning", "-c", code]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120, cwd=cwd)
     assert (result.returncode, result.stderr) == (0, "")
     return result.stdout.strip()

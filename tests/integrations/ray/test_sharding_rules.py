@@ -22,6 +22,7 @@ from ecore.integrations.ray._folder import Manifest
         ({"sampler": ecore.Prioritized(), "eviction": ecore.PrioritizedEviction()}, "eviction"),
         ({"snapshots": True}, "snapshots"),
         ({"insert_limit": ecore.InsertLimit(1)}, "insert_limit"),
+        ({"directory": "scratch"}, "directory"),
         ({"sampler": ecore.EpisodePrioritized(len)}, "EpisodePrioritized"),
         ({"sampler": {"a": ecore.Prioritized(draw="distinct")}}, "distinct"),
         ({"sampler": ecore.Prioritized(initial="max_stored")}, "max_stored"),
@@ -38,7 +39,7 @@ def test_an_option_that_cannot_work_is_refused_by_name(options, message):
 def test_it_has_the_local_buffers_methods_but_those_for_refused_options():
     missing = {name for name in dir(ecore.ReplayBuffer) if not hasattr(ShardedReplayBuffer, name)}
     refused = {"eviction", "eviction_candidates", "replace", "snapshots", "get_snapshots"}
-    assert {name for name in missing if name[0] != "_"} == refused | {"insert_limit"}
+    assert {name for name in missing if name[0] != "_"} == refused | {"insert_limit", "directory"}
 
 
 @pytest.mark.parametrize("draw", ["stratified", "independent", "distinct"])

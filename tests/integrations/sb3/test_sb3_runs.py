@@ -38,6 +38,22 @@ def saved(tmp_path_factory):
     return path, draws(model)
 
 
+@pytest.mark.parametrize("space", [VECTOR, spaces.Box(0, 255, (4, 36, 36), np.uint8)])
+def test_a_run_on_disk_equals_one_in_memory_and_its_saved_buffer_goes_back_there(space, tmp_path):
+    def model(**options):
+        ours = {"replay_buffer_class": ReplayBuffer, "replay_buffer_kwargs": options}
+        return DQN("MlpPolicy", Noise(space, spaces.Discrete(3)), **tiny(**ours))
+
+    expected = draws(model().learn(40))
+    on_disk = model(directory=tmp_path / "scratch").learn(40)
+    on_disk.save(tmp_path / "model")
+    on_disk.save_replay_buffer(tmp_path / "buffer")
+    resumed = DQN.load(tmp_path / "model")
+    resumed.load_replay_buffer(tmp_path / "buffer")
+    assert draws(on_disk) == draws(resumed) == expected
+    assert resumed.replay_buffer.memory.directory == str(tmp_path / "scratch")
+
+
 def test_set_random_seed_reaches_a_loaded_buffer(saved):
     model = dqn()
 
