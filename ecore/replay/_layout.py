@@ -30,6 +30,11 @@ class Column(NamedTuple):
         return math.prod(self.spec.shape) * self.spec.dtype.itemsize
 
     @property
+    def in_successor(self) -> bool:
+        """A plain next_obs is not in its own row: it is usually the next step's obs."""
+        return self.group == "next_obs" and isinstance(self.spec, Field)
+
+    @property
     def row_bytes(self) -> int:
         return 4 * self.spec.stack if isinstance(self.spec, Frames) else self.value_bytes
 
@@ -86,7 +91,8 @@ class Layout:
         return len(self.columns) - 1
 
     def _require_fit(self, config: Config) -> None:
-        row = _HEADER_BYTES + sum(column.row_bytes for column in self.columns)
+        waiting_row = _HEADER_BYTES + sum(column.row_bytes for column in self.columns)
+        row = waiting_row - sum(column.row_bytes for column in self.columns if column.in_successor)
         # A step usually adds one frame to each store.
         stores = [
             (column.value_bytes // column.spec.stack, column.spec.compress)
@@ -95,8 +101,9 @@ class Layout:
         ]
         frames = sum(size for size, compress in stores if not compress)
         self.compresses = any(compress for _, compress in stores)
+        waiting_step = waiting_row + sum(size for size, _ in stores)
         #: The most steps that may wait for episodes longer than the buffer.
-        self.max_waiting = machine.memory_limit()[0] // 2 // (row + sum(size for size, _ in stores))
+        self.max_waiting = machine.memory_limit()[0] // 2 // waiting_step
         priorities = 18 * len(config.prioritized_channels())
         require_fit(
             config.capacity * (row + frames + priorities),
@@ -154,9 +161,7 @@ class Layout:
         except TypeError:
             raise TypeError(f"fields must be a list of batch keys, got {fields!r}") from None
         if plan is None:
-            known = (
-                (*usual, "priority") if timed else (*usual, "priority", "step_rewards", "one_step")
-            )
+            known = (*usual, "priority", "env_id", *(() if timed else ("step_rewards", "one_step")))
             if unknown := [key for key in keys if key not in known]:
                 raise ValueError(f"fields must be among {list(known)}, got {unknown[0]!r}")
             plan = self.plan(keys, timed=timed)

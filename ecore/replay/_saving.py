@@ -28,13 +28,32 @@ def _name(column: Column) -> str:
     return f"{column.group}.{column.number}"
 
 
-def _row_dtype(io: StateIo, layout: Layout) -> np.dtype[Any]:
-    return io.row_dtype(
-        (_name(column), np.uint32, (column.spec.stack,))
+def _row_dtype(io: StateIo, layout: Layout, *, waiting: bool = False) -> np.dtype[Any]:
+    """Stored rows lack their plain next_obs, which waiting rows have."""
+    columns = (
+        (_name(column), np.uint32, (column.spec.stack,), False)
         if isinstance(column.spec, Frames)
-        else (_name(column), column.spec.dtype, column.spec.shape)
+        else (_name(column), column.spec.dtype, column.spec.shape, column.in_successor)
         for column in layout.columns
     )
+    return io.row_dtype(columns, waiting)
+
+
+def _column_names(layout: Layout, *, waiting: bool = False) -> list[str]:
+    return [_name(column) for column in layout.columns if waiting or not column.in_successor]
+
+
+def _plain_next_obs(layout: Layout) -> Iterator[tuple[int, str, Field | Frames]]:
+    """Each such column's number, the name of its array, and its declaration."""
+    for index, column in enumerate(layout.columns):
+        if column.in_successor:
+            yield index, f"steps.{_name(column)}", column.spec
+
+
+def _next_obs_chunks(io: StateIo, index: int, spec: Field | Frames, size: int) -> Chunks:
+    shape = (size, *spec.shape)
+    parts = (io.next_obs(index, start, stop, spec) for start, stop in spans(spec.dtype, shape))
+    return Chunks(spec.dtype, shape, parts)
 
 
 def _frame_stores(layout: Layout) -> Iterator[tuple[int, str]]:
@@ -73,13 +92,16 @@ def _snapshot_arrays(io: StateIo) -> Arrays:
 def describe(config: Config, layout: Layout, engine: Engine) -> State:
     """The state, mostly as views of the engine, whose lock the caller holds."""
     io, callbacks = StateIo(engine), dict[str, Any]()
-    dtype, columns = _row_dtype(io, layout), [_name(column) for column in layout.columns]
-    rows, streams = io.rows_view(dtype), io.streams_view()
+    rows, streams = io.rows_view(_row_dtype(io, layout)), io.streams_view()
     arrays: Arrays = {"random": io.random_view()}
     arrays |= {f"streams.{name}": streams[name] for name in STREAM.names or ()}
-    arrays |= _row_arrays("steps", rows, [*_STORED_HEADER, *columns])
+    arrays |= _row_arrays("steps", rows, [*_STORED_HEADER, *_column_names(layout)])
+    for index, name, spec in _plain_next_obs(layout):
+        arrays[name] = _next_obs_chunks(io, index, spec, len(rows))
     if config.whole_episodes:
-        arrays |= _row_arrays("waiting", io.waiting_rows(dtype), [*_WAITING_HEADER, *columns])
+        waiting = io.waiting_rows(_row_dtype(io, layout, waiting=True))
+        names = [*_WAITING_HEADER, *_column_names(layout, waiting=True)]
+        arrays |= _row_arrays("waiting", waiting, names)
     if config.has_episodes:
         labels = (io.episode_labels(a, b) for a, b in spans(np.uint32, rows.shape))
         arrays["steps.episode"] = Chunks(np.uint32, rows.shape, labels)
@@ -149,18 +171,21 @@ def _load_counters(source: Source, io: StateIo) -> None:
 
 
 def _load_rows(source: Source, config: Config, layout: Layout, io: StateIo) -> int:
-    dtype, columns = _row_dtype(io, layout), [_name(column) for column in layout.columns]
     if config.whole_episodes:
-        names = [*_WAITING_HEADER, *columns]
+        dtype = _row_dtype(io, layout, waiting=True)
+        names = [*_WAITING_HEADER, *_column_names(layout, waiting=True)]
         waiting = np.zeros(_count_rows(source, "waiting", dtype, names), dtype)
         _read_rows(source, "waiting", waiting, names)
         io.load_waiting(waiting)
-    names = [*_STORED_HEADER, *columns]
+    dtype, names = _row_dtype(io, layout), [*_STORED_HEADER, *_column_names(layout)]
     size = _count_rows(source, "steps", dtype, names)
     source.require(size <= config.capacity, "there are more steps than the capacity")
     io.resize(size)
     _read_rows(source, "steps", io.rows_view(dtype), names)
     io.load_steps()
+    for index, name, spec in _plain_next_obs(layout):
+        for first, part in source.chunks(name, spec.dtype, (size, *spec.shape)):
+            io.load_next_obs(index, first, part)
     return size
 
 

@@ -8,6 +8,7 @@
 // they use the data members: the bindings call functions.
 #pragma once
 
+#include <atomic>
 #include <optional>
 #include <string>
 #include <vector>
@@ -17,6 +18,7 @@
 #include "replay/policies/snapshots.hpp"
 #include "replay/policies/waiting_room.hpp"
 #include "replay/steps.hpp"
+#include "replay/successors.hpp"
 
 namespace ecore::replay {
 
@@ -42,10 +44,11 @@ class Buffer {
         columns(options.obs, options.others, options.streams(),
                 options.whole_episodes() ? UINT32_MAX : options.capacity + 1),
         table(options.capacity, columns.stride(), columns.header()),
+        successors(columns, table),
         streams(options.streams()),
-        spare_rows_(2 * columns.stride()) {
+        spare_rows_(2 * columns.packed_bytes()) {
     std::copy_n(seed, 4, random.state);
-    spare_rows_.grow(2 * columns.stride());
+    spare_rows_.grow(2 * columns.packed_bytes());
     if (options.policy("demonstrations")) pinned.emplace(table);
     if (options.policy("hindsight") || options.scored()) episodes.emplace(table);
     if (auto* settings = options.policy("hindsight")) hindsight.emplace(*settings, *episodes);
@@ -71,7 +74,7 @@ class Buffer {
   // Whether a sum of rewards has become infinite in float32.
   bool has_overflowed() const { return overflowed; }
   uint8_t* scratch_row() { return spare_rows_.data(); }
-  const uint8_t* zero_row() const { return spare_rows_.data() + columns.stride(); }
+  const uint8_t* zero_row() const { return spare_rows_.data() + columns.packed_bytes(); }
   size_t stream_of(size_t env, bool is_pinned) const {
     return is_pinned ? options.num_envs + env : env;
   }
@@ -82,7 +85,7 @@ class Buffer {
   }
 
   size_t nbytes() const {
-    size_t bytes = table.nbytes() + columns.frame_bytes() + streams.size() * sizeof(Stream);
+    size_t bytes = table.nbytes() + successors.nbytes() + columns.frame_bytes() + streams.size() * sizeof(Stream);
     const auto count = [&](const auto& part) { bytes += part.nbytes(); };
     for (const AnySampler& sampler : samplers) std::visit(count, sampler);
     for_each_policy(*this, count);
@@ -106,9 +109,11 @@ class Buffer {
                                 " of the " + std::to_string(options.capacity) + " places");
   }
 
-  // After this, choosing slots for that many steps of one episode, or of new episodes, and
-  // inserting or renewing them cannot fail.
-  void reserve(size_t inserts, size_t pinned_inserts) {
+  // After this, choosing slots for that many steps, of that many episodes, and inserting or
+  // renewing them cannot fail. Only the first episode may be a stored one that goes on.
+  void reserve(size_t inserts, size_t pinned_inserts, size_t runs = 1) {
+    // An episode's last step keeps a copy of its next_obs, as does the step before an evicted one.
+    if (inserts > 0) successors.reserve(runs + (eviction ? inserts : 1));
     const Room room{inserts, std::min(size() + inserts, options.capacity),
                     std::min(num_pinned() + pinned_inserts, options.capacity)};
     if (room.steps <= reserved_steps_ && pinned_inserts == 0 && !episodes) return;
@@ -138,6 +143,7 @@ class Buffer {
     } else {
       generation = table[slot].generation + 1;
       detach(slot);
+      successors.release(slot);
       columns.release(table.row(slot));
     }
     std::memcpy(table.row(slot), row, columns.used());
@@ -147,11 +153,14 @@ class Buffer {
     step.previous = step.next = kNoSlot;
     const Slot before = std::exchange(streams[step.stream].last, slot);
     if (before != kNoSlot) table.link(before, slot);
+    const bool was_compared = steps && !(*steps)[kFirstInput];
+    successors.on_insert(slot, columns.packed_successor(row), was_compared && !step.is(kFirst));
     announce(slot, steps, i);
   }
 
   // Makes a stored step a new one that belongs to no stream, with the outcome of row `i`.
   void renew(Slot slot, const Steps& steps, size_t i) {
+    columns.overwrite(steps.columns(), i, table.row(slot), successors.own(slot));
     detach(slot);
     Step& step = table[slot];
     step.generation += 1;
@@ -166,6 +175,7 @@ class Buffer {
   // Episodes in progress are forgotten, but an environment that is about to reset still will.
   void clear() {
     table.clear();
+    successors.clear();
     columns.clear();
     for (Stream& stream : streams) stream = {stream.frame_number, kNoSlot, false, stream.next_row};
     for (size_t channel = 0; channel < samplers.size(); ++channel) {
@@ -184,6 +194,7 @@ class Buffer {
   const ValueChecks checks;
   Columns columns;
   StepTable table;
+  Successors successors;
   std::vector<Stream> streams;
   std::optional<PinnedSteps> pinned;
   std::optional<Episodes> episodes;
@@ -196,7 +207,7 @@ class Buffer {
   Counters counters;
   Slot cursor = 0;                     // Where a full ring looks for its oldest step.
   int64_t largest_handle = kNoHandle;  // The greatest that was ever issued.
-  mutable bool overflowed = false;
+  mutable std::atomic<bool> overflowed = false;  // The threads of one read may all set it.
 
  private:
   // This goes row by row, because a new step's priority may decide what the next row evicts.
@@ -219,6 +230,7 @@ class Buffer {
   }
 
   void detach(Slot slot) {
+    successors.before_unlinking(slot);
     const auto tell = [&](auto& part) { part.on_remove(slot); };
     for (AnySampler& sampler : samplers) std::visit(tell, sampler);
     for_each_policy(*this, tell);

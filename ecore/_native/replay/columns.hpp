@@ -1,8 +1,9 @@
 // How a step's arrays are packed into one row, and copied back out.
 //
-// Layout of a row: [obs | action, extras... | Step | next_obs]. The header lies between the part
-// that a window reads from its first step and the part that it reads from its last, so each is one
-// run of cache lines. A Frames column holds ids into a FrameStore, which obs and next_obs share.
+// Layout of a row: [plain obs | obs frames | action, extras... | Step | copy | next_obs frames].
+// A Frames column holds ids into a FrameStore, which obs and next_obs share. The plain next_obs is
+// not in the row: successors.hpp keeps it, by the number `copy`. It is laid out like the plain obs,
+// and is called the row's successor. Until a row is stored, its successor lies right behind it.
 // Columns are numbered: the obs leaves, then the next_obs leaves, then all others.
 // Invariant: a packed row owns one reference to each frame it names. A row of zeros owns none.
 #pragma once
@@ -44,7 +45,7 @@ struct Input {
 };
 
 struct Column {
-  size_t offset = 0;
+  size_t offset = 0;  // In the row, or for a plain next_obs in its successor.
   size_t stored_bytes = 0;  // In the row.
   size_t value_bytes = 0;   // In a batch.
   FrameStore* frames = nullptr;
@@ -63,6 +64,12 @@ struct Column {
   void set(uint8_t* row, T value) const {
     std::memcpy(row + offset, &value, sizeof(T));
   }
+};
+
+// A row with its plain next_obs, wherever that is. Both are null if there is no such row.
+struct Outcome {
+  const uint8_t* row = nullptr;
+  const uint8_t* successor = nullptr;
 };
 
 // Copies kPieces pieces of kPiece bytes out of each row, of which the last may overlap the one
@@ -104,15 +111,21 @@ class Columns {
           size_t max_rows)
       : columns_(2 * obs.size() + others.size()), obs_count_(obs.size()) {
     for (size_t i = 0; i < obs.size(); ++i) {
-      columns_[i] = place(obs[i], new_store(obs[i], streams, 2 * max_rows));
+      if (obs[i].frames.stack == 0) columns_[i] = place(obs[i], nullptr);
+    }
+    plain_obs_bytes_ = stride_;
+    for (size_t i = 0; i < obs.size(); ++i) {
+      FrameStore* frames = new_store(obs[i], streams, 2 * max_rows);
+      if (frames) columns_[i] = place(obs[i], frames);
     }
     for (size_t i = 0; i < others.size(); ++i) {
       columns_[2 * obs_count_ + i] = place(others[i], new_store(others[i], streams, max_rows));
     }
     header_ = round_up(stride_, alignof(Step));
-    stride_ = header_ + sizeof(Step);
+    stride_ = header_ + sizeof(Step) + (plain_obs_bytes_ > 0 ? sizeof(uint32_t) : 0);
     for (size_t i = 0; i < obs.size(); ++i) {
-      columns_[obs_count_ + i] = place(obs[i], columns_[i].frames);
+      FrameStore* frames = columns_[i].frames;
+      columns_[obs_count_ + i] = frames ? place(obs[i], frames) : columns_[i];
     }
     used_ = stride_;
     // Whole cache lines spare a miss at most reads, and are worth an eighth more memory.
@@ -126,6 +139,12 @@ class Columns {
   size_t header() const { return header_; }
   size_t used() const { return used_; }
   bool is_next_obs(size_t index) const { return index >= obs_count_ && index < 2 * obs_count_; }
+
+  size_t plain_obs_bytes() const { return plain_obs_bytes_; }
+  bool in_successor(size_t index) const { return is_next_obs(index) && !columns_[index].frames; }
+  // The size of a row that is not stored yet, with its successor.
+  size_t packed_bytes() const { return stride_ + round_up(plain_obs_bytes_, alignof(Step)); }
+  const uint8_t* packed_successor(const uint8_t* row) const { return row + stride_; }
 
   Step& step(uint8_t* row) const { return *reinterpret_cast<Step*>(row + header_); }
   const Step& step(const uint8_t* row) const {
@@ -143,16 +162,17 @@ class Columns {
     for (const auto& store : stores_) store->reserve(2);
   }
 
-  // Fills a row's columns from row `i` of a batch, and takes its next_obs from `successor`.
+  // Fills a row's columns from row `i` of a batch, and takes its next_obs from `next_obs`.
   // Columns that are not given become zeros.
-  void pack(const Input* inputs, const Input* successor, size_t i, size_t stream, uint8_t* row) {
+  void pack(const Input* inputs, const Input* next_obs, size_t i, size_t stream, uint8_t* row) {
     for (size_t c = 0; c < columns_.size(); ++c) {
       const Column& column = columns_[c];
-      const Input& input = is_next_obs(c) ? successor[c - obs_count_] : inputs[c];
+      const Input& input = is_next_obs(c) ? next_obs[c - obs_count_] : inputs[c];
+      uint8_t* value = row + (in_successor(c) ? stride_ : 0) + column.offset;
       if (!input) {
-        std::memset(row + column.offset, 0, column.stored_bytes);
+        std::memset(value, 0, column.stored_bytes);
       } else if (!column.frames) {
-        std::memcpy(row + column.offset, input.at(i), column.stored_bytes);
+        std::memcpy(value, input.at(i), column.stored_bytes);
       } else if (c < obs_count_ && column.frames->continues(stream, input.at(i))) {
         column.frames->repeat(stream, column.ids(row));
       } else {
@@ -162,22 +182,26 @@ class Columns {
   }
 
   // Whether the obs of `row`, just packed from inputs[.][i], is the next_obs of `before`.
-  bool follows(const uint8_t* before, const uint8_t* row, const Input* inputs, size_t i) const {
-    for (size_t c = 0; c < obs_count_; ++c) {
-      const Column &obs = columns_[c], &next_obs = columns_[obs_count_ + c];
-      if (std::memcmp(row + obs.offset, before + next_obs.offset, obs.stored_bytes) == 0) continue;
-      if (!obs.frames || !obs.frames->equals(next_obs.ids(before), inputs[c].at(i))) return false;
+  bool follows(Outcome before, const uint8_t* row, const Input* inputs, size_t i) const {
+    if (std::memcmp(row, before.successor, plain_obs_bytes_) != 0) return false;
+    for (size_t c = 0; !stores_.empty() && c < obs_count_; ++c) {
+      const Column& obs = columns_[c];
+      if (!obs.frames) continue;
+      const FrameId* ids = columns_[obs_count_ + c].ids(before.row);
+      if (std::memcmp(obs.ids(row), ids, obs.stored_bytes) == 0) continue;
+      if (!obs.frames->equals(ids, inputs[c].at(i))) return false;
     }
     return true;
   }
 
-  // Replaces those columns of a packed row that are given.
-  void overwrite(const Input* inputs, size_t i, uint8_t* row) {
+  // Replaces those columns of a row that are given. `successor` is needed only for a next_obs.
+  void overwrite(const Input* inputs, size_t i, uint8_t* row, uint8_t* successor = nullptr) {
     for (size_t c = 0; c < columns_.size(); ++c) {
       const Column& column = columns_[c];
       if (!inputs[c]) continue;
       if (!column.frames) {
-        std::memcpy(row + column.offset, inputs[c].at(i), column.stored_bytes);
+        uint8_t* value = (in_successor(c) ? successor : row) + column.offset;
+        std::memcpy(value, inputs[c].at(i), column.stored_bytes);
         continue;
       }
       FrameId ids[kMaxStack];
@@ -194,15 +218,16 @@ class Columns {
     }
   }
 
-  // Copies next_obs from the rows `ends`, and all else from `starts`, to the positions from
-  // `first` on in `outputs`: one array for each column, or null to skip it.
-  void copy_out(const uint8_t* const* starts, const uint8_t* const* ends, size_t count,
-                uint8_t* const* outputs, size_t first) const {
+  // Copies next_obs from the rows `ends` and their `successors`, and all else from `starts`, to the
+  // positions from `first` on in `outputs`: one array for each column, or null to skip it.
+  void copy_out(const uint8_t* const* starts, const uint8_t* const* ends,
+                const uint8_t* const* successors, size_t count, uint8_t* const* outputs,
+                size_t first) const {
     for (size_t c = 0; c < columns_.size(); ++c) {
       const Column& column = columns_[c];
       if (!column.frames && outputs[c]) {
         const size_t bytes = column.value_bytes;
-        copier_for(bytes)(is_next_obs(c) ? ends : starts, count, column.offset, bytes,
+        copier_for(bytes)(is_next_obs(c) ? successors : starts, count, column.offset, bytes,
                           outputs[c] + first * bytes);
       } else if (column.frames && !is_next_obs(c)) {
         copy_frames(c, starts, ends, count, outputs, first);
@@ -261,6 +286,7 @@ class Columns {
   std::vector<Column> columns_;
   std::vector<std::unique_ptr<FrameStore>> stores_;
   size_t obs_count_;
+  size_t plain_obs_bytes_ = 0;
   size_t header_ = 0;
   size_t used_ = 0;
   size_t stride_ = 0;

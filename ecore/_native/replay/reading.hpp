@@ -24,6 +24,7 @@ enum Output {
   kValidOutput,        // bool
   kRelabeledOutput,    // bool; false here, as hindsight comes later
   kStepsOutput,        // int32
+  kEnvIdOutput,        // int32
   kDiscountOutput,     // float32
   kWeightOutput,       // float32
   kHandleOutput,       // int64
@@ -65,24 +66,27 @@ inline void copy_flags(const Columns& columns, const uint8_t* const* rows, size_
 
 // What windows and sequences share: all that comes from their first and last rows.
 inline void copy_ends(const Buffer& buffer, const uint8_t* const* starts,
-                      const uint8_t* const* ends, size_t count, const Outputs& out, size_t first) {
+                      const uint8_t* const* ends, const uint8_t* const* successors, size_t count, const Outputs& out, size_t first) {
   const Columns& columns = buffer.columns;
   copy_flags(columns, ends, count, kTerminated, kTerminatedOutput, out, first);
   copy_flags(columns, ends, count, kTruncated, kTruncatedOutput, out, first);
   copy_flags(columns, starts, count, kFirst, kFirstOutput, out, first);
   copy_flags(columns, starts, count, kPinned, kPinnedOutput, out, first);
-  columns.copy_out(starts, ends, count, out.arrays + kColumnsOutput, first);
+  out.fill<int32_t>(kEnvIdOutput, first, count, [&](size_t i) {
+    return columns.step(starts[i]).stream % buffer.options.num_envs;
+  });
+  columns.copy_out(starts, ends, successors, count, out.arrays + kColumnsOutput, first);
 }
 
 // Copies single steps, with their own rewards.
-inline void copy_steps(const Buffer& buffer, const uint8_t* const* all, size_t count,
+inline void copy_steps(const Buffer& buffer, const uint8_t* const* all, const uint8_t* const* successors, size_t count,
                        const Outputs& out, size_t first) {
   for (size_t done = 0; done < count; done += kBlock) {
     const uint8_t* const* rows = all + done;
     const size_t block = std::min(kBlock, count - done);
     out.fill<float>(kRewardOutput, first + done, block,
                     [&](size_t i) { return buffer.columns.step(rows[i]).reward; });
-    copy_ends(buffer, rows, rows, block, out, first + done);
+    copy_ends(buffer, rows, rows, successors + done, block, out, first + done);
   }
 }
 
@@ -92,13 +96,17 @@ class Windows {
   Windows(const Buffer& buffer, const ReadOptions& reading, const int64_t* slots, size_t count)
       : buffer_(buffer), reading_(reading), count_(count) {
     for (size_t i = 0; i < count; ++i) starts_[i] = ends_[i] = buffer.table.row(slots[i]);
+    const Columns& columns = buffer.columns;
     RowFetcher fetch(buffer.table, 0, bytes_needed(1));
     // In a ring, a stream's next step usually lies one row of each environment further on.
     // Fetching that guess now spares a wait at each link.
     const size_t hop = buffer.table.stride() * (buffer.waiting ? 1 : buffer.options.num_envs);
     const size_t guesses = buffer.eviction ? 0 : std::min(reading.n_step - 1, kMaxGuesses);
     for (size_t k = 1; k <= guesses; ++k) {
-      fetch.add(k * hop + buffer.columns.header(), k * hop + bytes_needed(k + 1));
+      fetch.add(k * hop + columns.header(), k * hop + bytes_needed(k + 1));
+    }
+    if (!buffer.eviction && guesses + 1 == reading.n_step && columns.plain_obs_bytes() > 0) {
+      fetch.add(reading.n_step * hop, reading.n_step * hop + columns.plain_obs_bytes());
     }
     fetch(starts_, count);
   }
@@ -140,7 +148,12 @@ class Windows {
     out.fill<float>(kDiscountOutput, first, count_, [&](size_t i) { return discounts_[i]; });
     out.fill<int32_t>(kStepsOutput, first, count_, [&](size_t i) { return steps_[i]; });
     out.fill<bool>(kRelabeledOutput, first, count_, [](size_t) { return false; });
-    copy_ends(buffer_, starts_, ends_, count_, out, first);
+    const uint8_t* successors[kBlock];
+    for (size_t i = 0; i < count_; ++i) successors[i] = buffer_.successors.of(ends_[i]);
+    if (buffer_.eviction || reading_.n_step > kMaxGuesses + 1) {
+      for (size_t i = 0; i < count_; ++i) prefetch(successors[i]);
+    }
+    copy_ends(buffer_, starts_, ends_, successors, count_, out, first);
   }
 
  private:
@@ -220,7 +233,7 @@ inline void read_sequences(const Buffer& buffer, const ReadOptions& reading, con
                            size_t count, const Outputs& out, size_t first) {
   const std::vector<Slot> all = follow_sequences(buffer, reading, starts, count);
   first *= reading.burn_in + reading.length;
-  const uint8_t* rows[kBlock];
+  const uint8_t *rows[kBlock], *successors[kBlock];
   for (size_t done = 0; done < all.size(); done += kBlock) {
     const Slot* slots = &all[done];
     const size_t block = std::min(kBlock, all.size() - done);
@@ -228,17 +241,20 @@ inline void read_sequences(const Buffer& buffer, const ReadOptions& reading, con
       rows[i] = slots[i] == kNoSlot ? buffer.zero_row() : buffer.table.row(slots[i]);
     }
     RowFetcher(buffer.table, 0, buffer.columns.used())(rows, block);
+    for (size_t i = 0; i < block; ++i) {
+      successors[i] = slots[i] == kNoSlot ? rows[i] : buffer.successors.of(rows[i]);
+    }
     out.fill<bool>(kValidOutput, first + done, block,
                    [&](size_t i) { return slots[i] != kNoSlot; });
     out.fill<int64_t>(kStepHandleOutput, first + done, block, [&](size_t i) {
       return slots[i] == kNoSlot ? kNoHandle : buffer.table.handle(slots[i]);
     });
-    copy_steps(buffer, rows, block, out, first + done);
+    copy_steps(buffer, rows, successors, block, out, first + done);
   }
 }
 
 // Fills positions [begin, end) of every output but the weights, from those of `slots`.
-inline void read(const Buffer& buffer, const ReadOptions& reading, const int64_t* slots,
+inline void read_part(const Buffer& buffer, const ReadOptions& reading, const int64_t* slots,
                  size_t begin, size_t end, const Outputs& out) {
   const auto copy_priorities = [&](const auto& sampler) {
     out.fill<double>(kPriorityOutput, begin, end - begin,
@@ -253,6 +269,21 @@ inline void read(const Buffer& buffer, const ReadOptions& reading, const int64_t
     out.fill<int64_t>(kHandleOutput, begin, count,
                       [&](size_t i) { return buffer.table.handle(block[i]); });
   }
+}
+
+// The same, shared between threads if it is large. `item_bytes` is the work of one position.
+inline void read(const Buffer& buffer, const ReadOptions& reading, const int64_t* slots,
+                 size_t begin, size_t end, size_t item_bytes, const Outputs& out) {
+  // Copying less than this takes about as long as waking a thread.
+  constexpr size_t kMinPartBytes = 1 << 20;
+  const size_t count = end - begin;
+  // Several parts for each thread let one that starts late or runs slowly take fewer.
+  const size_t parts = std::min({count, count * item_bytes / kMinPartBytes, 4 * num_threads()});
+  if (parts < 4 || num_threads() == 1) return read_part(buffer, reading, slots, begin, end, out);
+  parallel_for(parts, [&](size_t part) {
+    read_part(buffer, reading, slots, begin + count * part / parts,
+              begin + count * (part + 1) / parts, out);
+  });
 }
 
 }  // namespace ecore::replay

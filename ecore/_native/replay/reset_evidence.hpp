@@ -16,12 +16,13 @@ namespace ecore::replay {
 inline bool starts_after_stored(const Buffer& buffer, Slot slot, const Steps& steps, size_t row) {
   const size_t leaves = buffer.options.obs.size();
   const uint8_t* stored = buffer.table.row(slot);
+  const uint8_t* plain = buffer.successors.of(stored);
   for (size_t c = 0; c < leaves; ++c) {
     const Column& next_obs = buffer.columns[leaves + c];
     const uint8_t* obs = steps.columns()[c].at(row);
     const bool same = next_obs.frames
                           ? next_obs.frames->equals(next_obs.ids(stored), obs)
-                          : std::memcmp(stored + next_obs.offset, obs, next_obs.value_bytes) == 0;
+                          : std::memcmp(plain + next_obs.offset, obs, next_obs.value_bytes) == 0;
     if (!same) return false;
   }
   return true;

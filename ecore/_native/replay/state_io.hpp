@@ -15,13 +15,14 @@ namespace ecore::replay {
 // Memory that is saved and loaded as it is, and never moves.
 struct RawState {
   size_t stride, header;  // The bytes of a row, and where its Step lies in them.
+  size_t packed_bytes;    // Those of a waiting row, whose plain next_obs starts at `stride`.
   Stream* streams;
   size_t num_streams;
   uint64_t* random;
 };
 
 inline RawState raw_state(Buffer& buffer) {
-  return {buffer.columns.stride(), buffer.columns.header(), buffer.streams.data(),
+  return {buffer.columns.stride(), buffer.columns.header(), buffer.columns.packed_bytes(), buffer.streams.data(),
           buffer.streams.size(), buffer.random.state};
 }
 
@@ -37,8 +38,18 @@ inline const double* saved_array(const Buffer& buffer, size_t channel, size_t in
 // Copies the waiting rows, stream after stream.
 inline void copy_waiting(Buffer& buffer, uint8_t* out) {
   for (size_t stream = 0; stream < buffer.streams.size(); ++stream) {
-    const size_t bytes = buffer.waiting->size(stream) * buffer.columns.stride();
+    const size_t bytes = buffer.waiting->size(stream) * buffer.columns.packed_bytes();
     if (bytes > 0) out = std::copy_n(buffer.waiting->row(stream, 0), bytes, out);
+  }
+}
+
+// Copies one plain next_obs column of the slots in [begin, end).
+inline void copy_next_obs(const Buffer& buffer, size_t index, size_t begin, size_t end,
+                          uint8_t* out) {
+  const Column& column = buffer.columns[index];
+  for (size_t slot = begin; slot < end; ++slot) {
+    const uint8_t* value = buffer.successors.of(buffer.table.row(slot)) + column.offset;
+    out = std::copy_n(value, column.value_bytes, out);
   }
 }
 
@@ -100,7 +111,7 @@ inline void adopt_row(Buffer& buffer, const uint8_t* row) {
 inline void load_waiting(Buffer& buffer, uint8_t* rows, size_t count) {
   WaitingRoom& room = *buffer.waiting;
   for (size_t i = 0; i < count; ++i) {
-    uint8_t* row = rows + i * buffer.columns.stride();
+    uint8_t* row = rows + i * buffer.columns.packed_bytes();
     adopt_row(buffer, row);
     Step& step = buffer.columns.step(row);
     const size_t before = room.size(step.stream);
@@ -137,7 +148,7 @@ inline void check_streams(Buffer& buffer) {
                 (stream.last < table.size() && table[stream.last].stream == index &&
                  table[stream.last].next == kNoSlot),
             "a stream's newest step is not its own");
-    const uint8_t* end = open_end(buffer, index);
+    const uint8_t* end = open_end(buffer, index).row;
     require(!end || !buffer.columns.step(end).ends_episode(), "an open episode has ended");
   }
 }
@@ -160,11 +171,26 @@ inline void load_steps(Buffer& buffer) {
   }
   buffer.columns.finish_load();
   load_links(table);
+  for (Slot slot = 0; slot < table.size(); ++slot) {
+    if (table[slot].next == kNoSlot) buffer.successors.own(slot);
+  }
   check_streams(buffer);
   if (buffer.snapshots) buffer.snapshots->resize(table.size());
   if (!buffer.pinned) return;
   for (Slot slot : table.by_age([](const Step& step) { return step.is(kPinned); })) {
     buffer.pinned->on_insert(slot);
+  }
+}
+
+// Takes one plain next_obs column for the slots in [begin, end). A step gets a copy only where a
+// value is not the next step's obs.
+inline void load_next_obs(Buffer& buffer, size_t index, size_t begin, size_t end,
+                          const uint8_t* values) {
+  const size_t offset = buffer.columns[index].offset, bytes = buffer.columns[index].value_bytes;
+  for (size_t slot = begin; slot < end && bytes > 0; ++slot, values += bytes) {
+    const uint8_t* known = buffer.successors.of(buffer.table.row(slot)) + offset;
+    if (std::memcmp(known, values, bytes) == 0) continue;
+    std::memcpy(buffer.successors.own(slot) + offset, values, bytes);
   }
 }
 

@@ -37,8 +37,9 @@ class StepTable {
   uint8_t* row(Slot slot) { return &bytes_[slot * stride_]; }
   const uint8_t* row(Slot slot) const { return &bytes_[slot * stride_]; }
   Step& operator[](Slot slot) { return *reinterpret_cast<Step*>(row(slot) + header_); }
-  const Step& operator[](Slot slot) const {
-    return *reinterpret_cast<const Step*>(row(slot) + header_);
+  const Step& operator[](Slot slot) const { return step(row(slot)); }
+  const Step& step(const uint8_t* row) const {
+    return *reinterpret_cast<const Step*>(row + header_);
   }
 
   int64_t handle(Slot slot) const { return handle(slot, (*this)[slot]); }

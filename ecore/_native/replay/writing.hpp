@@ -41,13 +41,19 @@ inline void check(Buffer& buffer, Steps& steps) {
   }
 }
 
-// The row that the stream's next step may follow, or null.
-inline const uint8_t* open_end(Buffer& buffer, size_t index) {
+// The row that the stream's next step may follow, if there is one.
+inline Outcome open_end(Buffer& buffer, size_t index) {
   const Stream& stream = buffer.streams[index];
-  if (!stream.open) return nullptr;
-  if (!buffer.waiting) return stream.last == kNoSlot ? nullptr : buffer.table.row(stream.last);
+  if (!stream.open) return {};
+  if (!buffer.waiting) {
+    if (stream.last == kNoSlot) return {};
+    const uint8_t* row = buffer.table.row(stream.last);
+    return {row, buffer.successors.of(row)};
+  }
   const size_t size = buffer.waiting->size(index);
-  return size == 0 ? nullptr : buffer.waiting->row(index, size - 1);
+  if (size == 0) return {};
+  const uint8_t* row = buffer.waiting->row(index, size - 1);
+  return {row, buffer.columns.packed_successor(row)};
 }
 
 // Packs row `i` into the scratch row, header included.
@@ -57,9 +63,9 @@ inline const uint8_t* pack(Buffer& buffer, const Steps& steps, size_t i, size_t 
   const Input* next_obs = successor(buffer.options, buffer.streams[env], steps, i);
   buffer.columns.pack(steps.columns(), next_obs, i, stream, row);
   bool follows = false;
-  if (const uint8_t* before = open_end(buffer, stream); before && steps[kFirstInput]) {
+  if (const Outcome before = open_end(buffer, stream); before.row && steps[kFirstInput]) {
     follows = !steps[kFirstInput].flag(i);
-  } else if (before) {
+  } else if (before.row) {
     follows = buffer.columns.follows(before, row, steps.columns(), i);
     ++(follows ? buffer.counters.joins : buffer.counters.cuts);
   }
@@ -126,7 +132,6 @@ inline void replace(Buffer& buffer, const Steps& steps, int64_t* handles) {
     if (slot == kNoSlot) continue;
     buffer.reserve(1, 0);
     buffer.columns.reserve_row();
-    buffer.columns.overwrite(steps.columns(), i, buffer.table.row(slot));
     buffer.renew(slot, steps, i);
     handles[i] = buffer.table.handle(slot);
   }

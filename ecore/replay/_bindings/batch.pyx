@@ -40,6 +40,7 @@ OUTPUTS = {
     "valid": (native.kValidOutput, "bool"),
     "relabeled": (native.kRelabeledOutput, "bool"),
     "steps": (native.kStepsOutput, "int32"),
+    "env_id": (native.kEnvIdOutput, "int32"),
     "discount": (native.kDiscountOutput, "float32"),
     "weight": (native.kWeightOutput, "float32"),
     "handle": (native.kHandleOutput, "int64"),

@@ -122,7 +122,8 @@ cdef extern from "replay/writing.hpp" namespace "ecore::replay" nogil:
 cdef extern from "replay/reading.hpp" namespace "ecore::replay" nogil:
     cdef enum Output:
         kRewardOutput, kTerminatedOutput, kTruncatedOutput, kFirstOutput, kPinnedOutput
-        kValidOutput, kRelabeledOutput, kStepsOutput, kDiscountOutput, kWeightOutput
+        kValidOutput, kRelabeledOutput, kStepsOutput, kEnvIdOutput, kDiscountOutput
+        kWeightOutput
         kHandleOutput, kStepHandleOutput, kPriorityOutput, kStepRewardsOutput, kColumnsOutput
 
     cdef cppclass Outputs:
@@ -137,7 +138,7 @@ cdef extern from "replay/reading.hpp" namespace "ecore::replay" nogil:
     size_t longest_window(const Buffer&, const int64_t* slots, size_t count, size_t limit)
     void read(
         const Buffer&, const ReadOptions&, const int64_t* slots, size_t begin, size_t end,
-        const Outputs& out,
+        size_t item_bytes, const Outputs& out,
     ) except +
 
 cdef extern from "replay/policies/admission.hpp" namespace "ecore::replay" nogil:
@@ -202,7 +203,7 @@ cdef extern from "replay/reset_evidence.hpp" namespace "ecore::replay" nogil:
 
 cdef extern from "replay/state_io.hpp" namespace "ecore::replay" nogil:
     cdef cppclass RawState:
-        size_t stride, header, num_streams
+        size_t stride, header, packed_bytes, num_streams
         Stream* streams
         uint64_t* random
 
@@ -225,6 +226,7 @@ cdef extern from "replay/state_io.hpp" namespace "ecore::replay" nogil:
     Snapshots* snapshots_of(Buffer&)
     const double* saved_array(const Buffer&, size_t channel, size_t index)
     void copy_waiting(Buffer&, uint8_t* out)
+    void copy_next_obs(const Buffer&, size_t index, size_t begin, size_t end, uint8_t* out)
     void label_episodes(const Buffer&, size_t begin, size_t end, uint32_t* labels)
     SavedCounters save_counters(Buffer&)
     double max_seen(Buffer&, size_t channel)
@@ -233,5 +235,6 @@ cdef extern from "replay/state_io.hpp" namespace "ecore::replay" nogil:
     void load_waiting(Buffer&, uint8_t* rows, size_t count) except +
     void resize_rows(Buffer&, size_t size) except +
     void load_steps(Buffer&) except +
+    void load_next_obs(Buffer&, size_t index, size_t begin, size_t end, const uint8_t*) except +
     void load_episodes(Buffer&, const uint32_t* labels) except +
     void load_sampler(Buffer&, size_t channel, size_t first, size_t count, const double**) except +

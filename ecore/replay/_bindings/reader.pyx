@@ -9,7 +9,7 @@ from libcpp.vector cimport vector
 from ecore._core.convert cimport as_count, as_handles, is_set, new_vector
 from ecore._core.runtime cimport run_in_chunks, share_runtime
 from ecore.replay._bindings cimport native
-from ecore.replay._bindings.engine cimport BRIEF_BYTES, CHUNK_BYTES, Engine
+from ecore.replay._bindings.engine cimport BRIEF_BYTES, Engine
 from ecore.replay._bindings.converter cimport channel_index
 from ecore.replay._bindings.batch cimport OutputArrays, Nest, new_batch, with_callers_objects
 
@@ -19,9 +19,9 @@ from ecore.replay._policies import LinearSchedule
 cnp.import_array()
 share_runtime()
 
-# Draws of more steps than this release the GIL.
 cdef enum:
-    LONG_DRAW = 1 << 14
+    LONG_DRAW = 1 << 14  # Draws of more steps than this release the GIL.
+    READ_CHUNK_BYTES = 64 << 20  # Threads share this much, and then the caller looks for signals.
 
 
 cdef double as_number(object value, str name, double high) except -1:
@@ -32,11 +32,11 @@ cdef double as_number(object value, str name, double high) except -1:
 
 cdef int read_rows(
     native.Buffer* buffer, uint64_t clears, const native.ReadOptions* reading, const int64_t* slots,
-    native.Outputs* out, size_t begin, size_t end,
+    size_t work, native.Outputs* out, size_t begin, size_t end,
 ) except -1 nogil:
     if buffer.clears() != clears:
         raise RuntimeError("a signal handler cleared the buffer while it was being read")
-    native.read(buffer[0], reading[0], slots, begin, end, out[0])
+    native.read(buffer[0], reading[0], slots, begin, end, work, out[0])
     return 0
 
 
@@ -202,8 +202,8 @@ cdef class Reader:
         # Following a link costs about as much as copying a cache line.
         cdef size_t work = item_bytes + 64 * (reading.n_step + reading.burn_in + reading.length)
         return run_in_chunks(
-            count, 1 + CHUNK_BYTES // work, count * work <= BRIEF_BYTES,
-            read_rows, self.buffer, self.buffer.clears(), &reading, slots, &out,
+            count, 1 + READ_CHUNK_BYTES // work, count * work <= BRIEF_BYTES,
+            read_rows, self.buffer, self.buffer.clears(), &reading, slots, work, &out,
         )
 
     cdef tuple read_goals(

@@ -56,18 +56,22 @@ cdef class StateIo:
         cnp.set_array_base(array, self.engine)
         return array.view(dtype)
 
-    def row_dtype(self, columns):
-        """A structured dtype for packed rows, given each column's (name, dtype, stored shape)."""
+    def row_dtype(self, columns, bint waiting):
+        """A structured dtype for stored or waiting rows.
+
+        Each column is (name, dtype, stored shape, whether it is a plain next_obs).
+        """
         header = self.raw.header
         fields = {name: (dtype, header + offset) for name, (dtype, offset) in STEP.fields.items()}
-        for index, (name, dtype, shape) in enumerate(columns):
+        for index, (name, dtype, shape, in_successor) in enumerate(columns):
             offset = native.column_of(self.buffer[0], index).offset
-            fields[name] = (np.dtype((dtype, shape)), offset)
+            if waiting or not in_successor:
+                fields[name] = (np.dtype((dtype, shape)), offset + self.raw.stride * in_successor)
         return np.dtype({
             "names": list(fields),
             "formats": [dtype for dtype, _ in fields.values()],
             "offsets": [offset for _, offset in fields.values()],
-            "itemsize": self.raw.stride,
+            "itemsize": self.raw.packed_bytes if waiting else self.raw.stride,
         })
 
     def rows_view(self, dtype):
@@ -122,7 +126,7 @@ cdef class StateIo:
 
     def waiting_rows(self, dtype):
         """A copy of the rows that wait, in their order of arrival."""
-        cdef size_t size = self.buffer.num_waiting() * self.raw.stride
+        cdef size_t size = self.buffer.num_waiting() * self.raw.packed_bytes
         cdef cnp.ndarray rows = new_vector(size, cnp.NPY_UINT8)
         native.copy_waiting(self.buffer[0], <uint8_t*>rows.data)
         packed = rows.view(dtype)
@@ -137,6 +141,16 @@ cdef class StateIo:
     def load_steps(self):
         with nogil:
             native.load_steps(self.buffer[0])
+
+    def next_obs(self, size_t column, size_t start, size_t stop, spec):
+        """A copy of one plain next_obs column, for these slots."""
+        cdef cnp.ndarray values = np.empty((stop - start, *spec.shape), spec.dtype)
+        native.copy_next_obs(self.buffer[0], column, start, stop, <uint8_t*>values.data)
+        return values
+
+    def load_next_obs(self, size_t column, size_t start, cnp.ndarray values not None):
+        cdef size_t stop = start + values.shape[0]
+        native.load_next_obs(self.buffer[0], column, start, stop, <const uint8_t*>values.data)
 
     def episode_labels(self, size_t start, size_t stop):
         cdef cnp.ndarray labels = new_vector(stop - start, cnp.NPY_UINT32)

@@ -73,11 +73,12 @@ class Admission {
 
   // Copies out the steps of an episode that was just found.
   void copy(const FinishedEpisode& episode, const Outputs& out) const {
-    std::vector<const uint8_t*> rows(episode.length);
+    std::vector<const uint8_t*> rows(episode.length), successors(episode.length);
     for (size_t i = 0; i < rows.size(); ++i) {
       rows[i] = buffer_->waiting->row(episode.stream, episode.begin + i);
+      successors[i] = buffer_->columns.packed_successor(rows[i]);
     }
-    copy_steps(*buffer_, rows.data(), rows.size(), out, 0);
+    copy_steps(*buffer_, rows.data(), successors.data(), rows.size(), out, 0);
   }
 
   // Carries out all the verdicts or none. The call's own `count` rows get their handles if they
@@ -150,7 +151,7 @@ class Admission {
     }
     buffer_->require_room(pinned, true);
     buffer_->require_room(pinned + std::min<size_t>(unpinned, 1), true);
-    buffer_->reserve(pinned + unpinned, pinned);
+    buffer_->reserve(pinned + unpinned, pinned, finished.size());
   }
 
   void write_returns(const FinishedEpisode& episode, size_t begin) {
@@ -165,7 +166,7 @@ class Admission {
       value = room.step(episode.stream, i).reward +
               buffer_->discount(row, buffer_->options.gamma) * value;
       column.set<float>(row, value);
-      buffer_->overflowed |= std::isinf(column.get<float>(row));
+      if (std::isinf(column.get<float>(row))) buffer_->overflowed = true;
     }
   }
 

@@ -24,8 +24,8 @@ class WaitingRoom : public Policy {
         max_steps_(settings.number("max_steps")) {}
 
   size_t size() const { return total_; }
-  size_t size(size_t stream) const { return lists_[stream].bytes.size() / columns_.stride(); }
-  uint8_t* row(size_t stream, size_t i) { return &lists_[stream].bytes[i * columns_.stride()]; }
+  size_t size(size_t stream) const { return lists_[stream].bytes.size() / columns_.packed_bytes(); }
+  uint8_t* row(size_t stream, size_t i) { return &lists_[stream].bytes[i * columns_.packed_bytes()]; }
   Step& step(size_t stream, size_t i) { return columns_.step(row(stream, i)); }
   // Where the stream's newest episode starts.
   size_t newest_episode(size_t stream) const { return lists_[stream].newest_episode; }
@@ -45,15 +45,15 @@ class WaitingRoom : public Policy {
           "fit in memory: end it with end_episodes(), or give the environment a time limit");
     }
     std::vector<uint8_t>& bytes = lists_[stream].bytes;
-    if (bytes.size() + columns_.stride() > bytes.capacity()) {
-      bytes.reserve(2 * bytes.size() + columns_.stride());
+    if (bytes.size() + columns_.packed_bytes() > bytes.capacity()) {
+      bytes.reserve(2 * bytes.size() + columns_.packed_bytes());
     }
   }
 
   void push(size_t stream, const uint8_t* row) {
     List& list = lists_[stream];
     if (columns_.step(row).is(kFirst)) list.newest_episode = size(stream);
-    list.bytes.insert(list.bytes.end(), row, row + columns_.stride());
+    list.bytes.insert(list.bytes.end(), row, row + columns_.packed_bytes());
     ++total_;
   }
 
@@ -61,8 +61,8 @@ class WaitingRoom : public Policy {
   void keep(size_t stream, size_t begin, size_t end) {
     List& list = lists_[stream];
     total_ -= size(stream) - (end - begin);
-    list.bytes.resize(end * columns_.stride());
-    list.bytes.erase(list.bytes.begin(), list.bytes.begin() + begin * columns_.stride());
+    list.bytes.resize(end * columns_.packed_bytes());
+    list.bytes.erase(list.bytes.begin(), list.bytes.begin() + begin * columns_.packed_bytes());
     size_t start = end - begin;
     while (start > 0 && !step(stream, --start).is(kFirst)) continue;
     list.newest_episode = start;
