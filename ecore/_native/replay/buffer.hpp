@@ -85,7 +85,8 @@ class Buffer {
   }
 
   size_t nbytes() const {
-    size_t bytes = table.nbytes() + successors.nbytes() + columns.frame_bytes() + streams.size() * sizeof(Stream);
+    size_t bytes = table.nbytes() + successors.nbytes() + columns.frame_bytes() +
+                   streams.size() * sizeof(Stream);
     const auto count = [&](const auto& part) { bytes += part.nbytes(); };
     for (const AnySampler& sampler : samplers) std::visit(count, sampler);
     for_each_policy(*this, count);
@@ -205,8 +206,8 @@ class Buffer {
   std::vector<AnySampler> samplers;
   Random random;
   Counters counters;
-  Slot cursor = 0;                     // Where a full ring looks for its oldest step.
-  int64_t largest_handle = kNoHandle;  // The greatest that was ever issued.
+  Slot cursor = 0;                               // Where a full ring looks for its oldest step.
+  int64_t largest_handle = kNoHandle;            // The greatest that was ever issued.
   mutable std::atomic<bool> overflowed = false;  // The threads of one read may all set it.
 
  private:

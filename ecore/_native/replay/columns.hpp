@@ -45,7 +45,7 @@ struct Input {
 };
 
 struct Column {
-  size_t offset = 0;  // In the row, or for a plain next_obs in its successor.
+  size_t offset = 0;        // In the row, or for a plain next_obs in its successor.
   size_t stored_bytes = 0;  // In the row.
   size_t value_bytes = 0;   // In a batch.
   FrameStore* frames = nullptr;

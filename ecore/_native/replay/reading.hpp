@@ -66,7 +66,8 @@ inline void copy_flags(const Columns& columns, const uint8_t* const* rows, size_
 
 // What windows and sequences share: all that comes from their first and last rows.
 inline void copy_ends(const Buffer& buffer, const uint8_t* const* starts,
-                      const uint8_t* const* ends, const uint8_t* const* successors, size_t count, const Outputs& out, size_t first) {
+                      const uint8_t* const* ends, const uint8_t* const* successors, size_t count,
+                      const Outputs& out, size_t first) {
   const Columns& columns = buffer.columns;
   copy_flags(columns, ends, count, kTerminated, kTerminatedOutput, out, first);
   copy_flags(columns, ends, count, kTruncated, kTruncatedOutput, out, first);
@@ -79,8 +80,9 @@ inline void copy_ends(const Buffer& buffer, const uint8_t* const* starts,
 }
 
 // Copies single steps, with their own rewards.
-inline void copy_steps(const Buffer& buffer, const uint8_t* const* all, const uint8_t* const* successors, size_t count,
-                       const Outputs& out, size_t first) {
+inline void copy_steps(const Buffer& buffer, const uint8_t* const* all,
+                       const uint8_t* const* successors, size_t count, const Outputs& out,
+                       size_t first) {
   for (size_t done = 0; done < count; done += kBlock) {
     const uint8_t* const* rows = all + done;
     const size_t block = std::min(kBlock, count - done);
@@ -255,7 +257,7 @@ inline void read_sequences(const Buffer& buffer, const ReadOptions& reading, con
 
 // Fills positions [begin, end) of every output but the weights, from those of `slots`.
 inline void read_part(const Buffer& buffer, const ReadOptions& reading, const int64_t* slots,
-                 size_t begin, size_t end, const Outputs& out) {
+                      size_t begin, size_t end, const Outputs& out) {
   const auto copy_priorities = [&](const auto& sampler) {
     out.fill<double>(kPriorityOutput, begin, end - begin,
                      [&](size_t i) { return sampler.priority(slots[begin + i]); });

@@ -22,8 +22,8 @@ struct RawState {
 };
 
 inline RawState raw_state(Buffer& buffer) {
-  return {buffer.columns.stride(), buffer.columns.header(), buffer.columns.packed_bytes(), buffer.streams.data(),
-          buffer.streams.size(), buffer.random.state};
+  return {buffer.columns.stride(), buffer.columns.header(), buffer.columns.packed_bytes(),
+          buffer.streams.data(),   buffer.streams.size(),   buffer.random.state};
 }
 
 inline uint8_t* rows_of(Buffer& buffer) { return buffer.table.data(); }

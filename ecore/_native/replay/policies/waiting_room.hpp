@@ -25,7 +25,9 @@ class WaitingRoom : public Policy {
 
   size_t size() const { return total_; }
   size_t size(size_t stream) const { return lists_[stream].bytes.size() / columns_.packed_bytes(); }
-  uint8_t* row(size_t stream, size_t i) { return &lists_[stream].bytes[i * columns_.packed_bytes()]; }
+  uint8_t* row(size_t stream, size_t i) {
+    return &lists_[stream].bytes[i * columns_.packed_bytes()];
+  }
   Step& step(size_t stream, size_t i) { return columns_.step(row(stream, i)); }
   // Where the stream's newest episode starts.
   size_t newest_episode(size_t stream) const { return lists_[stream].newest_episode; }
