@@ -20,7 +20,7 @@ import pytest
 import ecore
 from ecore import Field, Frames, ReplayBuffer
 from ecore._core.machine import memory_bytes
-from tests.support.scratch_files import descriptors, disk_bytes, mappings
+from tests.support.scratch_files import cached_bytes, descriptors, disk_bytes, evict, mappings
 from tests.support.specimens import assert_identical
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -71,6 +71,57 @@ def test_snapshots_are_in_the_files_and_their_room_is_reused(tmp_path):
     assert sum(len(given[handle]) for handle in handles) < disk_bytes(tmp_path) < 21 * 50_000
 
 
+@needs_proc
+def test_a_long_episode_waits_in_a_file(tmp_path):
+    options = {"obs": DECLARATIONS["field"], "admission": ecore.WholeEpisodes(), "gamma": 0.5}
+    on_disk, in_memory = filled(tmp_path, 700, **options), filled(None, 700, **options)
+    before = mappings(tmp_path)
+    assert (len(on_disk), on_disk.num_waiting) == (0, 700)
+    twin = copy.deepcopy(on_disk)
+    for buffer in on_disk, in_memory, twin:
+        buffer.end_episodes()
+    assert_identical([everything(on_disk), everything(twin)], [everything(in_memory)] * 2)
+    del twin, buffer
+    assert max(size for _, size in set(before) - set(mappings(tmp_path))) >= 700 * 2 * 64 * 64
+
+
+def wandering(directory, obs, **options):
+    """Three streams of short episodes, which have gone round the buffer. A few pixels change."""
+    buffer = ReplayBuffer(
+        900, obs=obs, action=Field(), num_envs=3, directory=directory, seed=0, **options
+    )
+    rng = np.random.default_rng(0)
+    images = np.repeat(rng.integers(256, size=(1, 3, *SHAPE), dtype=np.uint8), 401, axis=0)
+    images[:, :, :8] = rng.integers(256, size=(401, 3, 8, SHAPE[1]))
+    buffer.extend(images[:-1], 0, np.ones((400, 3)), images[1:], rng.random((400, 3)) < 0.05)
+    return buffer
+
+
+@needs_proc
+@pytest.mark.parametrize("obs", [*DECLARATIONS.values(), Frames(SHAPE, compress=True)], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"sampler": ecore.Prioritized(), "eviction": ecore.PrioritizedEviction()}]
+)
+def test_a_cold_batch_is_right_and_is_not_a_chain_of_page_faults(obs, options, tmp_path):
+    resource = pytest.importorskip("resource")
+    on_disk, in_memory = wandering(tmp_path, obs, **options), wandering(None, obs, **options)
+    handles = in_memory.handles()[::29]
+    for read in (
+        lambda buffer: buffer.sample(32),
+        lambda buffer: buffer.sample(32, n_step=9, gamma=0.5),
+        lambda buffer: buffer.sample_sequences(8, 6, burn_in=3),
+        lambda buffer: buffer.get(handles, length=5, burn_in=2, cross_episodes=True),
+    ):
+        expected = read(in_memory)
+        evict(tmp_path)
+        if cached_bytes(tmp_path) > 0:
+            pytest.skip("the temporary folder is in memory")
+        faults = resource.getrusage(resource.RUSAGE_THREAD).ru_majflt
+        found = read(on_disk)
+        assert resource.getrusage(resource.RUSAGE_THREAD).ru_majflt - faults <= 2
+        assert_identical(found, expected)
+
+
 def test_the_folder_is_made_and_a_relative_path_is_fixed_at_once(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     buffer = filled("runs/é")
@@ -89,7 +140,8 @@ def test_a_buffer_outlives_its_folder(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("directory", "error"), [(3, TypeError), (True, TypeError), ("", ValueError), ("\0", ValueError)]
+    ("directory", "error"),
+    [(3, TypeError), (True, TypeError), ("", ValueError), ("\0", ValueError)],
 )
 def test_what_is_no_path_is_refused(directory, error):
     with pytest.raises(error, match="directory must be the path of a folder"):
@@ -164,7 +216,9 @@ def test_only_buffers_are_loaded_into_a_directory(tmp_path):
 def test_a_copy_has_files_of_its_own_in_the_same_folder(protocol, tmp_path):
     buffer = filled(tmp_path, kind=Named)
     buffer.name = ["mine"]
-    twin = copy.deepcopy(buffer) if protocol is None else pickle.loads(pickle.dumps(buffer, protocol))
+    twin = (
+        copy.deepcopy(buffer) if protocol is None else pickle.loads(pickle.dumps(buffer, protocol))
+    )
     assert (type(twin), twin.name, twin.directory) == (Named, ["mine"], str(tmp_path))
     expected = everything(buffer)
     buffer.clear()

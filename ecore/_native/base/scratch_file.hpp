@@ -201,7 +201,8 @@ class ScratchFile {
   int write_zeros(size_t bytes) const {
     const std::vector<char> zeros(std::min<size_t>(bytes - size_, 1 << 20));
     for (size_t at = size_; at < bytes;) {
-      const auto written = pwrite(descriptor_, zeros.data(), std::min(zeros.size(), bytes - at), at);
+      const auto written =
+          pwrite(descriptor_, zeros.data(), std::min(zeros.size(), bytes - at), at);
       if (written < 0) return errno;
       at += written;
     }
@@ -218,7 +219,8 @@ class ScratchFile {
 
 inline void ScratchFolder::expect_scan(bool scanning) {
   for (const ScratchFile* file : files_) {
-    if (file->start_) madvise(file->start_, file->mapped_, scanning ? MADV_SEQUENTIAL : MADV_NORMAL);
+    if (file->start_)
+      madvise(file->start_, file->mapped_, scanning ? MADV_SEQUENTIAL : MADV_NORMAL);
   }
 }
 

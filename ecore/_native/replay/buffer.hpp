@@ -8,15 +8,18 @@
 // they use the data members: the bindings call functions.
 #pragma once
 
+#include <atomic>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "base/cold_pages.hpp"
 #include "replay/policies/eviction.hpp"
 #include "replay/policies/hindsight.hpp"
 #include "replay/policies/snapshots.hpp"
 #include "replay/policies/waiting_room.hpp"
 #include "replay/steps.hpp"
+#include "replay/successors.hpp"
 
 namespace ecore::replay {
 
@@ -39,20 +42,23 @@ class Buffer {
   Buffer(const Options& chosen, const uint64_t* seed)
       : options(chosen),
         checks(options),
-        folder(options.directory.empty() ? nullptr : std::make_unique<ScratchFolder>(options.directory)),
+        folder(options.directory.empty() ? nullptr
+                                         : std::make_unique<ScratchFolder>(options.directory)),
         columns(options.obs, options.others, options.streams(),
                 options.whole_episodes() ? UINT32_MAX : options.capacity + 1, folder.get()),
         table(options.capacity, columns.stride(), columns.header(), folder.get()),
+        successors(columns, table, folder.get()),
         streams(options.streams()),
-        spare_rows_(2 * columns.stride()) {
+        spare_rows_(2 * columns.packed_bytes()) {
     std::copy_n(seed, 4, random.state);
-    spare_rows_.grow(2 * columns.stride());
+    spare_rows_.grow(2 * columns.packed_bytes());
     if (options.policy("demonstrations")) pinned.emplace(table);
     if (options.policy("hindsight") || options.scored()) episodes.emplace(table);
     if (auto* settings = options.policy("hindsight")) hindsight.emplace(*settings, *episodes);
     if (auto* settings = options.policy("eviction")) eviction.emplace(*settings, table);
     if (options.policy("snapshots")) snapshots.emplace(options.capacity, folder.get());
-    if (auto* settings = options.policy("waiting")) waiting.emplace(*settings, columns, options);
+    if (auto* settings = options.policy("waiting"))
+      waiting.emplace(*settings, columns, options, folder.get());
     const StoredSteps stored{options, columns, table, pinned ? &*pinned : nullptr,
                              episodes ? &*episodes : nullptr};
     for (const Settings& settings : options.samplers) {
@@ -72,7 +78,7 @@ class Buffer {
   // Whether a sum of rewards has become infinite in float32.
   bool has_overflowed() const { return overflowed; }
   uint8_t* scratch_row() { return spare_rows_.data(); }
-  const uint8_t* zero_row() const { return spare_rows_.data() + columns.stride(); }
+  const uint8_t* zero_row() const { return spare_rows_.data() + columns.packed_bytes(); }
   size_t stream_of(size_t env, bool is_pinned) const {
     return is_pinned ? options.num_envs + env : env;
   }
@@ -83,7 +89,8 @@ class Buffer {
   }
 
   size_t nbytes() const {
-    size_t bytes = table.nbytes() + columns.frame_bytes() + streams.size() * sizeof(Stream);
+    size_t bytes = table.nbytes() + successors.nbytes() + columns.frame_bytes() +
+                   streams.size() * sizeof(Stream);
     const auto count = [&](const auto& part) { bytes += part.nbytes(); };
     for (const AnySampler& sampler : samplers) std::visit(count, sampler);
     for_each_policy(*this, count);
@@ -107,9 +114,11 @@ class Buffer {
                                 " of the " + std::to_string(options.capacity) + " places");
   }
 
-  // After this, choosing slots for that many steps of one episode, or of new episodes, and
-  // inserting or renewing them cannot fail.
-  void reserve(size_t inserts, size_t pinned_inserts) {
+  // After this, choosing slots for that many steps, of that many episodes, and inserting or
+  // renewing them cannot fail. Only the first episode may be a stored one that goes on.
+  void reserve(size_t inserts, size_t pinned_inserts, size_t runs = 1) {
+    // An episode's last step keeps a copy of its next_obs, as does the step before an evicted one.
+    if (inserts > 0) successors.reserve(runs + (eviction ? inserts : 1));
     const Room room{inserts, std::min(size() + inserts, options.capacity),
                     std::min(num_pinned() + pinned_inserts, options.capacity)};
     if (room.steps <= reserved_steps_ && pinned_inserts == 0 && !episodes) return;
@@ -139,6 +148,7 @@ class Buffer {
     } else {
       generation = table[slot].generation + 1;
       detach(slot);
+      successors.release(slot);
       columns.release(table.row(slot));
     }
     std::memcpy(table.row(slot), row, columns.used());
@@ -148,11 +158,14 @@ class Buffer {
     step.previous = step.next = kNoSlot;
     const Slot before = std::exchange(streams[step.stream].last, slot);
     if (before != kNoSlot) table.link(before, slot);
+    const bool was_compared = steps && !(*steps)[kFirstInput];
+    successors.on_insert(slot, columns.packed_successor(row), was_compared && !step.is(kFirst));
     announce(slot, steps, i);
   }
 
   // Makes a stored step a new one that belongs to no stream, with the outcome of row `i`.
   void renew(Slot slot, const Steps& steps, size_t i) {
+    columns.overwrite(steps.columns(), i, table.row(slot), successors.own(slot));
     detach(slot);
     Step& step = table[slot];
     step.generation += 1;
@@ -167,6 +180,7 @@ class Buffer {
   // Episodes in progress are forgotten, but an environment that is about to reset still will.
   void clear() {
     table.clear();
+    successors.clear();
     columns.clear();
     for (Stream& stream : streams) stream = {stream.frame_number, kNoSlot, false, stream.next_row};
     for (size_t channel = 0; channel < samplers.size(); ++channel) {
@@ -196,6 +210,7 @@ class Buffer {
   const std::unique_ptr<ScratchFolder> folder;  // Null if all is in memory.
   Columns columns;
   StepTable table;
+  Successors successors;
   std::vector<Stream> streams;
   std::optional<PinnedSteps> pinned;
   std::optional<Episodes> episodes;
@@ -206,9 +221,10 @@ class Buffer {
   std::vector<AnySampler> samplers;
   Random random;
   Counters counters;
-  Slot cursor = 0;                     // Where a full ring looks for its oldest step.
-  int64_t largest_handle = kNoHandle;  // The greatest that was ever issued.
-  mutable bool overflowed = false;
+  CacheWatch values_watch, headers_watch;
+  Slot cursor = 0;                               // Where a full ring looks for its oldest step.
+  int64_t largest_handle = kNoHandle;            // The greatest that was ever issued.
+  mutable std::atomic<bool> overflowed = false;  // The threads of one read may all set it.
 
  private:
   // This goes row by row, because a new step's priority may decide what the next row evicts.
@@ -231,6 +247,7 @@ class Buffer {
   }
 
   void detach(Slot slot) {
+    successors.before_unlinking(slot);
     const auto tell = [&](auto& part) { part.on_remove(slot); };
     for (AnySampler& sampler : samplers) std::visit(tell, sampler);
     for_each_policy(*this, tell);

@@ -116,7 +116,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.memory.reseed(start)
         self.memory._stream.seeded = seed is not None or seeding is not None
 
-    def _new_memory(self, obs: Declaration, action: Any, sampler: Any, directory: Any) -> replay.ReplayBuffer:
+    def _new_memory(
+        self, obs: Declaration, action: Any, sampler: Any, directory: Any
+    ) -> replay.ReplayBuffer:
         return replay.ReplayBuffer(
             self.buffer_size * self.n_envs,
             obs=obs,

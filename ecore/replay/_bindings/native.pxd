@@ -125,7 +125,8 @@ cdef extern from "replay/writing.hpp" namespace "ecore::replay" nogil:
 cdef extern from "replay/reading.hpp" namespace "ecore::replay" nogil:
     cdef enum Output:
         kRewardOutput, kTerminatedOutput, kTruncatedOutput, kFirstOutput, kPinnedOutput
-        kValidOutput, kRelabeledOutput, kStepsOutput, kDiscountOutput, kWeightOutput
+        kValidOutput, kRelabeledOutput, kStepsOutput, kEnvIdOutput, kDiscountOutput
+        kWeightOutput
         kHandleOutput, kStepHandleOutput, kPriorityOutput, kStepRewardsOutput, kColumnsOutput
 
     cdef cppclass Outputs:
@@ -140,8 +141,16 @@ cdef extern from "replay/reading.hpp" namespace "ecore::replay" nogil:
     size_t longest_window(const Buffer&, const int64_t* slots, size_t count, size_t limit)
     void read(
         const Buffer&, const ReadOptions&, const int64_t* slots, size_t begin, size_t end,
+        size_t item_bytes, const Outputs& out,
+    ) except +
+
+cdef extern from "replay/read_ahead.hpp" namespace "ecore::replay" nogil:
+    bool seems_cold(Buffer&, const int64_t* slots, size_t count, const Outputs& out)
+    void start_reads(
+        const Buffer&, const ReadOptions&, const int64_t* slots, size_t begin, size_t end,
         const Outputs& out,
     ) except +
+    void start_lookups(Buffer&, const int64_t* handles, size_t count) except +
 
 cdef extern from "replay/policies/admission.hpp" namespace "ecore::replay" nogil:
     cdef cppclass FinishedEpisode:
@@ -205,7 +214,7 @@ cdef extern from "replay/reset_evidence.hpp" namespace "ecore::replay" nogil:
 
 cdef extern from "replay/state_io.hpp" namespace "ecore::replay" nogil:
     cdef cppclass RawState:
-        size_t stride, header, num_streams
+        size_t stride, header, packed_bytes, num_streams
         Stream* streams
         uint64_t* random
 
@@ -229,6 +238,7 @@ cdef extern from "replay/state_io.hpp" namespace "ecore::replay" nogil:
     Snapshots* snapshots_of(Buffer&)
     const double* saved_array(const Buffer&, size_t channel, size_t index)
     void copy_waiting(Buffer&, uint8_t* out)
+    void copy_next_obs(const Buffer&, size_t index, size_t begin, size_t end, uint8_t* out)
     void label_episodes(const Buffer&, size_t begin, size_t end, uint32_t* labels)
     SavedCounters save_counters(Buffer&)
     double max_seen(Buffer&, size_t channel)
@@ -237,5 +247,6 @@ cdef extern from "replay/state_io.hpp" namespace "ecore::replay" nogil:
     void load_waiting(Buffer&, uint8_t* rows, size_t count) except +
     void resize_rows(Buffer&, size_t size) except +
     void load_steps(Buffer&) except +
+    void load_next_obs(Buffer&, size_t index, size_t begin, size_t end, const uint8_t*) except +
     void load_episodes(Buffer&, const uint32_t* labels) except +
     void load_sampler(Buffer&, size_t channel, size_t first, size_t count, const double**) except +

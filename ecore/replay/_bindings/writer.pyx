@@ -82,6 +82,7 @@ cdef class Writer:
         cdef size_t live = 0, count = handles.shape[0]
         self.engine.lock.acquire()
         try:
+            native.start_lookups(self.buffer[0], <const int64_t*>handles.data, count)
             run_in_chunks(
                 count, UPDATES_PER_CHUNK, count <= UPDATES_PER_CHUNK, update_rows, self.buffer,
                 channel, <const int64_t*>handles.data, <const double*>priorities.data, bonus, &live,
