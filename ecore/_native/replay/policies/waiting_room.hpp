@@ -51,12 +51,12 @@ class WaitingRoom : public Policy {
           " steps wait for an episode that is already longer than the buffer, and more would not "
           "fit in memory: end it with end_episodes(), or give the environment a time limit");
     }
-    reserve(lists_[stream]);
+    make_room(lists_[stream]);
   }
 
   void push(size_t stream, const uint8_t* row) {
     List& list = lists_[stream];
-    reserve(list);
+    make_room(list);
     if (columns_.step(row).is(kFirst)) list.newest_episode = size(stream);
     std::memcpy(list.data() + list.bytes, row, columns_.packed_bytes());
     list.bytes += columns_.packed_bytes();
@@ -101,7 +101,7 @@ class WaitingRoom : public Policy {
     uint8_t* data() { return file ? reinterpret_cast<uint8_t*>(file->start()) : memory.get(); }
   };
 
-  void reserve(List& list) {
+  void make_room(List& list) {
     const size_t row_bytes = columns_.packed_bytes();
     if (list.bytes + row_bytes > list.room) move(list, 2 * list.bytes + row_bytes);
   }
