@@ -94,9 +94,14 @@ class KeyedMemory(Persistent):
         """Every entry's int64 handle: table by table, the least recently used first."""
         return self._tables.handles()
 
-    def _as_handles(self, handles: ArrayLike) -> tuple[Handles, bool]:
-        """A user's handles as (m,) int64, and whether one came with no batch axis."""
+    def _as_handles(self, handles: ArrayLike) -> tuple[Handles, Shape]:
+        """A user's handles as (m,) int64, and the shape that their results have."""
         return as_handles(handles, self._tables.largest_handle, "handles")
+
+    @staticmethod
+    def _shaped_like(shape: Shape, entries: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+        """Gives arrays that have one row for each handle the handles' own axes."""
+        return {name: rows.reshape(shape + rows.shape[1:])[()] for name, rows in entries.items()}
 
     # Files list the entries table by table, in slot order. Columns go in and out by handle, a
     # chunk at a time, so saving and loading need no second copy of them.

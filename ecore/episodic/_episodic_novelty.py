@@ -94,13 +94,13 @@ class EpisodicNovelty(KeyedMemory, kind="EpisodicNovelty"):
 
     def get(self, handles: ArrayLike) -> dict[str, NDArray[Any]]:
         """These entries' `key`, (m, dim), and `env`, (m,). A stale handle raises IndexError."""
-        handles, single = self._as_handles(handles)
+        handles, shape = self._as_handles(handles)
         with self._lock:
             entries: dict[str, NDArray[Any]] = {
                 "key": self._tables.keys(handles),
                 "env": self._tables.locate(handles)[0].copy(),
             }
-        return {name: rows[0] for name, rows in entries.items()} if single else entries
+        return self._shaped_like(shape, entries)
 
     def clear(self) -> None:
         """Empties every memory, and forgets the running mean."""

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_choice, as_flag, as_float, as_int
+from ecore._core.convert import as_shaped
 from ecore._persistent.state import Chunks, Source, State, spans
 from ecore.episodic._base import MAX_TABLES, Backend, KeyedMemory
 from ecore.episodic._bindings.graph import Graph
@@ -182,7 +183,7 @@ class GraphMemory(KeyedMemory, kind="GraphMemory"):
         `key` is (m, dim). `value` (NaN where unknown), `count` and `open` are (m, num_actions).
         `id` is (m,), and is there only if the memory was written with ids.
         """
-        handles, single = self._as_handles(handles)
+        handles, shape = self._as_handles(handles)
         with self._lock:
             values, counts, is_open, _ = self._graph.describe(handles)
             states: dict[str, NDArray[Any]] = {
@@ -193,7 +194,7 @@ class GraphMemory(KeyedMemory, kind="GraphMemory"):
             }
             if self._tables.has_ids:
                 states["id"] = self._tables.locate(handles)[3].copy()
-        return {name: rows[0] for name, rows in states.items()} if single else states
+        return self._shaped_like(shape, states)
 
     def edges(self, handles: ArrayLike | None = None) -> dict[str, NDArray[Any]]:
         """The edges that leave these states, or all states, oldest first.
@@ -219,6 +220,10 @@ class GraphMemory(KeyedMemory, kind="GraphMemory"):
 
         Edges and values stay. Stale handles are skipped: returns how many were live.
         """
+        handles, shape = self._as_handles(handles)
+        if len(shape) > 1:
+            keys = as_shaped(keys, np.dtype(np.float32), (*shape, self.dim), "keys")
+            keys = keys.reshape(-1, self.dim)
         return self._tables.move_keys(handles, keys)
 
     def clear(self) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_choice, as_float, as_int
+from ecore._core.convert import as_shaped
 from ecore._persistent.state import Source, State
 from ecore.episodic._base import MAX_TABLES, Backend, Handles, KeyedMemory
 from ecore.episodic._bindings.values import KERNELS, UPDATES, Values
@@ -142,10 +143,10 @@ class ValuedMemory(KeyedMemory):
         """Copies out (m,) entries, which does not count as a use.
 
         The dict has `key` (m, dim), and `action`, `value` and `count` (m,). Where the memory keeps
-        them, it also has `id`, `internal`, `best_actions` and `payload`. One handle gives results
-        without the batch axis. Raises IndexError for a stale handle.
+        them, it also has `id`, `internal`, `best_actions` and `payload`. Handles may have any
+        shape, which then stands for (m,). Raises IndexError for a stale handle.
         """
-        handles, single = self._as_handles(handles)
+        handles, shape = self._as_handles(handles)
         with self._lock:
             entries: dict[str, NDArray[Any]] = {
                 "key": self._tables.keys(handles),
@@ -154,7 +155,7 @@ class ValuedMemory(KeyedMemory):
             }
             if self._tables.has_ids:
                 entries["id"] = self._tables.locate(handles)[3].copy()
-        return {name: rows[0] for name, rows in entries.items()} if single else entries
+        return self._shaped_like(shape, entries)
 
     def set_values(self, handles: ArrayLike, values: ArrayLike) -> int:
         """Overwrites (m,) entries' values, with no visit or use counted. The last duplicate wins.
@@ -162,6 +163,9 @@ class ValuedMemory(KeyedMemory):
         Skips stale handles, and returns how many were live. Raises ValueError for a value that is
         not finite.
         """
+        handles, shape = self._as_handles(handles)
+        if len(shape) > 1:
+            values = as_shaped(values, np.dtype(np.float64), shape, "values").ravel()
         return self._values.scatter("value", handles, values)
 
     def clear(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -24,6 +24,7 @@ from ecore.replay._bindings.state_io import StateIo
 from ecore.replay._bindings.writer import Writer
 from ecore.replay._config import Config
 from ecore.replay._environments import env_options
+from ecore.replay._fields import Field
 from ecore.replay._hindsight import Relabeler
 from ecore.replay._policies import (
     Demonstrations,
@@ -66,7 +67,7 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
 
     `capacity` counts steps over all environments together. `obs`, `action` and `extras` are each a
     Field, a Frames, a Gymnasium space, or a nested dict or tuple of them. A key that is declared
-    as None is left out of the steps that have it.
+    as None is left out of the steps that have it. `reward=Field((k,))` gives each step k rewards.
 
     `sampler` is Uniform() (the default), Prioritized() or EpisodePrioritized(score), or a dict of
     them: named channels over the same steps. `n_step` and `gamma` define the windows; `gamma` is
@@ -92,6 +93,7 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
         obs: Any,
         action: Any,
         extras: Any = None,
+        reward: Field | None = None,
         sampler: Sampler | Mapping[str, Sampler] | None = None,
         n_step: int = 1,
         gamma: float | None = None,
@@ -108,7 +110,7 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
     ) -> None:
         self._config = config = Config(
             capacity, obs, action, extras, sampler, n_step, gamma, num_envs, autoreset, durations,
-            snapshots, demonstrations, hindsight, admission, eviction, insert_limit,
+            snapshots, demonstrations, hindsight, admission, eviction, insert_limit, reward,
         )  # fmt: skip
         self._stream = RandomStream(seed)
         self._converter = StepConverter(config)
@@ -157,6 +159,8 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
         channel: str | None = None,
         step: int | None = None,
         pinned_only: bool = False,
+        pinned_fraction: float | None = None,
+        newest: int | None = None,
         fields: Iterable[str] | None = None,
         out: Mapping[str, Any] | None = None,
     ) -> Batch:
@@ -167,17 +171,23 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
         `weight` are float32. `n_step` and `gamma` override the buffer's for this call.
 
         `beta` defaults to the sampler's (0.4). A schedule is read at `step`, or else at the number
-        of batches drawn from the channel. `fields` picks keys, and may also name "priority",
-        "step_rewards" (B, n_step) and "one_step" (a dict of the same rows' one-step targets).
-        `out` holds arrays or CPU tensors to fill, nested like the batch; others are fresh.
+        of batches drawn from the channel. `newest` draws among the newest so many steps only.
+        With `pinned_fraction`, the first round(batch_size × fraction) rows are pinned, and the
+        others are not.
+
+        `fields` picks keys, or parts of them such as "obs.front". It may also name "priority",
+        "env_id", "step_rewards" (B, n_step) and "one_step" (a dict of the same rows' one-step
+        targets). `out` holds arrays or CPU tensors to fill, nested like the batch; others are
+        fresh.
 
         Raises ValueError if there is nothing to draw.
         """
         if self._stream.inherited:
             self._stream.warn_if_inherited()
         return self._reader.sample(
-            batch_size, beta, n_step, gamma, channel, step, pinned_only, fields, out
-        )
+            batch_size, beta, n_step, gamma, channel, step, pinned_only, pinned_fraction, newest,
+            fields, out,
+        )  # fmt: skip
 
     def sample_sequences(
         self,
@@ -186,10 +196,14 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
         *,
         burn_in: int = 0,
         cross_episodes: bool = False,
+        full: bool = False,
+        pad: Literal["zero", "edge"] = "zero",
         beta: float | LinearSchedule | None = None,
         channel: str | None = None,
         step: int | None = None,
         pinned_only: bool = False,
+        pinned_fraction: float | None = None,
+        newest: int | None = None,
         fields: Iterable[str] | None = None,
         out: Mapping[str, Any] | None = None,
     ) -> Batch:
@@ -199,33 +213,38 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
         Rewards are per step. Beyond the episode, or the stored steps, `valid` is False, all fields
         are zero and `step_handle` is -1. With `cross_episodes` a sequence runs on through its
         stream's episodes, and `first` marks their opening steps.
+
+        `full` draws only sequences that need no padding, and raises ValueError if there is none.
+        `pad="edge"` pads with the nearest valid step's data. `fields` may also name "all_obs",
+        which has one position more: each `obs`, and then the last valid step's `next_obs`.
         """
         self._stream.warn_if_inherited()
         return self._reader.sample_sequences(
-            batch_size, length, burn_in, cross_episodes, beta, channel, step, pinned_only, fields,
-            out,
+            batch_size, length, burn_in, cross_episodes, full, pad, beta, channel, step,
+            pinned_only, pinned_fraction, newest, fields, out,
         )  # fmt: skip
 
     def get(
         self,
         handles: ArrayLike,
         *,
-        n_step: int | None = None,
+        n_step: ArrayLike | None = None,
         gamma: float | None = None,
         length: int | None = None,
         burn_in: int = 0,
         cross_episodes: bool = False,
+        pad: Literal["zero", "edge"] = "zero",
         channel: str | None = None,
         fields: Iterable[str] | None = None,
         out: Mapping[str, Any] | None = None,
     ) -> Batch:
         """The windows that start at these steps, or with `length` their sequences.
 
-        Weights are ones and no goal is relabelled. One handle gives no batch axis. Raises
-        IndexError for a handle that is stale.
+        The arrays' leading axes are those of `handles`. `n_step` may give one length for each
+        handle. Weights are ones and no goal is relabelled. Raises IndexError for a stale handle.
         """
         return self._reader.get(
-            handles, n_step, gamma, length, burn_in, cross_episodes, channel, fields, out
+            handles, n_step, gamma, length, burn_in, cross_episodes, pad, channel, fields, out
         )
 
     def update_priorities(
@@ -246,11 +265,19 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
 
     def set_extras(self, handles: ArrayLike, extras: Any) -> int:
         """Overwrites some or all of these steps' extras, and returns how many handles were live."""
-        return self._writer.set_extras(self._converter.set_extras(handles, extras))
+        return self._writer.overwrite(self._converter.set_extras(handles, extras))
 
-    def handles(self) -> NDArray[np.int64]:
-        """The handles of all stored steps, oldest first."""
-        return self._engine.handles()
+    def set_rewards(self, handles: ArrayLike, rewards: Any) -> int:
+        """Overwrites these steps' one-step rewards, and returns how many handles were live.
+
+        Raises ValueError, and changes none, if any is not finite, or if the buffer stores returns
+        or episode scores.
+        """
+        return self._writer.overwrite(self._converter.set_rewards(handles, rewards))
+
+    def handles(self, *, newest: int | None = None) -> NDArray[np.int64]:
+        """The handles of all stored steps, or of the `newest` so many, oldest first."""
+        return self._engine.handles(newest)
 
     def is_live(self, handles: ArrayLike) -> Any:
         """Whether each handle still names a stored step."""

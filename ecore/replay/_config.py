@@ -112,6 +112,7 @@ class Config:
     admission: WholeEpisodes | None = None
     eviction: PrioritizedEviction | None = None
     insert_limit: InsertLimit | None = None
+    reward: Field | None = None
 
     def __post_init__(self) -> None:
         self.capacity = as_int(self.capacity, "capacity", 1, MAX_CAPACITY)
@@ -132,6 +133,7 @@ class Config:
         for name, cls in _POLICIES.items():
             if not isinstance(getattr(self, name), cls | None):
                 raise TypeError(f"{name} must be a {cls.__name__}, got {getattr(self, name)!r}")
+        self._check_reward()
         self._check_priorities()
         self._check_episodes()
         if self.hindsight is not None:
@@ -188,6 +190,22 @@ class Config:
         if chosen not in names:
             raise ValueError(f"the eviction's channel must be one of {names}, got {chosen!r}")
         return chosen
+
+    def _check_reward(self) -> None:
+        reward = self.reward
+        if reward is None:
+            return
+        if not isinstance(reward, Field):
+            raise TypeError(f"reward must be a Field, such as Field((2,)), got {reward!r}")
+        if reward.dtype != "float32" or len(reward.shape) > 1 or 0 in reward.shape:
+            raise ValueError(f"reward must be a float32 vector, such as Field((2,)), got {reward}")
+        if not reward.shape:
+            self.reward = None
+        elif self.hindsight is not None or self.admission is not None:
+            raise ValueError(
+                "vector rewards do not combine with hindsight or WholeEpisodes, which compute one "
+                "reward or return for each step"
+            )
 
     def _check_priorities(self) -> None:
         if self.eviction is not None:

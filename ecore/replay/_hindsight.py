@@ -28,15 +28,17 @@ class Relabeler:
 
     def __init__(self, hindsight: Hindsight, layout: Layout) -> None:
         self._hindsight = hindsight
-        achieved = hindsight.achieved_key
-        self.goal_plan = Nest.branch("goal", {"next_obs": layout.output("next_obs", part=achieved)})
+        achieved = [(hindsight.achieved_key,)]
+        self.goal_plan = Nest.branch(
+            "goal", {"next_obs": layout.output("next_obs", parts=achieved)}
+        )
         keys = ["valid", *(key for key in ("extras", "duration") if key in layout.groups)]
         # A recomputed termination may end a window at any step, whose outcome is then needed.
         may_end_early = hindsight.compute_terminated is not None
         keys += ["truncated"] * may_end_early
         plans = {key: layout.output(key, timed=True) for key in keys}
-        part = None if may_end_early else achieved
-        plans["next_obs"] = layout.output("next_obs", timed=True, part=part)
+        parts = None if may_end_early else achieved
+        plans["next_obs"] = layout.output("next_obs", timed=True, parts=parts)
         self.window_plan = Nest.branch("window", plans)
 
     def __call__(
@@ -59,7 +61,7 @@ class Relabeler:
             if terminated is not None:
                 self._end_windows(target, chosen, windows, used[:, :span], terminated, powers)
             for key in ("obs", "next_obs"):
-                if key in target:
+                if self._hindsight.desired_key in target.get(key, ()):
                     _assign(target[key][self._hindsight.desired_key], chosen, goals)
         if "step_rewards" in batch:
             batch["step_rewards"][chosen, : rewards.shape[1]] = rewards

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ecore._core import machine
@@ -11,6 +11,7 @@ from ecore._core.checks import require_fit
 from ecore.replay._bindings.batch import OUTPUTS, Nest
 from ecore.replay._config import Config, Spec
 from ecore.replay._fields import Field, Frames
+from ecore.replay._nested import Path, paths_in, pruned
 
 _STEP_KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 _ONE_STEP_KEYS = ("reward", "next_obs", "terminated", "truncated", "discount")
@@ -57,6 +58,7 @@ class Layout:
             "next_obs": config.obs,
             "action": config.action,
             "extras": config.extras,
+            "reward": config.reward,
             "duration": Field() if config.durations else None,
             "return": Field() if config.admission else None,
             "score": Field((), "float64") if config.episode_sampler else None,
@@ -67,7 +69,10 @@ class Layout:
             for key, spec in specs.items()
             if spec is not None
         }
-        self.num_outputs = len(OUTPUTS) + len(self.columns)
+        # The leaves of "all_obs" have outputs of their own, after the columns'.
+        obs_leaves = sum(column.group == "obs" for column in self.columns)
+        self.num_outputs = len(OUTPUTS) + len(self.columns) + obs_leaves
+        self._reward_shape = () if config.reward is None else config.reward.shape
         self.value_bytes = sum(column.value_bytes for column in self.columns)
         self._require_fit(config)
 
@@ -128,29 +133,52 @@ class Layout:
         name = "bootstrap" if group == "return" else group
         return _nest(self.groups[group], name, leaf) if group in self.groups else None
 
-    def output(self, key: str, *, timed: bool = False, offset: int = 0, part: Any = None) -> Nest:
-        """The plan of one batch key, or of one `part` of it."""
-        if key in OUTPUTS:
+    def output(
+        self, key: str, *, timed: bool = False, offset: int = 0, parts: Sequence[Path] | None = None
+    ) -> Nest:
+        """The plan of one batch key, or of some `parts` of it."""
+        if key == "step_rewards":
+            return Nest.leaf(key, *OUTPUTS[key], self._reward_shape, timed=True)
+        if key in OUTPUTS and key not in self.groups:
             index, dtype = OUTPUTS[key]
-            return Nest.leaf(key, offset + index, dtype, timed=timed or key == "step_rewards")
+            return Nest.leaf(key, offset + index, dtype, timed=timed)
         if key == "one_step":
             second = {key: self.output(key, offset=self.num_outputs) for key in _ONE_STEP_KEYS}
             return Nest.branch("one_step", second)
+        is_all_obs = key == "all_obs"
+        first = offset + len(OUTPUTS) + len(self.columns) * is_all_obs
 
         def leaf(name: str, index: int) -> Nest:
             spec = self.columns[index].spec
             return Nest.leaf(
-                name, offset + len(OUTPUTS) + index, spec.dtype, spec.shape, timed=timed
+                name, first + index, spec.dtype, spec.shape, timed=timed, one_longer=is_all_obs
             )
 
-        tree = self.groups[key]
-        return _nest(tree if part is None else {part: tree[part]}, key, leaf)
+        return _nest(pruned(self._tree_of(key), parts or [()]), key, leaf)
 
-    def plan(self, keys: Iterable[str], *, timed: bool = False) -> Nest:
-        return Nest.branch(
-            "the batch",
-            {key: self.output(key, timed=timed and key not in _UNTIMED_KEYS) for key in keys},
-        )
+    def _tree_of(self, key: str) -> Any:
+        return self.groups.get("obs" if key == "all_obs" else key, 0)
+
+    def plan(self, names: Iterable[str], *, timed: bool = False) -> Nest:
+        """The plan of a batch of windows, or of sequences if `timed`. Names may be dotted."""
+        usual = self.sequence_keys if timed else self.window_keys
+        optional = ("all_obs",) if timed else ("step_rewards", "one_step")
+        known = {
+            ".".join(map(str, (key, *path))): (key, path)
+            for key in (*usual, "priority", "env_id", *optional)
+            for path in paths_in(self._tree_of(key))
+        }
+        parts: dict[str, list[Path]] = {}
+        for name in names:
+            if name not in known:
+                raise ValueError(f"fields must be among {list(known)}, got {name!r}")
+            key, path = known[name]
+            parts.setdefault(key, []).append(path)
+        outputs = {
+            key: self.output(key, timed=timed and key not in _UNTIMED_KEYS, parts=paths)
+            for key, paths in parts.items()
+        }
+        return Nest.branch("the batch", outputs)
 
     def chosen_plan(self, fields: Any, *, timed: bool) -> Nest:
         """The plan of the fields that a user asked for: of sequences if `timed`."""
@@ -161,9 +189,6 @@ class Layout:
         except TypeError:
             raise TypeError(f"fields must be a list of batch keys, got {fields!r}") from None
         if plan is None:
-            known = (*usual, "priority", "env_id", *(() if timed else ("step_rewards", "one_step")))
-            if unknown := [key for key in keys if key not in known]:
-                raise ValueError(f"fields must be among {list(known)}, got {unknown[0]!r}")
             plan = self.plan(keys, timed=timed)
             if len(self._plans) < _MAX_PLANS:
                 self._plans[timed, keys] = plan

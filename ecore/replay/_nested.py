@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+#: The keys and indices that lead to a part of a nest.
+Path = tuple[str | int, ...]
 
 
 def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
@@ -13,3 +16,20 @@ def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     if isinstance(tree, tuple):
         return tuple(map_leaves(function, *parts) for parts in zip(tree, *others, strict=True))
     return function(tree, *others)
+
+
+def paths_in(tree: Any) -> Iterator[Path]:
+    """The path of each of a nest's parts, from the whole down to its leaves."""
+    yield ()
+    if isinstance(tree, dict | tuple):
+        for key, part in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            if part is not None:
+                yield from ((key, *rest) for rest in paths_in(part))
+
+
+def pruned(tree: Any, paths: Sequence[Path]) -> Any:
+    """Only these parts of a nest. What is left of a tuple becomes a dict by index."""
+    if () in paths:
+        return tree
+    keys = dict.fromkeys(path[0] for path in paths)
+    return {key: pruned(tree[key], [p[1:] for p in paths if p[0] == key]) for key in keys}

@@ -13,7 +13,7 @@ from ecore._persistent.state import CHUNK_BYTES, Chunks, Source, State, rows_per
 from ecore.replay._bindings.engine import Engine
 from ecore.replay._bindings.state_io import STEP, STREAM, StateIo
 from ecore.replay._config import Config, decode, encode
-from ecore.replay._fields import Frames
+from ecore.replay._fields import Field, Frames
 from ecore.replay._layout import Column, Layout
 
 Arrays = dict[str, NDArray[Any] | Chunks]

@@ -300,7 +300,7 @@ ENERGY = ecore.EpisodePrioritized(ecore.TrajectoryEnergy(key="position"))
         (
             lambda: ReplayBuffer(10**9, obs=Field((4, 84, 84), "uint8"), action=Field()),
             ValueError,
-            r"would take 56,4\d\d.\d GB.*compress=True",
+            r"would take 28,2\d\d.\d GB.*compress=True",
         ),
         (lambda: Field((-1,)), ValueError, "shape"),
         (lambda: Field((), object), TypeError, "dtype must be"),

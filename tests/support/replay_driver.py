@@ -1,6 +1,9 @@
 """Plays seeded random calls on a buffer and on the slow model, and compares what they hold."""
 
+from functools import partial
+
 import numpy as np
+import pytest
 
 import ecore
 from tests.support.replay_model import Model, Step, stack, tree_map
@@ -85,11 +88,14 @@ FEATURES = {
     "eviction": lambda rng: {"eviction": True},
     "snapshots": lambda rng: {"snapshots": True},
     "insert limit": lambda rng: {"insert_limit": ecore.InsertLimit(1.0, head_start=10**9)},
+    "vector rewards": lambda rng: {"reward": ecore.Field((pick(rng, 1, 3),))},
 }
 REFUSED = [
     {"hindsight", "whole episodes"},
     {"snapshots", "whole episodes"},
     {"snapshots", "episode priorities"},
+    {"vector rewards", "hindsight"},
+    {"vector rewards", "whole episodes"},
 ]
 
 
@@ -144,6 +150,14 @@ class Player:
         self.count, self.seen, self.log = 0, [], []
         self.current = {key: self.new_obs() for key in self.model.streams}
         self.num_envs = options.get("num_envs")
+        self.shapes = [
+            {
+                "length": pick(self.rng, 1, 2, 3, 5),
+                "burn_in": pick(self.rng, 0, 0, 1, 3),
+                "cross_episodes": self.chance(0.5),
+            }
+            for _ in range(pick(self.rng, 2, 6))
+        ]
 
     def chance(self, probability):
         return self.rng.random() < probability
@@ -163,10 +177,14 @@ class Player:
         more = (self.rng.random(3) < 0.5, self.rng.integers(-3, 3, (2, 5), np.int16))
         return {"cost": np.float32(self.rng.integers(4)), "more": more}
 
+    def new_reward(self):
+        shape = self.options["reward"].shape if "reward" in self.options else None
+        return 1.0 * self.rng.integers(-3, 2, shape)
+
     def new_step(self, env=0, pinned=False):
         obs = self.new_obs() if self.chance(0.05) else self.current[env, pinned]
         next_obs, ending = self.new_obs(obs), 0.3 if pinned else 0.1
-        step = Step(obs, self.count, float(self.rng.integers(-3, 2)), next_obs, False, False)
+        step = Step(obs, self.count, self.new_reward(), next_obs, False, False)
         step.terminated, step.truncated = self.chance(ending), self.chance(ending)
         step.pinned, step.snapshot = pinned, b""
         if "extras" in self.options:
@@ -304,6 +322,15 @@ class Player:
         for step, new in zip(steps, extras, strict=True):
             step.extras = step.extras | new
 
+    def set_rewards(self):
+        if self.model.waits or not (steps := self.some_steps()):
+            return
+        rewards = [self.new_reward() for _ in steps]
+        live = self.buffer.set_rewards([step.handle for step in steps], rewards)
+        assert live == sum(step in self.model.steps for step in steps)
+        for step, reward in zip(steps, rewards, strict=True):
+            step.reward = reward
+
     def replace(self):
         olds = [step for step in self.some_steps() if not step.pinned]
         if not self.recycles or not olds:
@@ -326,29 +353,42 @@ class Player:
         self.model.clear()
 
     def draw_options(self):
-        """A batch size and the options of a draw that can succeed, or None."""
         name = pick(self.rng, *self.model.channels)
-        sampler = self.model.channels[name]
-        pinned_only = self.chance(0.3) and not isinstance(sampler, ecore.EpisodePrioritized)
-        steps = [step for step in self.model.steps if step.pinned or not pinned_only]
-        drawable = [step for step in steps if step.priority.get(name, 1) > 0]
-        if not drawable:
-            return None
-        most = len(drawable) if getattr(sampler, "draw", "") == "distinct" else 6
-        options = {"channel": name, "beta": pick(self.rng, 0, 0.4, 1), "pinned_only": pinned_only}
-        return int(self.rng.integers(1, most + 1)), options
+        options = {"channel": name, "beta": pick(self.rng, 0, 0.4, 1), "pinned_only": False}
+        if not isinstance(self.model.channels[name], ecore.EpisodePrioritized):
+            options["pinned_only"] = self.chance(0.25 if "demonstrations" in self.options else 0.02)
+            if "demonstrations" in self.options and not options["pinned_only"] and self.chance(0.4):
+                options["pinned_fraction"] = pick(self.rng, 0, 0.3, 0.5, 1)
+        if self.chance(0.3):
+            options["newest"] = int(self.rng.integers(1, self.model.capacity + 2))
+        return options
 
-    def check_draw(self, batch, channel, beta, pinned_only):
+    def draw(self, call, qualifies=lambda step: True):
+        """A checked batch and its steps, or None if the draw had to be refused and was."""
+        options, count = self.draw_options(), int(self.rng.integers(1, 7))
+        name, pinned_only = options["channel"], options["pinned_only"]
+        allowed = self.model.steps[-options.get("newest", self.model.capacity) :]
+        allowed = [step for step in allowed if qualifies(step) and step.priority.get(name, 1) > 0]
+        pinned = [step for step in allowed if step.pinned]
+        parts = [(count, pinned if pinned_only else allowed)]
+        if "pinned_fraction" in options:
+            rows = round(count * options["pinned_fraction"])
+            parts = [(rows, pinned), (count - rows, [s for s in allowed if not s.pinned])]
+        distinct = getattr(self.model.channels[name], "draw", "") == "distinct"
+        if any(len(steps) < (rows if distinct else min(rows, 1)) for rows, steps in parts):
+            with pytest.raises(ValueError, match=r"cannot sample|batch_size must be at most"):
+                call(count, **options)
+            return None
+        batch = call(count, **options)
         self.log.append(dict(batch))
         by_handle = {step.handle: step for step in self.model.steps}
         drawn = [by_handle[handle] for handle in batch["handle"]]
-        assert all(step.priority.get(channel, 1) > 0 for step in drawn)
-        assert all(step.pinned or not pinned_only for step in drawn)
-        if getattr(self.model.channels[channel], "draw", "") == "distinct":
-            assert len(set(drawn)) == len(drawn)
-        weights = self.model.weights(drawn, channel, beta, pinned_only)
+        sources = [steps for rows, steps in parts for _ in range(rows)]
+        assert all(step in steps for step, steps in zip(drawn, sources, strict=True))
+        assert len(set(drawn)) == len(drawn) or not distinct
+        weights = self.model.weights(drawn, name, options["beta"], pinned_only)
         assert np.allclose(batch.pop("weight"), weights, rtol=1e-6, atol=0)
-        return drawn
+        return batch, drawn
 
     def goal_of(self, step, batch, i):
         if "relabeled" not in batch or not batch["relabeled"][i]:
@@ -363,14 +403,12 @@ class Player:
         return goal
 
     def sample(self):
-        if not (chosen := self.draw_options()):
-            return
         n_step, gamma = pick(self.rng, None, None, 1, 4), pick(self.rng, None, None, 0.7)
-        fields = (*self.buffer.batch_keys, "one_step", "step_rewards")
-        batch = self.buffer.sample(
-            chosen[0], n_step=n_step, gamma=gamma, fields=fields, **chosen[1]
-        )
-        drawn = self.check_draw(batch, **chosen[1])
+        fields = (*self.buffer.batch_keys, "one_step", "step_rewards", "env_id")
+        found = self.draw(partial(self.buffer.sample, n_step=n_step, gamma=gamma, fields=fields))
+        if not found:
+            return
+        batch, drawn = found
         n_step, gamma = n_step or self.buffer.n_step, gamma or self.buffer.gamma
         goals = [self.goal_of(step, batch, i) for i, step in enumerate(drawn)]
         for got, n in ((batch.pop("one_step"), 1), (batch, n_step)):
@@ -378,21 +416,30 @@ class Player:
             assert_matches(got, stack(rows))
 
     def sample_sequences(self):
-        if not (chosen := self.draw_options()):
+        # Each run keeps to a few shapes, so that the index of full starts lives through its writes.
+        shape, full = pick(self.rng, *self.shapes), self.chance(0.5)
+        fields = (*self.buffer._layout.sequence_keys, "all_obs", "env_id")
+        read = shape | {"pad": pick(self.rng, "zero", "edge")}
+        if "hindsight" not in self.options:
+            found = self.draw(
+                partial(self.buffer.sample_sequences, **read, full=full, fields=fields),
+                lambda step: not full or all(self.model.run_around(step, **shape)),
+            )
+        elif found := self.model.steps[:6]:
+            found = self.buffer.get([step.handle for step in found], **read, fields=fields), found
+            assert (found[0].pop("weight") == 1).all()
+        if found:
+            assert_matches(found[0], stack([self.model.sequence(s, **read) for s in found[1]]))
+
+    def get_windows(self):
+        if not (steps := self.model.steps[-6:]):
             return
-        shape = {
-            "length": pick(self.rng, 1, 2, 5),
-            "burn_in": pick(self.rng, 0, 1, 3),
-            "cross_episodes": self.chance(0.5),
-        }
-        if "hindsight" in self.options:
-            drawn = self.model.steps[:6]
-            batch = self.buffer.get([step.handle for step in drawn], **shape)
-            assert (batch.pop("weight") == 1).all()
-        else:
-            batch = self.buffer.sample_sequences(chosen[0], **shape, **chosen[1])
-            drawn = self.check_draw(batch, **chosen[1])
-        assert_matches(batch, stack([self.model.sequence(step, **shape) for step in drawn]))
+        lengths, fields = self.rng.integers(1, 6, len(steps)), ["reward", "next_obs", "discount"]
+        batch = self.buffer.get([step.handle for step in steps], n_step=lengths, fields=fields)
+        rows = [
+            self.model.window(*row, self.buffer.gamma) for row in zip(steps, lengths, strict=True)
+        ]
+        assert_matches(batch, stack([{key: row[key] for key in fields} for row in rows]))
 
     def check_contents(self):
         buffer, model = self.buffer, self.model
@@ -405,6 +452,8 @@ class Player:
         handles = [step.handle for step in model.steps]
         rows = [model.window(step, buffer.n_step, buffer.gamma) for step in model.steps]
         assert_matches(buffer.get(handles), stack(rows) | {"weight": np.ones(len(rows))})
+        for newest in {0, 1, len(handles) // 2, len(handles) - 1, len(handles) + 1}:
+            assert buffer.handles(newest=newest).tolist() == handles[::-1][:newest][::-1]
         assert_matches(buffer.episodes(), stack(model.episodes()))
         for name in model.prioritized:
             expected = [step.priority[name] for step in model.steps]
@@ -414,10 +463,12 @@ class Player:
 
     CALLS = (
         *[add] * 12,
-        *[extend, update_priorities, sample] * 4,
-        *[sample_sequences, check_contents, replace] * 2,
+        *[extend, update_priorities, sample, sample_sequences] * 4,
+        *[check_contents, replace] * 2,
         end_episodes,
         set_extras,
+        set_rewards,
+        get_windows,
     )
 
     def play(self):

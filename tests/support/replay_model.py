@@ -44,6 +44,7 @@ class Step:
     bootstrap: float = 0.0
     snapshot: bytes = b""
     pinned: bool = False
+    env: int = 0
     first: bool = True
     previous: Any = None
     next: Any = None
@@ -102,7 +103,7 @@ class Model:
 
     def add(self, env, step, *, autoreset, priority=None, bonus=0.0, evict=None):
         """Returns False for a reset row. `priority` is by channel."""
-        stream = self.streams[env, step.pinned]
+        step.env, stream = env, self.streams[env, step.pinned]
         ended = step.terminated or step.truncated
         if autoreset and self.options.get("autoreset") == "next_step":
             environment = self.streams[env, False]
@@ -207,7 +208,7 @@ class Model:
                 stream.last = None
 
     def replace(self, old, new, priority):
-        new.obs, new.snapshot, new.extras = old.obs, old.snapshot, old.extras
+        new.obs, new.snapshot, new.extras, new.env = old.obs, old.snapshot, old.extras, old.env
         self._insert(Stream(), new, priority, 0.0, old)
 
     def update_priorities(self, steps, priorities, name):
@@ -227,7 +228,7 @@ class Model:
         return [(least / step.priority[name]) ** (sampler.alpha * beta) for step in drawn]
 
     def _declared(self, step):
-        row = {}
+        row = {"env_id": step.env}
         if "extras" in self.options:
             row["extras"] = step.extras
         if self.options.get("durations"):
@@ -269,12 +270,13 @@ class Model:
             "steps": len(rewards),
             "discount": 0.0 if terminated else discount,
             "handle": start.handle,
-            "step_rewards": np.array(rewards + [0] * (n_step - len(rewards))),
+            "step_rewards": np.array(rewards + [0 * reward] * (n_step - len(rewards))),
             **({"relabeled": goal is not None} if hindsight else {}),
             **self._declared(start),
         }
 
-    def sequence(self, start, length, burn_in, cross_episodes):
+    def run_around(self, start, length, burn_in, cross_episodes):
+        """A sequence's steps, with None for its padding."""
         steps = [start]
         for _ in range(length - 1):
             last = steps[-1]
@@ -284,14 +286,28 @@ class Model:
             steps.insert(
                 0, first.previous if first and (cross_episodes or not first.first) else None
             )
+        return steps
+
+    def sequence(self, start, pad="zero", **shape):
+        steps = self.run_around(start, **shape)
+        places = [place for place, step in enumerate(steps) if step]
 
         def row(step):
             keys = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "first")
             found = {key: getattr(step, key) for key in keys} | self._declared(step)
             return found | {"valid": True, "step_handle": step.handle}
 
-        padding = tree_map(np.zeros_like, row(start)) | {"step_handle": -1}
-        return stack([row(step) if step else padding for step in steps]) | {"handle": start.handle}
+        def padding(nearest):
+            return nearest if pad == "edge" else tree_map(np.zeros_like, nearest)
+
+        marks = {"valid": False, "step_handle": -1}
+        first, last = steps[places[0]], steps[places[-1]]
+        rows = [padding(row(first)) | marks] * places[0] + [row(steps[place]) for place in places]
+        all_obs = [one["obs"] for one in rows] + [last.next_obs]
+        missing = len(steps) - len(rows)
+        rows += [padding(row(last)) | marks] * missing
+        all_obs += [padding(last.next_obs)] * missing
+        return stack(rows) | {"handle": start.handle, "all_obs": stack(all_obs)}
 
     def episodes(self):
         rows = []

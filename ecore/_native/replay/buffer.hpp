@@ -34,7 +34,7 @@ class Buffer {
   template <class Self, class Tell>
   static void for_each_policy(Self& self, Tell tell) {
     const auto all = [&](auto&... policies) { ((policies ? tell(*policies) : void()), ...); };
-    all(self.pinned, self.episodes, self.eviction, self.snapshots, self.waiting);
+    all(self.pinned, self.episodes, self.eviction, self.snapshots, self.waiting, self.full_starts);
   }
 
  public:
@@ -203,6 +203,7 @@ class Buffer {
   std::optional<PrioritizedEviction> eviction;
   std::optional<Snapshots> snapshots;
   std::optional<WaitingRoom> waiting;
+  std::optional<RecentFullStarts> full_starts;  // From the first draw of full sequences on.
   std::vector<AnySampler> samplers;
   Random random;
   Counters counters;

@@ -36,9 +36,9 @@ struct Input {
   explicit operator bool() const { return data != nullptr; }
   const uint8_t* at(size_t row) const { return data + row * stride; }
   template <class T>
-  T get(size_t row) const {
+  T get(size_t row, size_t element = 0) const {
     T value;
-    std::memcpy(&value, at(row), sizeof(T));
+    std::memcpy(&value, at(row) + element * sizeof(T), sizeof(T));
     return value;
   }
   bool flag(size_t row) const { return data && *at(row) != 0; }
@@ -55,9 +55,9 @@ struct Column {
     return reinterpret_cast<const FrameId*>(row + offset);
   }
   template <class T>
-  T get(const uint8_t* row) const {
+  T get(const uint8_t* row, size_t element = 0) const {
     T value;
-    std::memcpy(&value, row + offset, sizeof(T));
+    std::memcpy(&value, row + offset + element * sizeof(T), sizeof(T));
     return value;
   }
   template <class T>
@@ -232,6 +232,31 @@ class Columns {
       } else if (column.frames && !is_next_obs(c)) {
         copy_frames(c, starts, ends, count, outputs, first);
       }
+    }
+  }
+
+  // Copies observations to the positions from `first` on in `outputs`: one array for each obs leaf,
+  // or null to skip it. Each is its row's next_obs if it comes with a successor, and else its obs.
+  void copy_observations(const Outcome* sources, size_t count, uint8_t* const* outputs,
+                         size_t first) const {
+    const uint8_t* plain[kBlock];
+    for (size_t i = 0; i < count; ++i) {
+      plain[i] = sources[i].successor ? sources[i].successor : sources[i].row;
+    }
+    for (size_t c = 0; c < obs_count_; ++c) {
+      if (!outputs[c]) continue;
+      const size_t bytes = columns_[c].value_bytes;
+      uint8_t* out = outputs[c] + first * bytes;
+      if (!columns_[c].frames) {
+        copier_for(bytes)(plain, count, columns_[c].offset, bytes, out);
+        continue;
+      }
+      FrameStore::Read reads[kBlock];
+      for (size_t i = 0; i < count; ++i) {
+        const Column& column = columns_[sources[i].successor ? obs_count_ + c : c];
+        reads[i] = {column.ids(sources[i].row), out + i * bytes};
+      }
+      columns_[c].frames->gather(reads, count);
     }
   }
 

@@ -34,6 +34,7 @@ struct Options {
   std::vector<Settings> samplers;  // One for each channel.
   std::vector<Settings> policies;
 
+  int reward_column = kNoColumn;    // float32 vectors. The Step's own reward is then 0.
   int duration_column = kNoColumn;  // float32
   int return_column = kNoColumn;    // float32. While a row waits, it holds the bootstrap value.
   int score_column = kNoColumn;     // float64
@@ -44,6 +45,12 @@ struct Options {
       if (settings.is("kind", kind)) return &settings;
     }
     return nullptr;
+  }
+
+  // How many numbers a vector reward has, or 0 if rewards are scalars.
+  size_t reward_size() const {
+    if (reward_column == kNoColumn) return 0;
+    return others[reward_column - 2 * obs.size()].bytes / sizeof(float);
   }
 
   size_t streams() const { return policy("demonstrations") ? 2 * num_envs : num_envs; }

@@ -5,12 +5,28 @@
 #pragma once
 
 #include "replay/buffer.hpp"
+#include "replay/subset.hpp"
 
 namespace ecore::replay {
 
 // Writes size() handles, oldest first.
 inline void list_handles(const Buffer& buffer, int64_t* handles) {
   for (Slot slot : buffer.table.by_age()) *handles++ = buffer.table.handle(slot);
+}
+
+// Writes the handles of the newest `count` steps, oldest first. It must be in [1, size()].
+inline void list_newest_handles(const Buffer& buffer, size_t count, int64_t* handles) {
+  std::vector<int64_t> slots = Subset(buffer, count).list();
+  const auto older = [&](Slot a, Slot b) { return buffer.table.is_older(a, b); };
+  if (!std::is_sorted(slots.begin(), slots.end(), older))
+    std::sort(slots.begin(), slots.end(), older);
+  // Only a file whose serials repeat or skip can make the list longer or shorter.
+  if (slots.size() < count) {
+    const std::vector<Slot> all = buffer.table.by_age();
+    slots.assign(all.begin(), all.end());
+  }
+  for (size_t i = slots.size() - count; i < slots.size(); ++i)
+    *handles++ = buffer.table.handle(slots[i]);
 }
 
 inline bool is_live(const Buffer& buffer, int64_t handle) {
@@ -98,6 +114,21 @@ inline std::vector<EpisodeSummary> summarize_episodes(const Buffer& buffer) {
     summaries.push_back(summary);
   }
   return summaries;
+}
+
+// Writes the undiscounted sum of each run's vector rewards.
+inline void sum_reward_vectors(const Buffer& buffer, const std::vector<EpisodeSummary>& runs,
+                               double* totals) {
+  const size_t size = buffer.options.reward_size();
+  const Column& rewards = buffer.columns[buffer.options.reward_column];
+  for (const EpisodeSummary& run : runs) {
+    std::fill_n(totals, size, 0.0);
+    Slot slot = buffer.table.slot_of(run.handle);
+    for (int64_t i = 0; i < run.length; ++i, slot = buffer.table[slot].next) {
+      for (size_t k = 0; k < size; ++k) totals[k] += rewards.get<float>(buffer.table.row(slot), k);
+    }
+    totals += size;
+  }
 }
 
 }  // namespace ecore::replay

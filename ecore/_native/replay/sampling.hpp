@@ -1,10 +1,11 @@
 // Draws the slots of a batch through a channel's sampler, and takes a draw back.
 //
 // A refused draw throws std::invalid_argument and leaves the random stream as it was.
-// Complexity: the sampler's own, and O(1) more.
+// Complexity: the sampler's own, or that of restricted_draw.hpp.
 #pragma once
 
 #include "replay/buffer.hpp"
+#include "replay/restricted_draw.hpp"
 
 namespace ecore::replay {
 
@@ -17,14 +18,43 @@ inline void require_steps(const Buffer& buffer, bool pinned_only) {
                                    "for their episodes to end");
 }
 
+template <class AnyOneSampler>
+void draw_restricted(Buffer& buffer, const AnyOneSampler& sampler, const DrawOptions& wanted,
+                     Random& random, int64_t* slots) {
+  Subset qualifying(buffer, wanted.newest);
+  if (wanted.full.length > 0) {
+    if (!buffer.full_starts) buffer.full_starts.emplace();
+    qualifying.with_full_starts(
+        &buffer.full_starts->of(buffer.table, wanted.full, buffer.streams.size()));
+  }
+  const auto draw_part = [&](Pinning pinning, size_t begin, size_t end) {
+    Subset part = qualifying;
+    part.with_pinning(pinning, buffer.pinned ? &*buffer.pinned : nullptr);
+    RestrictedDraw<AnyOneSampler>(sampler, part, random)(slots + begin, end - begin);
+  };
+  if (wanted.pinned_rows < 0) {
+    return draw_part(wanted.pinned_only ? Pinning::pinned : Pinning::any, 0, wanted.count);
+  }
+  draw_part(Pinning::pinned, 0, wanted.pinned_rows);
+  draw_part(Pinning::unpinned, wanted.pinned_rows, wanted.count);
+}
+
 // `weights` may be null.
 inline void draw(Buffer& buffer, size_t channel, const DrawOptions& wanted, int64_t* slots,
                  float* weights) {
+  const bool is_restricted = wanted.pinned_rows >= 0 || wanted.full.length > 0 ||
+                             (wanted.newest > 0 && wanted.newest < buffer.size());
   const auto draw_batch = [&](auto& sampler) {
     sampler.check(wanted);
     require_steps(buffer, wanted.pinned_only);
-    if (weights) std::fill_n(weights, wanted.count, 1.0f);
-    sampler.draw(buffer.random, wanted, slots, weights);
+    Random random = buffer.random;
+    if (is_restricted) {
+      draw_restricted(buffer, sampler, wanted, random, slots);
+    } else {
+      sampler.draw(random, wanted, slots);
+    }
+    buffer.random = random;
+    if (weights) sampler.weigh(wanted, slots, weights);
     ++sampler.batches;
   };
   std::visit(draw_batch, buffer.samplers[channel]);

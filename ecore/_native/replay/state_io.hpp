@@ -96,6 +96,10 @@ inline void adopt_row(Buffer& buffer, const uint8_t* row) {
   require(step.is(kPinned) == (step.stream >= options.num_envs),
           "a step's pinned flag does not match its stream");
   require(std::isfinite(step.reward), "a reward is not finite");
+  for (size_t k = 0; k < options.reward_size(); ++k) {
+    require(std::isfinite(buffer.columns[options.reward_column].get<float>(row, k)),
+            "a reward is not finite");
+  }
   if (options.duration_column != kNoColumn) {
     require(std::isfinite(buffer.duration(row)) && buffer.duration(row) >= 0,
             "a duration is negative or not finite");

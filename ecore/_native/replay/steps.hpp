@@ -77,12 +77,15 @@ struct Steps {
 
 // `input` has a value for each of the rows.
 template <class T>
-void require_within(const Input& input, const Steps& rows, double low, const char* name) {
+void require_within(const Input& input, const Steps& rows, double low, const char* name,
+                    size_t elements = 1) {
   for (size_t i = 0; i < rows.count; ++i) {
-    const double value = input.get<T>(i);
-    if (value >= low && value <= DBL_MAX) continue;
-    refuse(name, low == 0 ? "finite and at least 0" : "finite", value,
-           input.stride == 0 && rows.count > 1 ? "" : rows.place(i));
+    for (size_t element = 0; element < elements; ++element) {
+      const double value = input.get<T>(i, element);
+      if (value >= low && value <= DBL_MAX) continue;
+      refuse(name, low == 0 ? "finite and at least 0" : "finite", value,
+             input.stride == 0 && rows.count > 1 ? "" : rows.place(i));
+    }
   }
 }
 
@@ -90,7 +93,9 @@ void require_within(const Input& input, const Steps& rows, double low, const cha
 class ValueChecks {
  public:
   explicit ValueChecks(const Options& options)
-      : duration_column_(options.duration_column), return_column_(options.return_column) {
+      : reward_column_(options.reward_column),
+        duration_column_(options.duration_column),
+        return_column_(options.return_column) {
     for (const Settings& settings : options.samplers) rules_.push_back(priority_rule(settings));
     if (const Settings* demonstrations = options.policy("demonstrations")) {
       bonus_ = demonstrations->number("bonus");
@@ -102,6 +107,10 @@ class ValueChecks {
 
   void check(Steps& steps) const {
     require_within<float>(steps[kRewardInput], steps, -DBL_MAX, "reward");
+    if (reward_column_ != kNoColumn) {
+      const Input& vectors = steps.columns()[reward_column_];
+      require_within<float>(vectors, steps, -DBL_MAX, "reward", vectors.bytes / sizeof(float));
+    }
     if (duration_column_ != kNoColumn && steps.columns()[duration_column_]) {
       require_within<float>(steps.columns()[duration_column_], steps, 0, "duration");
     }
@@ -143,7 +152,7 @@ class ValueChecks {
   }
 
  private:
-  int duration_column_, return_column_;
+  int reward_column_, duration_column_, return_column_;
   std::vector<PriorityRule> rules_;
   double bonus_ = 0;
   bool bonus_is_relative_ = false;

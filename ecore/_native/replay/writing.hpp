@@ -137,7 +137,7 @@ inline void replace(Buffer& buffer, const Steps& steps, int64_t* handles) {
   }
 }
 
-// Overwrites the given columns of the live steps among the targets, and returns how many.
+// Overwrites the given columns or reward of the live steps among the targets, and returns how many.
 inline size_t set_columns(Buffer& buffer, const Steps& steps) {
   size_t live = 0;
   for (size_t i = 0; i < steps.count; ++i) {
@@ -145,6 +145,7 @@ inline size_t set_columns(Buffer& buffer, const Steps& steps) {
     if (slot == kNoSlot) continue;
     buffer.columns.reserve_row();
     buffer.columns.overwrite(steps.columns(), i, buffer.table.row(slot));
+    if (steps[kRewardInput]) buffer.table[slot].reward = steps[kRewardInput].get<float>(i);
     ++live;
   }
   return live;

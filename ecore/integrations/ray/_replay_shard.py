@@ -103,7 +103,7 @@ class ReplayShard:
 
     def set_extras(self, handles: Any, extras: PackedSteps) -> int:
         rows = self._buffer._converter.unpack(extras, self._masked(handles))
-        return self._buffer._writer.set_extras(rows)
+        return self._buffer._writer.overwrite(rows)
 
     def update(self, handles: Any, priorities: Any, channel: str | None) -> tuple[int, Maxima]:
         live = self._buffer.update_priorities(self._masked(handles), priorities, channel=channel)

@@ -6,7 +6,8 @@ from libcpp.vector cimport vector
 from ecore.replay._bindings.native cimport Outputs
 
 cdef enum:
-    MAX_AXES = 20
+    MAX_AXES = 20  # Of one declared array.
+    MAX_HANDLE_AXES = 8
 
 
 @cython.final
@@ -23,11 +24,12 @@ cdef class Nest:
     cdef cnp.npy_intp dims[MAX_AXES]
     cdef size_t nbytes
     cdef bint timed, broadcast
+    cdef bint one_longer  # Whether its time axis has one position more than the batch's.
 
 
 @cython.final
 cdef class OutputArrays:
-    cdef Py_ssize_t count  # -1 for no batch axis
+    cdef tuple batch_shape
     cdef Py_ssize_t time
     cdef size_t nbytes  # of one item
     cdef size_t fresh_bytes  # of all the arrays that are not the caller's
@@ -41,6 +43,6 @@ cdef class OutputArrays:
 
 cdef object parts_of(Nest nest, object value, bint partial, str name)
 cdef OutputArrays new_batch(
-    Nest plan, size_t num_outputs, Py_ssize_t count, Py_ssize_t time, object out
+    Nest plan, size_t num_outputs, tuple batch_shape, Py_ssize_t time, object out
 )
 cdef object with_callers_objects(object arrays, object out)

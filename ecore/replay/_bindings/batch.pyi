@@ -9,7 +9,7 @@ class Nest:
     @staticmethod
     def leaf(
         name: str, index: int, dtype: DTypeLike, shape: tuple[int, ...] = (), *,
-        timed: bool = False, broadcast: bool = False,
+        timed: bool = False, broadcast: bool = False, one_longer: bool = False,
     ) -> Nest: ...  # fmt: skip
     @staticmethod
     def branch(

@@ -55,11 +55,14 @@ cdef class Nest:
     """A dict or tuple of nests, or a leaf: one array, with its place in the table of pointers."""
 
     @staticmethod
-    def leaf(str name, index, dtype, tuple shape=(), *, timed=False, broadcast=False):
+    def leaf(
+        str name, index, dtype, tuple shape=(), *, timed=False, broadcast=False, one_longer=False
+    ):
         """`timed` outputs have a time axis. One scalar may stand for a `broadcast` input."""
         cdef Nest nest = Nest.__new__(Nest)
         nest.name, nest.index, nest.dtype, nest.shape = name, index, np.dtype(dtype), shape
         nest.timed, nest.broadcast = timed, broadcast and not shape
+        nest.one_longer = one_longer
         nest.ndim, nest.nbytes = len(shape), nest.dtype.itemsize
         for axis, length in enumerate(shape):
             nest.dims[axis] = length
@@ -222,14 +225,14 @@ cdef class OutputArrays:
         return built
 
     cdef cnp.ndarray _leaf(self, Nest leaf, object out):
-        cdef cnp.npy_intp[MAX_AXES + 2] dims
+        cdef cnp.npy_intp[MAX_HANDLE_AXES + 1 + MAX_AXES] dims
         cdef int axis, ndim = 0
         cdef cnp.ndarray array
-        if self.count >= 0:
-            dims[ndim] = self.count
+        for length in self.batch_shape:
+            dims[ndim] = length
             ndim += 1
         if leaf.timed:
-            dims[ndim] = self.time
+            dims[ndim] = self.time + leaf.one_longer
             ndim += 1
         for axis in range(leaf.ndim):
             dims[ndim + axis] = leaf.dims[axis]
@@ -246,15 +249,18 @@ cdef class OutputArrays:
 
 
 cdef OutputArrays new_batch(
-    Nest plan, size_t num_outputs, Py_ssize_t count, Py_ssize_t time, object out
+    Nest plan, size_t num_outputs, tuple batch_shape, Py_ssize_t time, object out
 ):
     """The arrays of a plan: those that `out` has, and fresh ones."""
     cdef OutputArrays batch = OutputArrays.__new__(OutputArrays)
-    batch.count, batch.time = count, time
+    batch.batch_shape, batch.time = batch_shape, time
     batch.pointers.resize(num_outputs)
     batch.arrays = batch._build(plan, out)
     # The system grants each array without memory behind it, and kills the process that fills them.
-    cdef size_t needed = batch.fresh_bytes + max(count, 1) * sizeof(int64_t)  # It needs slots too.
+    cdef size_t count = 1
+    for length in batch_shape:
+        count *= <size_t>length
+    cdef size_t needed = batch.fresh_bytes + count * sizeof(int64_t)  # It needs slots too.
     if needed > FITS_ANY_MACHINE and needed > machine.memory_bytes():
         raise MemoryError(
             f"this batch would take {needed / 1e9:,.1f} GB, but this machine has "

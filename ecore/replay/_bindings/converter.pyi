@@ -34,6 +34,7 @@ class StepConverter:
         self, handles: Any, action: Any, reward: Any, next_obs: Any, terminated: Any,
         truncated: Any, extras: Any, priority: Any, duration: Any,
     ) -> StepRows: ...  # fmt: skip
+    def set_rewards(self, handles: Any, rewards: Any) -> StepRows: ...
     def set_extras(self, handles: Any, extras: Any) -> StepRows: ...
     def update_priorities(
         self, handles: Any, priorities: Any, channel: str | None

@@ -7,8 +7,8 @@ from libcpp.algorithm cimport copy_n
 from libcpp.vector cimport vector
 
 from ecore._core.convert cimport (
-    FLOAT32, FLOAT64, as_array, as_column, as_handles, as_indices, as_numbers, is_set,
-    new_vector, require_finite,
+    FLOAT32, FLOAT64, as_array, as_column, as_handles, as_indices, as_numbers, as_shaped,
+    is_set, new_vector, require_finite,
 )
 from ecore._core.runtime cimport share_runtime
 from ecore.replay._bindings.aliases cimport AliasWatch
@@ -29,6 +29,7 @@ cnp.import_array()
 share_runtime()
 
 cdef Nest REWARD = Nest.leaf("reward", native.kRewardInput, "float32")
+cdef Nest NO_REWARD = Nest.leaf("reward", native.kRewardInput, "float32", broadcast=True)
 cdef Nest TERMINATED = Nest.leaf("terminated", native.kTerminatedInput, "bool", broadcast=True)
 cdef Nest TRUNCATED = Nest.leaf("truncated", native.kTruncatedInput, "bool", broadcast=True)
 cdef Nest EPISODE_END = Nest.leaf("episode_end", native.kEpisodeEndInput, "bool", broadcast=True)
@@ -69,6 +70,7 @@ cdef int fill_options(native.Options& options, object config, object layout) exc
             options.obs.push_back(native_leaf(column.spec))
         elif column.group != "next_obs":
             options.others.push_back(native_leaf(column.spec))
+    options.reward_column = layout.index_of("reward")
     options.duration_column = layout.index_of("duration")
     options.return_column = layout.index_of("return")
     options.score_column = layout.index_of("score")
@@ -125,7 +127,7 @@ cdef class StepConverter:
     cdef native.Options options
     cdef native.ValueChecks* checks
     cdef native.RemoteEnvironments remote
-    cdef Nest obs, next_obs, action, extras, duration, bootstrap
+    cdef Nest obs, next_obs, action, extras, duration, bootstrap, reward_vector
     cdef dict channels
     cdef bint vectorized, whole_episodes
 
@@ -137,6 +139,7 @@ cdef class StepConverter:
             self.layout.input(group, native.kColumnsInput)
             for group in ("obs", "next_obs", "action", "extras", "duration", "return")
         ]
+        self.reward_vector = self.layout.input("reward", native.kColumnsInput)
         self.channels = config.channel_numbers
         self.vectorized, self.whole_episodes = config.num_envs is not None, config.whole_episodes
         self.aliases = AliasWatch(self.obs, self.next_obs, self.options.num_envs)
@@ -182,7 +185,8 @@ cdef class StepConverter:
         if rewards.ndim == 0:
             raise ValueError("reward must have a leading time axis, got a scalar: use add")
         cdef size_t size = cnp.PyArray_SIZE(rewards), width = rows.steps.width
-        rows.add_axis(size // width if width and size % width == 0 else rewards.shape[0])
+        cdef size_t each = width * (1 if self.reward_vector is None else self.reward_vector.dims[0])
+        rows.add_axis(size // each if each and size % each == 0 else rewards.shape[0])
         if rows.steps.has_env_axis:
             rows.add_axis(width)
         rows.take(self.obs, obs)
@@ -213,14 +217,30 @@ cdef class StepConverter:
         rows.take(self.extras, extras, 0, True)
         return rows
 
+    def set_rewards(self, handles, rewards):
+        if self.whole_episodes:
+            raise ValueError(
+                "set_rewards does not combine with WholeEpisodes or EpisodePrioritized, whose "
+                "stored returns and scores would no longer match the rewards"
+            )
+        cdef StepRows rows = self.rows_on(handles)
+        self.take_reward(rows, rewards)
+        self.checks.check(rows.steps)
+        return rows
+
     def update_priorities(self, handles, priorities, channel):
         """The channel's number, the handles, a copy of the priorities, and their pinned bonus."""
         cdef size_t index = channel_index(self.channels, channel)
-        cdef cnp.ndarray targets = as_handles(handles, self.largest_handle, "handles")[0]
+        cdef cnp.ndarray targets
+        cdef tuple shape
+        targets, shape = as_handles(handles, self.largest_handle, "handles")
         cdef native.Steps rows
         rows.count = targets.shape[0]
         wide = widened(priorities)
-        cdef cnp.ndarray values = as_column(wide, FLOAT64, rows.count, "priorities")
+        cdef cnp.ndarray values = (
+            as_column(wide, FLOAT64, rows.count, "priorities") if len(shape) < 2
+            else as_shaped(wide, FLOAT64, shape, "priorities").reshape(-1)
+        )
         if wide is priorities:  # Other threads may run later, and must not change checked values.
             values = cnp.PyArray_Copy(values)
         cdef native.Input given
@@ -289,10 +309,10 @@ cdef class StepConverter:
     cdef StepRows rows_on(self, handles):
         """One row for each of these stored steps."""
         cdef StepRows rows = self.new_rows()
-        targets, single = as_handles(handles, self.largest_handle, "handles")
-        if not single:
-            rows.add_axis(len(targets))
-        rows.take(TARGETS, targets)
+        targets, shape = as_handles(handles, self.largest_handle, "handles")
+        for length in shape:
+            rows.add_axis(length)
+        rows.take(TARGETS, targets.reshape(shape))
         return rows
 
     cdef int require_recycling(self, str what) except -1:
@@ -305,10 +325,16 @@ cdef class StepConverter:
         self, StepRows rows, action, reward, next_obs, terminated, truncated
     ) except -1:
         rows.take(self.action, action)
-        rows.take(REWARD, reward)
+        self.take_reward(rows, reward)
         rows.take(self.next_obs, next_obs)
         rows.take(TERMINATED, terminated)
         return rows.take(TRUNCATED, truncated)
+
+    cdef int take_reward(self, StepRows rows, reward) except -1:
+        if self.reward_vector is None:
+            return rows.take(REWARD, reward)
+        rows.take(NO_REWARD, 0.0)
+        return rows.take(self.reward_vector, reward)
 
     cdef int take_extras(self, StepRows rows, extras) except -1:
         if self.extras is None:

@@ -2,7 +2,7 @@
 
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport SIZE_MAX, int64_t, uint64_t
 from libcpp.vector cimport vector
 
 from ecore._core.convert cimport as_handles, as_indices, new_vector
@@ -42,8 +42,9 @@ RAW_ROLLOUT = {
 }
 
 
-cdef object result(cnp.ndarray array, bint single):
-    return array[0].item() if single else array
+cdef object result(cnp.ndarray array, tuple shape):
+    """One value for each handle, in the handles' shape."""
+    return array.reshape(shape) if shape else array[0].item()
 
 
 @cython.final
@@ -136,12 +137,17 @@ cdef class Engine:
         with self.lock:
             self.buffer.clear()
 
-    def handles(self):
+    def handles(self, newest):
         cdef cnp.ndarray handles
+        cdef size_t count = SIZE_MAX if newest is None else as_int(newest, "newest", 0, 2**63)
         with self.lock:
-            handles = new_vector(self.buffer.size(), cnp.NPY_INT64)
+            count = min(count, self.buffer.size())
+            handles = new_vector(count, cnp.NPY_INT64)
             with nogil:
-                native.list_handles(self.buffer[0], <int64_t*>handles.data)
+                if count == self.buffer.size():
+                    native.list_handles(self.buffer[0], <int64_t*>handles.data)
+                elif count > 0:
+                    native.list_newest_handles(self.buffer[0], count, <int64_t*>handles.data)
         return handles
 
     def largest_handle(self):
@@ -156,13 +162,13 @@ cdef class Engine:
 
     def is_live(self, handles):
         cdef cnp.ndarray given
-        given, single = as_handles(handles, self.largest_handle, "handles")
+        given, shape = as_handles(handles, self.largest_handle, "handles")
         cdef cnp.ndarray live = new_vector(given.shape[0], cnp.NPY_BOOL)
         cdef Py_ssize_t i
         with self.lock:
             for i in range(given.shape[0]):
                 live.data[i] = native.is_live(self.buffer[0], (<int64_t*>given.data)[i])
-        return result(live, single)
+        return result(live, shape)
 
     def handles_at(self, positions):
         cdef cnp.ndarray given, handles
@@ -173,23 +179,23 @@ cdef class Engine:
             for i in range(given.shape[0]):
                 slot = (<int64_t*>given.data)[i]
                 (<int64_t*>handles.data)[i] = native.handle_at(self.buffer[0], slot)
-        return result(handles, single)
+        return handles[0].item() if single else handles
 
     def positions_of(self, handles):
         cdef cnp.ndarray given
-        given, single = as_handles(handles, self.largest_handle, "handles")
-        return result(given & native.slot_mask(self.buffer[0]), single)
+        given, shape = as_handles(handles, self.largest_handle, "handles")
+        return result(given & native.slot_mask(self.buffer[0]), shape)
 
     def priorities(self, handles, channel):
         cdef size_t index = channel_index(self.channels, channel)
         cdef cnp.ndarray given
-        given, single = as_handles(handles, self.largest_handle, "handles")
+        given, shape = as_handles(handles, self.largest_handle, "handles")
         cdef cnp.ndarray values = new_vector(given.shape[0], cnp.NPY_FLOAT64)
         with self.lock:
             native.copy_priorities(
                 self.buffer[0], index, <int64_t*>given.data, given.shape[0], <double*>values.data
             )
-        return result(values, single)
+        return result(values, shape)
 
     def priority_stats(self, channel, bint pinned_only):
         cdef size_t index = channel_index(self.channels, channel)
@@ -206,10 +212,10 @@ cdef class Engine:
     def snapshots(self, handles):
         if not self.config.snapshots:
             raise ValueError("get_snapshots needs a buffer made with snapshots=True")
-        given, single = as_handles(handles, self.largest_handle, "handles")
+        given, shape = as_handles(handles, self.largest_handle, "handles")
         with self.lock:
             found = [native.snapshot_of(self.buffer[0], handle) for handle in given.tolist()]
-        return found[0] if single else found
+        return np.array(found, object).reshape(shape).tolist()
 
     def eviction_candidates(self, count):
         if self.config.eviction is None:
@@ -221,10 +227,16 @@ cdef class Engine:
 
     def episodes(self):
         cdef vector[native.EpisodeSummary] found
-        with self.lock, nogil:
-            found = native.summarize_episodes(self.buffer[0])
+        cdef cnp.ndarray totals = None
+        with self.lock:
+            with nogil:
+                found = native.summarize_episodes(self.buffer[0])
+            if self.config.reward is not None:
+                totals = np.empty((found.size(), *self.config.reward.shape))
+                native.sum_reward_vectors(self.buffer[0], found, <double*>totals.data)
         dtypes = {"handle": "i8", "length": "i8", "total_reward": "f8", "finished": "?"}
         if self.config.episode_sampler is not None:
             dtypes["score"] = "f8"
         cdef list rows = found
-        return {key: np.array([row[key] for row in rows], dtype) for key, dtype in dtypes.items()}
+        runs = {key: np.array([row[key] for row in rows], dtype) for key, dtype in dtypes.items()}
+        return runs if totals is None else runs | {"total_reward": totals}

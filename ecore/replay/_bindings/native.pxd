@@ -57,7 +57,7 @@ cdef extern from "replay/options.hpp" namespace "ecore::replay" nogil:
         double gamma
         Autoreset autoreset
         vector[Settings] samplers, policies
-        int duration_column, return_column, score_column
+        int reward_column, duration_column, return_column, score_column
 
 cdef extern from "replay/autoreset.hpp" namespace "ecore::replay" nogil:
     cdef enum InputName:
@@ -129,11 +129,17 @@ cdef extern from "replay/reading.hpp" namespace "ecore::replay" nogil:
     cdef cppclass Outputs:
         uint8_t** arrays
 
+    cdef cppclass SequenceShape:
+        size_t length, burn_in
+        bool cross_episodes
+        size_t span()
+
     cdef cppclass ReadOptions:
         size_t channel, n_step
         double gamma
-        size_t length, burn_in
-        bool cross_episodes
+        const int64_t* window_lengths
+        SequenceShape sequence
+        bool pad_with_edge
 
     size_t longest_window(const Buffer&, const int64_t* slots, size_t count, size_t limit)
     void read(
@@ -163,6 +169,9 @@ cdef extern from "replay/sampling.hpp" namespace "ecore::replay" nogil:
         size_t count
         double beta
         bool pinned_only
+        int64_t pinned_rows
+        size_t newest
+        SequenceShape full
 
     cdef cppclass UndoableDraw:
         void draw(Buffer&, size_t channel, const DrawOptions&, int64_t* slots, float*) except +
@@ -180,6 +189,7 @@ cdef extern from "replay/queries.hpp" namespace "ecore::replay" nogil:
         bool finished
 
     void list_handles(const Buffer&, int64_t* handles) except +
+    void list_newest_handles(const Buffer&, size_t count, int64_t* handles) except +
     bool is_live(const Buffer&, int64_t handle)
     size_t live_slot(const Buffer&, int64_t handle) except +
     int64_t handle_at(const Buffer&, size_t slot)
@@ -194,6 +204,7 @@ cdef extern from "replay/queries.hpp" namespace "ecore::replay" nogil:
     void raise_max_priority(Buffer&, size_t channel, double priority) except +
     vector[int64_t] eviction_candidates(Buffer&, int64_t count) except +
     vector[EpisodeSummary] summarize_episodes(const Buffer&) except +
+    void sum_reward_vectors(const Buffer&, const vector[EpisodeSummary]&, double* totals)
 
 cdef extern from "replay/reset_evidence.hpp" namespace "ecore::replay" nogil:
     cdef cppclass RawRolloutSigns:

@@ -12,13 +12,16 @@ class Reader:
     ) -> Reader: ...
     def sample(
         self, batch_size: int, beta: Any, n_step: int | None, gamma: float | None,
-        channel: str | None, step: int | None, pinned_only: bool, fields: Any, out: Any,
+        channel: str | None, step: int | None, pinned_only: bool, pinned_fraction: float | None,
+        newest: int | None, fields: Any, out: Any,
     ) -> dict[str, Any]: ...  # fmt: skip
     def sample_sequences(
-        self, batch_size: int, length: int, burn_in: int, cross_episodes: bool, beta: Any,
-        channel: str | None, step: int | None, pinned_only: bool, fields: Any, out: Any,
+        self, batch_size: int, length: int, burn_in: int, cross_episodes: bool, full: bool,
+        pad: str, beta: Any,
+        channel: str | None, step: int | None, pinned_only: bool, pinned_fraction: float | None,
+        newest: int | None, fields: Any, out: Any,
     ) -> dict[str, Any]: ...  # fmt: skip
     def get(
-        self, handles: Any, n_step: int | None, gamma: float | None, length: int | None,
-        burn_in: int, cross_episodes: bool, channel: str | None, fields: Any, out: Any,
+        self, handles: Any, n_step: Any, gamma: float | None, length: int | None,
+        burn_in: int, cross_episodes: bool, pad: str, channel: str | None, fields: Any, out: Any,
     ) -> dict[str, Any]: ...  # fmt: skip

@@ -3,17 +3,19 @@
 cimport cython
 cimport numpy as cnp
 from libc.float cimport DBL_MAX
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport INT32_MAX, int64_t, uint64_t
 from libcpp.vector cimport vector
 
-from ecore._core.convert cimport as_count, as_handles, is_set, new_vector
+from ecore._core.convert cimport (
+    INT64, as_count, as_handles, as_shaped, is_set, new_vector,
+)
 from ecore._core.runtime cimport run_in_chunks, share_runtime
 from ecore.replay._bindings cimport native
 from ecore.replay._bindings.engine cimport BRIEF_BYTES, Engine
 from ecore.replay._bindings.converter cimport channel_index
 from ecore.replay._bindings.batch cimport OutputArrays, Nest, new_batch, with_callers_objects
 
-from ecore._core.checks import as_float, as_int
+from ecore._core.checks import as_choice, as_float, as_int
 from ecore.replay._policies import LinearSchedule
 
 cnp.import_array()
@@ -28,6 +30,33 @@ cdef double as_number(object value, str name, double high) except -1:
     if type(value) is float and 0 <= <double>value <= high:
         return value
     return as_float(value, name, 0, high)
+
+
+cdef bint pads_with_edge(object pad) except -1:
+    return as_choice(pad, "pad", ("zero", "edge")) == "edge"
+
+
+cdef cnp.ndarray window_lengths(object n_step, tuple shape):
+    """A checked copy, which other threads cannot change during a long read."""
+    lengths = as_shaped(n_step, INT64, shape, "n_step").copy()
+    for extreme in (lengths.min(initial=1), lengths.max(initial=1)):
+        as_int(extreme, "n_step", 1, INT32_MAX)
+    return lengths
+
+
+cdef int choose_steps(
+    native.DrawOptions& drawing, batch_size, pinned_only, pinned_fraction, newest
+) except -1:
+    drawing.count = as_count(batch_size, "batch_size", 0)
+    drawing.pinned_only = is_set(pinned_only, "pinned_only")
+    if pinned_fraction is not None:
+        if drawing.pinned_only:
+            raise ValueError("pinned_fraction must be None with pinned_only, which sets it to 1")
+        fraction = as_number(pinned_fraction, "pinned_fraction", 1)
+        drawing.pinned_rows = round(drawing.count * fraction)
+    if newest is not None:
+        drawing.newest = as_count(newest, "newest", 1)
+    return 0
 
 
 cdef int read_rows(
@@ -60,38 +89,59 @@ cdef class Reader:
         self.gamma, self.uses_episodes = config.gamma, config.has_episodes
         self.betas = [getattr(sampler, "beta", 0.0) for sampler in config.channels.values()]
 
-    def sample(self, batch_size, beta, n_step, gamma, channel, step, pinned_only, fields, out):
-        cdef native.ReadOptions reading
-        self.read_windows(reading, n_step, gamma)
-        return self.draw_batch(reading, batch_size, beta, channel, step, pinned_only, fields, out)
-
-    def sample_sequences(
-        self, batch_size, length, burn_in, cross_episodes, beta, channel, step, pinned_only,
+    def sample(
+        self, batch_size, beta, n_step, gamma, channel, step, pinned_only, pinned_fraction, newest,
         fields, out,
     ):
         cdef native.ReadOptions reading
+        cdef native.DrawOptions drawing
+        self.read_windows(reading, n_step, gamma)
+        choose_steps(drawing, batch_size, pinned_only, pinned_fraction, newest)
+        return self.draw_batch(reading, drawing, beta, channel, step, fields, out)
+
+    def sample_sequences(
+        self, batch_size, length, burn_in, cross_episodes, full, pad, beta, channel, step,
+        pinned_only, pinned_fraction, newest, fields, out,
+    ):
+        cdef native.ReadOptions reading
+        cdef native.DrawOptions drawing
         if self.relabeler is not None:
             raise ValueError(
                 "sample_sequences cannot relabel goals, so it does not combine with hindsight; "
                 "get(handles, length=...) gives sequences as they were stored"
             )
-        self.read_sequences(reading, length, burn_in, cross_episodes)
-        return self.draw_batch(reading, batch_size, beta, channel, step, pinned_only, fields, out)
+        self.read_sequences(reading, length, burn_in, cross_episodes, pad)
+        choose_steps(drawing, batch_size, pinned_only, pinned_fraction, newest)
+        if is_set(full, "full"):
+            drawing.full = reading.sequence
+        return self.draw_batch(reading, drawing, beta, channel, step, fields, out)
 
-    def get(self, handles, n_step, gamma, length, burn_in, cross_episodes, channel, fields, out):
+    def get(
+        self, handles, n_step, gamma, length, burn_in, cross_episodes, pad, channel, fields, out
+    ):
         cdef native.ReadOptions reading
-        if length is None:
-            if as_count(burn_in, "burn_in", 0) or is_set(cross_episodes, "cross_episodes"):
-                raise ValueError("burn_in and cross_episodes are for sequences: give length too")
-            self.read_windows(reading, n_step, gamma)
-        elif n_step is not None or gamma is not None:
-            raise ValueError("n_step and gamma must be None with length: sequences sum no rewards")
+        cdef cnp.ndarray given, lengths
+        given, shape = as_handles(handles, self.engine.largest_handle, "handles")
+        if length is not None:
+            if n_step is not None or gamma is not None:
+                raise ValueError(
+                    "n_step and gamma must be None with length: sequences sum no rewards"
+                )
+            self.read_sequences(reading, length, burn_in, cross_episodes, pad)
+        elif (
+            as_count(burn_in, "burn_in", 0)
+            or is_set(cross_episodes, "cross_episodes")
+            or pads_with_edge(pad)
+        ):
+            raise ValueError("burn_in, cross_episodes and pad are for sequences: give length too")
+        elif isinstance(n_step, (list, tuple)) or getattr(n_step, "ndim", 0) > 0:
+            lengths = window_lengths(n_step, shape)
+            self.read_windows(reading, lengths.max(initial=1), gamma)
+            reading.window_lengths = <const int64_t*>lengths.data
         else:
-            self.read_sequences(reading, length, burn_in, cross_episodes)
-        cdef cnp.ndarray given
-        given, single = as_handles(handles, self.engine.largest_handle, "handles")
+            self.read_windows(reading, n_step, gamma)
         cdef size_t i, count = given.shape[0]
-        cdef OutputArrays batch = self.allocate(reading, -1 if single else len(given), fields, out)
+        cdef OutputArrays batch = self.allocate(reading, shape, fields, out)
         if channel is not None or "priority" in batch.arrays:
             reading.channel = channel_index(self.engine.channels, channel)
         cdef vector[int64_t] slots = vector[int64_t](count)
@@ -112,23 +162,24 @@ cdef class Reader:
         reading.gamma = self.gamma if gamma is None else as_number(gamma, "gamma", 1)
         return 0
 
-    cdef int read_sequences(self, native.ReadOptions& reading, length, burn_in, cross) except -1:
-        reading.length = as_count(length, "length", 1)
-        reading.burn_in = as_count(burn_in, "burn_in", 0)
-        reading.cross_episodes = is_set(cross, "cross_episodes")
+    cdef int read_sequences(
+        self, native.ReadOptions& reading, length, burn_in, cross_episodes, pad
+    ) except -1:
+        reading.sequence.length = as_count(length, "length", 1)
+        reading.sequence.burn_in = as_count(burn_in, "burn_in", 0)
+        reading.sequence.cross_episodes = is_set(cross_episodes, "cross_episodes")
+        reading.pad_with_edge = pads_with_edge(pad)
         return 0
 
-    cdef OutputArrays allocate(
-        self, const native.ReadOptions& reading, Py_ssize_t count, fields, out
-    ):
-        cdef bint timed = reading.length > 0
-        cdef Py_ssize_t time = reading.burn_in + reading.length if timed else reading.n_step
+    cdef OutputArrays allocate(self, const native.ReadOptions& reading, tuple shape, fields, out):
+        cdef bint timed = reading.sequence.length > 0
+        cdef Py_ssize_t time = reading.sequence.span() if timed else reading.n_step
         cdef Nest plan = self.sequence_plan if timed else self.window_plan
         if fields is not None:
             plan = self.layout.chosen_plan(fields, timed=timed)
         # The arrays of "one_step" have a second table of pointers.
         tables = 2 if fields is not None and "one_step" in plan.template else 1
-        return new_batch(plan, tables * self.num_outputs, count, time, out)
+        return new_batch(plan, tables * self.num_outputs, shape, time, out)
 
     cdef double beta_for(self, size_t channel, beta, step) except -1:
         if beta is None:
@@ -140,16 +191,14 @@ cdef class Reader:
         return as_number(beta, "beta", DBL_MAX)
 
     cdef object draw_batch(
-        self, native.ReadOptions& reading, batch_size, beta, channel, step, pinned_only, fields, out
+        self, native.ReadOptions& reading, native.DrawOptions& drawing, beta, channel, step, fields,
+        out,
     ):
-        cdef native.DrawOptions drawing
         reading.channel = channel_index(self.engine.channels, channel)
-        drawing.count = as_count(batch_size, "batch_size", 0)
         drawing.beta = self.beta_for(reading.channel, beta, step)
-        drawing.pinned_only = is_set(pinned_only, "pinned_only")
-        if reading.n_step > 1 or reading.length > 0 or self.uses_episodes:
+        if reading.n_step > 1 or reading.sequence.length > 0 or self.uses_episodes:
             self.engine.warn_of_cuts()
-        cdef OutputArrays batch = self.allocate(reading, drawing.count, fields, out)
+        cdef OutputArrays batch = self.allocate(reading, (drawing.count,), fields, out)
         cdef vector[int64_t] slots = vector[int64_t](drawing.count)
         cdef native.UndoableDraw undoable
         self.engine.lock.acquire()
@@ -200,7 +249,7 @@ cdef class Reader:
         const int64_t* slots, size_t count,
     ) except -1:
         # Following a link costs about as much as copying a cache line.
-        cdef size_t work = item_bytes + 64 * (reading.n_step + reading.burn_in + reading.length)
+        cdef size_t work = item_bytes + 64 * (reading.n_step + reading.sequence.span())
         return run_in_chunks(
             count, 1 + READ_CHUNK_BYTES // work, count * work <= BRIEF_BYTES,
             read_rows, self.buffer, self.buffer.clears(), &reading, slots, work, &out,
@@ -215,14 +264,15 @@ cdef class Reader:
         cdef size_t chosen = undoable.choose_goals(
             slots, <int64_t*>positions.data, starts.data(), sources.data()
         )
-        cdef native.ReadOptions single, sequence
-        sequence.length = native.longest_window(self.buffer[0], starts.data(), chosen, n_step)
+        cdef native.ReadOptions single, steps
+        cdef size_t length = native.longest_window(self.buffer[0], starts.data(), chosen, n_step)
+        steps.sequence.length = length
         cdef OutputArrays goals = new_batch(
-            self.relabeler.goal_plan, self.num_outputs, chosen, 1, None
+            self.relabeler.goal_plan, self.num_outputs, (chosen,), 1, None
         )
         cdef OutputArrays windows = new_batch(
-            self.relabeler.window_plan, self.num_outputs, chosen, sequence.length, None
+            self.relabeler.window_plan, self.num_outputs, (chosen,), length, None
         )
         self.fill(goals, single, sources.data(), chosen)
-        self.fill(windows, sequence, starts.data(), chosen)
+        self.fill(windows, steps, starts.data(), chosen)
         return positions[:chosen], goals.arrays, windows.arrays

@@ -4,7 +4,7 @@ from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
 from ecore.replay._bindings cimport native
-from ecore.replay._bindings.batch cimport Nest
+from ecore.replay._bindings.batch cimport MAX_HANDLE_AXES, Nest
 
 cdef enum:
     MAX_SCALARS = 12
@@ -14,8 +14,8 @@ cdef enum:
 @cython.final
 cdef class StepRows:
     cdef native.Steps steps
-    cdef int ndim  # The leading axes are time, environment, both or neither.
-    cdef cnp.npy_intp dims[2]
+    cdef int ndim  # The leading axes are time, environment, both or neither, or the handles'.
+    cdef cnp.npy_intp dims[MAX_HANDLE_AXES]
     cdef PyObject* kept[MAX_KEPT]
     cdef int num_kept
     cdef list more_kept

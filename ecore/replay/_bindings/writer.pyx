@@ -4,7 +4,6 @@ cimport cython
 cimport numpy as cnp
 from libc.stdint cimport SIZE_MAX, int64_t
 
-from ecore._core.convert cimport new_vector
 from ecore._core.runtime cimport run_in_chunks, share_runtime
 from ecore.replay._bindings cimport native
 from ecore.replay._bindings.batch cimport Nest, OutputArrays, new_batch
@@ -65,13 +64,13 @@ cdef class Writer:
         self.next_size_check = 1 if layout.compresses else SIZE_MAX
 
     def replace(self, StepRows rows not None):
-        cdef cnp.ndarray renewed = new_vector(rows.steps.count, cnp.NPY_INT64)
+        cdef cnp.ndarray renewed = cnp.PyArray_EMPTY(rows.ndim, rows.dims, cnp.NPY_INT64, 0)
         cdef int64_t* handles = <int64_t*>renewed.data
         with self.engine.lock:
             native.replace(self.buffer[0], rows.steps, handles)
         return renewed if rows.ndim else handles[0]
 
-    def set_extras(self, StepRows rows not None):
+    def overwrite(self, StepRows rows not None):
         with self.engine.lock:
             return native.set_columns(self.buffer[0], rows.steps)
 
@@ -205,7 +204,7 @@ cdef class Writer:
         episodes = []
         for i in range(admission.finished.size()):
             length = admission.finished[i].length
-            batch = new_batch(self.episode_plan, self.num_outputs, length, 1, None)
+            batch = new_batch(self.episode_plan, self.num_outputs, (length,), 1, None)
             admission.copy(admission.finished[i], batch.outputs(0))
             episodes.append(batch.arrays)
         return episodes

@@ -30,6 +30,7 @@ class Episodes : public Policy {
   }
 
   Slot newest(Slot slot) const { return episodes_[places_[slot].episode].slots.back(); }
+  size_t length(Slot slot) const { return episodes_[places_[slot].episode].size(); }
 
   // The stored step before this one in its episode, or kNoSlot.
   Slot before(Slot slot) const {

@@ -20,6 +20,7 @@ class PinnedSteps : public Policy {
   size_t size() const { return slots_.size(); }
   bool contains(Slot slot) const { return slot < entries_.size() && entries_[slot].count > 0; }
   size_t rank(Slot slot) const { return entries_[slot].count - 1; }
+  Slot at(size_t rank) const { return slots_[rank]; }
   size_t nbytes() const { return slots_.nbytes() + entries_.nbytes(); }
 
   void ranks_to_slots(int64_t* ranks, size_t count) const {

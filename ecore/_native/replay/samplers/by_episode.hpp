@@ -26,15 +26,26 @@ class EpisodeSampler : public Sampler {
   bool takes_score(double score) const { return score + floor_ <= greatest_base(exponent_); }
 
   void check(const DrawOptions& wanted) const {
-    if (!wanted.pinned_only) return;
-    throw std::invalid_argument("pinned_only needs a Uniform or Prioritized channel");
+    if (!wanted.pinned_only && wanted.pinned_rows < 0) return;
+    throw std::invalid_argument(
+        std::string(wanted.pinned_only ? "pinned_only" : "pinned_fraction") +
+        " needs a Uniform or Prioritized channel");
   }
 
-  void draw(Random& random, const DrawOptions& wanted, int64_t* slots, float*) {
-    draw_by_mass(random, masses_, Draw::independent, slots, wanted.count);
-    for (size_t i = 0; i < wanted.count; ++i) {
+  double mass(Slot slot) const {
+    return masses_.get(steps_.episodes->newest(slot)) / steps_.episodes->length(slot);
+  }
+
+  void draw(Random& random, const DrawOptions& wanted, int64_t* slots) const {
+    propose(random, {}, false, slots, wanted.count);
+  }
+
+  bool propose(Random& random, SlotRange, bool, int64_t* slots, size_t count) const {
+    draw_by_mass(random, masses_, Draw::independent, slots, count);
+    for (size_t i = 0; i < count; ++i) {
       slots[i] = steps_.episodes->draw(random, slots[i], Among::episode);
     }
+    return true;
   }
 
   void on_insert(Slot slot, std::optional<double>) {

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "base/random.hpp"
@@ -29,17 +30,21 @@ class SeenSet {
     bits_ = bits;
   }
 
+  bool contains(int64_t index) const { return cells_[cell_of(index)] == index; }
+
   // False if it was there already.
   bool insert(int64_t index) {
-    size_t cell = static_cast<uint64_t>(index) * 0x9e3779b97f4a7c15 >> (64 - bits_);
-    for (; cells_[cell] != -1; cell = (cell + 1) & (cells_.size() - 1)) {
-      if (cells_[cell] == index) return false;
-    }
-    cells_[cell] = static_cast<int32_t>(index);
-    return true;
+    return std::exchange(cells_[cell_of(index)], static_cast<int32_t>(index)) == -1;
   }
 
  private:
+  // The cell that holds it, or else the empty one where it belongs.
+  size_t cell_of(int64_t index) const {
+    size_t cell = static_cast<uint64_t>(index) * 0x9e3779b97f4a7c15 >> (64 - bits_);
+    while (cells_[cell] != -1 && cells_[cell] != index) cell = (cell + 1) & (cells_.size() - 1);
+    return cell;
+  }
+
   int bits_ = 0;
   std::vector<int32_t> cells_;
 };

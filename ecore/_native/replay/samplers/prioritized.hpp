@@ -30,6 +30,8 @@ class PrioritizedSampler : public Sampler {
   }
 
   double priority(Slot slot) const { return all_[slot]; }
+  double mass(Slot slot) const { return all_.masses().get(slot); }
+  bool is_distinct() const { return how_ == Draw::distinct; }
 
   PriorityStats stats(bool pinned_only) const {
     const size_t count = steps_.size(pinned_only);
@@ -49,22 +51,61 @@ class PrioritizedSampler : public Sampler {
     if (greatest_) greatest_->reserve(room.steps);
   }
 
-  void draw(Random& random, const DrawOptions& wanted, int64_t* slots, float* weights) {
+  void draw(Random& random, const DrawOptions& wanted, int64_t* slots) {
     Priorities& from = wanted.pinned_only ? *of_pinned_ : all_;
     if (how_ == Draw::distinct) require_distinct(wanted.count, steps_.size(wanted.pinned_only));
     if (from.masses().root() == 0)
       throw std::invalid_argument("cannot sample: every priority is 0");
     if (how_ == Draw::distinct) {
-      Random trial = random;
       DistinctScratch scratch;
       require_distinct(wanted.count,
-                       draw_distinct(trial, from.masses(), slots, wanted.count, scratch));
-      random = trial;
+                       draw_distinct(random, from.masses(), slots, wanted.count, scratch));
     } else {
       draw_by_mass(random, from.masses(), how_, slots, wanted.count);
     }
-    if (weights) weigh(from, slots, wanted.count, wanted.beta, weights);
     if (wanted.pinned_only) steps_.pinned->ranks_to_slots(slots, wanted.count);
+  }
+
+  bool propose(Random& random, SlotRange range, bool pinned_only, int64_t* slots,
+               size_t count) const {
+    if (pinned_only) {
+      if (of_pinned_->masses().root() == 0) return false;
+      draw_by_mass(random, of_pinned_->masses(), Draw::independent, slots, count);
+      steps_.pinned->ranks_to_slots(slots, count);
+      return true;
+    }
+    const SumTree& tree = all_.masses();
+    const size_t end = std::min(range.begin + range.size, steps_.table.size());
+    const double skipped = tree.reduce(0, range.begin);
+    const double wrapped = tree.reduce(0, range.begin + range.size - end);
+    const double total = wrapped + tree.reduce(range.begin, end);
+    // A range with a tiny share of the mass would be drawn with too few bits of precision.
+    if (total <= tree.root() * 0x1p-20) return false;
+    double masses[kDrawBlock];
+    for (size_t i = 0; i < count; ++i) {
+      const double mass = random.uniform() * total;
+      masses[i] = mass < wrapped ? mass : skipped + (mass - wrapped);
+    }
+    tree.find(masses, slots, count);
+    return true;
+  }
+
+  void weigh(const DrawOptions& wanted, const int64_t* slots, float* weights) const {
+    const double* masses = all_.masses().leaves();
+    double least = HUGE_VAL;
+    if (normalize_over_batch_) {
+      for (size_t i = 0; i < wanted.count; ++i) least = std::min(least, masses[slots[i]]);
+    } else {
+      least = mass_of((wanted.pinned_only ? *of_pinned_ : all_).least());
+    }
+    double ratios[kDrawBlock];
+    for (size_t first = 0; first < wanted.count; first += kDrawBlock) {
+      const size_t block = std::min(kDrawBlock, wanted.count - first);
+      for (size_t i = 0; i < block; ++i)
+        ratios[i] = std::min(least / masses[slots[first + i]], 1.0);
+      power(ratios, wanted.beta, ratios, block);
+      std::copy_n(ratios, block, weights + first);
+    }
   }
 
   void on_insert(Slot slot, std::optional<double> given) {
@@ -127,23 +168,6 @@ class PrioritizedSampler : public Sampler {
     if (greatest_) greatest_->set(slot, priority);
     if (of_pinned_ && steps_.pinned->contains(slot)) {
       of_pinned_->set(steps_.pinned->rank(slot), priority, mass);
-    }
-  }
-
-  void weigh(const Priorities& from, const int64_t* drawn, size_t count, double beta,
-             float* weights) const {
-    const double* masses = from.masses().leaves();
-    double least = normalize_over_batch_ ? HUGE_VAL : mass_of(from.least());
-    if (normalize_over_batch_) {
-      for (size_t i = 0; i < count; ++i) least = std::min(least, masses[drawn[i]]);
-    }
-    double ratios[kDrawBlock];
-    for (size_t first = 0; first < count; first += kDrawBlock) {
-      const size_t block = std::min(kDrawBlock, count - first);
-      for (size_t i = 0; i < block; ++i)
-        ratios[i] = std::min(least / masses[drawn[first + i]], 1.0);
-      power(ratios, beta, ratios, block);
-      std::copy_n(ratios, block, weights + first);
     }
   }
 

@@ -1,13 +1,15 @@
 // What a buffer asks of the sampler behind each of its channels.
 //
-// A sampler derives from Sampler, defines again the members that it needs, and adds these three:
+// A sampler derives from Sampler, defines again the members that it needs, and adds these four:
 //
 //   static constexpr const char* kKind;       the "kind" in its Python option's settings
 //   Derived(const Settings&, StoredSteps);
-//   void draw(Random&, const DrawOptions&, int64_t* slots, float* weights);
+//   void draw(Random&, const DrawOptions&, int64_t* slots);
+//   bool propose(Random&, SlotRange, bool pinned_only, int64_t* slots, size_t count) const;
 //
-// A refused draw throws std::invalid_argument and leaves the random stream as it was. `weights`
-// comes filled with ones, or is null if they are not wanted. any_sampler.hpp lists the samplers.
+// A refused draw throws std::invalid_argument. propose() serves restricted_draw.hpp: it makes up to
+// kDrawBlock independent draws, from the range or from any wider set of steps, or returns false if
+// it cannot. any_sampler.hpp lists the samplers.
 #pragma once
 
 #include <cmath>
@@ -17,6 +19,7 @@
 
 #include "replay/options.hpp"
 #include "replay/policies/episodes.hpp"
+#include "replay/policies/full_starts.hpp"
 #include "replay/policies/pinned.hpp"
 #include "replay/samplers/draws.hpp"
 
@@ -39,6 +42,18 @@ struct DrawOptions {
   size_t count = 0;
   double beta = 0;
   bool pinned_only = false;
+  int64_t pinned_rows = -1;  // If not negative, so many rows are pinned and the rest are not.
+  size_t newest = 0;         // If above 0, only the newest so many steps are drawn.
+  SequenceShape full;        // If it has a length, only the steps that start such a full sequence.
+};
+
+// Consecutive slots, which may run round the table's end.
+struct SlotRange {
+  size_t begin, size;
+
+  Slot at(size_t i, size_t table_size) const {
+    return begin + i < table_size ? begin + i : begin + i - table_size;
+  }
 };
 
 // A priority that a user gives is raised by `epsilon`, and may then be at most `limit`.
@@ -59,6 +74,15 @@ class Sampler : public Policy {
   static PriorityRule rule(const Settings&) { return {}; }
   // Throws if this sampler can never draw in this way.
   void check(const DrawOptions&) const {}
+  bool is_distinct() const { return false; }
+  // A step's chance is in proportion to this.
+  double mass(Slot) const { return 1; }
+  // How many slots can be listed in the time of one proposal.
+  static constexpr size_t kProposalCost = 8;
+  // Writes the importance weights of a draw.
+  void weigh(const DrawOptions& wanted, const int64_t* /*slots*/, float* weights) const {
+    std::fill_n(weights, wanted.count, 1.0f);
+  }
 
   // The slot holds a new step. Its priority, if it came with one, already obeys the rule.
   void on_insert(Slot, std::optional<double>) {}
