@@ -15,6 +15,7 @@ BENCHMARKS: list[str] = [
     "episodic",
     "backends",
     "replay",
+    "replay_wide",
     "replay_frames",
     "files",
     "ray_replay",

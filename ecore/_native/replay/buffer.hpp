@@ -134,9 +134,12 @@ class Buffer {
     return slot;
   }
 
-  // Moves a packed row into a slot, as its stream's newest step. Its priorities are those of row
-  // `i` of `steps`, which is null if it has none.
-  void insert(const uint8_t* row, Slot slot, const Steps* steps, size_t i) {
+  // Puts a step into a slot, as its stream's newest. `header` has its stream, reward and flags, and
+  // fill(row, successor) writes the rest. `repeats` says whether its plain obs is the next_obs of
+  // the stream's newest step so far. Its priorities are those of row `i` of `steps`, if not null.
+  template <class Fill>
+  void insert(Slot slot, const Step& header, bool repeats, Fill fill, const Steps* steps,
+              size_t i) {
     uint32_t generation = table.first_generation;
     if (slot == table.size()) {
       if (snapshots) snapshots->resize(slot + 1);
@@ -147,16 +150,24 @@ class Buffer {
       successors.release(slot);
       columns.release(table.row(slot));
     }
-    std::memcpy(table.row(slot), row, columns.used());
-    Step& step = table[slot];
-    step.generation = generation;
-    step.serial = table.next_serial++;
-    step.previous = step.next = kNoSlot;
-    const Slot before = std::exchange(streams[step.stream].last, slot);
+    table[slot] = {table.next_serial++, generation,  header.stream, kNoSlot, kNoSlot,
+                   header.reward,       header.flags};
+    const Slot before = std::exchange(streams[header.stream].last, slot);
     if (before != kNoSlot) table.link(before, slot);
-    const bool was_compared = steps && !(*steps)[kFirstInput];
-    successors.on_insert(slot, columns.packed_successor(row), was_compared && !step.is(kFirst));
+    fill(table.row(slot), successors.copy_for_new(slot, repeats));
     announce(slot, steps, i);
+  }
+
+  // The same for a row that was packed earlier.
+  void insert_packed(Slot slot, const uint8_t* packed) {
+    const Step& header = columns.step(packed);
+    const Slot last = streams[header.stream].last;
+    const bool repeats = last != kNoSlot && std::memcmp(successors.of(table.row(last)), packed,
+                                                        columns.plain_obs_bytes()) == 0;
+    const auto fill = [&](uint8_t* row, uint8_t* successor) {
+      columns.move_packed(packed, row, successor);
+    };
+    insert(slot, header, repeats, fill, nullptr, 0);
   }
 
   // Makes a stored step a new one that belongs to no stream, with the outcome of row `i`.

@@ -44,6 +44,13 @@ struct Input {
   bool flag(size_t row) const { return data && *at(row) != 0; }
 };
 
+// One row of a batch.
+struct StepInputs {
+  const Input* columns;
+  const Input* next_obs;  // One for each obs leaf. They stand in for the columns of that name.
+  size_t row;
+};
+
 struct Column {
   size_t offset = 0;        // In the row, or for a plain next_obs in its successor.
   size_t stored_bytes = 0;  // In the row.
@@ -122,12 +129,21 @@ class Columns {
       columns_[2 * obs_count_ + i] = place(others[i], new_store(others[i], streams, max_rows));
     }
     header_ = round_up(stride_, alignof(Step));
-    stride_ = header_ + sizeof(Step) + (plain_obs_bytes_ > 0 ? sizeof(uint32_t) : 0);
+    stride_ = after_header_ =
+        header_ + sizeof(Step) + (plain_obs_bytes_ > 0 ? sizeof(uint32_t) : 0);
     for (size_t i = 0; i < obs.size(); ++i) {
       FrameStore* frames = columns_[i].frames;
       columns_[obs_count_ + i] = frames ? place(obs[i], frames) : columns_[i];
     }
     used_ = stride_;
+    for (size_t c = 0; c < columns_.size(); ++c) {
+      const Part part{c, columns_[c].offset, columns_[c].stored_bytes};
+      if (columns_[c].frames) {
+        frame_parts_.push_back(part);
+      } else if (!is_next_obs(c)) {
+        (c < obs_count_ ? obs_parts_ : other_parts_).push_back(part);
+      }
+    }
     // Whole cache lines spare a miss at most reads, and are worth an eighth more memory.
     const size_t in_lines = round_up(stride_, kCacheLine);
     stride_ = in_lines - stride_ <= stride_ / 8 ? in_lines : round_up(stride_, alignof(Step));
@@ -162,34 +178,63 @@ class Columns {
     for (const auto& store : stores_) store->reserve(2);
   }
 
-  // Fills a row's columns from row `i` of a batch, and takes its next_obs from `next_obs`.
-  // Columns that are not given become zeros.
-  void pack(const Input* inputs, const Input* next_obs, size_t i, size_t stream, uint8_t* row) {
-    for (size_t c = 0; c < columns_.size(); ++c) {
+  // The first half of packing: stores a step's frames, and notes their ids in the row `noted`.
+  void store_frames(const StepInputs& step, size_t stream, uint8_t* noted) {
+    for (const Part& part : frame_parts_) {
+      const size_t c = part.column;
       const Column& column = columns_[c];
-      const Input& input = is_next_obs(c) ? next_obs[c - obs_count_] : inputs[c];
-      uint8_t* value = row + (in_successor(c) ? stride_ : 0) + column.offset;
-      if (!input) {
-        std::memset(value, 0, column.stored_bytes);
-      } else if (!column.frames) {
-        std::memcpy(value, input.at(i), column.stored_bytes);
-      } else if (c < obs_count_ && column.frames->continues(stream, input.at(i))) {
-        column.frames->repeat(stream, column.ids(row));
+      const Input& input = is_next_obs(c) ? step.next_obs[c - obs_count_] : step.columns[c];
+      if (c < obs_count_ && column.frames->continues(stream, input.at(step.row))) {
+        column.frames->repeat(stream, column.ids(noted));
       } else {
-        column.frames->store(stream, input.at(i), column.ids(row));
+        column.frames->store(stream, input.at(step.row), column.ids(noted));
       }
     }
   }
 
-  // Whether the obs of `row`, just packed from inputs[.][i], is the next_obs of `before`.
-  bool follows(Outcome before, const uint8_t* row, const Input* inputs, size_t i) const {
-    if (std::memcmp(row, before.successor, plain_obs_bytes_) != 0) return false;
-    for (size_t c = 0; !stores_.empty() && c < obs_count_; ++c) {
-      const Column& obs = columns_[c];
-      if (!obs.frames) continue;
-      const FrameId* ids = columns_[obs_count_ + c].ids(before.row);
-      if (std::memcmp(obs.ids(row), ids, obs.stored_bytes) == 0) continue;
-      if (!obs.frames->equals(ids, inputs[c].at(i))) return false;
+  // The second half: fills a row, but for its header, and its successor. Plain columns that are not
+  // given become zeros.
+  void pack(const StepInputs& step, const uint8_t* noted, uint8_t* row, uint8_t* successor) const {
+    for (const Part& part : obs_parts_) {
+      std::memcpy(row + part.offset, step.columns[part.column].at(step.row), part.bytes);
+      std::memcpy(successor + part.offset, step.next_obs[part.column].at(step.row), part.bytes);
+    }
+    for (const Part& part : other_parts_) {
+      if (const Input& input = step.columns[part.column]) {
+        std::memcpy(row + part.offset, input.at(step.row), part.bytes);
+      } else {
+        std::memset(row + part.offset, 0, part.bytes);
+      }
+    }
+    for (const Part& part : frame_parts_) {
+      std::memmove(row + part.offset, noted + part.offset, part.bytes);
+    }
+  }
+
+  // Fills the same from a row that was packed earlier.
+  void move_packed(const uint8_t* packed, uint8_t* row, uint8_t* successor) const {
+    std::memcpy(row, packed, header_);
+    std::memcpy(row + after_header_, packed + after_header_, used_ - after_header_);
+    std::memcpy(successor, packed_successor(packed), plain_obs_bytes_);
+  }
+
+  // Whether a step's plain obs is this successor.
+  bool plain_obs_equal(const StepInputs& step, const uint8_t* successor) const {
+    for (const Part& part : obs_parts_) {
+      const uint8_t* obs = step.columns[part.column].at(step.row);
+      if (std::memcmp(obs, successor + part.offset, part.bytes) != 0) return false;
+    }
+    return true;
+  }
+
+  // Whether the frames of its obs, which are stored by now, are the next_obs of the row `before`.
+  bool frames_follow(const StepInputs& step, const uint8_t* noted, const uint8_t* before) const {
+    for (const Part& part : frame_parts_) {
+      if (part.column >= obs_count_) break;
+      const Column& obs = columns_[part.column];
+      const FrameId* ids = columns_[obs_count_ + part.column].ids(before);
+      if (std::memcmp(obs.ids(noted), ids, part.bytes) == 0) continue;
+      if (!obs.frames->equals(ids, step.columns[part.column].at(step.row))) return false;
     }
     return true;
   }
@@ -277,6 +322,11 @@ class Columns {
  private:
   static constexpr size_t kMaxStack = 1024;  // Frames refuses a taller one.
 
+  // What packing needs to know of a column.
+  struct Part {
+    size_t column, offset, bytes;
+  };
+
   FrameStore* new_store(const Leaf& leaf, size_t streams, size_t max_observations) {
     if (leaf.frames.stack == 0) return nullptr;
     stores_.push_back(
@@ -309,10 +359,12 @@ class Columns {
   }
 
   std::vector<Column> columns_;
+  std::vector<Part> obs_parts_, other_parts_, frame_parts_;  // The first two are the plain ones.
   std::vector<std::unique_ptr<FrameStore>> stores_;
   size_t obs_count_;
   size_t plain_obs_bytes_ = 0;
   size_t header_ = 0;
+  size_t after_header_ = 0;  // Past the number of the copy too.
   size_t used_ = 0;
   size_t stride_ = 0;
 };

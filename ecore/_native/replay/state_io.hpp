@@ -152,8 +152,9 @@ inline void check_streams(Buffer& buffer) {
                 (stream.last < table.size() && table[stream.last].stream == index &&
                  table[stream.last].next == kNoSlot),
             "a stream's newest step is not its own");
-    const uint8_t* end = open_end(buffer, index).row;
-    require(!end || !buffer.columns.step(end).ends_episode(), "an open episode has ended");
+    const uint8_t* end = newest_row(buffer, index).row;
+    require(!stream.open || !end || !buffer.columns.step(end).ends_episode(),
+            "an open episode has ended");
   }
 }
 

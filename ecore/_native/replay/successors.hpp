@@ -48,15 +48,15 @@ class Successors {
     return copy;
   }
 
-  // The slot holds a new step, which is linked already, and whose next_obs is `value`. `repeats`
-  // says that its obs is known to be the next_obs of the step before.
-  void on_insert(Slot slot, const uint8_t* value, bool repeats) {
-    if (bytes_ == 0) return;
+  // Gives a new step, which is linked already, a copy to fill. If its obs `repeats` the next_obs of
+  // the step before, that one needs its copy no more, and hands it on.
+  uint8_t* copy_for_new(Slot slot, bool repeats) {
     uint8_t* row = table_.row(slot);
-    if (const Slot before = table_[slot].previous; before != kNoSlot) {
-      if (repeats || std::memcmp(of(table_.row(before)), row, bytes_) == 0) release(before);
-    }
-    std::memcpy(take(row), value, bytes_);
+    if (bytes_ == 0) return row;
+    const Slot before = table_[slot].previous;
+    if (!repeats || before == kNoSlot) return take(row);
+    number(row) = std::exchange(number(table_.row(before)), 0);
+    return &copies_[(number(row) - 1) * stride_];
   }
 
   // The step is about to lose its links, so the one before it can no longer read its obs.

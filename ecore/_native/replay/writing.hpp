@@ -41,10 +41,9 @@ inline void check(Buffer& buffer, Steps& steps) {
   }
 }
 
-// The row that the stream's next step may follow, if there is one.
-inline Outcome open_end(Buffer& buffer, size_t index) {
+// The stream's newest row, stored or waiting, if there is one.
+ECORE_INLINE Outcome newest_row(Buffer& buffer, size_t index) {
   const Stream& stream = buffer.streams[index];
-  if (!stream.open) return {};
   if (!buffer.waiting) {
     if (stream.last == kNoSlot) return {};
     const uint8_t* row = buffer.table.row(stream.last);
@@ -56,25 +55,13 @@ inline Outcome open_end(Buffer& buffer, size_t index) {
   return {row, buffer.columns.packed_successor(row)};
 }
 
-// Packs row `i` into the scratch row, header included.
-inline const uint8_t* pack(Buffer& buffer, const Steps& steps, size_t i, size_t env,
-                           size_t stream) {
-  uint8_t* row = buffer.scratch_row();
-  const Input* next_obs = successor(buffer.options, buffer.streams[env], steps, i);
-  buffer.columns.pack(steps.columns(), next_obs, i, stream, row);
-  bool follows = false;
-  if (const Outcome before = open_end(buffer, stream); before.row && steps[kFirstInput]) {
-    follows = !steps[kFirstInput].flag(i);
-  } else if (before.row) {
-    follows = buffer.columns.follows(before, row, steps.columns(), i);
-    ++(follows ? buffer.counters.joins : buffer.counters.cuts);
-  }
-  Step& step = buffer.columns.step(row);
-  step.serial = steps.first_ticket + i;
-  step.stream = stream;
-  step.reward = steps[kRewardInput].get<float>(i);
-  step.flags = steps.end_flags(i) | (follows ? 0 : +kFirst) | (steps.pinned ? +kPinned : 0);
-  return row;
+// Whether row `i` goes on with the open episode that ends in the row `before`.
+ECORE_INLINE bool goes_on(Buffer& buffer, const Steps& steps, const StepInputs& step,
+                          const uint8_t* before, bool repeats) {
+  if (steps[kFirstInput]) return !steps[kFirstInput].flag(step.row);
+  const bool follows = repeats && buffer.columns.frames_follow(step, buffer.scratch_row(), before);
+  ++(follows ? buffer.counters.joins : buffer.counters.cuts);
+  return follows;
 }
 
 inline int64_t write_row(Buffer& buffer, const Steps& steps, size_t i, size_t env) {
@@ -85,17 +72,36 @@ inline int64_t write_row(Buffer& buffer, const Steps& steps, size_t i, size_t en
   buffer.waiting ? buffer.waiting->reserve_push(stream) : buffer.reserve(1, steps.pinned);
   std::string snapshot(steps.snapshots.empty() ? std::string_view() : steps.snapshots[i]);
 
-  const uint8_t* row = pack(buffer, steps, i, env, stream);
+  Columns& columns = buffer.columns;
+  uint8_t* scratch = buffer.scratch_row();
+  const StepInputs step{steps.columns(), successor(buffer.options, buffer.streams[env], steps, i),
+                        i};
+  columns.store_frames(step, stream, scratch);
+  const Outcome before = newest_row(buffer, stream);
+  const bool repeats = before.row && columns.plain_obs_equal(step, before.successor);
+  const bool follows = before.row && buffer.streams[stream].open &&
+                       goes_on(buffer, steps, step, before.row, repeats);
+  Step header{};
+  header.stream = stream;
+  header.reward = steps[kRewardInput].get<float>(i);
+  header.flags = steps.end_flags(i) | (follows ? 0 : +kFirst) | (steps.pinned ? +kPinned : 0);
+  const auto fill = [&](uint8_t* row, uint8_t* successor) {
+    columns.pack(step, scratch, row, successor);
+  };
+
   buffer.streams[stream].open = !steps.end_flags(i) && !reports_reset(steps, i);
   buffer.counters.inserts += !steps.pinned;
   if (buffer.waiting) {
-    buffer.waiting->push(stream, row);
+    header.serial = steps.first_ticket + i;
+    columns.step(scratch) = header;
+    fill(scratch, scratch + columns.stride());
+    buffer.waiting->push(stream, scratch);
     return kNoHandle;
   }
   Slot slot =
       steps[kTargetInput] ? buffer.table.find(steps[kTargetInput].get<int64_t>(i)) : kNoSlot;
   if (slot == kNoSlot || buffer.table[slot].is(kPinned)) slot = buffer.choose_slot();
-  buffer.insert(row, slot, &steps, i);
+  buffer.insert(slot, header, repeats, fill, &steps, i);
   if (buffer.snapshots) buffer.snapshots->set(slot, std::move(snapshot));
   return buffer.table.handle(slot);
 }

@@ -186,7 +186,7 @@ class Admission {
       }
       if (options.scored()) buffer.columns[options.score_column].set<double>(row, episode.score);
       const Slot slot = buffer.choose_slot();
-      buffer.insert(row, slot, nullptr, 0);
+      buffer.insert_packed(slot, row);
       const uint64_t position = buffer.columns.step(row).serial - first_ticket_;
       if (position < count) handles[position] = buffer.table.handle(slot);
     }
