@@ -16,14 +16,14 @@ namespace ecore::replay {
 class WantedValues {
  public:
   WantedValues(const Buffer& buffer, const Outputs& out)
-      : buffer_(buffer), wanted_(out.arrays + kColumnsOutput) {}
+      : buffer_(buffer), outputs_(out.arrays + kColumnsOutput) {}
 
   // These call visit(address, bytes) for a window from the row `start` to the row `end`.
   template <class Visit>
   void in_rows(const uint8_t* start, const uint8_t* end, Visit&& visit) const {
     const Columns& columns = buffer_.columns;
     for (size_t c = 0; c < columns.size(); ++c) {
-      if (!wanted_[c]) continue;
+      if (!is_wanted(c)) continue;
       const uint8_t* row = columns.is_next_obs(c) ? end : start;
       if (columns.in_successor(c)) row = buffer_.successors.of(row);
       visit(row + columns[c].offset, columns[c].stored_bytes);
@@ -34,7 +34,7 @@ class WantedValues {
   void in_frames(const uint8_t* start, const uint8_t* end, Visit&& visit) const {
     const Columns& columns = buffer_.columns;
     for (size_t c = 0; c < columns.size(); ++c) {
-      if (!wanted_[c] || !columns[c].frames) continue;
+      if (!is_wanted(c) || !columns[c].frames) continue;
       columns[c].frames->for_each_part(columns[c].ids(columns.is_next_obs(c) ? end : start), visit);
     }
   }
@@ -54,18 +54,24 @@ class WantedValues {
   }
 
  private:
+  // The field all_obs takes both obs and next_obs.
+  bool is_wanted(size_t c) const {
+    const size_t leaves = buffer_.options.obs.size();
+    return outputs_[c] || (c < 2 * leaves && outputs_[buffer_.columns.size() + c % leaves]);
+  }
+
   const Buffer& buffer_;
-  uint8_t* const* wanted_;  // Null for each column that is skipped.
+  uint8_t* const* outputs_;  // Null for each column that is skipped.
 };
 
 // Follows the links of many steps side by side, and asks for each row before it is needed.
 class LinkWalk {
  public:
-  LinkWalk(const Buffer& buffer, bool cross_episodes, PageRequests& requests)
+  LinkWalk(const Buffer& buffer, SequenceShape shape, PageRequests& requests)
       : table_(buffer.table),
         hop_(buffer.waiting ? 1 : buffer.options.num_envs),
         can_guess_(!buffer.eviction),
-        cross_episodes_(cross_episodes),
+        shape_(shape),
         requests_(requests) {}
 
   // Asks for a step's row, and for those where a ring most likely keeps the steps around it.
@@ -86,7 +92,8 @@ class LinkWalk {
       size_t active = 0;
       for (const auto& walker : walkers) {
         const size_t i = walker.first;
-        const Slot slot = neighbour(table_[walker.second], direction);
+        const Step& step = table_[walker.second];
+        const Slot slot = direction > 0 ? shape_.after(step) : shape_.before(step);
         if (slot == kNoSlot) continue;
         const int64_t guessed = starts[i] + direction * static_cast<int64_t>(k) * hop_;
         if (!can_guess_ || k > kMaxGuesses || slot != guessed) ask(slot);
@@ -106,14 +113,10 @@ class LinkWalk {
     requests_.add(&table_[slot], sizeof(Step) + sizeof(uint32_t));
   }
 
-  Slot neighbour(const Step& step, int direction) const {
-    if (direction > 0) return cross_episodes_ || step.is(kContinues) ? step.next : kNoSlot;
-    return cross_episodes_ || !step.is(kFirst) ? step.previous : kNoSlot;
-  }
-
   const StepTable& table_;
   int64_t hop_;
-  bool can_guess_, cross_episodes_;
+  bool can_guess_;
+  SequenceShape shape_;
   PageRequests& requests_;
 };
 
@@ -129,11 +132,12 @@ inline bool seems_cold(Buffer& buffer, const int64_t* slots, size_t count, const
 inline void start_reads(const Buffer& buffer, const ReadOptions& reading, const int64_t* slots,
                         size_t begin, size_t end, const Outputs& out) {
   const size_t count = end - begin;
-  const size_t after = (reading.length > 0 ? reading.length : reading.n_step) - 1;
+  const SequenceShape shape = reading.sequence;
+  const size_t after = (shape.length > 0 ? shape.length : reading.n_step) - 1;
   slots += begin;
   PageRequests requests;
-  LinkWalk walk(buffer, reading.cross_episodes, requests);
-  for (size_t i = 0; i < count; ++i) walk.guess(slots[i], reading.burn_in, after);
+  LinkWalk walk(buffer, shape, requests);
+  for (size_t i = 0; i < count; ++i) walk.guess(slots[i], shape.burn_in, after);
   requests.send();
 
   // The first and last row of each window. Each step of a sequence counts as a window.
@@ -143,14 +147,14 @@ inline void start_reads(const Buffer& buffer, const ReadOptions& reading, const 
   }
   const auto reach = [&](size_t i, Slot slot) {
     const uint8_t* row = buffer.table.row(slot);
-    if (reading.length == 0) {
+    if (shape.length == 0) {
       windows[i].second = row;
     } else {
       windows.emplace_back(row, row);
     }
   };
   walk.follow(slots, count, after, 1, reach);
-  walk.follow(slots, count, reading.burn_in, -1, reach);
+  walk.follow(slots, count, shape.burn_in, -1, reach);
 
   const WantedValues wanted(buffer, out);
   const auto add = [&](const uint8_t* part, size_t bytes) { requests.add(part, bytes); };
