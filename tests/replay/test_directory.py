@@ -207,7 +207,7 @@ def test_a_file_cannot_choose_a_folder_to_write_in(tmp_path):
 
 
 def test_only_buffers_are_loaded_into_a_directory(tmp_path):
-    ecore.SumTree(4).save(tmp_path / "tree")
+    ecore.SumSegmentTree(4).save(tmp_path / "tree")
     with pytest.raises(TypeError, match="directory"):
         ecore.load(tmp_path / "tree", directory=tmp_path)
 

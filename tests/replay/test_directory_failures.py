@@ -75,6 +75,8 @@ FILL_THE_DISK = """
         assert same(buffer, twin), name
         assert np.array_equal(buffer.sample(32)["next_obs"], twin.sample(32)["next_obs"])
 
+        for count in range(100):
+            twin.add(noise(None), 0, 1, noise(None), True, **extra)
         twin.save("file")
         del buffer
         crowd()

@@ -39,5 +39,5 @@ def output_of(*parts, cwd=None, under=()):
     code = PREAMBLE + "\n".join(map(textwrap.dedent, parts))
     command = [*under, sys.executable, "-W", "ignore::DeprecationWarning", "-c", code]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120, cwd=cwd)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, result.stderr) == (0, ""), result.stderr
     return result.stdout.strip()
