@@ -121,7 +121,16 @@ class ReplayBuffer(buffers.ReplayBuffer):
             n_step=self.n_steps,
             gamma=self.gamma,
             num_envs=self.n_envs,
+            **self._memory_options(),
         )
+
+    def _memory_options(self) -> dict[str, Any]:
+        """A subclass's further options for the memory."""
+        return {}
+
+    def _next_extras(self) -> dict[str, Any] | None:
+        """The extras of the step being added, if a subclass has declared any."""
+        return None
 
     def reseed(self, seed: Seed = None) -> None:
         """Starts the random stream anew, as `ecore.ReplayBuffer.reseed` does."""
@@ -179,7 +188,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         memory = self.memory if len(self.memory) else self._memory_fitting(obs, next_obs, action)
         if action.size == self.n_envs * self.action_dim:
             action = action.reshape(self.n_envs, self.action_dim)
-        memory.add(obs, action, reward, next_obs, terminated, truncated)
+        memory.add(obs, action, reward, next_obs, terminated, truncated, extras=self._next_extras())
         self.memory = memory
         self.pos = (self.pos + 1) % self.buffer_size
         self.full = self.full or self.pos == 0

@@ -1,0 +1,186 @@
+"""Stable-Baselines3's hindsight buffer interface, on an ecore.ReplayBuffer with Hindsight.
+
+SB3's files are pickles that name this module and the classes' attributes, so those names stay.
+"""
+
+from __future__ import annotations
+
+import copy
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from numpy.typing import NDArray
+from stable_baselines3 import her
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.her import GoalSelectionStrategy
+
+from ecore import replay
+from ecore._core.checks import as_choice, as_flag, as_float
+from ecore.integrations.sb3._buffer import ReplayBuffer
+
+# The steps of SB3's own `sample`, which this one does not take.
+_UNUSED_HOOKS = ("_get_real_samples", "_get_virtual_samples", "_sample_goals")
+
+
+class EnvReward:
+    """Hindsight's `compute_reward`: asks the first environment, with the arguments that SB3 gives.
+
+    Info dicts may hold anything, so they stay here. Each step's extras give its info's position.
+    """
+
+    def __init__(self, env: VecEnv | None) -> None:
+        self.env = env
+        self.infos: NDArray[np.object_] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"env": None}  # Few environments can be pickled.
+
+    def __call__(self, achieved: Any, desired: Any, extras: dict[str, Any]) -> Any:
+        if self.env is None:
+            raise RuntimeError(
+                "this buffer has no environment to compute rewards, as files and copies hold "
+                "none: call its set_env, or load it with the algorithm's load_replay_buffer"
+            )
+        infos: Any
+        if self.infos is None:
+            infos = [{} for _ in range(len(achieved))]
+        else:
+            infos = copy.deepcopy(self.infos[extras["info_position"]])
+        return self.env.env_method("compute_reward", achieved, desired, infos, indices=[0])[0]
+
+
+# SB3 gives the environment only to subclasses of its own class.
+class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
+    """Replaces SB3's HerReplayBuffer as a `replay_buffer_class`, and takes the same arguments.
+
+    A drawn step gets a new goal with probability n_sampled_goal / (n_sampled_goal + 1), and a new
+    reward from the first environment's `compute_reward`. With `copy_info_dict`, that is given the
+    steps' info dicts. Steps can be drawn before their episode ends; it then ends at its newest.
+
+    `options` are those of this module's ReplayBuffer: `n_steps`, `gamma`, `obs`, `sampler` and
+    `seed`. Raises as that class does, and TypeError for a subclass that overrides the private
+    steps of SB3's `sample`, which would never be called.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Dict,
+        action_space: spaces.Space[Any],
+        env: VecEnv | None,
+        device: torch.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        n_sampled_goal: float = 4,
+        goal_selection_strategy: GoalSelectionStrategy | str = "future",
+        copy_info_dict: bool = False,
+        **options: Any,
+    ) -> None:
+        for name in _UNUSED_HOOKS:
+            if getattr(type(self), name, None) is not getattr(her.HerReplayBuffer, name, None):
+                raise TypeError(
+                    f"{type(self).__name__} overrides {name}, which this buffer never calls: "
+                    "override sample instead, or keep SB3's own HerReplayBuffer"
+                )
+        self._reward = EnvReward(env)
+        self._copies_infos = as_flag(copy_info_dict, "copy_info_dict")
+        self._hindsight = replay.Hindsight(
+            self._reward,
+            strategy=_strategy_name(goal_selection_strategy),
+            k=as_float(n_sampled_goal, "n_sampled_goal", 0),
+        )
+        super().__init__(
+            buffer_size, observation_space, action_space, device, n_envs, optimize_memory_usage,
+            handle_timeout_termination, **options,
+        )  # fmt: skip
+        if self._copies_infos:
+            self._reward.infos = np.empty(self.memory.capacity, object)
+
+    def _memory_options(self) -> dict[str, Any]:
+        extras = {"info_position": replay.Field((), "int64")} if self._copies_infos else None
+        return {"hindsight": self._hindsight, "extras": extras}
+
+    def _next_extras(self) -> dict[str, Any] | None:
+        return {"info_position": self._next_positions()} if self._copies_infos else None
+
+    def _next_positions(self) -> NDArray[np.int64]:
+        """The infos form a ring as long as the buffer, so each lasts as long as its step."""
+        return self.pos * self.n_envs + np.arange(self.n_envs)
+
+    def add(
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: NDArray[Any],
+        reward: NDArray[Any],
+        done: NDArray[Any],
+        infos: Sequence[dict[str, Any]],
+    ) -> None:
+        """Stores one step of every environment. Each argument has the environment axis first."""
+        if self._reward.infos is None:
+            super().add(obs, next_obs, action, reward, done, infos)
+            return
+        if len(infos) != np.size(done):
+            raise ValueError(
+                f"infos must have one dict for each of {np.size(done)} steps, got {len(infos)}"
+            )
+        positions = self._next_positions()
+        super().add(obs, next_obs, action, reward, done, infos)
+        self._reward.infos[positions] = infos
+
+    def set_env(self, env: VecEnv) -> None:
+        """Gives a loaded buffer its environment. Raises ValueError if it has one, as SB3's does."""
+        if self.env is not None:
+            raise ValueError("this buffer already has an environment: assign to env to replace it")
+        self.env = env
+
+    def truncate_last_trajectory(self) -> None:
+        """Ends the episodes in progress. Their last steps still bootstrap."""
+        self.memory.end_episodes()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> HerReplayBuffer:
+        # A deep copy of `memory` would share this buffer's reward function, and so its infos.
+        twin: HerReplayBuffer = pickle.loads(pickle.dumps(self))
+        return twin
+
+    @property
+    def env(self) -> VecEnv | None:
+        """The environments, of which the first computes rewards. None in a file or a copy."""
+        return self._reward.env
+
+    @env.setter
+    def env(self, env: VecEnv | None) -> None:
+        self._reward.env = env
+
+    # The memory was built for these values, so assigning to one raises.
+
+    @property
+    def n_sampled_goal(self) -> float:  # type: ignore[override]
+        """How many relabelled steps are drawn for each unchanged one, on average."""
+        return self._hindsight.k
+
+    @property
+    def her_ratio(self) -> float:  # type: ignore[override]
+        """The chance that a drawn step is relabelled."""
+        return 1 - 1 / (self._hindsight.k + 1)
+
+    @property
+    def goal_selection_strategy(self) -> GoalSelectionStrategy:  # type: ignore[override]
+        """Which steps of its episode may give a step its new goal."""
+        return GoalSelectionStrategy[self._hindsight.strategy.upper()]
+
+    @property
+    def copy_info_dict(self) -> bool:  # type: ignore[override]
+        """Whether `compute_reward` is given the steps' info dicts."""
+        return self._copies_infos
+
+
+def _strategy_name(strategy: GoalSelectionStrategy | str) -> str:
+    name = strategy.name if isinstance(strategy, GoalSelectionStrategy) else strategy
+    name = name.lower() if isinstance(name, str) else name
+    return as_choice(name, "goal_selection_strategy", ("future", "final", "episode"))
