@@ -189,17 +189,21 @@ def replay(obs=None, capacity=10, more_calls=(), **options):
     spec, observe = obs or (Field(), np.asarray)
     rng, calls = np.random.default_rng(0), []
     channel = {"channel": "a"} if isinstance(options.get("sampler"), dict) else {}
+
+    def rewards(count):
+        return rng.random((count, *options.get("reward", Field()).shape))
+
     for count in 3, 11:
         states = np.arange(count + 1) % 5
         ends = np.arange(count) % 4 == 2
-        steps = observe(states[:-1]), 0, rng.random(count), observe(states[1:]), ends
+        steps = observe(states[:-1]), 0, rewards(count), observe(states[1:]), ends
         extra = {"extras": {"z": rng.random(count)}, "env_ids": 0}
         if options.get("snapshots"):
             extra["snapshot"] = [rng.bytes(40) for _ in range(count)]
         if "demonstrations" in options and count == 3:
             calls.append(batch("extend", count, *steps, **extra, pinned=True))
         calls.append(batch("extend", count, *steps, **extra))
-        both = observe(states[:2]), 0, np.ones(2), observe(states[1:3]), np.array([False, True])
+        both = observe(states[:2]), 0, rewards(2), observe(states[1:3]), np.array([False, True])
         calls.append(batch("add", 2, *both, extras={"z": np.ones(2)}, env_ids=np.array([0, 1])))
         calls.append(whole("end_episodes"))
         calls.append(whole("update_priorities", newest(3), [0, 0.5, 2], **channel))
@@ -238,6 +242,18 @@ def recycling():
         demonstrations=ecore.Demonstrations(bonus=0.1),
         snapshots=True,
     )
+
+
+def after_full_draws(**options):
+    """Draws build indexes of full starts, which the writes after them must keep current."""
+    draws = [
+        whole("sample_sequences", 3, 2, full=True),
+        whole("sample_sequences", 3, 1, burn_in=1, cross_episodes=True, full=True, newest=6),
+    ]
+    rewards = np.full((2, *options.get("reward", Field()).shape), 7.0)
+    script = replay(more_calls=[batch("set_rewards", 2, newest(2), rewards)], **options)
+    first_write, *later = script.calls
+    return script._replace(calls=[first_write, *draws, *later[:-2], *draws, *later[-2:], *draws])
 
 
 def adapter(build, method, make_arguments):
@@ -316,6 +332,10 @@ SCRIPTS = {
     "channels": replay(sampler=CHANNELS, demonstrations=ecore.Demonstrations()),
     "autoreset": replay((Frames((2, 16, 16), stack=2), pictures), autoreset="next_step"),
     "recycling": recycling(),
+    "full_starts": after_full_draws(
+        sampler=ecore.Prioritized(), eviction=ecore.PrioritizedEviction(candidates=3)
+    ),
+    "vector_rewards": after_full_draws(reward=Field((2,))),
     "hindsight": replay(GOALS, hindsight=ecore.Hindsight(reached), n_step=2, gamma=0.5),
     "episode_priorities": replay(GOALS, sampler=ENERGY, demonstrations=ecore.Demonstrations()),
     "episodes_evicted_by_priority": replay(
