@@ -16,6 +16,7 @@ BENCHMARKS: list[str] = [
     "backends",
     "replay",
     "replay_frames",
+    "replay_draws",
     "files",
     "ray_replay",
     "graph",

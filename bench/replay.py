@@ -15,6 +15,7 @@ from bench.harness import Report, duration, in_fresh_process, resident_bytes, ti
 from bench.replay_peers import ALPHA, BETA, GAMMA, Calls, Steps
 
 BATCH, OBS, ACTION, EPISODE = 256, 17, 6, 1000
+GOAL_EPISODE = 50
 STEP_BYTES = 4 * (2 * OBS + ACTION + 1) + 1
 
 PRIORITIZED = f"Prioritized: sample {BATCH}, then update"
@@ -142,15 +143,19 @@ def goal_reward(achieved: NDArray[Any], desired: NDArray[Any], info: Any) -> NDA
     return -(np.linalg.norm(achieved - desired, axis=-1) > 0.05).astype(np.float32)
 
 
-def hindsight(report: Report, count: int, seconds: float) -> None:
-    length = 50
-    steps = random_steps(count, OBS + 6, length)
+def goal_steps(count: int) -> Steps:
+    steps = random_steps(count, OBS + 6, GOAL_EPISODE)
     columns = {"observation": np.s_[:, :OBS], "achieved_goal": np.s_[:, OBS:-3]}
     columns["desired_goal"] = np.s_[:, -3:]
-    steps = steps._replace(
+    return steps._replace(
         obs={key: steps.obs[part] for key, part in columns.items()},
         next_obs={key: steps.next_obs[part] for key, part in columns.items()},
     )
+
+
+def hindsight(report: Report, count: int, seconds: float) -> None:
+    steps = goal_steps(count)
+    sb3 = peers.hindsight(steps, GOAL_EPISODE, goal_reward)
     buffer = ecore.ReplayBuffer(
         count,
         obs={key: ecore.Field(array.shape[1:]) for key, array in steps.obs.items()},
@@ -163,7 +168,7 @@ def hindsight(report: Report, count: int, seconds: float) -> None:
     report.compare(
         f"Hindsight: sample {BATCH}, {count:,} steps",
         lambda: buffer.sample(BATCH),
-        peers.hindsight(steps, BATCH, length, goal_reward),
+        {"SB3": lambda: sb3.sample(BATCH)},
         target=5,
         floor=timings({"reward": lambda: goal_reward(goals, goals, {})}, seconds=0.1)["reward"],
         seconds=seconds,

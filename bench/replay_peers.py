@@ -127,7 +127,7 @@ def n_step(steps: Steps, batch_size: int, n: int) -> Calls:
     return {"cpprb": lambda: cpprb.sample(batch_size), "SB3": lambda: sb3.sample(batch_size)}
 
 
-def hindsight(steps: Steps, batch_size: int, length: int, reward: Callable[..., Any]) -> Calls:
+def hindsight(steps: Steps, length: int, reward: Callable[..., Any]) -> Any:
     """SB3's HerReplayBuffer, holding episodes of `length` steps."""
     from gymnasium import Env
     from gymnasium.spaces import Dict
@@ -148,4 +148,4 @@ def hindsight(steps: Steps, batch_size: int, length: int, reward: Callable[..., 
     _fill_sb3_scalars(buffer, steps)
     buffer.ep_start[:, 0] = np.arange(size) // length * length
     buffer.ep_length[:] = length
-    return {"SB3": lambda: buffer.sample(batch_size)}
+    return buffer
