@@ -184,7 +184,7 @@ def test_n_step_windows_are_relabelled_at_every_step_under_priorities():
         ("DQN", {"image_obs_space": True, "channel_first": False}),
         ("SAC", {"continuous": True}),
         ("TD3", {"continuous": True}),
-        ("sbx.DQN", {}),
+        ("sbx.SAC", {"continuous": True}),
     ],
 )
 def test_algorithms_get_the_rewards_of_their_new_goals(algorithm, env_options):
