@@ -17,6 +17,7 @@ BENCHMARKS: list[str] = [
     "replay",
     "replay_wide",
     "replay_frames",
+    "replay_draws",
     "files",
     "disk",
     "ray_replay",
