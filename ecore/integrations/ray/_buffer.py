@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ecore._core.checks import as_float, as_int
-from ecore._core.convert import as_handle_array, as_indices
+from ecore._core.checks import as_flag, as_float, as_int
+from ecore._core.convert import as_handle_array, as_handles, as_shaped
 from ecore._core.streams import Seed, as_seed
 from ecore._persistent.state import CheckpointError
 from ecore.integrations.ray._drawing import delivered, global_handles, merged, owners_of_draws
@@ -62,6 +62,18 @@ def _refuse_what_cannot_be_sharded(config: Config) -> None:
     for reason, applies in reasons.items():
         if applies:
             raise ValueError(f"a sharded buffer cannot have {reason}")
+
+
+def _refuse_restricted_draws(options: Mapping[str, Any]) -> None:
+    """A batch is split by the shards' totals, which count steps that these would leave out."""
+    given = {name: options.get(name) is not None for name in ("newest", "pinned_fraction")}
+    given["full"] = as_flag(options.get("full", False), "full")
+    for name, is_given in given.items():
+        if is_given:
+            raise ValueError(
+                f"a sharded buffer cannot take {name}=, as its shards know neither each other's "
+                "order nor how many of their steps qualify: leave it out, or use a local buffer"
+            )
 
 
 def _random(entropy: int, *purpose: int) -> np.random.Generator:
@@ -190,11 +202,17 @@ class ShardedReplayBuffer(AddsSteps):
         self._shards.call("call", calls)
 
     def sample(self, batch_size: int, **options: Any) -> Batch:
-        """As `ReplayBuffer.sample`, with probabilities and weights over all shards."""
+        """As `ReplayBuffer.sample`, with probabilities and weights over all shards.
+
+        Raises ValueError for `newest` and `pinned_fraction`.
+        """
         return self._draw("sample", batch_size, self._layout.window_keys, **options)
 
     def sample_sequences(self, batch_size: int, length: int, **options: Any) -> Batch:
-        """As `ReplayBuffer.sample_sequences`, with probabilities and weights over all shards."""
+        """As `ReplayBuffer.sample_sequences`, with probabilities and weights over all shards.
+
+        Raises ValueError for `full`, `newest` and `pinned_fraction`.
+        """
         keys = self._layout.sequence_keys
         return self._draw("sample_sequences", batch_size, keys, length=length, **options)
 
@@ -211,6 +229,7 @@ class ShardedReplayBuffer(AddsSteps):
         out: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Batch:
+        _refuse_restricted_draws(options)
         count = as_int(batch_size, "batch_size", 0, MAX_CAPACITY)
         name = list(self._config.channels)[self._converter.channel_number(options.get("channel"))]
         sampler: Any = self._config.channels[name]
@@ -273,19 +292,23 @@ class ShardedReplayBuffer(AddsSteps):
         return self._read("is_live", handles, {})
 
     def _read(self, method: str, handles: ArrayLike, options: dict[str, Any]) -> Any:
-        given, single = as_indices(self._checked(handles), None, "handles")
+        given, shape = as_handles(handles, self._largest_handle, "handles")
+        lengths = options.get("n_step")
         calls = {s: (method, own, options) for s, (own, _) in self._route(given).items()}
+        if isinstance(lengths, list | tuple) or getattr(lengths, "ndim", 0) > 0:
+            lengths = as_shaped(lengths, np.dtype(np.int64), shape, "n_step").reshape(-1)
+            options = options | {"n_step": lengths}
+            for shard, (own, rows) in self._route(given).items():
+                calls[shard] = method, own, options | {"n_step": lengths[rows]}
         try:
             parts = self._shards.call("call_on", calls or {0: (method, given, options)})
         except IndexError:  # The shard's message would give its own number for the handle.
             stale = given[~self.is_live(given)]
             raise IndexError(f"handles must be live, but {stale[0]} is stale") from None
         result = merged(parts, given % self._count, self._count)
-        if not single:
-            return result
-        if isinstance(result, dict):
-            return map_leaves(lambda array: array[0, ...], result)
-        return result.item()
+        if not shape and not isinstance(result, dict):
+            return result.item()
+        return map_leaves(lambda array: array.reshape(shape + array.shape[1:]), result)
 
     def update_priorities(
         self, handles: ArrayLike, priorities: Any, *, channel: str | None = None
@@ -301,13 +324,24 @@ class ShardedReplayBuffer(AddsSteps):
     def set_extras(self, handles: ArrayLike, extras: Any) -> int:
         """As `ReplayBuffer.set_extras`."""
         handles = self._checked(handles)
-        packed = self._converter.set_extras(handles, extras).pack()
-        routes = self._route(as_indices(handles, None, "handles")[0])
-        calls = {s: (own, packed.select(rows, packed.env_ids)) for s, (own, rows) in routes.items()}
-        return int(sum(self._shards.call("set_extras", calls).values()))
+        return self._overwrite(handles, self._converter.set_extras(handles, extras))
 
-    def handles(self) -> NDArray[np.int64]:
-        """The handles of all stored steps: shard by shard, and oldest first within each."""
+    def set_rewards(self, handles: ArrayLike, rewards: Any) -> int:
+        """As `ReplayBuffer.set_rewards`."""
+        handles = self._checked(handles)
+        return self._overwrite(handles, self._converter.set_rewards(handles, rewards))
+
+    def _overwrite(self, handles: NDArray[np.int64], values: StepRows) -> int:
+        packed, routes = values.pack(), self._route(handles.reshape(-1))
+        calls = {s: (own, packed.select(rows, packed.env_ids)) for s, (own, rows) in routes.items()}
+        return int(sum(self._shards.call("overwrite", calls).values()))
+
+    def handles(self, *, newest: int | None = None) -> NDArray[np.int64]:
+        """The handles of all stored steps: shard by shard, and oldest first within each.
+
+        Raises ValueError for `newest`, as steps on different shards have no order.
+        """
+        _refuse_restricted_draws({"newest": newest})
         parts = enumerate(self._shards.call_all("handles"))
         return np.concatenate([global_handles(own, shard, self._count) for shard, own in parts])
 
@@ -393,13 +427,12 @@ class ShardedReplayBuffer(AddsSteps):
         self._shards.close()
 
     def _checked(self, handles: ArrayLike) -> NDArray[np.int64]:
-        """Only handles in a narrow type cost the round trip that finds the largest one issued."""
+        return as_handle_array(handles, self._largest_handle, "handles")
 
-        def largest() -> int:
-            own: int = max(self._shards.call_living("largest_handle"), default=-1)
-            return (own + 1) * self._count - 1
-
-        return as_handle_array(handles, largest, "handles")
+    def _largest_handle(self) -> int:
+        """Only handles in a narrow type cost this round trip."""
+        own: int = max(self._shards.call_living("largest_handle"), default=-1)
+        return (own + 1) * self._count - 1
 
     def _route(self, numbers: NDArray[np.int64]) -> dict[int, tuple[Any, Any]]:
         """For handles or environments: each shard's own numbers for them, and which rows."""

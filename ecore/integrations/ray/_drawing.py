@@ -42,6 +42,10 @@ def merged(parts: dict[int, Any], owners: NDArray[np.int64], count: int) -> Any:
     for shard, part in parts.items():
         for key in handle_keys(part):
             part[key] = global_handles(part[key], shard, count)
+        if isinstance(part, dict) and "env_id" in part:
+            part["env_id"] = np.where(part["env_id"] < 0, 0, part["env_id"] * count + shard)
+    if all(isinstance(part, dict) and "step_rewards" in part for part in parts.values()):
+        _pad_step_rewards(list(parts.values()))
     places = [np.flatnonzero(owners == shard) for shard in parts]
 
     def merge(*arrays: NDArray[Any]) -> NDArray[Any]:
@@ -51,6 +55,16 @@ def merged(parts: dict[int, Any], owners: NDArray[np.int64], count: int) -> Any:
         return whole
 
     return map_leaves(merge, *parts.values())
+
+
+def _pad_step_rewards(parts: list[dict[str, Any]]) -> None:
+    """With an `n_step` for each row, a shard's "step_rewards" are as wide as its own longest."""
+    widest = max(part["step_rewards"].shape[1] for part in parts)
+    for part in parts:
+        rewards = part["step_rewards"]
+        padding = [(0, 0)] * rewards.ndim
+        padding[1] = 0, widest - rewards.shape[1]
+        part["step_rewards"] = np.pad(rewards, padding)
 
 
 def delivered(batch: Any, out: Any) -> Any:

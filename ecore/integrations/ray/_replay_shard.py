@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,17 @@ def handle_keys(result: Any) -> set[str]:
 def mask_bits(shards: int) -> int:
     """The widest mask that leaves room in an int64 for the shard's number."""
     return 63 - shards.bit_length()
+
+
+def _marking_padding(read: Callable[..., dict[str, Any]], fields: Any) -> dict[str, Any]:
+    """Reads sequences whose padding has the "env_id" -1, as 0 is one of this shard's own."""
+    names = [fields] if isinstance(fields, str) else fields
+    if names is None or "env_id" not in names:
+        return read()
+    batch = read(fields=[*names, "valid"])
+    valid = batch["valid"] if "valid" in names else batch.pop("valid")
+    batch["env_id"][~valid] = -1
+    return batch
 
 
 class ReplayShard:
@@ -70,7 +83,11 @@ class ReplayShard:
         return self._mask
 
     def call(self, method: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        result = getattr(self._buffer, method)(*arguments, **options)
+        function = functools.partial(getattr(self._buffer, method), *arguments, **options)
+        pads_with_zeros = options.get("length") is not None and options.get("pad") != "edge"
+        result = (
+            _marking_padding(function, options.get("fields")) if pads_with_zeros else function()
+        )
         for key in handle_keys(result):
             result[key] = self._masked(result[key])
         return result
@@ -101,8 +118,8 @@ class ReplayShard:
                     handles = buffer._store_converted_rows(buffer._converter.unpack(part))
         return self._masked(handles), self.risen_maxima(), [str(one.message) for one in caught]
 
-    def set_extras(self, handles: Any, extras: PackedSteps) -> int:
-        rows = self._buffer._converter.unpack(extras, self._masked(handles))
+    def overwrite(self, handles: Any, values: PackedSteps) -> int:
+        rows = self._buffer._converter.unpack(values, self._masked(handles))
         return self._buffer._writer.overwrite(rows)
 
     def update(self, handles: Any, priorities: Any, channel: str | None) -> tuple[int, Maxima]:

@@ -124,6 +124,65 @@ def test_handles_reach_their_own_steps_and_go_stale(buffer):
         buffer.get(handles)
 
 
+def test_reads_and_edits_of_any_shape_equal_a_local_buffers():
+    obs = {"front": ecore.Field(), "rear": ecore.Field()}
+    options = {"obs": obs, "action": ecore.Field(), "extras": ecore.Field(), "num_envs": 4}
+    options |= {"reward": ecore.Field(2), "gamma": 0.5, "sampler": ecore.Prioritized()}
+    ours, local = ShardedReplayBuffer(100, **options), ecore.ReplayBuffer(100, **options)
+    names = np.arange(20).reshape(5, 4)  # Each is 4 × time + environment.
+    obs, next_obs = ({"front": x, "rear": -x} for x in (names, names + 4))
+    rewards, results = np.stack([names, -names], axis=-1), []
+    windows = ["reward", "steps", "step_rewards", "next_obs.rear", "env_id", "extras"]
+    sequences = {"length": 3, "burn_in": 1, "pad": "edge"}
+    for buffer in (ours, local):
+        handles = buffer.extend(obs, names, rewards, next_obs, names == 9, extras=names)
+        named = buffer.get(handles[3, :3], length=4, fields="step_handle")["step_handle"]
+        edits = {
+            "rewards": buffer.set_rewards(named, np.arange(24).reshape(3, 4, 2)),
+            "one reward": buffer.set_rewards(handles[0, 1], [70, 80]),
+            "extras": buffer.set_extras(named, np.arange(12).reshape(3, 4)),
+            "priorities": buffer.update_priorities(named, np.arange(12).reshape(3, 4)),
+            "live": buffer.is_live(named),
+            "read back": buffer.get_priorities(handles),
+            "totals": np.sort(buffer.episodes()["total_reward"], axis=0),
+        }
+        with pytest.raises(ValueError, match="reward must"):
+            buffer.set_rewards(handles[0, :2], [[1, 1], [1, np.nan]])
+        for lengths in ([1, 2], names):
+            with pytest.raises(ValueError, match="n_step must"):
+                buffer.get(handles, n_step=lengths)
+        results.append([
+            edits,
+            buffer.get(handles, n_step=names % 4 + 1, fields=windows),
+            buffer.get(handles[:0], n_step=names[:0], fields=windows),
+            buffer.get(handles[1, 1], n_step=2, fields=windows),
+            buffer.get(handles[:, 1:2], fields=windows),
+            buffer.get(handles, **sequences, fields=["all_obs.front", "valid", "env_id"]),
+            buffer.get(handles, length=3, burn_in=1, fields="env_id"),
+        ])  # fmt: skip
+    for mine, expected in zip(*results, strict=True):
+        assert_same(mine, expected)
+
+    fields = ["all_obs.front", "reward", "env_id", "handle", "weight"]
+    batch = ours.sample_sequences(200, **sequences, fields=fields)
+    assert np.array_equal(batch["env_id"], batch["all_obs"]["front"][:, :-1] % 4)
+    assert_same(batch, ours.get(batch["handle"], **sequences, fields=fields), but=["weight"])
+
+
+@pytest.mark.parametrize("option", [{"newest": 5}, {"pinned_fraction": 0}, {"full": True}])
+def test_restricted_draws_are_refused_by_name(buffer, option):
+    put(buffer, [1, 2], 0)
+    (name,) = option
+    calls = [lambda: buffer.sample_sequences(2, 2, channel="uniform", **option)]
+    calls += [lambda: buffer.sample(2, channel="uniform", **option)] * (name != "full")
+    calls += [lambda: buffer.handles(**option)] * (name == "newest")
+    for call in calls:
+        with pytest.raises(ValueError, match=f"cannot take {name}="):
+            call()
+    off = {name: False if name == "full" else None}
+    assert len(buffer.sample_sequences(2, 2, channel="uniform", **off)["obs"]) == 2
+
+
 def test_batches_are_fresh_or_the_callers_own(buffer):
     put(buffer, [5], 1)
     batch = buffer.sample(3, channel="uniform")
