@@ -8,22 +8,37 @@ import os
 import threading
 from typing import Any, ClassVar
 
+from ecore._core.runtime import Lock
 from ecore.backends import _cuda
 
 _MIB = 1 << 20
 _SCRATCH = 576 * _MIB  # Holds FAISS's two tiles of distances for 256 queries; its default is 1536.
 _HEADROOM = 128 * _MIB  # Left free for cuBLAS, whose failures FAISS turns into aborts.
 
+# A fork waits for this lock, and so cannot catch FAISS half imported by the thread that starts it.
+_importing = Lock()
+# Its `is_by_default` is true in a thread that we left on GPU 0 only because it had chosen none.
+_this_thread = threading.local()
+
 
 def libraries() -> tuple[Any, _cuda.Runtime]:
     """Import FAISS, and return it with the CUDA runtime that it uses."""
-    faiss = importlib.import_module("faiss")
+    with _importing:
+        faiss = importlib.import_module("faiss")
     if not hasattr(faiss, "bfKnn"):
         raise _cuda.DeviceError("the installed FAISS is a CPU build")
     cuda = _cuda.loaded_runtime()
     if cuda is None:
         raise _cuda.DeviceError("FAISS did not load a shared CUDA runtime (libcudart 11, 12 or 13)")
     return faiss, cuda
+
+
+def users_device() -> int | None:
+    """This thread's current GPU, unless only our own calls made it so. This starts no CUDA."""
+    number = _cuda.device_in_use()
+    if number != 0:
+        _this_thread.is_by_default = False
+    return None if getattr(_this_thread, "is_by_default", False) else number
 
 
 class Gpu:
@@ -61,9 +76,10 @@ class Gpu:
     def shared(cls, number: int) -> Gpu:
         """Return the device's one instance, starting CUDA if need be."""
         cls.claim()
+        faiss, cuda = libraries()  # It may wait for a fork, and so must hold no lock.
         with cls._starting:
             if number not in cls._shared:
-                cls._shared[number] = cls(*libraries(), number)
+                cls._shared[number] = cls(faiss, cuda, number)
             return cls._shared[number]
 
     @classmethod
@@ -112,6 +128,8 @@ class Gpu:
     def _enter(self) -> int:
         previous = self.cuda.device()
         if previous != self.number:
+            if _cuda.device_in_use() is None:  # Going back will make a context there.
+                _this_thread.is_by_default = True
             self.cuda.set_device(self.number)
         return previous
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import ClassVar
 
 from ecore.backends import _cuda, _gpu_trial
-from ecore.backends._gpu import Gpu
+from ecore.backends._gpu import Gpu, users_device
 
 
 def become_shard(rank: int) -> None:
@@ -19,12 +20,14 @@ class GpuChoice:
     """The GPU that was named, else the current one, else the first that works.
 
     The current GPU is read as this is made. If there is none yet, it is read again at first use.
+    It is given up if it cannot search, but not if it is only full: the others may be other ranks'.
     """
 
     rank: ClassVar[int | None] = None
 
     def __init__(self, named: int | None) -> None:
-        self.number = _cuda.device_in_use() if named is None and self.rank is None else named
+        self.number = users_device() if named is None and self.rank is None else named
+        self._is_named = named is not None
         self._gpu: Gpu | None = None
 
     def follow_current(self) -> None:
@@ -32,22 +35,31 @@ class GpuChoice:
         Gpu.claim()
         if self.number is not None or self.rank is not None:
             return
-        self.number = _cuda.device_in_use()
+        self.number = users_device()
         # A runtime may have selected a GPU that has no context yet. Its 0 may be a mere default.
         if self.number is None and (cuda := _cuda.loaded_runtime()):
             with contextlib.suppress(_cuda.DeviceError):
                 self.number = cuda.device() or None
 
-    def first_working(self, *, warn: bool, or_any: bool = False) -> int:
-        """Try the GPUs that may be used, or all. If none works, raise what the first did."""
+    def first_working(
+        self, *, warn: bool, or_any: bool = False, start: Callable[[int], object] | None = None
+    ) -> int:
+        """Try the GPUs that may be used, or all. If none works, raise what the first did.
+
+        Only `start` can tell whether another process holds a GPU that gets no trial in a child.
+        """
         count = len(_gpu_trial.cards())
         first = (self.rank or 0) % count if self.number is None else self.number
-        others = [n for n in range(count) if n != first] if or_any or self.number is None else []
         errors: list[Exception] = []
-        for number in [first, *others]:
+        for number in [first, *(n for n in range(count) if n != first)]:
             try:
                 _gpu_trial.require_working(number, warn=warn)
+                if start and _gpu_trial.is_exclusive(number):
+                    start(number)
             except (MemoryError, _cuda.DeviceError) as error:
+                must_stay = self._is_named or isinstance(error, MemoryError)
+                if number == self.number and must_stay and not or_any:
+                    raise
                 errors.append(error)
             else:
                 return number
@@ -61,5 +73,5 @@ class GpuChoice:
         """The GPU, which is started if need be."""
         if self._gpu is None:
             self.follow_current()
-            self._gpu = Gpu.shared(self.first_working(warn=True))
+            self._gpu = Gpu.shared(self.first_working(warn=True, start=Gpu.shared))
         return self._gpu

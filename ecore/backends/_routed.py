@@ -52,7 +52,7 @@ class _Start(threading.Thread):
     def run(self) -> None:
         try:
             _gpu_trial.forget_full_gpus()
-            number = self.choice.first_working(warn=False)
+            number = self.choice.first_working(warn=False, start=_faiss_gpu.try_search)
             _faiss_gpu.try_search(number)
             self.choice.settle(Gpu.shared(number))
         except MemoryError as error:

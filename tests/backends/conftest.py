@@ -1,6 +1,7 @@
 """The fixtures of the tests that run the real faiss-gpu wheel on the CUDA stand-in."""
 
 import gc
+import threading
 
 import pytest
 
@@ -20,6 +21,7 @@ def gpus(monkeypatch):
     for name, value in {"_shared": {}, "_owner": None, "restores_device": True}.items():
         monkeypatch.setattr(Gpu, name, value)
     monkeypatch.setattr(GpuChoice, "rank", None)
+    monkeypatch.setattr("ecore.backends._gpu._this_thread", threading.local())
     return fresh_meters()
 
 

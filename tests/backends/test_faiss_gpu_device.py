@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ecore
-from ecore.backends import _gpu_trial
+from ecore.backends import _cuda, _gpu_trial
 from ecore.backends._gpu import Gpu, libraries
 from ecore.backends._gpu_choice import become_shard
 from ecore.testing import check_backend
@@ -169,10 +169,36 @@ def test_the_shards_of_a_machine_take_its_gpus_in_turn(gpus, rank, contexts):
 )
 def test_a_gpu_that_cannot_search_is_passed_over_or_refused(gpus, fault, text, cause):
     fault(text)
-    index = searched()
+    index, _later = searched(), searched()
     assert gpus.used_bytes[1] > gpus.used_bytes[0] == 0
     with pytest.raises(ecore.BackendUnavailableError, match=f"{cause}.*another `device`"):
         ecore.backends.create(index.name, 10, 2, device=0)
+
+
+def test_a_full_gpu_is_kept_to_only_if_the_user_chose_it(gpus, fault):
+    fault("")
+    _gpu_trial._outcomes[0] = "MemoryError: there is room for a context, and no more"
+    indexes = [searched(), searched()]
+    assert _cuda.device_in_use() == 0  # Going back after a call has made it current.
+    assert [index._device.choice.gpu().number for index in indexes] == [1, 1]
+
+    _gpu_trial._outcomes.update({0: None, 1: _gpu_trial._outcomes[0]})
+    libraries()[1].set_device(1)
+    with pytest.raises(ecore.BackendUnavailableError, match="GPU 1 failed: MemoryError"):
+        searched()
+
+
+def test_a_current_gpu_that_is_too_old_is_passed_over(gpus, fault):
+    fault("old:0")
+    libraries()[1].set_device(0)
+    assert searched()._device.choice.gpu().number == 1
+
+
+def test_a_gpu_that_another_process_holds_is_passed_over_unless_named(gpus, fault):
+    fault("taken:0")
+    assert [searched()._device.choice.gpu().number for _ in range(2)] == [1, 1]
+    with pytest.raises(RuntimeError, match="busy or unavailable"):
+        searched(device=0)
 
 
 def test_a_gpu_that_only_this_process_may_open_is_used(gpus, fault):

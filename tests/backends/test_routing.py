@@ -260,6 +260,12 @@ def test_a_gpu_that_cannot_start_costs_one_warning(gpus, clock, fault, text):
     assert list(gpus.used_bytes) == [0, 0]
 
 
+@pytest.mark.parametrize("text", ["old:0", "taken:0"])
+def test_every_index_passes_over_a_gpu_that_cannot_start(gpus, clock, fault, text):
+    fault(text)
+    assert [on_gpu(gpus)._device.choice.gpu().number for _ in range(2)] == [1, 1]
+
+
 def test_a_gpu_that_only_this_process_may_open_is_used(gpus, clock, fault):
     fault(f"exclusive:{os.getpid()}")
     libraries()[1].set_device(0)

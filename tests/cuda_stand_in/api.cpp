@@ -77,9 +77,9 @@ int cuDeviceGetAttribute(int* value, int attribute, int gpu) {
   constexpr int kComputeMode = 20, kCapabilityMajor = 75, kExclusiveProcess = 3;
   if (machine().owner != getpid()) return kNotInitialized;
   if (attribute != kComputeMode && attribute != kCapabilityMajor) misuse("an unknown attribute");
-  *value = attribute == kCapabilityMajor ? capability(gpu)
-           : fault("exclusive")          ? kExclusiveProcess
-                                         : 0;
+  *value = attribute == kCapabilityMajor          ? capability(gpu)
+           : fault("exclusive") || fault("taken") ? kExclusiveProcess
+                                                  : 0;
   return kSuccess;
 }
 

@@ -8,6 +8,7 @@
 //   no-kernels:N    every launch on GPU N fails, as on a GPU that the wheel has no code for
 //   old:N           GPU N has compute capability 6
 //   exclusive:PID   both GPUs are in exclusive-process mode, and that process holds them
+//   taken:N         both are in that mode, and another process holds GPU N
 //   compiling:PATH  a launch waits for as long as that file exists
 #pragma once
 
@@ -109,6 +110,7 @@ inline int make_current(int gpu) {
   if (!meters.contexts[gpu]) {
     if (has_fault("full", gpu)) return fail(kOutOfMemory);
     if (fault("exclusive") && !has_fault("exclusive", getpid())) return fail(kUnavailable);
+    if (has_fault("taken", gpu)) return fail(kUnavailable);
     meters.contexts[gpu] = 1;
   }
   thread.gpu = gpu;
