@@ -22,7 +22,7 @@ from ecore._core.convert import as_numbers
 from ecore._core.streams import Seed
 from ecore.integrations.sb3._observations import Declaration, declare, restack
 from ecore.integrations.sb3._owner import algorithm_inside, check_loader, check_owner
-from ecore.integrations.sb3._seeding import SeedWatch, draw_seed
+from ecore.integrations.sb3._seeding import after_each_seeding, draw_seed, seed_of
 from ecore.integrations.torch._tensors import to_tensors
 
 Samples = ReplayBufferSamples | DictReplayBufferSamples
@@ -50,7 +50,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
     - `sampler` is an ecore.Uniform, or an ecore.Prioritized for a `train` that calls
       `sample_weighted` and `update_priorities`.
     - `seed` gives the buffer a stream of its own. By default it follows the algorithm's `seed`
-      and `set_random_seed`.
+      and its `set_random_seed` method.
 
     `memory` is the ecore.ReplayBuffer that holds the steps; the first `add` may replace it. There
     are no `observations` or `rewards` arrays: read `memory.get(memory.handles())`.
@@ -101,16 +101,14 @@ class ReplayBuffer(buffers.ReplayBuffer):
         rows = max(as_int(buffer_size, "buffer_size", 1) // n_envs, 1)
         buffers.BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
         self._obs_override = obs
-        self._watch = SeedWatch(action_space)
-        seeding = self._watch.current()
+        self._follows_algorithm = seed is None
+        self._algorithm_seed = seed_of(algorithm_inside("_setup_model"))
         start = draw_seed() if seed is None else seed
-        # The algorithm's seeding that the stream last followed, or None if it follows none.
-        self._seed = (start if seeding is None else seeding) if seed is None else None
         dtype = np.dtype(action_space.dtype)
         action = replay.Field(self.action_dim, np.float32 if dtype == np.float64 else dtype)
         self.memory = self._new_memory(declare(observation_space, obs), action, sampler)
         self.memory.reseed(start)
-        self.memory._stream.seeded = seed is not None or seeding is not None
+        self.memory._stream.seeded = seed is not None or self._algorithm_seed is not None
 
     def _new_memory(self, obs: Declaration, action: Any, sampler: Any) -> replay.ReplayBuffer:
         return replay.ReplayBuffer(
@@ -125,30 +123,33 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def reseed(self, seed: Seed = None) -> None:
         """Starts the random stream anew, as `ecore.ReplayBuffer.reseed` does."""
-        self._follow_algorithm()
         self.memory.reseed(seed)
 
-    def _follow_algorithm(self) -> None:
-        if self._seed is not None and (seed := self._watch.news()) is not None:
-            self._seed = seed
-            self.memory.reseed(seed)
+    def _follow(self, algorithm_seed: int) -> None:
+        """Starts the stream that a buffer would have if it were built under this seed."""
+        self._algorithm_seed = algorithm_seed
+        if self._follows_algorithm:
+            self.memory.reseed(draw_seed(np.random.RandomState(algorithm_seed)))
 
     def __getstate__(self) -> dict[str, Any]:
-        self._follow_algorithm()
-        return {name: value for name, value in vars(self).items() if name != "_watch"}
+        # A buffer that was assigned to its algorithm by hand has not heard of the seed.
+        owner = algorithm_inside("save_replay_buffer")
+        return vars(self) | ({} if owner is None else {"_algorithm_seed": seed_of(owner)})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
         owner = algorithm_inside("load_replay_buffer")
-        self._watch = SeedWatch((owner or self).action_space)
+        seed = seed_of(owner)
+        # Older files say neither whose seed they had nor which, so they are taken to be this run's.
+        self._follows_algorithm = owner is None or owner.replay_buffer_kwargs.get("seed") is None
+        self._algorithm_seed = seed
+        vars(self).update(state)
         if owner is None:
             return
         prioritized = isinstance(self.memory.sampler, replay.Prioritized)
         check_loader(owner, n_steps=self.n_steps, gamma=self.gamma, prioritized=prioritized)
         # Under the seed that it was saved with, the stream goes on. Another run gets its own.
-        if self._seed is not None and (seed := self._watch.current()) not in (None, self._seed):
-            self._seed = seed
-            self.memory.reseed(seed)
+        if seed is not None and seed != self._algorithm_seed:
+            self._follow(seed)
 
     def add(
         self,
@@ -215,14 +216,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
         Actions are (B, action_dim). Rewards, dones and discounts are float32 (B, 1). Dones leave
         out time limits. `discounts` is None at one step, so the algorithm's own gamma applies.
         """
-        self._follow_algorithm()
         return self._as_samples(self.memory.sample(batch_size, fields=self._fields(env)), env)
 
     def sample_weighted(
         self, batch_size: int, env: VecNormalize | None = None, *, beta: float | None = None
     ) -> WeightedSamples:
         """Draws as `sample` does, with weights at exponent `beta` (the sampler's own if None)."""
-        self._follow_algorithm()
         fields = (*self._fields(env), "weight", "handle")
         batch = self.memory.sample(batch_size, beta=beta, fields=fields)
         weights = to_tensors(batch["weight"][:, None], self.device)
@@ -256,3 +255,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
         columns = [column.astype(np.float32, copy=False)[:, None] for column in columns]
         kind = DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples
         return kind(*to_tensors((obs, batch["action"], next_obs, *columns), self.device))
+
+
+def _pass_on(buffer: Any, algorithm_seed: int) -> None:
+    if isinstance(buffer, ReplayBuffer):
+        buffer._follow(algorithm_seed)
+
+
+after_each_seeding(_pass_on)

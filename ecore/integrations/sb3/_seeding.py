@@ -1,19 +1,21 @@
-"""Notices an algorithm's `set_random_seed`, which tells its buffer nothing.
+"""Passes an algorithm's seeds on to its buffer.
 
-SB3's own buffer follows it by drawing from NumPy's global stream. This one has a stream of its own.
-But the call also gives a new generator to the action space, which the buffer shares with the
-algorithm, and that generator remembers its seed.
+SB3's own buffer follows `set_random_seed` by drawing from NumPy's global stream. This one has a
+stream of its own, and SB3 tells it nothing, so the algorithms' method is extended to do so.
 """
 
 from __future__ import annotations
 
+import functools
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
-from gymnasium import spaces
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-_MAX_SEED = 2**32 - 1  # NumPy's global stream takes no more. An unseeded space has 128 bits.
+# `set_random_seed` leaves `algorithm.seed` as it was. An attribute would enter the model's files.
+_latest_seeds: dict[int, int] = {}  # By the algorithm's id, as a subclass need not be hashable.
 
 
 def draw_seed(source: Any = np.random) -> int:
@@ -21,26 +23,22 @@ def draw_seed(source: Any = np.random) -> int:
     return int(source.randint(2**31))
 
 
-class SeedWatch:
-    def __init__(self, action_space: spaces.Space[Any]) -> None:
-        self._space = action_space
-        self._generator, self._torch_seed = action_space.np_random, torch.initial_seed()
+def seed_of(algorithm: OffPolicyAlgorithm | None) -> int | None:
+    """What the algorithm was last seeded with, if anything."""
+    return None if algorithm is None else _latest_seeds.get(id(algorithm), algorithm.seed)
 
-    def current(self) -> int | None:
-        """The seed of a buffer built just after the last seeding, or None if there was none."""
-        seed = self._algorithms_seed()
-        return None if seed is None else draw_seed(np.random.RandomState(seed))
 
-    def news(self) -> int | None:
-        """As `current`, but None unless the algorithm was seeded since the last look."""
-        if self._space.np_random is self._generator:
-            return None
-        before = self._torch_seed
-        self._generator, self._torch_seed = self._space.np_random, torch.initial_seed()
-        # Seeding the space alone, for its random actions, leaves torch's seed as it was.
-        space_alone = self._torch_seed == before != self._algorithms_seed()
-        return None if space_alone else self.current()
+def after_each_seeding(notify: Callable[[Any, int], None]) -> None:
+    """Has every off-policy algorithm's `set_random_seed` end with `notify(its buffer, seed)`."""
+    original = OffPolicyAlgorithm.set_random_seed
 
-    def _algorithms_seed(self) -> int | None:
-        seed = getattr(self._generator.bit_generator.seed_seq, "entropy", None)
-        return seed if isinstance(seed, int) and seed <= _MAX_SEED else None
+    @functools.wraps(original)
+    def set_random_seed(self: OffPolicyAlgorithm, seed: int | None = None) -> None:
+        original(self, seed)
+        if seed is not None:
+            if id(self) not in _latest_seeds:
+                weakref.finalize(self, _latest_seeds.pop, id(self))
+            _latest_seeds[id(self)] = seed
+            notify(getattr(self, "replay_buffer", None), seed)
+
+    OffPolicyAlgorithm.set_random_seed = set_random_seed  # type: ignore[method-assign]

@@ -5,8 +5,10 @@ import pytest
 
 pytest.importorskip("stable_baselines3")
 
+import gymnasium as gym
 from gymnasium import spaces
 from stable_baselines3 import DQN, SAC, TD3
+from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import ecore
@@ -65,10 +67,61 @@ def test_seeding_anything_else_leaves_the_stream_alone(saved):
     model = dqn()
     model.load_replay_buffer(saved[0])
     model.action_space.seed(9)
+    set_random_seed(9)  # This function reaches only the global streams.
     assert draws(model) == saved[1]
     first, second = (dqn({"seed": np.random.SeedSequence(3)}).learn(40) for _ in range(2))
     second.set_random_seed(1)
     assert draws(first) == draws(second)
+
+
+def test_a_wrapper_that_seeds_its_action_space_does_not_rewind_the_stream():
+    class Reseeding(gym.Wrapper):
+        def reset(self, **options):
+            self.action_space.seed(0)
+            return super().reset(**options)
+
+    model = DQN("MlpPolicy", Reseeding(env()), **tiny(replay_buffer_class=ReplayBuffer, seed=0))
+    model.learn(40)
+    first, second = ((model.env.reset(), draws(model))[1] for _ in range(2))
+    assert first != second
+
+
+@pytest.mark.parametrize("assigned", [False, True])
+def test_a_run_that_seeds_its_action_space_resumes_its_stream(assigned, tmp_path):
+    model, resumed = dqn(seed=0), dqn(seed=0)
+    if assigned:
+        model.replay_buffer = ReplayBuffer(99, VECTOR, spaces.Discrete(3), "cpu")
+    for each in model, resumed:
+        each.action_space.seed(9)
+    draws(model.learn(40))
+    model.save_replay_buffer(tmp_path / "buffer")
+    resumed.load_replay_buffer(tmp_path / "buffer")
+    assert draws(resumed) == draws(model)
+
+
+@pytest.mark.parametrize("options", [None, {"seed": 123}])
+def test_a_file_that_does_not_say_its_algorithm_s_seed_resumes(options, tmp_path, monkeypatch):
+    def as_released(buffer):
+        state = vars(buffer) | {"_seed": 123}
+        del state["_follows_algorithm"], state["_algorithm_seed"]
+        return state
+
+    model, resumed = dqn(options).learn(40), dqn(options)
+    draws(model)
+    monkeypatch.setattr(ReplayBuffer, "__getstate__", as_released)
+    model.save_replay_buffer(tmp_path / "buffer")
+    resumed.load_replay_buffer(tmp_path / "buffer")
+    assert draws(resumed) == draws(model)
+    resumed.set_random_seed(1)
+    assert (draws(resumed) == draws(model)) == (options is not None)
+
+
+def test_set_random_seed_before_loading_counts_as_the_run_s_seed(saved):
+    model, twin = dqn(), dqn(seed=1)
+    model.set_random_seed(1)
+    for each in model, twin:
+        each.load_replay_buffer(saved[0])
+    assert draws(model) == draws(twin) != saved[1]
 
 
 def test_reseed_outlasts_an_earlier_set_random_seed():
