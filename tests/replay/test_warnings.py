@@ -189,9 +189,9 @@ def test_a_raw_rollout_in_extend_is_warned_of(chunk):
 
 
 def test_a_raw_same_step_rollout_in_extend_is_warned_of():
-    envs = vector("Pendulum-v1", autoreset_mode="SameStep")
+    envs = vector("Pendulum-v1", 5, autoreset_mode="SameStep")
     with warns_once("has been given reset observations"):
-        ReplayBuffer.for_env(envs, 1000).extend(*rollout(envs, 201))
+        ReplayBuffer.for_env(envs, 2000).extend(*rollout(envs, 201))
 
 
 @pytest.mark.parametrize("name", ["CartPole-v1", "FrozenLake-v1"])
@@ -203,3 +203,47 @@ def test_a_cleaned_rollout_is_not(name):
     keys = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
     target.extend(*(steps[key][:, None] for key in keys))
     assert len(target) == len(source) < 300
+
+
+def episodes(env, policy, count):
+    """Clean episodes, each as the arguments of one `extend`."""
+    for _ in range(count):
+        rows, obs, has_ended = [], env.reset()[0], False
+        while not has_ended:
+            action = policy(len(rows))
+            next_obs, reward, terminated, truncated, _ = env.step(action)
+            rows.append((obs, action, reward, next_obs, terminated, truncated))
+            obs, has_ended = next_obs, terminated or truncated
+        yield [np.array(column) for column in zip(*rows, strict=True)]
+
+
+@pytest.mark.parametrize("autoreset", ["next_step", "same_step"])
+@pytest.mark.parametrize("per_call", [1, 2, 60])
+@pytest.mark.parametrize("policy", ["random", "stays", "paces"])
+def test_clean_episodes_that_end_where_the_next_one_starts_are_not(policy, per_call, autoreset):
+    if policy == "random":
+        env = gym.make("CliffWalking-v1", max_episode_steps=50)
+    else:
+        env = gym.make("FrozenLake-v1", is_slippery=False, max_episode_steps=10)
+    random, left, right = np.random.default_rng(0), 0, 2
+    policies = {
+        "random": lambda step: int(random.integers(4)),
+        "stays": lambda step: left,
+        "paces": lambda step: (right, left)[step % 2],
+    }
+    buffer = ReplayBuffer.for_env(env, 5000, autoreset=autoreset)
+    played = list(episodes(env, policies[policy], 60))
+    for start in range(0, 60, per_call):
+        buffer.extend(*map(np.concatenate, zip(*played[start : start + per_call], strict=True)))
+    assert len(buffer) == sum(len(episode[0]) for episode in played)
+
+
+@pytest.mark.parametrize("share_rewarded", [0, 0.05, 0.5, 1])
+def test_offline_data_whose_next_obs_is_the_following_obs_is_not(share_rewarded):
+    for seed in range(50):
+        random = np.random.default_rng(seed)
+        obs, terminated = random.random((301, 2)), np.arange(300) % 30 == 29
+        reward = 1.0 * (terminated | (random.random(300) < share_rewarded))
+        buffer = ReplayBuffer(300, obs=Field(2), action=Field(), autoreset="next_step")
+        buffer.extend(obs[:-1], np.zeros(300), reward, obs[1:], terminated)
+        assert len(buffer) == 300

@@ -104,6 +104,9 @@ def walk(buffer, rng, observe, ends=0.2):
     shape = (2, buffer.num_envs)
     states = rng.integers(2, size=(3, buffer.num_envs))
     terminated, truncated = rng.random((2, *shape)) < ends / 2
+    if buffer.autoreset == "next_step":
+        # A reset row starts where its episode ended, which may have been in the call before.
+        states[0] = states[1:][terminated | truncated] = 1
     actions, rewards = rng.integers(3, size=shape), rng.random(shape)
     return [
         (

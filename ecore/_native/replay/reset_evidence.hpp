@@ -7,6 +7,10 @@
 // Complexity: O(1) a row, plus O(obs bytes) for each row that follows the end of an episode.
 #pragma once
 
+#include <algorithm>
+#include <array>
+#include <string_view>
+
 #include "replay/autoreset.hpp"
 #include "replay/buffer.hpp"
 
@@ -27,14 +31,19 @@ inline bool starts_after_stored(const Buffer& buffer, Slot slot, const Steps& st
   return true;
 }
 
-// Whether the obs of a row is the next_obs of its environment's row before it in the batch.
-inline bool starts_after_previous(const Buffer& buffer, const Steps& steps, size_t row) {
+// Whether the obs of a row is the next_obs of the batch's row `other`.
+inline bool is_next_obs_of(const Buffer& buffer, const Steps& steps, size_t row, size_t other) {
   const size_t leaves = buffer.options.obs.size();
   for (size_t c = 0; c < leaves; ++c) {
     const Input &obs = steps.columns()[c], &next_obs = steps.columns()[leaves + c];
-    if (std::memcmp(obs.at(row), next_obs.at(row - steps.width), obs.bytes) != 0) return false;
+    if (std::memcmp(obs.at(row), next_obs.at(other), obs.bytes) != 0) return false;
   }
   return true;
+}
+
+// Whether the obs of a row is the next_obs of its environment's row before it in the batch.
+inline bool starts_after_previous(const Buffer& buffer, const Steps& steps, size_t row) {
+  return is_next_obs_of(buffer, steps, row, row - steps.width);
 }
 
 // Next step: whether a row will be dropped as a reset, although it starts somewhere else than where
@@ -64,40 +73,68 @@ inline bool drops_a_real_step(const Buffer& buffer, const Steps& steps, bool end
 
 // Watches the batches that are meant to hold only real transitions for a rollout that nobody has
 // cleaned: one with reset rows, or under same-step autoreset with reset observations as next_obs.
+// Clean steps often look so by chance, but raw ones always do. So one row that does not look so
+// clears the buffer for good, and a sign counts only where chance can hardly explain it.
 class RawRolloutSigns {
  public:
-  // Whether every row after an episode's end looks so, since the last batch in which one did not.
+  // Whether the batches so far, with this one, are a raw rollout.
   bool weigh(const Buffer& buffer, const Steps& steps) {
     const bool next_step = buffer.options.autoreset == Autoreset::next_step;
-    for (size_t row = 0; row < steps.count; ++row) {
+    for (size_t row = 0; row < steps.count && !is_cleared_; ++row) {
       Slot last = kNoSlot;
-      uint32_t end = 0;
-      if (row >= steps.width) {
-        end = steps.end_flags(row - steps.width);
-      } else if (!buffer.waiting) {
+      if (row < steps.width) {
+        if (buffer.waiting) continue;
         last = buffer.streams[buffer.stream_of(steps.env(row), steps.pinned)].last;
-        if (last != kNoSlot) end = buffer.table[last].flags & (kTerminated | kTruncated);
+        if (last == kNoSlot) continue;
       }
+      const uint32_t end = last == kNoSlot ? steps.end_flags(row - steps.width)
+                                           : buffer.table[last].flags & (kTerminated | kTruncated);
       // Under same-step autoreset a wrong next_obs does harm only where the target bootstraps.
-      if (next_step ? end == 0 : end != kTruncated) continue;
-      const bool follows = last != kNoSlot ? starts_after_stored(buffer, last, steps, row)
-                                           : starts_after_previous(buffer, steps, row);
-      const bool is_blank = steps[kRewardInput].get<float>(row) == 0 && !steps.end_flags(row);
-      if (follows && (is_blank || !next_step)) {
-        // A truncated episode may end by chance where the next one starts, so it counts for less.
-        weight_ += (end & kTerminated ? kEnough : 1);
-      } else {
-        weight_ = 0;
-        // Before a batch's first row, the environments may have been reset by hand.
-        if (last == kNoSlot) return false;
+      if (next_step ? end != 0 : end == kTruncated) {
+        is_cleared_ = !(last == kNoSlot ? starts_after_previous(buffer, steps, row)
+                                        : starts_after_stored(buffer, last, steps, row));
+        if (!next_step) note_start(buffer, steps, row);
       }
+      if (next_step) note_reward(buffer, steps, row, end != 0);
     }
-    return weight_ >= kEnough;
+    if (is_cleared_) return false;
+    return next_step ? reset_rows_ >= kEnoughResetRows && rewarded_rows_ >= kEnoughRewardedRows
+                     : num_starts_ == starts_.size();
   }
 
  private:
-  static constexpr size_t kEnough = 2;
-  size_t weight_ = 0;
+  static constexpr size_t kEnoughResetRows = 3, kEnoughRewardedRows = 8, kEnoughStarts = 5;
+
+  // In data whose next_obs is the following obs, only the reward tells an episode's first step from
+  // a reset row, and it does so only if ordinary steps have one.
+  void note_reward(const Buffer& buffer, const Steps& steps, size_t row, bool is_after_end) {
+    const bool is_rewarded = steps[kRewardInput].get<float>(row) != 0;
+    if (is_after_end) {
+      is_cleared_ |= is_rewarded || steps.end_flags(row);
+      reset_rows_ += !is_next_obs_of(buffer, steps, row, row);  // A reset moves somewhere.
+    } else if (!steps.end_flags(row)) {
+      is_cleared_ |= !is_rewarded;
+      ++rewarded_rows_;
+    }
+  }
+
+  // A policy may well end every episode at one start, or a few. So each start counts only once.
+  void note_start(const Buffer& buffer, const Steps& steps, size_t row) {
+    size_t hash = 0;
+    for (size_t c = 0; c < buffer.options.obs.size(); ++c) {
+      const Input& obs = steps.columns()[c];
+      const std::string_view bytes(reinterpret_cast<const char*>(obs.at(row)), obs.bytes);
+      hash = 31 * hash + std::hash<std::string_view>()(bytes);
+    }
+    const auto seen = starts_.begin() + num_starts_;
+    if (seen != starts_.end() && std::find(starts_.begin(), seen, hash) == seen) {
+      starts_[num_starts_++] = hash;
+    }
+  }
+
+  bool is_cleared_ = false;
+  size_t reset_rows_ = 0, rewarded_rows_ = 0, num_starts_ = 0;
+  std::array<size_t, kEnoughStarts> starts_{};  // Hashes of the observations.
 };
 
 }  // namespace ecore::replay
