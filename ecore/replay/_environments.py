@@ -12,6 +12,7 @@ from ecore.replay._gymnasium import from_space, gymnasium_classes
 _MODES = {"nextstep": "next_step", "samestep": "same_step", "disabled": "disabled"}
 _WRAPPERS = {"Wrapper", "VectorWrapper", "VectorEnvWrapper"}
 _OBSERVATION_WRAPPERS = {"NormalizeObservation", "ObservationWrapper"}
+_ARRAY_SPACES = {"Box", "Discrete", "MultiBinary", "MultiDiscrete"}
 _SPACES = {"obs": "observation_space", "action": "action_space"}
 
 
@@ -79,21 +80,36 @@ def _space_of_one(layers: list[Any], name: str) -> tuple[Any, bool]:
 
     A wrapper that changes the batch's space often leaves the single one as it was.
     """
+    single = _first(layers, f"single_{name}")
     for wrapper in layers[:-1]:
         own = vars(wrapper)
         if own.get(f"single_{name}", own.get(f"_single_{name}")) is not None:
             break
         if (space := own.get(f"_{name}")) is not None:
-            return space, _has_axis(space, _first(layers, "num_envs"))
-    return _first(layers, f"single_{name}"), False
+            return space, _is_batched(space, single, _first(layers, "num_envs"))
+    return single, False
 
 
-def _has_axis(space: Any, length: int) -> bool:
-    if "Dict" in gymnasium_classes(space):
-        return any(_has_axis(part, length) for part in space.spaces.values())
-    if "Tuple" in gymnasium_classes(space):
-        return any(_has_axis(part, length) for part in space.spaces)
-    return bool(space.shape) and space.shape[0] == length
+def _is_batched(space: Any, single: Any, num_envs: int) -> bool:
+    """Wrappers are often given one environment's space, which may start with `num_envs` by chance.
+
+    It shows in an array that lacks the axis, or that is shaped as it is in the single space.
+    """
+    shapes, singles = _array_shapes(space), _array_shapes(single)
+    return bool(shapes) and all(
+        shape[:1] == (num_envs,) and shape != singles.get(path) for path, shape in shapes.items()
+    )
+
+
+def _array_shapes(space: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:
+    """The shape of each array in a space, by the keys that lead to it."""
+    kinds = gymnasium_classes(space)
+    if not kinds & {"Dict", "Tuple"}:
+        return {path: tuple(space.shape)} if kinds & _ARRAY_SPACES else {}
+    shapes = {}
+    for key, part in space.spaces.items() if "Dict" in kinds else enumerate(space.spaces):
+        shapes |= _array_shapes(part, (*path, key))
+    return shapes
 
 
 def _vector_autoreset(layers: list[Any]) -> str:

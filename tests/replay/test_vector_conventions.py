@@ -155,6 +155,25 @@ def test_a_wrapper_s_own_space_wins_over_the_single_space_inside():
     assert ReplayBuffer.for_env(gym.Wrapper(wrapped), 9).obs_spec == Field(5)
 
 
+@pytest.mark.filterwarnings("ignore:.*don't match as expected")
+@pytest.mark.parametrize(
+    ("space", "expected"),
+    [
+        (spaces.Box(-9, 9, (4,)), Field(4)),
+        (spaces.Box(-9, 9, (4, 4)), Field(4)),
+        (spaces.Box(-9, 9, (4, 2)), Field(2)),
+        (
+            spaces.Dict(all=spaces.Box(-9, 9, (4,)), half=spaces.Box(-9, 9, (2,))),
+            {"all": Field(4), "half": Field(2)},
+        ),
+    ],
+)
+def test_a_width_that_equals_the_number_of_environments_is_no_batch_axis(space, expected):
+    envs = gym.vector.SyncVectorEnv([lambda: gym.make("CartPole-v1")] * 4)
+    wrapped = gym.wrappers.vector.TransformObservation(envs, lambda obs: obs, space)
+    assert ReplayBuffer.for_env(wrapped, 9).obs_spec == expected
+
+
 def test_a_wrapper_may_take_the_axis_off_a_batch_of_one():
     task = ManiSkillTask()
     task.num_envs, wrapped = 1, gym.Wrapper(task)
@@ -208,3 +227,17 @@ def test_a_final_observation_that_its_mask_denies_is_missing():
     info = {"final_obs": np.zeros(2), "_final_obs": np.array([True, False])}
     with pytest.raises(ValueError, match="environment 1, but it is missing"):
         buffer.add([0, 0], 0, [0, 0], [1, 1], True, info=info)
+
+
+@pytest.mark.parametrize("ids", [[2], [0, 2], [2, 0], [2, 1, 0]])
+@pytest.mark.parametrize("picks_mask", [False, True])
+@pytest.mark.parametrize("finals", [np.array([None, None, 7]), np.array([0, 0, 7])])
+def test_the_mask_need_not_follow_env_ids(ids, picks_mask, finals):
+    buffer = ReplayBuffer(9, obs=Field(), action=Field(), num_envs=3, autoreset="same_step")
+    ended, ones = np.array([False, False, True]), np.ones(len(ids))
+    info = {"final_obs": finals[ids], "_final_obs": ended[ids] if picks_mask else ended}
+    handles = buffer.add(ones, 0, ones, ones, ended[ids], info=info, env_ids=ids)
+    assert buffer.get(handles)["next_obs"].tolist() == np.array([1, 1, 7])[ids].tolist()
+    info["_final_obs"] = np.zeros_like(info["_final_obs"])
+    with pytest.raises(ValueError, match="environment 2, but it is missing"):
+        buffer.add(ones, 0, ones, ones, ended[ids], info=info, env_ids=ids)
