@@ -106,7 +106,7 @@ def _array_shapes(space: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...
     kinds = gymnasium_classes(space)
     if not kinds & {"Dict", "Tuple"}:
         return {path: tuple(space.shape)} if kinds & _ARRAY_SPACES else {}
-    shapes = {}
+    shapes: dict[tuple[Any, ...], Any] = {}
     for key, part in space.spaces.items() if "Dict" in kinds else enumerate(space.spaces):
         shapes |= _array_shapes(part, (*path, key))
     return shapes

@@ -41,4 +41,4 @@ def after_each_seeding(notify: Callable[[Any, int], None]) -> None:
             _latest_seeds[id(self)] = seed
             notify(getattr(self, "replay_buffer", None), seed)
 
-    OffPolicyAlgorithm.set_random_seed = set_random_seed  # type: ignore[method-assign]
+    OffPolicyAlgorithm.set_random_seed = set_random_seed  # type: ignore[assignment, method-assign]
