@@ -188,6 +188,19 @@ def test_a_raw_rollout_in_extend_is_warned_of(chunk):
     assert len(buffer) == 200
 
 
+def test_a_vector_reward_counts_as_one_if_any_element_does():
+    envs = vector()
+    obs, action, reward, *outcome = rollout(envs, 100)
+
+    def extend(last):
+        buffer = ReplayBuffer.for_env(envs, 1000, reward=Field(2))
+        buffer.extend(obs, action, np.stack([0 * last, last], axis=-1), *outcome)
+
+    with warns_once("has been given reset rows"):
+        extend(reward)
+    extend(reward + 1)  # The rows after the episodes' ends now look like first steps.
+
+
 def test_a_raw_same_step_rollout_in_extend_is_warned_of():
     envs = vector("Pendulum-v1", 5, autoreset_mode="SameStep")
     with warns_once("has been given reset observations"):

@@ -47,6 +47,14 @@ inline bool starts_after_previous(const Buffer& buffer, const Steps& steps, size
   return is_next_obs_of(buffer, steps, row, row - steps.width);
 }
 
+// Whether a row's reward, or any element of its vector reward, is not 0.
+inline bool has_reward(const Options& options, const Steps& steps, size_t row) {
+  for (size_t k = 0; k < options.reward_size(); ++k) {
+    if (steps.columns()[options.reward_column].get<float>(row, k) != 0) return true;
+  }
+  return steps[kRewardInput].get<float>(row) != 0;
+}
+
 // Next step: whether a row will be dropped as a reset, although it starts somewhere else than where
 // its environment's episode ended. `ends_are_stored` is false if that episode may be missing.
 inline bool drops_a_real_step(const Buffer& buffer, const Steps& steps, bool ends_are_stored) {
@@ -109,7 +117,7 @@ class RawRolloutSigns {
   // In data whose next_obs is the following obs, only the reward tells an episode's first step from
   // a reset row, and it does so only if ordinary steps have one.
   void note_reward(const Buffer& buffer, const Steps& steps, size_t row, bool is_after_end) {
-    const bool is_rewarded = steps[kRewardInput].get<float>(row) != 0;
+    const bool is_rewarded = has_reward(buffer.options, steps, row);
     if (is_after_end) {
       is_cleared_ |= is_rewarded || steps.end_flags(row);
       reset_rows_ += !is_next_obs_of(buffer, steps, row, row);  // A reset moves somewhere.
