@@ -15,6 +15,7 @@ MODULES = [
     "ecore.integrations.sb3",
     "ecore.integrations.torch",
     "ecore.integrations.ray",
+    "ecore.integrations.minari",
     "ecore.compat",
 ]
 

@@ -16,8 +16,8 @@ settings.load_profile("long" if os.environ.get("ECORE_LONG_TESTS") else "quick")
 
 if os.environ.get("ECORE_SANITIZE"):
     assert "sanitized" in runtime.__file__, "the tests found the ordinary build"
-    # These import torch as they are collected, before their marker can leave them out.
-    collect_ignore_glob = ["integrations/sb3/*", "integrations/torch/*"]
+    # These import large libraries as they are collected, before their marker can leave them out.
+    collect_ignore_glob = ["integrations/sb3/*", "integrations/torch/*", "integrations/minari/*"]
 
 
 def pytest_runtest_setup(item):

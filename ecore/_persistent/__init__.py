@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from numpy.typing import NDArray
 
-from ecore._core.checks import TooLargeError
+from ecore._core.checks import TooLargeError, as_int
 from ecore._core.streams import Draws
 from ecore._persistent.archive import open_archive, write_archive
 from ecore._persistent.atomic_file import replacing
@@ -21,6 +21,7 @@ from ecore._persistent.state import (
     MissingArgumentError,
     Source,
     State,
+    UnusableArgumentError,
     whole_copy,
 )
 from ecore._persistent.undisturbed import collector_paused, handlers_deferred
@@ -103,9 +104,17 @@ def load(path: str | os.PathLike[str], *, progress: bool = False, **overrides: A
     `overrides` may name another `backend` and `backend_options` for an episodic memory. They also
     give back the callbacks that a file cannot hold: a TypeError names any that is needed.
     For an object that draws, `seed` replaces the saved random stream, as `reseed` would.
+
+    `capacity` resizes a ReplayBuffer or an episodic memory as it loads. A smaller one keeps the
+    pinned and the newest steps, or the most recently used entries, and holds no others in memory.
+    Handles from before are then stale. A capacity below the number of pinned steps raises
+    ValueError.
+
     Raises CheckpointError for a damaged, foreign, newer or impossible file, and OSError for one
     that cannot be read.
     """
+    if (capacity := overrides.pop("capacity", None)) is not None:
+        overrides["capacity"] = as_int(capacity, "capacity", 1, 2**31 - 1)
     with open_archive(path, progress=progress) as archive:
         if "seed" not in overrides or not issubclass(_KINDS.get(archive.kind, object), Draws):
             return _restore(archive.kind, archive, overrides)
@@ -142,10 +151,12 @@ def _restore(kind: str, source: Source, overrides: dict[str, Any]) -> Any:
         raise TypeError(f"loading a {kind}: {error}") from None
     try:
         return restore(source, **overrides)
-    except (CheckpointError, MissingArgumentError):
+    except (CheckpointError, MissingArgumentError, UnusableArgumentError):
         raise
     except TooLargeError as error:
-        raise CheckpointError(f"it is too large to open here: {error}") from None
+        resizes = "capacity" in inspect.signature(restore).parameters
+        advice = ". ecore.load(path, capacity=...) opens it with less room" if resizes else ""
+        raise CheckpointError(f"it is too large to open here: {error}{advice}") from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         given = f", or unusable {' or '.join(overrides)}" if overrides else ""
         problem = f"no {error}" if isinstance(error, KeyError) else error

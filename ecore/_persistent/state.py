@@ -29,6 +29,10 @@ class MissingArgumentError(TypeError):
     """Loading needs something that files do not hold, such as a user's callback."""
 
 
+class UnusableArgumentError(ValueError):
+    """The file is sound, but cannot be loaded as the caller asked."""
+
+
 class Chunks(NamedTuple):
     """An array that is never whole in memory: `parts` gives its rows in order, once."""
 

@@ -16,6 +16,7 @@ from ecore._persistent import Persistent
 from ecore._persistent.state import Chunks, MissingArgumentError, Shape, Source, State, spans
 from ecore.backends._registry import auto_routes, create_tables
 from ecore.episodic._bindings.tables import Tables
+from ecore.episodic._resizing import is_permutation, resized, within
 
 Backend = str | type[backends.KnnBackend]
 Handles = NDArray[np.int64]
@@ -152,6 +153,7 @@ class KeyedMemory(Persistent):
         cls,
         source: Source,
         *,
+        capacity: int | None = None,
         backend: Backend | None = None,
         backend_options: Mapping[str, Any] | None = None,
     ) -> Any:
@@ -159,6 +161,8 @@ class KeyedMemory(Persistent):
         num_tables = source.config[cls._tables_option] if cls._tables_option else 1
         source.shape("sizes", np.int64, (as_int(num_tables, "the number of tables"),))
         config = dict(source.config)
+        if capacity is not None:
+            config["capacity"] = capacity
         saved, saved_options = config.pop("backend", None), config.pop("backend_options", None)
         chosen = source.argument("backend", saved) if backend is None else backend
         is_as_saved = chosen == saved or (saved is None and not isinstance(chosen, str))
@@ -181,16 +185,16 @@ class KeyedMemory(Persistent):
                 f"{str(error).rstrip('.')}. The memory was saved with backend={saved!r}. "
                 "To open it on another, call ecore.load(path, backend='kdtree')."
             ) from error
-        memory._load(source)
+        memory._load(source if capacity is None else resized(source, capacity))
         return memory
 
     def _load(self, source: Source) -> None:
         """Puts the saved entries in the slots that they had. A subclass adds its own arrays."""
         tables = self._tables
         sizes = source.read("sizes", np.int64, (tables.num_tables,))
-        source.require(_within(sizes, self.capacity), "a table's size is beyond its capacity")
+        source.require(within(sizes, self.capacity), "a table's size is beyond its capacity")
         first = source.read("first_generations", np.int64, sizes.shape)
-        source.require(_within(first, _MAX_GENERATION), "a first generation is out of range")
+        source.require(within(first, _MAX_GENERATION), "a first generation is out of range")
         tables.restore_first_generations(first)
 
         ends = np.cumsum(sizes)
@@ -199,13 +203,13 @@ class KeyedMemory(Persistent):
         arrays = dict.fromkeys(names, (np.int64, (count,)))
         keys = {"keys": (np.float32, (count, self.dim))}
         for start, (part, generation, *ids) in source.side_by_side(keys | arrays):
-            source.require(_within(generation, _MAX_GENERATION), "a generation is out of range")
+            source.require(within(generation, _MAX_GENERATION), "a generation is out of range")
             owners = np.searchsorted(ends, np.arange(start, start + len(part)), side="right")
             tables.restore_rows(part, owners, ids[0] if ids else None, generation)
 
         order = source.read("lru_order", np.int32, (count,))
         for table, slots in enumerate(np.split(order, ends[:-1])):
-            source.require(_is_permutation(slots), "an LRU order must list each slot once")
+            source.require(is_permutation(slots), "an LRU order must list each slot once")
             for start, stop in spans(np.int64, slots.shape):
                 tables.touch(tables.handles_at(table, slots[start:stop]))
 
@@ -215,16 +219,3 @@ def _are_plain(options: object) -> bool:
     return isinstance(options, dict) and all(
         isinstance(value, str | int | float | None) for value in options.values()
     )
-
-
-def _within(numbers: ArrayLike, most: int) -> bool:
-    array = np.asarray(numbers)
-    return array.size == 0 or bool(array.min() >= 0 and array.max() <= most)
-
-
-def _is_permutation(slots: NDArray[np.int32]) -> bool:
-    if not _within(slots, len(slots) - 1):
-        return False
-    seen = np.zeros(len(slots), np.bool_)
-    seen[slots] = True
-    return bool(seen.all())

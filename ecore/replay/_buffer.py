@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from ecore.replay._bindings.state_io import StateIo
 from ecore.replay._bindings.writer import Writer
 from ecore.replay._config import Config
 from ecore.replay._environments import env_options
+from ecore.replay._exporting import read_runs
 from ecore.replay._hindsight import Relabeler
 from ecore.replay._policies import (
     Demonstrations,
@@ -34,6 +35,7 @@ from ecore.replay._policies import (
     Sampler,
     WholeEpisodes,
 )
+from ecore.replay._resizing import resized
 
 Batch = dict[str, Any]
 
@@ -264,6 +266,18 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
         """
         return self._engine.episodes()
 
+    def iter_episodes(self) -> Iterator[dict[str, Any]]:
+        """Yields each unbroken run, oldest first, as `extend`'s arguments with no environment axis.
+
+        The keys are obs, action, reward, next_obs, terminated and truncated. Where they are
+        declared, so are extras, duration, snapshot (a list) and pinned (one bool). It holds one
+        run at a time, and 8 bytes for each step.
+
+        It covers the steps that are stored at the call. The buffer may change meanwhile: a step
+        that has gone by its turn is left out, and splits its run if it was in the middle.
+        """
+        return read_runs(self, *self._engine.runs())
+
     def eviction_candidates(self, count: int | None = None) -> NDArray[np.int64]:
         """Draws distinct unpinned steps as PrioritizedEviction would, by default as many."""
         self._stream.warn_if_inherited()
@@ -372,6 +386,7 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
         cls,
         source: Source,
         *,
+        capacity: int | None = None,
         compute_reward: Callable[..., Any] | None = None,
         compute_terminated: Callable[..., Any] | None = None,
         score: Callable[..., Any] | None = None,
@@ -383,7 +398,12 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
             "score": score,
             "admit": admit,
         }
-        buffer = cls(**_saving.saved_options(source, callbacks))
+        options = _saving.saved_options(source, callbacks)
+        if capacity is not None:
+            options["capacity"] = capacity
+        buffer = cls(**options)
+        if capacity is not None:
+            source = resized(source, capacity)
         _saving.restore(source, buffer._config, buffer._layout, buffer._engine)
         buffer._stream.seeded = True
         return buffer

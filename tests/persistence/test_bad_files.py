@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 import ecore
 from ecore._persistent.archive import write_archive
-from ecore._persistent.state import MissingArgumentError, State
-from tests.support.specimens import SPECIMENS, assert_identical, contents
+from ecore._persistent.state import MissingArgumentError, State, UnusableArgumentError
+from tests.support.specimens import RESIZABLE, SPECIMENS, assert_identical, contents
 
 many = settings(max_examples=3 * settings().max_examples)
 
@@ -39,9 +39,9 @@ def saved(name):
     return archived(thing._kind, thing._state()), contents(thing)
 
 
-def load(path, data, name="sum_tree"):
+def load(path, data, name="sum_tree", capacity=None):
     path.write_bytes(data)
-    return ecore.load(path, **SPECIMENS[name].callbacks)
+    return ecore.load(path, capacity=capacity, **SPECIMENS[name].callbacks)
 
 
 def with_header(data, **changes):
@@ -161,10 +161,34 @@ def mutate_config(value, rng):
     return pool[rng.integers(len(pool))]
 
 
+@pytest.mark.parametrize("name", RESIZABLE)
+def test_a_flip_among_the_rows_that_a_smaller_capacity_drops_is_caught(path, name):
+    data, _ = saved(name)
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        starts = [member.header_offset for member in archive.infolist()]
+    for end in starts[1:]:  # A member's last byte lies just before the next one's header.
+        flipped = bytearray(data)
+        flipped[end - 1] ^= 1
+        with pytest.raises(ecore.CheckpointError, match="damaged"):
+            load(path, flipped, name, capacity=7)
+
+
+@pytest.mark.parametrize("name", RESIZABLE)
+@many
+@given(seed=st.integers(0, 2**32), capacity=st.sampled_from([3, 7, 50]))
+def test_mutated_contents_are_refused_or_safe_at_another_capacity(path, name, seed, capacity):
+    with contextlib.suppress(UnusableArgumentError):
+        refused_or_safe_to_use(path, name, seed, capacity)
+
+
 @pytest.mark.parametrize("name", SPECIMENS)
 @many
 @given(seed=st.integers(0, 2**32))
 def test_mutated_contents_are_refused_or_safe_to_use(path, name, seed):
+    refused_or_safe_to_use(path, name, seed)
+
+
+def refused_or_safe_to_use(path, name, seed, capacity=None):
     """The checksums are right, so only the loader's own checks protect the native code."""
     rng = np.random.default_rng(seed)
     with np.load(io.BytesIO(saved(name)[0])) as file:
@@ -182,7 +206,7 @@ def test_mutated_contents_are_refused_or_safe_to_use(path, name, seed):
 
         tracemalloc.start()
         try:
-            thing = load(path, data, name)
+            thing = load(path, data, name, capacity)
         except (ecore.CheckpointError, ecore.BackendUnavailableError, MissingArgumentError):
             return
         finally:

@@ -1,5 +1,6 @@
 """One small object of every kind, with a way to exercise it. Together they use every array."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -274,3 +275,5 @@ SPECIMENS = {
     ),
     "compat_figar": Specimen(lambda: compat.FiGARReplayBuffer(9, seed=0), step_fast),
 }
+#: Those that `ecore.load` can give another capacity.
+RESIZABLE = [name for name in SPECIMENS if not re.search("_tree|projection|compat_", name)]

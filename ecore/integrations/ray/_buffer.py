@@ -345,6 +345,8 @@ class ShardedReplayBuffer(AddsSteps):
         **callbacks: Any,
     ) -> ShardedReplayBuffer:
         """Starts new shards from a save. `seed`, callbacks and errors are as for `ecore.load`."""
+        if callbacks.get("capacity") is not None:
+            raise TypeError("capacity cannot change as a sharded buffer loads: leave it out")
         seeds = [callbacks.pop("seed")] if "seed" in callbacks else []
         folder = Path(folder).absolute()
         saved = Manifest.read(folder)

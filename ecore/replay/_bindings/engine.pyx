@@ -144,6 +144,20 @@ cdef class Engine:
                 native.list_handles(self.buffer[0], <int64_t*>handles.data)
         return handles
 
+    def runs(self):
+        """All handles, run by run with the oldest run first, and where each run ends among them."""
+        cdef cnp.ndarray handles, ends
+        cdef vector[int64_t] found
+        cdef size_t i
+        with self.lock:
+            handles = new_vector(self.buffer.size(), cnp.NPY_INT64)
+            with nogil:
+                found = native.list_runs(self.buffer[0], <int64_t*>handles.data)
+        ends = new_vector(found.size(), cnp.NPY_INT64)
+        for i in range(found.size()):
+            (<int64_t*>ends.data)[i] = found[i]
+        return handles, ends
+
     def largest_handle(self):
         """The greatest handle that was ever issued, or -1."""
         with self.lock:

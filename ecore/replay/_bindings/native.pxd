@@ -168,6 +168,9 @@ cdef extern from "replay/sampling.hpp" namespace "ecore::replay" nogil:
         size_t choose_goals(const int64_t* slots, int64_t* positions, int64_t*, int64_t*)
         void undo()
 
+cdef extern from "replay/runs.hpp" namespace "ecore::replay" nogil:
+    vector[int64_t] list_runs(const Buffer&, int64_t* handles) except +
+
 cdef extern from "replay/queries.hpp" namespace "ecore::replay" nogil:
     cdef struct PriorityStats:
         size_t count

@@ -59,6 +59,11 @@ def manifest(tmp_path):
     return manifest
 
 
+def test_another_capacity_is_refused(manifest, tmp_path):
+    with pytest.raises(TypeError, match="capacity cannot change"):
+        ShardedReplayBuffer.load(tmp_path, capacity=9)
+
+
 def test_a_flipped_bit_in_a_manifest_is_refused(manifest, tmp_path):
     path = tmp_path / "manifest.json"
     text = path.read_bytes()

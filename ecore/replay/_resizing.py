@@ -1,0 +1,120 @@
+"""Edits a buffer's saved arrays into those of a buffer with another capacity.
+
+A ring evicts from its cursor on, and a buffer with room has its cursor at 0. So the steps that are
+kept get new slots: first those from the saved cursor on, and then those before it.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ecore._core.checks import as_int
+from ecore._persistent.edited import EditedSource, Indices, bits_for, places_in
+from ecore._persistent.state import Source, UnusableArgumentError
+from ecore.replay._config import MAX_CAPACITY
+
+_NO_SLOT = 2**32 - 1
+_PINNED = 8
+# Generations have 32 bits. Starting in the lower half leaves them the upper half to rise through.
+_MAX_FIRST_GENERATION = 2**31
+
+
+def resized(source: Source, capacity: int) -> Source:
+    """The saved buffer with its pinned steps, and as many of the newest others as fit."""
+    saved_capacity = as_int(source.config["capacity"], "capacity", 1, MAX_CAPACITY)
+    if capacity == saved_capacity:
+        return source
+    (count,) = source.shape("steps.reward", np.float32, (None,))
+    source.require(count <= saved_capacity, "there are more steps than the capacity")
+    counters = source.config["counters"]
+    cursor = as_int(counters["cursor"], "cursor", 0, count - 1 if count == saved_capacity else 0)
+    kept = _slots_to_keep(source, count, capacity)
+    turn = int(np.searchsorted(kept, cursor))
+
+    def new_slots(slots: NDArray[Any]) -> NDArray[Any]:
+        source.require(((slots < count) | (slots == _NO_SLOT)).all(), "a slot is out of range")
+        places = places_in(kept, slots)
+        return np.where(places < 0, _NO_SLOT, (places - turn) % max(len(kept), 1)).astype(np.uint32)
+
+    def new_links(slots: NDArray[Any]) -> NDArray[Any]:
+        links = new_slots(slots)
+        is_lost = (links == _NO_SLOT) & (slots != _NO_SLOT)
+        source.require(not is_lost.any(), "a link does not lead to a newer step")
+        return links
+
+    edited = EditedSource(source)
+    for name in (*edited.names("steps."), *edited.names("channel.")):
+        edited.keep_rows(name, count, kept[turn:], kept[:turn])
+    for name in ("steps.next", "steps.episode"):
+        if name in source:
+            edited.change(name, new_links)
+    edited.put("streams.last", new_slots(source.read("streams.last", np.uint32, (None,))))
+    generation = _unused_generation(source, count, saved_capacity, capacity)
+    edited.put("steps.generation", np.broadcast_to(np.uint32(generation), kept.shape))
+    edited.config["counters"] = {**counters, "cursor": 0, "first_generation": generation}
+    if "snapshots.size" in source:
+        _keep_snapshots(edited, count, kept, turn)
+    return edited
+
+
+def _slots_to_keep(source: Source, count: int, capacity: int) -> Indices:
+    """In rising order. It takes memory in proportion to `capacity`, however long the file is."""
+    if count <= capacity:
+        return np.arange(count)
+    ranks, slots, num_pinned = [], [], 0
+    arrays = {"steps.serial": (np.int64, (count,)), "steps.flags": (np.uint32, (count,))}
+    for first, (serials, flags) in source.side_by_side(arrays):
+        pinned = flags & _PINNED != 0
+        num_pinned += np.count_nonzero(pinned)
+        ranks.append(np.where(pinned, np.iinfo(np.int64).max, serials))
+        slots.append(np.arange(first, first + len(serials)))
+        if sum(map(len, ranks)) > 2 * capacity or first + len(serials) == count:
+            joined = np.concatenate(ranks)
+            best = np.argpartition(joined, -capacity)[-capacity:]
+            ranks, slots = [joined[best]], [np.concatenate(slots)[best]]
+    if num_pinned > capacity:
+        raise UnusableArgumentError(
+            f"capacity must be at least {num_pinned}, to hold the pinned steps, got {capacity}"
+        )
+    return np.sort(slots[0])
+
+
+def _unused_generation(source: Source, count: int, saved_capacity: int, capacity: int) -> int:
+    """A generation whose handles exceed all that the saved buffer ever gave out."""
+    first_generation = source.config["counters"]["first_generation"]
+    bits = bits_for(saved_capacity)
+    unused = as_int(first_generation, "first_generation", 0, 2**32 - 1) << bits
+    for first, generations in source.chunks("steps.generation", np.uint32, (count,)):
+        handles = generations.astype(np.int64) << bits | np.arange(first, first + len(generations))
+        unused = max(unused, int(handles.max()) + 1)
+    generation = -(-unused >> bits_for(capacity))
+    if generation > _MAX_FIRST_GENERATION:
+        least = 2 ** (bits_for(-(-unused // _MAX_FIRST_GENERATION)) - 1) + 1
+        raise UnusableArgumentError(
+            f"capacity must be at least {least}, for new handles to differ from all that this "
+            f"buffer has given out, got {capacity}"
+        )
+    return generation
+
+
+def _keep_snapshots(edited: EditedSource, count: int, kept: Indices, turn: int) -> None:
+    source = edited.original
+    (total,) = source.shape("snapshots.bytes", np.uint8, (None,))
+    starts, stops, end = np.empty_like(kept), np.empty_like(kept), 0
+    for first, sizes in source.chunks("snapshots.size", np.int64, (count,)):
+        # Sizes within the total cannot make their running sum wrap before it passes the total.
+        ends = end + sizes.cumsum()
+        in_range = ((sizes >= 0) & (sizes <= total) & (ends <= total)).all()
+        source.require(in_range, "the snapshots' sizes do not add up")
+        here = slice(*np.searchsorted(kept, [first, first + len(sizes)]))
+        stops[here] = ends[kept[here] - first]
+        starts[here] = stops[here] - sizes[kept[here] - first]
+        end = int(ends[-1])
+    source.require(end == total, "the snapshots' sizes do not add up")
+    edited.put("snapshots.size", np.roll(stops - starts, -turn))
+    edited.keep_spans(
+        "snapshots.bytes", total, (starts[turn:], stops[turn:]), (starts[:turn], stops[:turn])
+    )
