@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ecore
-from ecore._core import machine
+from ecore._core import checks
 from ecore._persistent import state
 from ecore._persistent.archive import write_archive
 from tests.support.graph_model import END, GraphModel, assert_agrees
@@ -246,7 +246,7 @@ def large_memory():
 def test_a_file_opens_on_a_machine_that_could_not_hold_it(build, tmp_path, monkeypatch):
     thing = build()
     thing.save(tmp_path / "file")
-    monkeypatch.setattr(machine, "memory_limit", lambda: (12_000_000, None))
+    monkeypatch.setattr(checks, "memory_bytes", lambda: 12_000_000)
     with pytest.raises(ecore.CheckpointError, match=r"too large .* ecore.load\(path, capacity="):
         ecore.load(tmp_path / "file")
     tracemalloc.start()

@@ -143,7 +143,9 @@ def _from_infos(spec: Any, infos: Any, name: str, length: int) -> Any:
         present = list(infos) if isinstance(infos, Mapping) else []
         if missing := [key for key in wanted if key not in present]:
             raise ValueError(f"extras needs {name}[{missing[0]!r}], but the keys are {present}")
-        return {k: _from_infos(one, infos[k], f"{name}[{k!r}]", length) for k, one in wanted.items()}
+        return {
+            k: _from_infos(one, infos[k], f"{name}[{k!r}]", length) for k, one in wanted.items()
+        }
     rows = np.asarray(infos)
     if rows.shape[:1] not in ((length,), (length + 1,)):
         raise ValueError(f"{name} must have {length} or {length + 1} rows, got {rows.shape}")

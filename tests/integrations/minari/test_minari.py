@@ -133,7 +133,11 @@ def test_text_is_left_out_on_request():
 def test_episodes_without_flags_stay_apart():
     flags = [False, False]
     episode = minari.data_collector.EpisodeBuffer(
-        observations=[0, 0, 0], actions=[0, 0], rewards=[1, 1], terminations=flags, truncations=flags
+        observations=[0, 0, 0],
+        actions=[0, 0],
+        rewards=[1, 1],
+        terminations=flags,
+        truncations=flags,
     )
     kinds = dict.fromkeys(("observation_space", "action_space"), spaces.Discrete(2))
     dataset = minari.create_dataset_from_buffers(NAME, [episode, episode], **kinds)
@@ -229,7 +233,11 @@ def filled(extras=None, **options):
 
 @pytest.mark.parametrize(
     "extras",
-    [None, ecore.Field((2,)), {"a": {"b": ecore.Field()}, "c": (ecore.Field(), ecore.Field(3, "?"))}],
+    [
+        None,
+        ecore.Field((2,)),
+        {"a": {"b": ecore.Field()}, "c": (ecore.Field(), ecore.Field(3, "?"))},
+    ],
 )
 def test_a_round_trip_keeps_images_extras_and_durations(extras):
     buffer = filled(extras, durations=True)
