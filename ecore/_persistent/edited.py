@@ -43,8 +43,12 @@ class EditedSource(Source):
         self._makers[name] = make
 
     def change(self, name: str, function: Callable[[NDArray[Any]], NDArray[Any]]) -> None:
-        """Passes each part of an edited array through a function that keeps its layout."""
-        make = self._makers[name]
+        """Passes each part of an array through a function that keeps its layout."""
+
+        def as_saved() -> Parts:
+            return (part for _, part in self.original.chunks(name, *self._layouts[name]))
+
+        make = self._makers.get(name, as_saved)
         self._makers[name] = lambda: map(function, make())
 
     def keep_rows(self, name: str, count: int, *runs: Indices) -> None:

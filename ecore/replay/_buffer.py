@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
@@ -24,7 +25,7 @@ from ecore.replay._bindings.state_io import StateIo
 from ecore.replay._bindings.writer import Writer
 from ecore.replay._config import Config
 from ecore.replay._environments import env_options
-from ecore.replay._exporting import read_runs
+from ecore.replay._exporting import read_runs, read_stretch
 from ecore.replay._fields import Field
 from ecore.replay._hindsight import Relabeler
 from ecore.replay._policies import (
@@ -303,7 +304,7 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
         It covers the steps that are stored at the call. The buffer may change meanwhile: a step
         that has gone by its turn is left out, and splits its run if it was in the middle.
         """
-        return read_runs(self, *self._engine.runs())
+        return read_runs(functools.partial(read_stretch, self), *self._engine.runs())
 
     def eviction_candidates(self, count: int | None = None) -> NDArray[np.int64]:
         """Draws distinct unpinned steps as PrioritizedEviction would, by default as many."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,34 +11,37 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from ecore.replay._buffer import ReplayBuffer
 
+Handles = NDArray[np.int64]
+#: `extend`'s arguments for some steps, or None if none is left, and how many handles that used up.
+Stretch = tuple[dict[str, Any] | None, int]
+
 
 def read_runs(
-    buffer: ReplayBuffer, handles: NDArray[np.int64], ends: NDArray[np.int64]
+    read: Callable[[Handles], Stretch], handles: Handles, ends: NDArray[np.int64]
 ) -> Iterator[dict[str, Any]]:
-    """Yields what is left of each run of these handles. No lock is held between runs."""
+    """Yields what is left of each run of these handles. `read` does as `read_stretch`."""
     start = 0
     for end in ends:
         while start < end:
-            with buffer._lock:
-                # Steps may have gone since the runs were listed. Neighbours that both remain
-                # are still linked.
-                live = np.append(buffer._engine.is_live(handles[start:end]), False)
-                if not live.any():
-                    break
-                skipped = int(live.argmax())
-                length = int(live[skipped:].argmin())
-                start += skipped + length
-                episode = _read_run(buffer, handles[start - length : start])
-            yield episode
+            episode, used = read(handles[start:end])
+            start += used
+            if episode is not None:
+                yield episode
             del episode  # Otherwise it would stay in memory while the next is read.
-        start = int(end)
 
 
-def _read_run(buffer: ReplayBuffer, handles: NDArray[np.int64]) -> dict[str, Any]:
-    first = int(handles[0])
-    episode = buffer.get(first, length=len(handles), fields=buffer._layout.episode_keys)
-    if buffer.snapshots:
-        episode["snapshot"] = buffer.get_snapshots(handles)
-    if buffer.demonstrations is not None:
-        episode["pinned"] = bool(buffer.get(first, n_step=1, fields=["pinned"])["pinned"])
-    return episode
+def read_stretch(buffer: ReplayBuffer, run: Handles) -> Stretch:
+    """The first stretch of a run's steps that are still stored. Such neighbours stay linked."""
+    with buffer._lock:
+        live = np.append(buffer.is_live(run), False)
+        if not live.any():
+            return None, len(run)
+        start = int(live.argmax())
+        stop = start + int(live[start:].argmin())
+        first = int(run[start])
+        episode = buffer.get(first, length=stop - start, fields=buffer._layout.episode_keys)
+        if buffer.snapshots:
+            episode["snapshot"] = buffer.get_snapshots(run[start:stop])
+        if buffer.demonstrations is not None:
+            episode["pinned"] = bool(buffer.get(first, n_step=1, fields=["pinned"])["pinned"])
+        return episode, stop

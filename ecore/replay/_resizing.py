@@ -15,6 +15,7 @@ from ecore._core.checks import as_int
 from ecore._persistent.edited import EditedSource, Indices, bits_for, places_in
 from ecore._persistent.state import Source, UnusableArgumentError
 from ecore.replay._config import MAX_CAPACITY
+from ecore.replay._resizing_frames import keep_shown_frames
 
 _NO_SLOT = 2**32 - 1
 _PINNED = 8
@@ -57,6 +58,9 @@ def resized(source: Source, capacity: int) -> Source:
     edited.config["counters"] = {**counters, "cursor": 0, "first_generation": generation}
     if "snapshots.size" in source:
         _keep_snapshots(edited, count, kept, turn)
+    for name in edited.names("frames."):
+        if name.endswith(".whole"):
+            keep_shown_frames(edited, name.removeprefix("frames.").removesuffix(".whole"))
     return edited
 
 

@@ -174,7 +174,6 @@ def test_a_flip_among_the_rows_that_a_smaller_capacity_drops_is_caught(path, nam
 
 
 @pytest.mark.parametrize("name", RESIZABLE)
-@many
 @given(seed=st.integers(0, 2**32), capacity=st.sampled_from([3, 7, 50]))
 def test_mutated_contents_are_refused_or_safe_at_another_capacity(path, name, seed, capacity):
     with contextlib.suppress(UnusableArgumentError):

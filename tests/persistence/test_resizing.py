@@ -82,6 +82,35 @@ def test_a_buffer_that_keeps_being_resized_agrees_with_the_model(seed, reloaded,
     player.check_contents()
 
 
+def film(rng, count):
+    """Stacks of two frames. A frame changes a few pixels, or all a little, or is a new scene."""
+    frames = [rng.integers(200, size=(32, 32), dtype=np.uint8)]
+    for kind in rng.choice(["few", "all", "scene"], count, p=[0.6, 0.35, 0.05]):
+        frame = frames[-1] + rng.integers(2, size=(32, 32), dtype=np.uint8) * (kind == "all")
+        frame[tuple(rng.integers(32, size=2))] += 1
+        frames.append(rng.permutation(frame) if kind == "scene" else frame)
+    return np.stack([frames[:-1], frames[1:]], axis=1)
+
+
+@pytest.mark.parametrize("admission", [None, ecore.WholeEpisodes()], ids=["stored", "waiting"])
+def test_compressed_frames_keep_the_chains_that_they_rest_on(admission, reloaded, chunks):
+    rng, spec = np.random.default_rng(0), ecore.Frames((2, 32, 32), stack=2, compress=True)
+    obs = np.stack([film(rng, 201), film(rng, 201)], axis=1)
+    options = {"obs": spec, "action": ecore.Field(), "num_envs": 2, "admission": admission}
+    buffer, whole = ecore.ReplayBuffer(70, **options), ecore.ReplayBuffer(400, **options)
+    for start, capacity in zip(range(0, 200, 40), (31, 90, 60, 1, 9), strict=True):
+        now, ends = np.arange(start, start + 40), rng.random((40, 2)) < 0.1
+        for one in (buffer, whole):
+            one.extend(obs[now], 0, np.zeros((40, 2)), obs[now + 1], ends)
+        count = min(len(buffer), capacity)
+        buffer = reloaded(buffer, capacity)
+        assert (len(buffer), buffer.num_waiting) == (count, whole.num_waiting)
+        kept = [without_handles(one.get(one.handles()[-count:])) for one in (buffer, whole)]
+        assert_identical(*kept)
+        assert buffer._state().arrays["frames.obs.0.patches"].shape[0] > 0
+    assert buffer.num_cuts == 0
+
+
 def test_pinned_steps_must_fit(reloaded):
     buffer = plain(9, demonstrations=ecore.Demonstrations())
     buffer.extend([0, 1, 2], 0, [0, 0, 0], [1, 2, 3], False, pinned=True)

@@ -45,8 +45,12 @@ def played(seed):
 @pytest.mark.parametrize("seed", range(25))
 def test_it_gives_the_models_runs_and_extend_takes_them(seed):
     player = played(seed)
-    shared = ("capacity", "obs", "action", "extras", "durations", "snapshots", "demonstrations")
-    other = ecore.ReplayBuffer(**{k: v for k, v in player.options.items() if k in shared})
+    shared = {"capacity", "obs", "action", "reward", "extras"}
+    shared |= {"durations", "snapshots"}
+    pinning = ecore.Demonstrations() if "demonstrations" in player.options else None
+    other = ecore.ReplayBuffer(
+        demonstrations=pinning, **{k: v for k, v in player.options.items() if k in shared}
+    )
     runs = runs_of(player.model)
     for episode, run in zip(player.buffer.iter_episodes(), runs, strict=True):
         assert_is_run(episode, run, player.options)

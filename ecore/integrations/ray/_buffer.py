@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import collections
+import copy
 import dataclasses
+import functools
 import inspect
+import itertools
 import os
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +32,7 @@ from ecore.replay._bindings.converter import StepConverter
 from ecore.replay._bindings.rows import StepRows
 from ecore.replay._config import MAX_CAPACITY, Config, encode
 from ecore.replay._environments import env_options
+from ecore.replay._exporting import Stretch, read_runs
 from ecore.replay._layout import Layout
 from ecore.replay._nested import map_leaves
 
@@ -315,6 +319,17 @@ class ShardedReplayBuffer(AddsSteps):
         parts = self._everywhere("episodes")
         owners = np.repeat(np.arange(self._count), [len(part["handle"]) for part in parts])
         return dict(merged(dict(enumerate(parts)), owners, self._count))
+
+    def iter_episodes(self) -> Iterator[dict[str, Any]]:
+        """As `ReplayBuffer.iter_episodes`, shard by shard."""
+
+        def read(shard: int, run: NDArray[np.int64]) -> Stretch:
+            # Arrays from Ray's object store are read-only.
+            return copy.deepcopy(self._shards.call("read_stretch", {shard: (run,)})[shard])
+
+        listed = enumerate(self._shards.call_all("runs"))
+        parts = (read_runs(functools.partial(read, shard), *runs) for shard, runs in listed)
+        return itertools.chain.from_iterable(parts)
 
     def clear(self) -> None:
         """Forgets every step and priority. All handles become stale."""

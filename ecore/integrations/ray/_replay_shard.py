@@ -13,6 +13,7 @@ from ecore._persistent.state import CheckpointError
 from ecore.integrations.ray._shards import ShardError
 from ecore.replay import ReplayBuffer
 from ecore.replay._config import encode
+from ecore.replay._exporting import Stretch, read_stretch
 from ecore.replay._packed import PackedSteps
 
 #: The largest priority of each channel in which it has risen, for the other shards to adopt.
@@ -81,6 +82,13 @@ class ReplayShard:
 
     def handles(self) -> NDArray[np.int64]:
         return self._masked(self._buffer.handles())
+
+    def runs(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        handles, ends = self._buffer._engine.runs()
+        return self._masked(handles), ends
+
+    def read_stretch(self, run: NDArray[np.int64]) -> Stretch:
+        return read_stretch(self._buffer, self._masked(run))
 
     def _masked(self, handles: NDArray[np.int64]) -> NDArray[np.int64]:
         """Its own inverse. -1 stays -1."""

@@ -247,6 +247,14 @@ def test_a_round_trip_keeps_images_extras_and_durations(extras):
     assert same(tuple(twin.iter_episodes()), tuple(buffer.iter_episodes()))
 
 
+def test_vector_rewards_make_the_round_trip():
+    reward = ecore.Field((2,))
+    buffer = ecore.ReplayBuffer(9, obs=ecore.Field(), action=ecore.Field(), reward=reward)
+    buffer.extend([0, 1, 2], 0, np.arange(6).reshape(3, 2), [1, 2, 3], [False, False, True])
+    assert to_minari(buffer, NAME)[0].rewards.tolist() == [[0, 1], [2, 3], [4, 5]]
+    assert same(stored(from_minari(NAME, reward=reward)), stored(buffer))
+
+
 @pytest.mark.parametrize(
     ("extras", "metadata", "error", "message"),
     [

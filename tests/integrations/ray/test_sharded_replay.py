@@ -56,6 +56,20 @@ def assert_same(ours, theirs, but=("handle", "step_handle")):
         )
 
 
+def test_episodes_come_out_shard_by_shard(buffer):
+    put(buffer, [1, 2], 1)
+    put(buffer, [5, 6, 7], 0, pinned=True)
+    put(buffer, [9], 2)
+    episodes = list(buffer.iter_episodes())
+    assert [one["obs"].tolist() for one in episodes] == [[5, 6, 7], [9], [1, 2]]
+    assert [one["pinned"] for one in episodes] == [True, False, False]
+    assert episodes[2]["extras"]["b"].tolist() == [-1, -2]
+    assert episodes[0]["obs"].flags.writeable
+    begun = buffer.iter_episodes()
+    buffer.clear()
+    assert list(begun) == []
+
+
 def test_shards_with_priorities_1_and_9_are_drawn_and_weighted_globally(buffer):
     put(buffer, [1], 0, priority=1)
     put(buffer, [9], 1, priority=9)
