@@ -72,7 +72,7 @@ def _slots_to_keep(source: Source, count: int, capacity: int) -> Indices:
     arrays = {"steps.serial": (np.int64, (count,)), "steps.flags": (np.uint32, (count,))}
     for first, (serials, flags) in source.side_by_side(arrays):
         pinned = flags & _PINNED != 0
-        num_pinned += np.count_nonzero(pinned)
+        num_pinned += int(pinned.sum())
         ranks.append(np.where(pinned, np.iinfo(np.int64).max, serials))
         slots.append(np.arange(first, first + len(serials)))
         if sum(map(len, ranks)) > 2 * capacity or first + len(serials) == count:

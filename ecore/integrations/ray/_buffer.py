@@ -324,8 +324,8 @@ class ShardedReplayBuffer(AddsSteps):
         """As `ReplayBuffer.iter_episodes`, shard by shard."""
 
         def read(shard: int, run: NDArray[np.int64]) -> Stretch:
-            # Arrays from Ray's object store are read-only.
-            return copy.deepcopy(self._shards.call("read_stretch", {shard: (run,)})[shard])
+            stretch: Stretch = self._shards.call("read_stretch", {shard: (run,)})[shard]
+            return copy.deepcopy(stretch)  # Arrays from Ray's object store are read-only.
 
         listed = enumerate(self._shards.call_all("runs"))
         parts = (read_runs(functools.partial(read, shard), *runs) for shard, runs in listed)
