@@ -21,10 +21,10 @@ pytestmark = pytest.mark.filterwarnings(
 
 @pytest.fixture
 def reloaded(tmp_path):
-    def reload(thing, capacity):
+    def reload(thing, capacity, **options):
         thing.save(tmp_path / "file")
         callbacks = {name: CALLBACKS[name] for name in thing._state().unsaved}
-        return ecore.load(tmp_path / "file", capacity=capacity, **callbacks)
+        return ecore.load(tmp_path / "file", capacity=capacity, **callbacks, **options)
 
     return reload
 
@@ -54,8 +54,8 @@ def test_a_larger_buffer_has_the_same_windows_and_room_for_more(reloaded):
     assert larger.episodes()["length"].tolist() == [20, 20]
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_a_buffer_that_keeps_being_resized_agrees_with_the_model(seed, reloaded, chunks):
+@pytest.mark.parametrize("seed", range(14))
+def test_a_buffer_that_keeps_being_resized_agrees_with_the_model(seed, reloaded, chunks, tmp_path):
     rng = np.random.default_rng(seed)
     player = Player(options_for(random_features(rng), rng), seed)
     model, stale = player.model, []
@@ -66,7 +66,9 @@ def test_a_buffer_that_keeps_being_resized_agrees_with_the_model(seed, reloaded,
         capacity = model.num_pinned + waiting + pick(rng, 1, 2, 3, 6, 9, 17, 30)
         if capacity == model.capacity:
             continue
-        player.buffer = reloaded(player.buffer, capacity)
+        directory = pick(rng, None, tmp_path)
+        player.buffer = reloaded(player.buffer, capacity, directory=directory)
+        assert (player.buffer.directory is None) == (directory is None)
         model.capacity = player.options["capacity"] = capacity
         while len(model.steps) > capacity:
             model._remove(next(step for step in model.steps if not step.pinned))

@@ -1,5 +1,6 @@
 """Plays seeded random calls on a buffer and on the slow model, and compares what they hold."""
 
+import tempfile
 from functools import partial
 
 import numpy as np
@@ -89,6 +90,7 @@ FEATURES = {
     "snapshots": lambda rng: {"snapshots": True},
     "insert limit": lambda rng: {"insert_limit": ecore.InsertLimit(1.0, head_start=10**9)},
     "vector rewards": lambda rng: {"reward": ecore.Field((pick(rng, 1, 3),))},
+    "directory": lambda rng: {"directory": tempfile.gettempdir()},
 }
 REFUSED = [
     {"hindsight", "whole episodes"},

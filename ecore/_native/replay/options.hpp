@@ -33,6 +33,7 @@ struct Options {
   Autoreset autoreset = Autoreset::none;
   std::vector<Settings> samplers;  // One for each channel.
   std::vector<Settings> policies;
+  std::string directory;  // Where the scratch files go. If it is empty, all is in memory.
 
   int reward_column = kNoColumn;    // float32 vectors. The Step's own reward is then 0.
   int duration_column = kNoColumn;  // float32

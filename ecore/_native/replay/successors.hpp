@@ -17,12 +17,12 @@ namespace ecore::replay {
 
 class Successors {
  public:
-  Successors(const Columns& columns, StepTable& table)
+  Successors(const Columns& columns, StepTable& table, ScratchFolder* folder)
       : table_(table),
         bytes_(columns.plain_obs_bytes()),
         stride_(round_up(bytes_, sizeof(uint32_t))),
         number_at_(columns.header() + sizeof(Step)),
-        copies_(checked_product(table.capacity(), stride_), Addresses::as_needed) {}
+        copies_(checked_product(table.capacity(), stride_), Addresses::as_needed, folder) {}
 
   size_t nbytes() const { return copies_.nbytes(); }
 

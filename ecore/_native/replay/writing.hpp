@@ -70,7 +70,8 @@ inline int64_t write_row(Buffer& buffer, const Steps& steps, size_t i, size_t en
   if (buffer.pinned) buffer.require_room(1, steps.pinned);
   buffer.columns.reserve_row();
   buffer.waiting ? buffer.waiting->reserve_push(stream) : buffer.reserve(1, steps.pinned);
-  std::string snapshot(steps.snapshots.empty() ? std::string_view() : steps.snapshots[i]);
+  const auto snapshot = steps.snapshots.empty() ? std::string_view() : steps.snapshots[i];
+  if (buffer.snapshots) buffer.snapshots->reserve_bytes(snapshot.size());
 
   Columns& columns = buffer.columns;
   uint8_t* scratch = buffer.scratch_row();
@@ -102,7 +103,7 @@ inline int64_t write_row(Buffer& buffer, const Steps& steps, size_t i, size_t en
       steps[kTargetInput] ? buffer.table.find(steps[kTargetInput].get<int64_t>(i)) : kNoSlot;
   if (slot == kNoSlot || buffer.table[slot].is(kPinned)) slot = buffer.choose_slot();
   buffer.insert(slot, header, repeats, fill, &steps, i);
-  if (buffer.snapshots) buffer.snapshots->set(slot, std::move(snapshot));
+  if (buffer.snapshots) buffer.snapshots->set(slot, snapshot);
   return buffer.table.handle(slot);
 }
 

@@ -13,6 +13,7 @@ from ecore.replay._bindings.rows cimport StepRows
 import time
 
 from ecore._core.machine import warn_if_too_large
+from ecore.replay._directory import warn_if_disk_too_small
 
 cnp.import_array()
 share_runtime()
@@ -80,6 +81,7 @@ cdef class Writer:
         cdef size_t live = 0, count = handles.shape[0]
         self.engine.lock.acquire()
         try:
+            native.start_lookups(self.buffer[0], <const int64_t*>handles.data, count)
             run_in_chunks(
                 count, UPDATES_PER_CHUNK, count <= UPDATES_PER_CHUNK, update_rows, self.buffer,
                 channel, <const int64_t*>handles.data, <const double*>priorities.data, bonus, &live,
@@ -102,7 +104,7 @@ cdef class Writer:
                     ending.discard()
                     return
                 episodes = self.finished_episodes(ending)
-            except MemoryError:
+            except (MemoryError, OSError):
                 ending.undo()
                 raise
         if bootstrap is not None:
@@ -144,7 +146,12 @@ cdef class Writer:
         each = <double>(nbytes - self.fixed_bytes) / steps
         what = f"at the {each:,.0f} bytes a step measured so far, {self.capacity:,} steps"
         full = nbytes + each * (<double>self.capacity - steps)
-        if warn_if_too_large(full, what, "lower the capacity, or shrink the frames"):
+        directory = self.engine.config.directory
+        if directory is None:
+            warned = warn_if_too_large(full, what, "lower the capacity, or give a directory")
+        else:
+            warned = warn_if_disk_too_small(directory, full, nbytes, what)
+        if warned:
             self.next_size_check = SIZE_MAX
         return 0
 
@@ -190,7 +197,7 @@ cdef class Writer:
                 finally:
                     admission.note_progress()
                 episodes = self.finished_episodes(admission)
-            except MemoryError:
+            except (MemoryError, OSError):
                 admission.undo()
                 raise
         finally:
