@@ -17,6 +17,7 @@ BENCHMARKS: list[str] = [
     "replay",
     "replay_frames",
     "files",
+    "collectors",
     "ray_replay",
     "graph",
     "sb3",

@@ -136,6 +136,9 @@ class Draws:
         with self._lock:
             self._stream.reseed(seed)
 
+    def _enter_spawned_child(self) -> None:
+        self._stream.enter_child()
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         reduced: Any = self.__reduce__()
         # A process that is spawned gets its objects by pickle. They follow the rule for fork.
@@ -151,5 +154,5 @@ def _rebuild_in_child(
 ) -> Draws:
     twin = rebuild(*arguments)
     twin._stream.seeded = seeded
-    twin._stream.enter_child()
+    twin._enter_spawned_child()
     return twin

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -34,6 +34,11 @@ from ecore.replay._policies import (
     Sampler,
     WholeEpisodes,
 )
+from ecore.replay._processes import copies
+
+if TYPE_CHECKING:
+    from ecore.replay._processes.receiving import Receiver
+    from ecore.replay._processes.sending import ProcessWriter
 
 Batch = dict[str, Any]
 
@@ -84,6 +89,7 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
     """
 
     _stream: RandomStream
+    _receiver: Receiver | None = None
 
     def __init__(
         self,
@@ -126,6 +132,7 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
         self._stream.words = StateIo(self._engine).random_view()
         self._converter.largest_handle = self._engine.largest_handle
         self._engine.aliases = self._converter.aliases
+        copies.buffers[id(self)] = self
 
     @classmethod
     def for_env(cls, env: Any, capacity: int, **options: Any) -> ReplayBuffer:
@@ -146,6 +153,26 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
         Where steps wait for their episode's end, `discard` drops them unjudged.
         """
         self._writer.end_episodes(*self._converter.end_episodes(env_ids, bootstrap, discard))
+
+    def writer(self, *, batch_size: int = 256, max_pending: int = 4) -> ProcessWriter:
+        """A writer for one collector: pass it to a `multiprocessing.Process`, and use it in `with`.
+
+        It has `add`, `extend` and `end_episodes`, which check their arguments in the collector and
+        return None. It sends steps once it has `batch_size` of them, and waits while `max_pending`
+        of its messages are not yet stored. Threads of this process store them. `flush()`, or
+        leaving the block, returns once all are visible. Give each collector its own `env_ids`.
+
+        A later call raises what only the buffer could find, such as a callback's error, and raises
+        BrokenPipeError once the buffer or its process is gone.
+        """
+        # These load multiprocessing, which most programs never need.
+        from ecore.replay._processes.receiving import Receiver
+        from ecore.replay._processes.sending import ProcessWriter, portable_options
+
+        copies.warn_if_copied(self)
+        receiver = self._receiver = self._receiver or Receiver(self)
+        options = portable_options(self._config)
+        return ProcessWriter(receiver.entrance, options, batch_size, max_pending)
 
     def sample(
         self,
@@ -363,6 +390,10 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
     ) -> tuple[int, float, float, float]:
         """The number of steps, their total mass, their least positive p, and the most seen."""
         return self._engine.priority_stats(channel, pinned_only)
+
+    def _enter_spawned_child(self) -> None:
+        super()._enter_spawned_child()
+        copies.mark_as_copy(self)
 
     def _state(self) -> State:
         return _saving.describe(self._config, self._layout, self._engine)

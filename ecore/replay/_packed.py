@@ -1,43 +1,72 @@
-"""Converted steps as plain arrays, on their way from a collector to a buffer elsewhere."""
+"""Converted calls as plain arrays, on their way from a collector to a buffer elsewhere."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+if TYPE_CHECKING:
+    from ecore.replay._buffer import ReplayBuffer
+
 
 class PackedSteps(NamedTuple):
-    """`arrays` has the bytes of each input that was given, as (time, environment, bytes)."""
+    """The steps of `add` or `extend`, as `records` of shape (time, environment, bytes).
 
-    arrays: dict[int, NDArray[np.uint8]]
+    A record holds the inputs that were given, side by side. `sizes` has the number and the bytes
+    of each. `snapshots` is indexed by time and then by environment.
+    """
+
+    records: NDArray[np.uint8]
+    sizes: list[tuple[int, int]]
     env_ids: NDArray[np.int64]
     pinned: bool
     may_hold_resets: bool
+    snapshots: list[list[bytes]] | None
 
     @property
     def length(self) -> int:
-        return len(next(iter(self.arrays.values())))
+        return len(self.records)
 
-    def select(self, index: Any, env_ids: NDArray[np.int64]) -> PackedSteps:
-        """Some of the rows, as steps of these environments."""
-        arrays = {key: array[index] for key, array in self.arrays.items()}
-        return self._replace(arrays=arrays, env_ids=env_ids)
+    def at_times(self, index: Any) -> PackedSteps:
+        """Some of the time steps. With snapshots, `index` must be a slice."""
+        snapshots = self.snapshots and self.snapshots[index]
+        return self._replace(records=self.records[index], snapshots=snapshots)
+
+    def in_lanes(self, lanes: NDArray[np.bool_], env_ids: NDArray[np.int64]) -> PackedSteps:
+        """Some environments' steps, under new numbers. Shards need this, and have no snapshots."""
+        return self._replace(records=self.records[:, lanes], env_ids=env_ids)
 
     def time_steps(self) -> Iterator[PackedSteps]:
-        return (self.select(np.s_[t : t + 1], self.env_ids) for t in range(self.length))
+        return (self.at_times(np.s_[t : t + 1]) for t in range(self.length))
+
+    def apply_to(self, buffer: ReplayBuffer) -> NDArray[np.int64]:
+        """Stores the steps, and returns their (time, environment) handles."""
+        # Joined calls to `add` must not be refused or judged as one.
+        apart = self.may_hold_resets and (self.pinned or buffer._config.whole_episodes)
+        parts = self.time_steps() if apart and self.length > 1 else [self]
+        handles = [buffer._store_converted_rows(buffer._converter.unpack(one)) for one in parts]
+        return np.asarray(handles[0]) if len(handles) == 1 else np.concatenate(handles)
 
 
-def joined(queue: Iterable[PackedSteps]) -> Iterator[PackedSteps]:
-    """The same steps in the same order, with neighbours joined in time wherever they are alike."""
+class Ending(NamedTuple):
+    """A call to `end_episodes`."""
 
-    def kind(steps: PackedSteps) -> object:
-        return list(steps.arrays), steps.env_ids.tolist(), steps.pinned, steps.may_hold_resets
+    env_ids: NDArray[np.int64]
+    bootstrap: NDArray[np.float32] | None
+    discard: bool
 
-    for _, group in itertools.groupby(queue, kind):
-        run = list(group)
-        arrays = {key: np.concatenate([one.arrays[key] for one in run]) for key in run[0].arrays}
-        yield run[0]._replace(arrays=arrays)
+    def in_lanes(self, lanes: NDArray[np.bool_], env_ids: NDArray[np.int64]) -> Ending:
+        """The call for some of the environments, under new numbers."""
+        return Ending(env_ids, None if self.bootstrap is None else self.bootstrap[lanes], self.discard)
+
+    def apply_to(self, buffer: ReplayBuffer) -> NDArray[np.int64]:
+        """Ends the episodes, and returns no handles."""
+        env_ids = None if buffer.num_envs is None else self.env_ids
+        buffer.end_episodes(env_ids, bootstrap=self.bootstrap, discard=self.discard)
+        return np.empty((0, len(self.env_ids)), np.int64)
+
+
+Call: TypeAlias = PackedSteps | Ending

@@ -161,10 +161,13 @@ def test_a_child_that_reseeds_is_not_warned(build):
 
 
 def test_only_a_call_that_draws_warns():
+    def mentions_of_reseed(function):
+        return sum("reseed()" in message for message in in_child(function)[1])
+
     plain = buffer(1)
-    assert in_child(lambda: len(plain.get(plain.add(0, 0, 0, 1, False))))[1] == []
+    assert mentions_of_reseed(lambda: len(plain.get(plain.add(0, 0, 0, 1, False)))) == 0
     evicting = buffer(1, sampler=ecore.Prioritized(), eviction=ecore.PrioritizedEviction())
-    assert len(in_child(lambda: evicting.add(0, 0, 0, 1, False))[1]) == 1
+    assert mentions_of_reseed(lambda: evicting.add(0, 0, 0, 1, False)) == 1
     assert len(in_child(evicting.eviction_candidates)[1]) == 1
     assert len(in_child(lambda: len(plain.sample_sequences(1, 2)))[1]) == 1
 

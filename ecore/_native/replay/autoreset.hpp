@@ -83,20 +83,24 @@ inline void note_row(const Options& options, Stream& env, const Steps& steps, si
 inline void end_episode(Stream& stream) { stream = {-1, stream.last, false, kTransition}; }
 
 // Follows the environments of a collector whose buffer is in another process, so that a missing
-// final_obs is refused there, before any of the batch is sent.
+// final_obs is refused there, before any of the batch is sent. It is for same-step autoreset.
 class RemoteEnvironments {
  public:
-  void follow(const Options& options, const Steps& steps) {
-    if (options.autoreset != Autoreset::same_step) return;
-    envs_.resize(options.num_envs);
-    require_final_obs(steps, envs_.data());
-    for (size_t row = 0; row < steps.count; ++row)
-      note_row(options, envs_[steps.env(row)], steps, row);
+  // The buffer may have seen a game's earlier frames. Starting from the lowest one passes every
+  // first row that could be a lost life, and leaves the verdict on it to the buffer.
+  void open(size_t num_envs) { envs_.assign(num_envs, Stream{0}); }
+
+  void check(const Steps& steps) const { require_final_obs(steps, envs_.data()); }
+
+  // For rows that have been taken. A row that is tried again must not be compared with itself.
+  void note_rows(const Steps& steps) {
+    for (size_t row = 0; steps.may_hold_resets && row < steps.count; ++row) {
+      envs_[steps.env(row)].frame_number = frame_number(steps, row);
+    }
   }
 
-  void end_episodes(const Steps& steps) {
-    for (size_t lane = 0; lane < steps.width && !envs_.empty(); ++lane)
-      end_episode(envs_[steps.env(lane)]);
+  void note_ending(const Steps& steps) {
+    for (size_t lane = 0; lane < steps.width; ++lane) end_episode(envs_[steps.env(lane)]);
   }
 
  private:

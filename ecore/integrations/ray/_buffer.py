@@ -22,10 +22,12 @@ from ecore.integrations.ray._drawing import delivered, global_handles, merged, o
 from ecore.integrations.ray._folder import Manifest, saving_into
 from ecore.integrations.ray._replay_shard import ReplayShard, mask_bits
 from ecore.integrations.ray._shards import Shards
-from ecore.integrations.ray._writing import ShardWriter, repeat_warnings, share_maxima, split
+from ecore.integrations.ray._writing import ShardWriter, share_maxima, split
 from ecore.replay import LinearSchedule, Prioritized, ReplayBuffer, Uniform
 from ecore.replay._adding import AddsSteps
+from ecore.replay._batching import repeat_warnings
 from ecore.replay._bindings.converter import StepConverter
+from ecore.replay._bindings.packing import RemoteEnvironments, pack
 from ecore.replay._bindings.rows import StepRows
 from ecore.replay._config import MAX_CAPACITY, Config, encode
 from ecore.replay._environments import env_options
@@ -110,7 +112,7 @@ class ShardedReplayBuffer(AddsSteps):
     def _configure(self, capacity: int, options: dict[str, Any], count: int, entropy: int) -> None:
         inspect.signature(ReplayBuffer).bind(capacity, **options)  # This names a mistyped option.
         config = Config(1, **options)  # The true capacity need not fit this machine's memory.
-        self._converter = StepConverter(config)
+        self._converter, self._environments = StepConverter(config), RemoteEnvironments(config)
         _refuse_what_cannot_be_sharded(config)
         streams = config.num_envs or 1
         if streams < count:
@@ -166,9 +168,11 @@ class ShardedReplayBuffer(AddsSteps):
         return ShardWriter(self._shards, self._converter.config, batch_size, max_pending)
 
     def _store_converted_rows(self, rows: StepRows) -> Any:
-        steps = self._converter.pack(rows)
+        self._environments.check(rows)
+        steps = pack(rows)
         parts = {shard: ([part],) for shard, part in split(steps, self._count).items()}
         replies = self._shards.call("write", parts)
+        self._environments.note_rows(rows)
         share_maxima(self._shards, (maxima for _, maxima, _ in replies.values()))
         handles = np.empty((steps.length, len(steps.env_ids)), np.int64)
         for shard, (own, _, doubts) in replies.items():
@@ -187,6 +191,7 @@ class ShardedReplayBuffer(AddsSteps):
             values = None if bootstrap is None else bootstrap[rows]
             calls[shard] = "end_episodes", (own,), {"bootstrap": values, "discard": discard}
         self._shards.call("call", calls)
+        self._environments.note_ending(envs)
 
     def sample(self, batch_size: int, **options: Any) -> Batch:
         """As `ReplayBuffer.sample`, with probabilities and weights over all shards."""
@@ -300,9 +305,9 @@ class ShardedReplayBuffer(AddsSteps):
     def set_extras(self, handles: ArrayLike, extras: Any) -> int:
         """As `ReplayBuffer.set_extras`."""
         handles = self._checked(handles)
-        packed = self._converter.set_extras(handles, extras).pack()
+        packed = pack(self._converter.set_extras(handles, extras))
         routes = self._route(as_indices(handles, None, "handles")[0])
-        calls = {s: (own, packed.select(rows, packed.env_ids)) for s, (own, rows) in routes.items()}
+        calls = {s: (own, packed.at_times(rows)) for s, (own, rows) in routes.items()}
         return int(sum(self._shards.call("set_extras", calls).values()))
 
     def handles(self) -> NDArray[np.int64]:

@@ -13,7 +13,7 @@ from ecore._persistent.state import CheckpointError
 from ecore.integrations.ray._shards import ShardError
 from ecore.replay import ReplayBuffer
 from ecore.replay._config import encode
-from ecore.replay._packed import PackedSteps
+from ecore.replay._packed import Call, PackedSteps
 
 #: The largest priority of each channel in which it has risen, for the other shards to adopt.
 Maxima = dict[str | None, float]
@@ -90,15 +90,11 @@ class ReplayShard:
         """No handle that this shard has issued is greater."""
         return self._buffer._engine.largest_handle() | self._mask
 
-    def write(self, batches: list[PackedSteps]) -> tuple[NDArray[np.int64], Maxima, list[str]]:
-        """Stores the batches in order. Returns the last one's (T, n) handles, and any warnings."""
-        buffer = self._buffer
+    def write(self, calls: list[Call]) -> tuple[NDArray[np.int64], Maxima, list[str]]:
+        """Makes the calls in order. Returns the last one's (T, n) handles, and any warnings."""
         with warnings.catch_warnings(record=True) as caught:
-            for steps in batches:
-                # Joined calls to `add` must not be refused or judged as one.
-                apart = steps.may_hold_resets and (steps.pinned or buffer._config.whole_episodes)
-                for part in steps.time_steps() if apart else [steps]:
-                    handles = buffer._store_converted_rows(buffer._converter.unpack(part))
+            for call in calls:
+                handles = call.apply_to(self._buffer)
         return self._masked(handles), self.risen_maxima(), [str(one.message) for one in caught]
 
     def set_extras(self, handles: Any, extras: PackedSteps) -> int:

@@ -124,7 +124,6 @@ cdef class StepConverter:
     cdef InfoReader info_reader
     cdef native.Options options
     cdef native.ValueChecks* checks
-    cdef native.RemoteEnvironments remote
     cdef Nest obs, next_obs, action, extras, duration, bootstrap
     cdef dict channels
     cdef bint vectorized, whole_episodes
@@ -239,21 +238,24 @@ cdef class StepConverter:
             bootstrap = as_column(bootstrap, FLOAT32, rows.steps.width, "bootstrap", True)
             require_finite(bootstrap, "bootstrap")
         self.aliases.forget()
-        self.remote.end_episodes(rows.steps)
         return rows, bootstrap, discard
-
-    def pack(self, StepRows rows not None):
-        """The steps of `add` or `extend` for a buffer elsewhere, after the check it would make."""
-        self.remote.follow(self.options, rows.steps)
-        return rows.pack()
 
     def unpack(self, packed, handles=None):
         """Rows from steps that were packed for the same fields. `handles` name their targets."""
         cdef StepRows rows = self.rows_for(packed.env_ids if self.vectorized else None)
         rows.add_axis(packed.length)
         rows.add_axis(rows.steps.width)
-        for index, array in packed.arrays.items():
-            rows.take_bytes(index, np.ascontiguousarray(array), array.shape[2])
+        cdef cnp.ndarray records = np.ascontiguousarray(packed.records)
+        cdef native.Input* into
+        cdef size_t offset = 0
+        rows.keep(records)
+        for index, size in packed.sizes:
+            into = &rows.steps.inputs[index]
+            into.data, into.bytes = <const uint8_t*>records.data + offset, size
+            into.stride = records.shape[2]
+            offset += into.bytes
+        if packed.snapshots is not None:
+            rows.take_snapshots(packed.snapshots, 0)
         rows.steps.pinned, rows.steps.may_hold_resets = packed.pinned, packed.may_hold_resets
         if handles is None:
             self.checks.check(rows.steps)
@@ -276,6 +278,9 @@ cdef class StepConverter:
             rows.steps.width, rows.steps.has_env_axis = self.options.num_envs, self.vectorized
             return rows
         needs(self.vectorized, "env_ids", "num_envs=")
+        if type(env_ids) is int and 0 <= env_ids < self.options.num_envs:  # A collector's own.
+            rows.steps.env_ids.push_back(env_ids)
+            return rows
         ids, single = as_indices(env_ids, self.options.num_envs, "env_ids")
         chosen = ids.tolist()
         if len(set(chosen)) < len(chosen):

@@ -88,8 +88,10 @@ cdef extern from "replay/autoreset.hpp" namespace "ecore::replay" nogil:
         pass
 
     cdef cppclass RemoteEnvironments:
-        void follow(const Options& options, const Steps& steps) except +
-        void end_episodes(const Steps& steps)
+        void open(size_t num_envs) except +
+        void check(const Steps& steps) except +
+        void note_rows(const Steps& steps)
+        void note_ending(const Steps& steps)
 
     bool reports_reset(const Steps& steps, size_t row)
     bool may_be_lost_life(const Steps& steps, size_t row)

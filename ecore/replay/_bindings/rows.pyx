@@ -17,8 +17,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ecore.replay._packed import PackedSteps
-
 cnp.import_array()
 share_runtime()
 
@@ -107,22 +105,6 @@ cdef class StepRows:
     @property
     def env_ids(self):
         return np.array([self.steps.env(lane) for lane in range(self.steps.width)], np.int64)
-
-    def pack(self):
-        """A copy that can be kept, split, joined and sent to another process."""
-        cdef size_t index, row, width = self.steps.width
-        cdef native.Input given
-        cdef cnp.ndarray array
-        arrays = {}
-        for index in range(self.steps.inputs.size()):
-            given = self.steps.inputs[index]
-            if given.data == NULL:
-                continue
-            shape = self.steps.count // (width or 1), width, given.bytes
-            array = arrays[index] = np.empty(shape, np.uint8)
-            for row in range(self.steps.count):
-                memcpy(array.data + row * given.bytes, given.at(row), given.bytes)
-        return PackedSteps(arrays, self.env_ids, self.steps.pinned, self.steps.may_hold_resets)
 
     cdef int keep(self, object owner) except -1:
         """Holds on to what an input points into. A usual step has too few to be worth a list."""

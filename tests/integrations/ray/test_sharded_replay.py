@@ -270,6 +270,42 @@ def test_a_missing_final_obs_is_refused_in_the_collector_unless_a_life_was_lost(
     assert len(buffer) == 8
 
 
+def test_a_lost_life_passes_in_a_fresh_collector_and_when_it_is_tried_again(monkeypatch):
+    buffer = ShardedReplayBuffer(20, shards=1, autoreset="same_step", **SCALARS)
+
+    def add(target, frame, ended=True):
+        info = {"episode_frame_number": frame, "env_id": 0}
+        target.add(frame, 0, 0, frame + 4, ended, info=info)
+
+    def out_of_reach(*arguments):
+        raise ShardError("shard 0 of 1 is out of reach for now: try again", 0)
+
+    def add_twice(target, frame, failing):
+        with monkeypatch.context() as patch:
+            patch.setattr(buffer._shards, failing, out_of_reach)
+            with pytest.raises(ShardError, match="try again"):
+                add(target, frame)
+        add(target, frame)
+
+    add(buffer, 4, ended=False)
+    add(ray.get(ray.put(buffer)), 8)
+    add_twice(buffer, 12, "submit")
+    with buffer.writer(batch_size=1, max_pending=1) as writer:
+        add(writer, 16)
+        add_twice(writer, 20, "result")
+    assert buffer.get(buffer.handles())["obs"].tolist() == [4, 8, 12, 16, 20]
+
+
+def test_a_writer_ends_episodes_in_order_with_its_steps():
+    buffer = ShardedReplayBuffer(20, num_envs=2, admission=ecore.WholeEpisodes(), **SCALARS)
+    with buffer.writer() as writer:
+        writer.add([1, 2], 0, [0, 0], [3, 4], False)
+        writer.end_episodes([1, 0], bootstrap=[200, 100])
+        writer.add([3, 4], 0, [0, 0], [5, 6], False)
+    assert buffer.get(buffer.handles())["return"].tolist() == pytest.approx([99, 198])
+    assert buffer.num_waiting == 2
+
+
 def test_a_writers_reset_rows_take_no_room_from_pinned_steps():
     options = {"autoreset": "next_step", "demonstrations": ecore.Demonstrations()}
     buffer = ShardedReplayBuffer(20, num_envs=2, **options, **SCALARS)

@@ -1,0 +1,205 @@
+"""Copies converted steps into records, which can be kept and sent to a buffer elsewhere."""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport uint8_t
+from libc.string cimport memcpy
+
+from ecore._core.convert cimport new_vector
+from ecore._core.runtime cimport share_runtime
+from ecore.replay._bindings cimport native
+from ecore.replay._bindings.rows cimport StepRows
+
+import numpy as np
+
+from ecore.replay._packed import Ending, PackedSteps
+
+cnp.import_array()
+share_runtime()
+
+cdef enum:
+    MAX_SPARE_BYTES = 32 << 20  # One huge call must not set the size of all later blocks.
+
+
+cdef size_t record_bytes(const native.Steps* steps) noexcept:
+    cdef size_t index, total = 0
+    for index in range(steps.inputs.size()):
+        if steps.inputs[index].data != NULL:
+            total += steps.inputs[index].bytes
+    return total
+
+
+cdef void copy_records(native.Steps* steps, uint8_t* into) noexcept:
+    cdef native.Input* given
+    cdef size_t row, index
+    for row in range(steps.count):
+        for index in range(steps.inputs.size()):
+            given = &steps.inputs[index]
+            if given.data != NULL:
+                memcpy(into, given.at(row), given.bytes)
+                into += given.bytes
+
+
+cdef list snapshots_of(StepRows rows):
+    """A list for each time step, or None if the rows have no snapshots."""
+    cdef size_t row, width = rows.steps.width
+    if rows.steps.snapshots.empty():
+        return None
+    flat = [
+        rows.steps.snapshots[row].data()[:rows.steps.snapshots[row].size()]
+        for row in range(rows.steps.count)
+    ]
+    return [flat[start:start + width] for start in range(0, len(flat), width)]
+
+
+cdef object described(StepRows rows, cnp.ndarray data, size_t length, list snapshots):
+    """`data` holds `length` time steps, each with the inputs and environments of these rows."""
+    cdef native.Steps* steps = &rows.steps
+    cdef size_t index
+    sizes = [
+        (index, steps.inputs[index].bytes)
+        for index in range(steps.inputs.size())
+        if steps.inputs[index].data != NULL
+    ]
+    records = data.reshape(length, steps.width, record_bytes(steps))
+    return PackedSteps(records, sizes, rows.env_ids, steps.pinned, steps.may_hold_resets, snapshots)
+
+
+def pack(StepRows rows not None):
+    """A copy of one call's steps."""
+    cdef cnp.ndarray data = new_vector(rows.steps.count * record_bytes(&rows.steps), cnp.NPY_UINT8)
+    copy_records(&rows.steps, <uint8_t*>data.data)
+    return described(rows, data, rows.steps.count // (rows.steps.width or 1), snapshots_of(rows))
+
+
+cdef bint are_alike(native.Steps* one, native.Steps* other) noexcept:
+    """Whether the rows of two calls could have come in one."""
+    cdef size_t i
+    if (
+        one.width != other.width
+        or one.pinned != other.pinned
+        or one.may_hold_resets != other.may_hold_resets
+        or one.snapshots.empty() != other.snapshots.empty()
+    ):
+        return False
+    for i in range(one.width):
+        if one.env(i) != other.env(i):
+            return False
+    for i in range(one.inputs.size()):
+        if (one.inputs[i].data == NULL) != (other.inputs[i].data == NULL):
+            return False
+    return True
+
+
+@cython.final
+cdef class RemoteEnvironments:
+    """Makes the one check that needs the steps before, for a process that lacks the buffer.
+
+    A pickled copy starts afresh, as it may be for other environments.
+    """
+
+    cdef native.RemoteEnvironments envs
+    cdef object config
+    cdef bint same_step
+
+    def __cinit__(self, config):
+        self.config, self.same_step = config, config.autoreset == "same_step"
+        if self.same_step:
+            self.envs.open(config.num_envs or 1)
+
+    def __reduce__(self):
+        return RemoteEnvironments, (self.config,)
+
+    cpdef check(self, StepRows rows):
+        if self.same_step:
+            self.envs.check(rows.steps)
+
+    cpdef note_rows(self, StepRows rows):
+        if self.same_step:
+            self.envs.note_rows(rows.steps)
+
+    cpdef note_ending(self, StepRows rows):
+        if self.same_step:
+            self.envs.note_ending(rows.steps)
+
+
+@cython.final
+cdef class StepQueue:
+    """A writer's unsent calls, in order. Neighbours that are alike are joined in time.
+
+    The open run of such calls is `block[start:end]`, so a call costs one copy and no new array.
+    The writer's lock guards it. Its length counts steps, and one for a call that has none.
+    """
+
+    cdef RemoteEnvironments environments
+    cdef list closed
+    cdef StepRows first  # The call that opened the run, or None. Only its form is read.
+    cdef list snapshots
+    cdef cnp.ndarray block
+    cdef size_t start, end, length, count, usual_bytes
+
+    def __cinit__(self, config):
+        self.environments, self.closed = RemoteEnvironments(config), []
+
+    def __len__(self):
+        return self.count
+
+    def put(self, StepRows rows not None, limit=None):
+        """Checks and copies the steps, unless the length would reach `limit`. Says if it did."""
+        cdef native.Steps* steps = &rows.steps
+        cdef size_t count = self.count + (steps.count or 1)
+        cdef size_t nbytes = steps.count * record_bytes(steps)
+        self.environments.check(rows)
+        if limit is not None and count >= <size_t>limit:
+            return False
+        snapshots = snapshots_of(rows)
+        if self.first is not None and not are_alike(&self.first.steps, steps):
+            self.close_run()
+        self.reserve(nbytes)
+        if self.first is None:
+            self.first, self.snapshots = rows, snapshots
+        elif snapshots is not None:
+            self.snapshots.extend(snapshots)
+        copy_records(steps, <uint8_t*>self.block.data + self.end)
+        self.end += nbytes
+        self.length += steps.count // (steps.width or 1)
+        self.count = count
+        self.environments.note_rows(rows)
+        return True
+
+    def put_ending(self, StepRows rows not None, bootstrap, bint discard):
+        """Takes what the converter's `end_episodes` returns."""
+        self.close_run()
+        values = None if bootstrap is None else np.array(bootstrap)
+        self.closed.append(Ending(rows.env_ids, values, discard))
+        self.count += 1
+        self.environments.note_ending(rows)
+
+    def take(self):
+        """Empties the queue, and returns its PackedSteps and Endings."""
+        self.close_run()
+        taken, self.closed = self.closed, []
+        self.usual_bytes = min(self.end, <size_t>MAX_SPARE_BYTES)
+        self.block = None  # The taken steps are views of it.
+        self.start = self.end = self.count = 0
+        return taken
+
+    cdef int close_run(self) except -1:
+        if self.first is not None:
+            data = self.block[self.start:self.end]
+            self.closed.append(described(self.first, data, self.length, self.snapshots))
+            self.first = self.snapshots = None
+            self.start, self.length = self.end, 0
+        return 0
+
+    cdef int reserve(self, size_t nbytes) except -1:
+        """Moves the open run to a larger block, if need be. Closed runs keep the old one alive."""
+        if self.block is not None and self.end + nbytes <= <size_t>self.block.shape[0]:
+            return 0
+        cdef size_t held = self.end - self.start
+        cdef size_t size = max(2 * self.end + nbytes, self.usual_bytes)
+        cdef cnp.ndarray larger = new_vector(size, cnp.NPY_UINT8)
+        if held:
+            memcpy(larger.data, self.block.data + self.start, held)
+        self.block, self.start, self.end = larger, 0, held
+        return 0

@@ -1,0 +1,157 @@
+"""The owner's side: a thread that lets collectors in, and one for each that stores its steps."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import socket
+import threading
+import traceback
+import weakref
+from multiprocessing import reduction
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from ecore._core.warning import diverted_warnings
+from ecore.replay._processes import pipes
+from ecore.replay._processes.pipes import End
+
+if TYPE_CHECKING:
+    from ecore.replay._buffer import ReplayBuffer
+
+_READ_BYTES = 1 << 20
+
+
+class Failure(NamedTuple):
+    """An error of the owner's. Its class may be one that cannot cross to another process."""
+
+    pickled: bytes
+    text: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> Failure:
+        pickled = b""
+        with contextlib.suppress(Exception):
+            pickled = pickle.dumps(error)
+        return cls(pickled, "".join(traceback.format_exception(error)))
+
+    def throw(self) -> None:
+        cause = RuntimeError(f"the buffer's owner could not store earlier steps:\n{self.text}")
+        try:
+            error = pickle.loads(self.pickled)
+        except Exception:
+            raise cause from None
+        raise error from cause
+
+
+class Reply(NamedTuple):
+    """`done` counts all of a collector's messages so far. The rest is news since the last reply."""
+
+    done: int
+    warnings: list[str]
+    failure: Failure | None
+
+
+class Receiver:
+    """Serves one buffer's writers for as long as the buffer lives, without keeping it alive.
+
+    Its threads are daemons. They go on while the exit waits for the collectors, and no longer.
+    """
+
+    def __init__(self, buffer: ReplayBuffer) -> None:
+        self._buffer = weakref.ref(buffer)
+        self._owner = os.getpid()
+        self._ends: set[End] = set()
+        inside, self.entrance = pipes.new_pipe(share_second=True)
+        threading.Thread(target=self._admit, args=[inside], name="ecore-entrance", daemon=True).start()
+        weakref.finalize(buffer, self._close_entrance).atexit = False
+
+    def _close_entrance(self) -> None:
+        if os.getpid() == self._owner:  # A forked child's copy of the buffer may go at any time.
+            self.entrance.shutdown(socket.SHUT_WR)
+
+    def _admit(self, inside: End) -> None:
+        with contextlib.suppress(EOFError):
+            while True:
+                inside.wait()
+                # With no descriptor or thread to spare, that collector finds its pipe closed.
+                with contextlib.suppress(RuntimeError):
+                    self._admit_one(inside)
+        with pipes.lock:
+            inside.close()
+            for end in self._ends:
+                with contextlib.suppress(OSError):
+                    end.shutdown(socket.SHUT_RDWR)
+
+    def _admit_one(self, inside: End) -> None:
+        with pipes.lock:
+            end = End(reduction.recvfds(inside, 1)[0], private=True)
+            threading.Thread(target=self._serve, args=[end], name="ecore-store", daemon=True).start()
+            self._ends.add(end)
+
+    def _serve(self, end: End) -> None:
+        room, done = np.empty(_READ_BYTES, np.uint8).data, 0
+        try:
+            while True:
+                messages = _receive(end, room)
+                done += len(messages)
+                reply = pipes.as_message(Reply(done, *self._store(messages)))
+                with contextlib.suppress(ConnectionError):  # A dead collector may have sent more.
+                    end.sendall(reply, pipes.SEND_FLAGS)
+        except EOFError:
+            pass
+        finally:
+            with pipes.lock:
+                self._ends.discard(end)
+                end.close()
+
+    def _store(self, messages: list[memoryview]) -> tuple[list[str], Failure | None]:
+        """Makes every call, as a program that catches errors would, and keeps the first error."""
+        buffer, failure = self._buffer(), None
+        if buffer is None:
+            raise EOFError
+        with diverted_warnings() as warnings:
+            for message in messages:
+                for call in pickle.loads(message):
+                    try:
+                        call.apply_to(buffer)
+                    except BaseException as error:
+                        failure = failure or Failure.of(error)
+        return warnings, failure
+
+
+def _receive(end: End, room: memoryview) -> list[memoryview]:
+    """All the messages that have come, and at least one. Raises EOFError after the last.
+
+    Each system call costs a wait for the GIL, which a busy learner holds. So one call takes all
+    that is there, and one more the rest of a long message.
+    """
+    messages, rest = pipes.whole_messages(room[: _read_into(end, room)])
+    try:
+        if rest:
+            rest = _extended(end, rest, pipes.HEADER_BYTES)
+            messages.append(_extended(end, rest, pipes.message_bytes(rest))[pipes.HEADER_BYTES :])
+    except EOFError:  # The collector died in this message, but the ones before it are whole.
+        if not messages:
+            raise
+    return messages
+
+
+def _extended(end: End, start: memoryview, size: int) -> memoryview:
+    """These bytes and the next from the pipe, at least `size` in all."""
+    if len(start) >= size:
+        return start
+    whole, filled = np.empty(size, np.uint8).data, len(start)
+    whole[:filled] = start
+    while filled < size:
+        filled += _read_into(end, whole[filled:], socket.MSG_WAITALL)
+    return whole
+
+
+def _read_into(end: End, room: memoryview, flags: int = 0) -> int:
+    with contextlib.suppress(ConnectionError):
+        if count := end.recv_into(room, 0, flags):
+            return count
+    raise EOFError

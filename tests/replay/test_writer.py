@@ -1,0 +1,313 @@
+"""A writer's rules. It works in its owner's process too, so these tests start no other."""
+
+import copy
+import itertools
+import os
+import pickle
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import ecore
+from ecore import Field, Frames, ReplayBuffer
+from ecore.replay._processes import pipes, receiving
+from tests.support.collectors import SCALARS, count
+
+PRIORITIZED = ecore.Prioritized()
+CASES = {
+    "plain": {},
+    "one stream": {"num_envs": None},
+    "channels": {"sampler": {"a": PRIORITIZED, "b": PRIORITIZED}, "n_step": 3, "gamma": 0.5},
+    "next step": {"autoreset": "next_step", "durations": True},
+    "same step": {"autoreset": "same_step", "sampler": PRIORITIZED},
+    "frames": {"obs": Frames((2, 8, 8), stack=2, compress=True), "autoreset": "same_step"},
+    "extras": {"extras": {"flag": Field((), "bool"), "wide": Field((3,), "float64")}},
+    "pinned": {"demonstrations": ecore.Demonstrations(), "autoreset": "next_step"},
+    "whole episodes": {
+        "admission": ecore.WholeEpisodes(admit=lambda episode: len(episode["reward"]) > 1),
+        "autoreset": "next_step",
+    },
+    "episode priorities": {"sampler": ecore.EpisodePrioritized(lambda one: len(one["reward"]))},
+    "recycling": {
+        "sampler": PRIORITIZED,
+        "eviction": ecore.PrioritizedEviction(),
+        "snapshots": True,
+    },
+}
+
+
+def random_calls(buffer, random):
+    """The names and arguments of valid calls, in runs that are often alike."""
+    states, env_ids = np.zeros(buffer.num_envs or 1, int), None
+
+    def observe(values):
+        return np.multiply.outer(values % 200, np.ones(buffer.obs_spec.shape, int))
+
+    for _ in range(150):
+        if buffer.num_envs and random.random() < 0.2:
+            env_ids = [None, 1, [2, 0]][random.integers(3)]
+        lanes = 0 if buffer.num_envs is None else slice(None) if env_ids is None else env_ids
+        name = random.choice(["add", "extend", "end_episodes"], p=[0.85, 0.1, 0.05])
+        call = {"env_ids": env_ids}
+        if name == "end_episodes":
+            if buffer.admission:
+                call |= {"bootstrap": random.random(), "discard": random.random() < 0.3}
+            yield name, call
+            continue
+        now = np.add.outer(np.arange(3), states[lanes]) if name == "extend" else states[lanes] + 0
+        states[lanes] += 3 if name == "extend" else 1
+        shape = np.shape(now)
+        call |= {"obs": observe(now), "action": now, "reward": random.random(shape)}
+        call |= {"next_obs": observe(now + 1), "terminated": random.random(shape) < 0.1}
+        if name == "add" and buffer.autoreset == "same_step":
+            call["info"] = {"final_obs": observe(now + 7)}
+        if buffer.extras_spec:
+            call["extras"] = {"flag": now % 2 == 0, "wide": random.random((*shape, 3))}
+        if buffer.durations:
+            call["duration"] = random.random(shape)
+        if buffer.sampler == PRIORITIZED and random.random() < 0.5:
+            call["priority"] = random.random(shape)
+        if isinstance(buffer.sampler, dict):
+            call["priority"] = {random.choice(["a", "b"]).item(): random.random()}
+        if buffer.demonstrations:
+            call["pinned"] = random.random() < 0.05
+        if buffer.snapshots and random.random() < 0.8:
+            call["snapshot"] = np.frompyfunc(lambda n: b"\0x" * (n % 5), 1, 1)(now)
+        if buffer.eviction and name == "add" and random.random() < 0.2:
+            call["evict"] = now
+        yield name, call
+
+
+def saved_arrays(buffer):
+    return buffer.__reduce__()[1][3]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Random steps belie any autoreset mode.
+@pytest.mark.parametrize("batch_size", [1, 7, 1000])
+@pytest.mark.parametrize("case", CASES)
+def test_it_leaves_the_buffer_as_direct_calls_do(case, batch_size):
+    options = SCALARS | {"num_envs": 3, "seed": 0} | CASES[case]
+    direct, fed = ReplayBuffer(100, **options), ReplayBuffer(100, **options)
+    with fed.writer(batch_size=batch_size, max_pending=2) as writer:
+        for name, call in random_calls(direct, np.random.default_rng(batch_size)):
+            getattr(direct, name)(**call)
+            assert getattr(writer, name)(**call) is None
+    assert len(fed) == 100
+    np.testing.assert_equal(saved_arrays(fed), saved_arrays(direct))
+
+
+def stored(buffer):
+    return buffer.get(buffer.handles())["obs"].tolist()
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def test_steps_are_copied_at_once_and_sent_in_batches():
+    buffer, obs = ReplayBuffer(100, obs=Field((1,)), action=Field()), np.zeros(1, np.float32)
+    with buffer.writer(batch_size=4) as writer:
+        for obs[0] in range(7):
+            writer.add(obs, 0, 0, obs + 1, False)
+        eventually(lambda: len(buffer) == 4)
+    assert stored(buffer) == [[t] for t in range(7)]
+
+
+def test_messages_larger_than_the_pipe_and_calls_without_steps_arrive():
+    buffer = ReplayBuffer(100, obs=Field((300_000,), "uint8"), action=Field(), num_envs=1)
+    obs = np.random.default_rng(0).integers(256, size=(31, 300_000), dtype=np.uint8)
+    with buffer.writer(batch_size=10) as writer:
+        writer.extend(obs[:0], 0, [], obs[:0], False, env_ids=0)
+        writer.add(obs[:0], 0, [], obs[:0], False, env_ids=np.zeros(0, int))
+        for t in range(30):
+            writer.add(obs[t], 0, 0, obs[t + 1], False, env_ids=0)
+    assert np.array_equal(buffer.get(buffer.handles())["next_obs"], obs[1:])
+
+
+def test_bad_arguments_are_refused_by_the_call_that_has_them():
+    buffer = ReplayBuffer(100, **SCALARS, num_envs=2)
+    for bad in ({"batch_size": 0}, {"max_pending": 0}):
+        with pytest.raises(ValueError, match=next(iter(bad))):
+            buffer.writer(**bad)
+    with buffer.writer() as writer:
+        count(writer, 0, 2, 1)
+        with pytest.raises(ValueError, match="reward must be finite"):
+            writer.add(0, 0, np.nan, 0, False, env_ids=1)
+        for env_id in (-1, 2, 2**62):
+            with pytest.raises(IndexError, match="env_ids"):
+                count(writer, 0, 1, env_id)
+        with pytest.raises(ValueError, match="discard needs"):
+            writer.end_episodes(discard=True)
+    assert stored(buffer) == [0, 1]
+
+
+def test_a_slow_buffer_holds_up_only_that_collector_and_no_queue_grows():
+    entered, go_on, added = threading.Event(), threading.Event(), []
+
+    def admit(episode):
+        if episode["action"][0] == 0:
+            entered.set()
+            go_on.wait(60)
+        return True
+
+    buffer = ReplayBuffer(100, **SCALARS, num_envs=2, admission=ecore.WholeEpisodes(admit=admit))
+
+    def collect(env_id):
+        with buffer.writer(batch_size=2, max_pending=3) as writer:
+            for t in range(20):
+                writer.add(t, env_id, 0, t + 1, True, env_ids=env_id)
+                added.append(env_id)
+
+    held = threading.Thread(target=collect, args=[0])
+    held.start()
+    eventually(lambda: entered.is_set() and len(added) >= 7)
+    collect(1)
+    assert (added.count(0), len(buffer)) == (7, 20)  # Three messages, and one step of the next.
+    go_on.set()
+    held.join()
+    assert len(buffer) == 40
+
+
+def test_the_insert_limit_holds_a_collector_back_and_its_timeout_reaches_it():
+    limit = ecore.InsertLimit(1, head_start=4, timeout=0.01)
+    buffer = ReplayBuffer(100, **SCALARS, insert_limit=limit)
+    writer = buffer.writer(batch_size=4)
+    count(writer, 0, 6)
+    with pytest.raises(TimeoutError, match="insert limit"):
+        writer.flush()
+    buffer.sample(4)
+    with writer:
+        count(writer, 4, 6)
+    assert stored(buffer) == list(range(6))
+
+
+class NeedsTwoArgumentsError(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} {second}")
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        (KeyError("no such thing"), KeyError),
+        (SystemExit("no such thing"), SystemExit),
+        (NeedsTwoArgumentsError("no such", "thing"), RuntimeError),
+        (ValueError("no such thing", threading.Lock()), RuntimeError),
+    ],
+)
+def test_an_error_of_the_owners_reaches_the_collector_once(error, kind):
+    def admit(episode):
+        if episode["obs"][0] == 0:
+            raise error
+        return True
+
+    buffer = ReplayBuffer(100, **SCALARS, admission=ecore.WholeEpisodes(admit=admit))
+    with buffer.writer(batch_size=1, max_pending=1) as writer:
+        writer.add(0, 0, 0, 1, True)
+        with pytest.raises(kind, match="no such thing") as caught:
+            writer.add(1, 0, 0, 2, True)
+        assert "in admit" in str(caught.value.__cause__ or caught.value)
+        writer.add(1, 0, 0, 2, True)  # The call that raised added nothing.
+    assert stored(buffer) == [1]
+
+
+def test_the_owners_warnings_are_given_in_the_collector():
+    buffer = ReplayBuffer(100, **SCALARS, autoreset="next_step")
+    writer = buffer.writer()
+    writer.add(0, 0, 0, 1, True)
+    writer.add(5, 0, 0, 6, False)
+    with pytest.warns(RuntimeWarning, match="looks like a real step") as caught:
+        writer.flush()
+    assert [one.filename for one in caught] == [__file__]
+
+
+def test_a_writer_that_is_dropped_with_unsent_steps_warns():
+    buffer = ReplayBuffer(100, **SCALARS)
+    with pytest.warns(RuntimeWarning, match="3 steps unsent"):
+        count(buffer.writer(), 0, 3)
+
+
+def test_it_cannot_be_copied_or_sent_to_a_running_process():
+    buffer = ReplayBuffer(100, **SCALARS)
+    for duplicate in (pickle.dumps, copy.copy, copy.deepcopy):
+        with pytest.raises(TypeError, match="args of a multiprocessing.Process"):
+            duplicate(buffer.writer())
+    twin = copy.deepcopy(buffer)
+    with twin.writer() as writer:
+        count(writer, 0, 2)
+    assert (len(buffer), len(twin)) == (0, 2)
+
+
+def test_a_dropped_buffer_leaves_no_thread_or_pipe_and_its_writers_raise():
+    threads, descriptors = set(threading.enumerate()), len(os.listdir("/dev/fd"))
+    buffer = ReplayBuffer(100, **SCALARS)
+    writers = [buffer.writer(), buffer.writer()]
+    with writers[0]:
+        count(writers[0], 0, 1)
+    del buffer
+    eventually(lambda: set(threading.enumerate()) <= threads)
+    while writers:
+        with pytest.raises(BrokenPipeError, match="buffer is gone"), writers.pop() as writer:
+            count(writer, 0, 1)
+    del writer
+    assert len(os.listdir("/dev/fd")) <= descriptors
+
+
+def test_threads_may_share_a_writer():
+    buffer = ReplayBuffer(2000, **SCALARS, num_envs=4)
+    with buffer.writer(batch_size=16) as writer:
+        threads = [threading.Thread(target=count, args=(writer, 0, 500, e)) for e in range(4)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    assert buffer.episodes()["length"].tolist() == [500] * 4
+
+
+@pytest.mark.parametrize("room", [3, 11, 1000])
+def test_a_pipe_that_is_cut_at_any_byte_gives_just_its_whole_messages(room):
+    messages = [pipes.as_message(text) for text in ("one", "two" * 5, "three")]
+    ends = list(itertools.accumulate(map(len, messages)))
+    for cut in range(ends[-1] + 1):
+        ours, theirs = pipes.new_pipe()
+        with theirs:
+            theirs.sendall(b"".join(messages)[:cut])
+        got = []
+        with pytest.raises(EOFError):  # noqa: PT012
+            while True:
+                got += map(pickle.loads, receiving._receive(ours, memoryview(bytearray(room))))
+        assert got == ["one", "two" * 5, "three"][: sum(end <= cut for end in ends)]
+
+
+def add_frame(target, frame, ended):
+    """As ale-py reports a step. It gives no final_obs for a lost life."""
+    info = {"episode_frame_number": frame, "env_id": 0}
+    target.add(frame, 0, 0, frame + 4, ended, info=info)
+
+
+def test_a_fresh_writer_leaves_a_first_lost_life_to_the_buffer():
+    buffer = ReplayBuffer(100, **SCALARS, autoreset="same_step")
+    add_frame(buffer, 4, False)
+    with buffer.writer() as writer:
+        add_frame(writer, 8, True)
+        with pytest.raises(ValueError, match="final_obs"):
+            add_frame(writer, 2, True)
+    assert stored(buffer) == [4, 8]
+
+    writer = buffer.writer()
+    add_frame(writer, 2, True)  # Only the buffer knows that the game has restarted.
+    with pytest.raises(ValueError, match="final_obs"):
+        writer.flush()
+
+    with buffer.writer() as writer:
+        with pytest.raises(ValueError, match="final_obs"):
+            writer.add(0, 0, 0, 0, True)
+        writer.end_episodes()
+        with pytest.raises(ValueError, match="final_obs"):
+            add_frame(writer, 12, True)
+    assert stored(buffer) == [4, 8]
