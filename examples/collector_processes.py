@@ -27,7 +27,7 @@ MAZE = [
 WIDTH, CELLS = len(MAZE[0]), "".join(MAZE)
 START, GOAL = CELLS.index("S"), CELLS.index("G")
 MOVES = [(-1, 0), (1, 0), (0, -1), (0, 1)]
-SHORTEST_PATH = 31
+SHORTEST_PATH = 29
 TIME_LIMIT = 300
 
 

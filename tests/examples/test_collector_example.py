@@ -15,4 +15,4 @@ def test_the_learner_finds_the_shortest_path_from_the_collectors_steps():
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert (result.returncode, result.stderr) == (0, "")
     before, after, _ = (line.split(": ")[1] for line in result.stdout.splitlines())
-    assert (before, after) == ("300", "31")
+    assert (before, after) == ("300", "29")
