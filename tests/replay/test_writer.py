@@ -24,6 +24,7 @@ CASES = {
     "same step": {"autoreset": "same_step", "sampler": PRIORITIZED},
     "frames": {"obs": Frames((2, 8, 8), stack=2, compress=True), "autoreset": "same_step"},
     "extras": {"extras": {"flag": Field((), "bool"), "wide": Field((3,), "float64")}},
+    "vector rewards": {"reward": Field((2,))},
     "pinned": {"demonstrations": ecore.Demonstrations(), "autoreset": "next_step"},
     "whole episodes": {
         "admission": ecore.WholeEpisodes(admit=lambda episode: len(episode["reward"]) > 1),
@@ -63,6 +64,8 @@ def random_calls(buffer, random):
         call |= {"next_obs": observe(now + 1), "terminated": random.random(shape) < 0.1}
         if name == "add" and buffer.autoreset == "same_step":
             call["info"] = {"final_obs": observe(now + 7)}
+        if buffer._config.reward:
+            call["reward"] = random.random((*shape, 2))
         if buffer.extras_spec:
             call["extras"] = {"flag": now % 2 == 0, "wide": random.random((*shape, 3))}
         if buffer.durations:

@@ -57,7 +57,7 @@ cdef extern from "replay/options.hpp" namespace "ecore::replay" nogil:
         double gamma
         Autoreset autoreset
         vector[Settings] samplers, policies
-        int duration_column, return_column, score_column
+        int reward_column, duration_column, return_column, score_column
 
 cdef extern from "replay/autoreset.hpp" namespace "ecore::replay" nogil:
     cdef enum InputName:
@@ -124,22 +124,29 @@ cdef extern from "replay/writing.hpp" namespace "ecore::replay" nogil:
 cdef extern from "replay/reading.hpp" namespace "ecore::replay" nogil:
     cdef enum Output:
         kRewardOutput, kTerminatedOutput, kTruncatedOutput, kFirstOutput, kPinnedOutput
-        kValidOutput, kRelabeledOutput, kStepsOutput, kDiscountOutput, kWeightOutput
+        kValidOutput, kRelabeledOutput, kStepsOutput, kEnvIdOutput, kDiscountOutput
+        kWeightOutput
         kHandleOutput, kStepHandleOutput, kPriorityOutput, kStepRewardsOutput, kColumnsOutput
 
     cdef cppclass Outputs:
         uint8_t** arrays
 
+    cdef cppclass SequenceShape:
+        size_t length, burn_in
+        bool cross_episodes
+        size_t span()
+
     cdef cppclass ReadOptions:
         size_t channel, n_step
         double gamma
-        size_t length, burn_in
-        bool cross_episodes
+        const int64_t* window_lengths
+        SequenceShape sequence
+        bool pad_with_edge
 
     size_t longest_window(const Buffer&, const int64_t* slots, size_t count, size_t limit)
     void read(
         const Buffer&, const ReadOptions&, const int64_t* slots, size_t begin, size_t end,
-        const Outputs& out,
+        size_t item_bytes, const Outputs& out,
     ) except +
 
 cdef extern from "replay/policies/admission.hpp" namespace "ecore::replay" nogil:
@@ -164,6 +171,9 @@ cdef extern from "replay/sampling.hpp" namespace "ecore::replay" nogil:
         size_t count
         double beta
         bool pinned_only
+        int64_t pinned_rows
+        size_t newest
+        SequenceShape full
 
     cdef cppclass UndoableDraw:
         void draw(Buffer&, size_t channel, const DrawOptions&, int64_t* slots, float*) except +
@@ -181,6 +191,7 @@ cdef extern from "replay/queries.hpp" namespace "ecore::replay" nogil:
         bool finished
 
     void list_handles(const Buffer&, int64_t* handles) except +
+    void list_newest_handles(const Buffer&, size_t count, int64_t* handles) except +
     bool is_live(const Buffer&, int64_t handle)
     size_t live_slot(const Buffer&, int64_t handle) except +
     int64_t handle_at(const Buffer&, size_t slot)
@@ -195,6 +206,7 @@ cdef extern from "replay/queries.hpp" namespace "ecore::replay" nogil:
     void raise_max_priority(Buffer&, size_t channel, double priority) except +
     vector[int64_t] eviction_candidates(Buffer&, int64_t count) except +
     vector[EpisodeSummary] summarize_episodes(const Buffer&) except +
+    void sum_reward_vectors(const Buffer&, const vector[EpisodeSummary]&, double* totals)
 
 cdef extern from "replay/reset_evidence.hpp" namespace "ecore::replay" nogil:
     cdef cppclass RawRolloutSigns:
@@ -204,7 +216,7 @@ cdef extern from "replay/reset_evidence.hpp" namespace "ecore::replay" nogil:
 
 cdef extern from "replay/state_io.hpp" namespace "ecore::replay" nogil:
     cdef cppclass RawState:
-        size_t stride, header, num_streams
+        size_t stride, header, packed_bytes, num_streams
         Stream* streams
         uint64_t* random
 
@@ -227,6 +239,7 @@ cdef extern from "replay/state_io.hpp" namespace "ecore::replay" nogil:
     Snapshots* snapshots_of(Buffer&)
     const double* saved_array(const Buffer&, size_t channel, size_t index)
     void copy_waiting(Buffer&, uint8_t* out)
+    void copy_next_obs(const Buffer&, size_t index, size_t begin, size_t end, uint8_t* out)
     void label_episodes(const Buffer&, size_t begin, size_t end, uint32_t* labels)
     SavedCounters save_counters(Buffer&)
     double max_seen(Buffer&, size_t channel)
@@ -235,5 +248,6 @@ cdef extern from "replay/state_io.hpp" namespace "ecore::replay" nogil:
     void load_waiting(Buffer&, uint8_t* rows, size_t count) except +
     void resize_rows(Buffer&, size_t size) except +
     void load_steps(Buffer&) except +
+    void load_next_obs(Buffer&, size_t index, size_t begin, size_t end, const uint8_t*) except +
     void load_episodes(Buffer&, const uint32_t* labels) except +
     void load_sampler(Buffer&, size_t channel, size_t first, size_t count, const double**) except +
