@@ -22,7 +22,7 @@ def warn(message: str) -> None:
 
 @contextlib.contextmanager
 def diverted_warnings() -> Iterator[list[str]]:
-    """Lists this thread's warnings in place of issuing them. `catch_warnings` takes all threads'."""
+    """Lists ecore's warnings in place of issuing them: unlike `catch_warnings`, in one thread."""
     messages: list[str] = []
     _this_thread.diverted = messages
     try:

@@ -160,9 +160,10 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
         """A writer for one collector: pass it to a `multiprocessing.Process`, and use it in `with`.
 
         It has `add`, `extend` and `end_episodes`, which check their arguments in the collector and
-        return None. It sends steps once it has `batch_size` of them, and waits while `max_pending`
-        of its messages are not yet stored. Threads of this process store them. `flush()`, or
-        leaving the block, returns once all are visible. Give each collector its own `env_ids`.
+        return None. It sends steps once it has `batch_size` of them, but first waits while
+        `max_pending` of its messages are not yet stored. Threads of this process store them.
+        `flush()`, or leaving the block, returns once all are visible. Give each collector its own
+        `env_ids`.
 
         A later call raises what only the buffer could find, such as a callback's error, and raises
         BrokenPipeError once the buffer or its process is gone.

@@ -60,7 +60,9 @@ class Ending(NamedTuple):
 
     def in_lanes(self, lanes: NDArray[np.bool_], env_ids: NDArray[np.int64]) -> Ending:
         """The call for some of the environments, under new numbers."""
-        return Ending(env_ids, None if self.bootstrap is None else self.bootstrap[lanes], self.discard)
+        return Ending(
+            env_ids, None if self.bootstrap is None else self.bootstrap[lanes], self.discard
+        )
 
     def apply_to(self, buffer: ReplayBuffer) -> NDArray[np.int64]:
         """Ends the episodes, and returns no handles."""

@@ -101,6 +101,25 @@ def test_it_leaves_the_buffer_as_direct_calls_do(case, batch_size):
     np.testing.assert_equal(saved_arrays(fed), saved_arrays(direct))
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_it_follows_the_autoreset_of_real_environments(mode):
+    gym = pytest.importorskip("gymnasium")
+    envs = gym.make_vec("CartPole-v1", 3, "sync", vector_kwargs={"autoreset_mode": mode})
+    envs.action_space.seed(0)
+    direct, fed = (ReplayBuffer.for_env(envs, 1000, seed=0) for _ in range(2))
+    obs, _ = envs.reset(seed=0)
+    with fed.writer(batch_size=50) as writer:
+        for _ in range(80):
+            action = envs.action_space.sample()
+            next_obs, reward, terminated, truncated, info = envs.step(action)
+            for target in direct, writer:
+                target.add(obs, action, reward, next_obs, terminated, truncated, info=info)
+            obs = next_obs
+    assert fed.episodes()["finished"].sum() > 3
+    np.testing.assert_equal(saved_arrays(fed), saved_arrays(direct))
+
+
 def stored(buffer):
     return buffer.get(buffer.handles())["obs"].tolist()
 
@@ -238,7 +257,7 @@ def test_a_writer_that_is_dropped_with_unsent_steps_warns():
 def test_it_cannot_be_copied_or_sent_to_a_running_process():
     buffer = ReplayBuffer(100, **SCALARS)
     for duplicate in (pickle.dumps, copy.copy, copy.deepcopy):
-        with pytest.raises(TypeError, match="args of a multiprocessing.Process"):
+        with pytest.raises(TypeError, match="only as that process starts"):
             duplicate(buffer.writer())
     twin = copy.deepcopy(buffer)
     with twin.writer() as writer:

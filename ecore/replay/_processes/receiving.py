@@ -65,7 +65,9 @@ class Receiver:
         self._owner = os.getpid()
         self._ends: set[End] = set()
         inside, self.entrance = pipes.new_pipe(share_second=True)
-        threading.Thread(target=self._admit, args=[inside], name="ecore-entrance", daemon=True).start()
+        threading.Thread(
+            target=self._admit, args=[inside], name="ecore-entrance", daemon=True
+        ).start()
         weakref.finalize(buffer, self._close_entrance).atexit = False
 
     def _close_entrance(self) -> None:
@@ -88,7 +90,9 @@ class Receiver:
     def _admit_one(self, inside: End) -> None:
         with pipes.lock:
             end = End(reduction.recvfds(inside, 1)[0], private=True)
-            threading.Thread(target=self._serve, args=[end], name="ecore-store", daemon=True).start()
+            threading.Thread(
+                target=self._serve, args=[end], name="ecore-store", daemon=True
+            ).start()
             self._ends.add(end)
 
     def _serve(self, end: End) -> None:

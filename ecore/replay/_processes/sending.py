@@ -116,7 +116,9 @@ class ProcessWriter(BatchingWriter):
     def __init__(
         self, entrance: End, options: dict[str, Any], batch_size: int, max_pending: int
     ) -> None:
-        decoded = {name: decode(one, lambda _: _stays_with_the_owner) for name, one in options.items()}
+        decoded = {
+            name: decode(one, lambda _: _stays_with_the_owner) for name, one in options.items()
+        }
         super().__init__(Config(**decoded), batch_size, max_pending)
         self._entrance, self._options = entrance, options
         # The buffer's handles are out of sight, so `evict` needs a type that holds any of them.
