@@ -13,6 +13,7 @@
 #include <string>
 #include <vector>
 
+#include "base/cold_pages.hpp"
 #include "replay/policies/eviction.hpp"
 #include "replay/policies/hindsight.hpp"
 #include "replay/policies/snapshots.hpp"
@@ -41,10 +42,12 @@ class Buffer {
   Buffer(const Options& chosen, const uint64_t* seed)
       : options(chosen),
         checks(options),
+        folder(options.directory.empty() ? nullptr
+                                         : std::make_unique<ScratchFolder>(options.directory)),
         columns(options.obs, options.others, options.streams(),
-                options.whole_episodes() ? UINT32_MAX : options.capacity + 1),
-        table(options.capacity, columns.stride(), columns.header()),
-        successors(columns, table),
+                options.whole_episodes() ? UINT32_MAX : options.capacity + 1, folder.get()),
+        table(options.capacity, columns.stride(), columns.header(), folder.get()),
+        successors(columns, table, folder.get()),
         streams(options.streams()),
         spare_rows_(2 * columns.packed_bytes()) {
     std::copy_n(seed, 4, random.state);
@@ -53,8 +56,9 @@ class Buffer {
     if (options.policy("hindsight") || options.scored()) episodes.emplace(table);
     if (auto* settings = options.policy("hindsight")) hindsight.emplace(*settings, *episodes);
     if (auto* settings = options.policy("eviction")) eviction.emplace(*settings, table);
-    if (options.policy("snapshots")) snapshots.emplace();
-    if (auto* settings = options.policy("waiting")) waiting.emplace(*settings, columns, options);
+    if (options.policy("snapshots")) snapshots.emplace(options.capacity, folder.get());
+    if (auto* settings = options.policy("waiting"))
+      waiting.emplace(*settings, columns, options, folder.get());
     const StoredSteps stored{options, columns, table, pinned ? &*pinned : nullptr,
                              episodes ? &*episodes : nullptr};
     for (const Settings& settings : options.samplers) {
@@ -202,8 +206,19 @@ class Buffer {
     ++clears_;
   }
 
+  // For a forked child. A read that the fork interrupted finds its slots gone.
+  void leave_files_to_parent() {
+    folder->leave_to_parent();
+    ++clears_;
+  }
+
+  void expect_scan(bool scanning) {
+    if (folder) folder->expect_scan(scanning);
+  }
+
   const Options options;
   const ValueChecks checks;
+  const std::unique_ptr<ScratchFolder> folder;  // Null if all is in memory.
   Columns columns;
   StepTable table;
   Successors successors;
@@ -218,6 +233,7 @@ class Buffer {
   std::vector<AnySampler> samplers;
   Random random;
   Counters counters;
+  CacheWatch values_watch, headers_watch;
   Slot cursor = 0;                               // Where a full ring looks for its oldest step.
   int64_t largest_handle = kNoHandle;            // The greatest that was ever issued.
   mutable std::atomic<bool> overflowed = false;  // The threads of one read may all set it.

@@ -1,11 +1,14 @@
 // Packed rows that wait for their episode to end.
 //
 // Layout: one list of rows for each stream, oldest first. A waiting row has no links, and its
-// serial is a ticket that tells which call brought it.
+// serial is a ticket that tells which call brought it. With a folder, a long list is in a file.
 // Invariant: a list that is not empty starts with a row marked kFirst.
 // Complexity: amortised O(1) a row.
 #pragma once
 
+#include <algorithm>
+#include <cstring>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -17,16 +20,18 @@ namespace ecore::replay {
 
 class WaitingRoom : public Policy {
  public:
-  WaitingRoom(const Settings& settings, const Columns& columns, const Options& options)
+  WaitingRoom(const Settings& settings, const Columns& columns, const Options& options,
+              ScratchFolder* folder)
       : columns_(columns),
+        folder_(folder),
         lists_(options.streams()),
         capacity_(options.capacity),
         max_steps_(settings.number("max_steps")) {}
 
   size_t size() const { return total_; }
-  size_t size(size_t stream) const { return lists_[stream].bytes.size() / columns_.packed_bytes(); }
+  size_t size(size_t stream) const { return lists_[stream].bytes / columns_.packed_bytes(); }
   uint8_t* row(size_t stream, size_t i) {
-    return &lists_[stream].bytes[i * columns_.packed_bytes()];
+    return lists_[stream].data() + i * columns_.packed_bytes();
   }
   Step& step(size_t stream, size_t i) { return columns_.step(row(stream, i)); }
   // Where the stream's newest episode starts.
@@ -34,7 +39,7 @@ class WaitingRoom : public Policy {
 
   size_t nbytes() const {
     size_t bytes = 0;
-    for (const List& list : lists_) bytes += list.bytes.capacity();
+    for (const List& list : lists_) bytes += list.room;
     return bytes;
   }
 
@@ -46,16 +51,15 @@ class WaitingRoom : public Policy {
           " steps wait for an episode that is already longer than the buffer, and more would not "
           "fit in memory: end it with end_episodes(), or give the environment a time limit");
     }
-    std::vector<uint8_t>& bytes = lists_[stream].bytes;
-    if (bytes.size() + columns_.packed_bytes() > bytes.capacity()) {
-      bytes.reserve(2 * bytes.size() + columns_.packed_bytes());
-    }
+    make_room(lists_[stream]);
   }
 
   void push(size_t stream, const uint8_t* row) {
     List& list = lists_[stream];
+    make_room(list);
     if (columns_.step(row).is(kFirst)) list.newest_episode = size(stream);
-    list.bytes.insert(list.bytes.end(), row, row + columns_.packed_bytes());
+    std::memcpy(list.data() + list.bytes, row, columns_.packed_bytes());
+    list.bytes += columns_.packed_bytes();
     ++total_;
   }
 
@@ -63,14 +67,14 @@ class WaitingRoom : public Policy {
   void keep(size_t stream, size_t begin, size_t end) {
     List& list = lists_[stream];
     total_ -= size(stream) - (end - begin);
-    list.bytes.resize(end * columns_.packed_bytes());
-    list.bytes.erase(list.bytes.begin(), list.bytes.begin() + begin * columns_.packed_bytes());
+    list.bytes = (end - begin) * columns_.packed_bytes();
+    if (begin > 0) std::memmove(list.data(), row(stream, begin), list.bytes);
     size_t start = end - begin;
     while (start > 0 && !step(stream, --start).is(kFirst)) continue;
     list.newest_episode = start;
-    if (list.bytes.capacity() <= std::max(kMaxIdleBytes, 4 * list.bytes.size())) return;
+    if (list.room <= std::max(kMaxIdleBytes, 4 * list.bytes)) return;
     try {
-      list.bytes = std::vector<uint8_t>(list.bytes);
+      move(list, list.bytes);
     } catch (const std::bad_alloc&) {
       // The list keeps its spare room until the next episode ends.
     }
@@ -85,13 +89,39 @@ class WaitingRoom : public Policy {
 
  private:
   static constexpr size_t kMaxIdleBytes = 64 << 10;
+  static constexpr size_t kMaxRoomInMemory = 4 << 20;
 
+  // Its rows are in one of the two places.
   struct List {
-    std::vector<uint8_t> bytes;
+    std::unique_ptr<uint8_t[]> memory;
+    std::unique_ptr<ScratchFile> file;
+    size_t bytes = 0, room = 0;
     size_t newest_episode = 0;
+
+    uint8_t* data() { return file ? reinterpret_cast<uint8_t*>(file->start()) : memory.get(); }
   };
 
+  void make_room(List& list) {
+    const size_t row_bytes = columns_.packed_bytes();
+    if (list.bytes + row_bytes > list.room) move(list, 2 * list.bytes + row_bytes);
+  }
+
+  void move(List& list, size_t room) {
+    List moved{nullptr, nullptr, list.bytes, room, list.newest_episode};
+    if (folder_ && room > kMaxRoomInMemory) {
+      moved.file = std::make_unique<ScratchFile>(*folder_);
+      moved.file->map(room);
+      moved.file->grow(room, room);
+      moved.file->close();  // There may be more streams than a process can have open files.
+    } else if (room > 0) {
+      moved.memory.reset(new uint8_t[room]);
+    }
+    std::copy_n(list.data(), list.bytes, moved.data());
+    list = std::move(moved);
+  }
+
   const Columns& columns_;
+  ScratchFolder* folder_;
   std::vector<List> lists_;
   size_t capacity_, max_steps_;
   size_t total_ = 0;
