@@ -143,7 +143,8 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
         self._stream.words = StateIo(self._engine).random_view()
         self._converter.largest_handle = self._engine.largest_handle
         self._engine.aliases = self._converter.aliases
-        copies.buffers[id(self)] = self
+        if config.directory is None:  # One on disk refuses a forked child outright.
+            copies.buffers[id(self)] = self
 
     @classmethod
     def for_env(cls, env: Any, capacity: int, **options: Any) -> ReplayBuffer:
@@ -182,7 +183,10 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
         from ecore.replay._processes.sending import ProcessWriter, portable_options
 
         copies.warn_if_copied(self)
-        receiver = self._receiver = self._receiver or Receiver(self)
+        with self._lock:
+            receiver = self._receiver
+        if receiver is None:  # Not under the lock: a fork takes the pipes' lock and then this one.
+            receiver = self._receiver = Receiver(self)
         options = portable_options(self._config)
         return ProcessWriter(receiver.entrance, options, batch_size, max_pending)
 

@@ -76,6 +76,15 @@ def test_collectors_get_an_error_when_their_owner_dies(method):
     assert ["buffer is gone" in line for line in lines_of(code, method)] == [True, True]
 
 
+def test_a_forked_collector_feeds_a_buffer_on_disk(tmp_path):
+    code = f"""
+    buffer = ecore.ReplayBuffer(10_000, **SCALARS, num_envs=3, directory={str(tmp_path)!r})
+    start(collect, buffer.writer(), 1, 1000).join()
+    print(run_lengths())
+    """
+    assert lines_of(code) == ["[1000]"]
+
+
 def test_the_workers_of_a_pool_may_share_one_writer():
     code = """
     with context.Pool(2, keep, [buffer.writer(batch_size=8)]) as pool:

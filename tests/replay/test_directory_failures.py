@@ -164,7 +164,7 @@ def test_a_forked_child_is_refused_and_cannot_harm_its_parent(tmp_path):
                 (buffer.get, handles), (buffer.get_snapshots, handles), (buffer.episodes,),
                 (buffer.update_priorities, handles, np.ones(100)), (buffer.handles,),
                 (buffer.end_episodes,), (buffer.clear,), (len, buffer), (buffer.save, "other"),
-                (pickle.dumps, buffer), (copy.deepcopy, buffer),
+                (pickle.dumps, buffer), (copy.deepcopy, buffer), (buffer.writer,),
             ]:
                 error = raised(RuntimeError, call, *arguments)
                 assert "belong to the parent process" in str(error), error
