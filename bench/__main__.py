@@ -19,6 +19,7 @@ BENCHMARKS: list[str] = [
     "replay_frames",
     "replay_draws",
     "files",
+    "collectors",
     "disk",
     "ray_replay",
     "graph",
