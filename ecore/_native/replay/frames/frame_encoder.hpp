@@ -1,14 +1,17 @@
 // Chooses how a stream's next frame is kept: as a patch on the frame before it, as a patch on the
-// whole frame under that one, or whole.
+// whole frame under that one, or whole. It also chooses each patch's codec.
 //
-//   whole <- head <- patch <- patch ...      Patches on the previous frame are the smallest, but
-//   each
-//     ^----- head <- patch <- patch ...      lengthens the chain to decode, so chains are cut
-//     short.
+//   whole <- head <- patch <- patch ...
+//     ^----- head <- patch <- patch ...
 //
-// Heads grow as the scene drifts from their whole frame. A new whole frame is stored once a head
-// would cost more than the mean of that frame and its heads so far: the point from which the mean
-// would rise. None of these choices is part of the file format.
+// Patches on the previous frame are the smallest, but each lengthens the chain to decode, so chains
+// are cut short. Heads grow as the scene drifts from their whole frame. A new whole frame is stored
+// once a head would cost more than the mean of that frame and its heads so far: the point from
+// which the mean would rise.
+//
+// Pieces decode in the time of their own bytes, and residuals in that of a whole frame. So
+// residuals are chosen only where they save a good share of one. None of these choices is part of
+// the file format.
 #pragma once
 
 #include <algorithm>
@@ -19,6 +22,14 @@
 #include "base/paged_array.hpp"
 #include "replay/frames/frame_patch.hpp"
 #include "replay/frames/frame_pool.hpp"
+#include "replay/frames/residuals/encoder.hpp"
+
+#ifndef TOLL
+#define TOLL 8
+#endif
+#ifndef TRY
+#define TRY 5
+#endif
 
 namespace ecore::replay {
 
@@ -29,21 +40,24 @@ class FrameEncoder {
     uint32_t heads = 0, head_bytes = 0;
   };
 
-  explicit FrameEncoder(FramePool& pool)
+  // To be worth decoding, pieces must save half of the frame, and residuals a quarter.
+  FrameEncoder(FramePool& pool, residuals::Picture picture)
       : pool_(pool),
-        max_bytes_(std::max(pool.max_patch_bytes() / 2, kBookkeepingBytes) - kBookkeepingBytes),
-        patch_(max_bytes_) {
-    patch_.grow(max_bytes_);
+        max_piece_bytes_(less_bookkeeping(pool.max_patch_bytes() / 2)),
+        pieces_(max_piece_bytes_),
+        residuals_(picture, pool.frame_bytes(), less_bookkeeping(pool.max_patch_bytes() / 4 * 3)) {
+    pieces_.grow(max_piece_bytes_);
   }
 
   // Returns a retained id. Needs only the room that FramePool::reserve() makes.
   FrameId add(const uint8_t* frame, FramePool::Decoded previous, History& history) {
-    if (previous.id != FramePool::kZeroFrame && max_bytes_ >= frame_patch::kPieceBytes) {
+    if (previous.id != FramePool::kZeroFrame && max_piece_bytes_ >= frame_patch::kPieceBytes) {
       const FramePool::Chain chain = pool_.chain(previous.id);
       const size_t size = pool_.frame_bytes();
-      // A chain is never larger than a frame, which bounds decoding and what one frame can pin.
-      if (chain.depth > 0 && chain.depth < kChainLength && chain.bytes < size) {
-        if (const FrameId id = try_patch(frame, previous, size - chain.bytes)) return id;
+      if (chain.depth > 0 && chain.depth < kChainLength) {
+        // A chain's pieces never outweigh a frame. Past that, a new head serves better.
+        const size_t room = size - std::min(size, chain.piece_bytes);
+        if (const FrameId id = try_patch(frame, previous, room)) return id;
       }
       const size_t mean = (size + history.head_bytes) / (size_t{history.heads} + 1);
       if (const FrameId id = try_patch(frame, {chain.root, pool_.whole(chain.root)}, mean)) {
@@ -62,26 +76,40 @@ class FrameEncoder {
   static constexpr size_t kBookkeepingBytes = 40;  // a patch's table entries and header
   static_assert(kChainLength <= FramePool::kMaxDepth);
 
+  static size_t less_bookkeeping(size_t bytes) {
+    return bytes - std::min(bytes, kBookkeepingBytes);
+  }
+
   // Returns 0 if the patch would be over `budget` bytes, or there is no memory for it.
   FrameId try_patch(const uint8_t* frame, FramePool::Decoded base, size_t budget) noexcept {
-    const size_t max_pieces = std::min(budget, max_bytes_) / frame_patch::kPieceBytes;
-    const size_t pieces =
-        frame_patch::encode(base.bytes, frame, pool_.frame_bytes(), max_pieces, patch_.data());
-    if (pieces == frame_patch::kTooMany) return 0;
+    using frame_patch::kPieceBytes;
+    const size_t size = pool_.frame_bytes();
+    const size_t pieces = frame_patch::encode(base.bytes, frame, size,
+                                              max_piece_bytes_ / kPieceBytes, pieces_.data());
     if (pieces == 0) {
       pool_.retain(base.id);
       return base.id;
     }
+    const bool too_many = pieces == frame_patch::kTooMany;
+    const size_t piece_bytes = too_many ? SIZE_MAX : pieces * kPieceBytes;
     try {
-      return pool_.add_patch(base.id, patch_.data(), pieces * frame_patch::kPieceBytes);
+      if (piece_bytes > size / TRY) {
+        const size_t limit = std::min(budget, piece_bytes - size / TOLL);
+        if (const size_t bytes = residuals_.encode(base.bytes, frame, limit)) {
+          return pool_.add_patch(base.id, Codec::residuals, residuals_.record(), bytes);
+        }
+      }
+      if (piece_bytes > budget) return 0;
+      return pool_.add_patch(base.id, Codec::pieces, pieces_.data(), piece_bytes);
     } catch (const std::bad_alloc&) {
       return 0;
     }
   }
 
   FramePool& pool_;
-  size_t max_bytes_;  // a patch must save half of the frame to be worth decoding
-  PagedArray<uint8_t> patch_;
+  size_t max_piece_bytes_;
+  PagedArray<uint8_t> pieces_;
+  residuals::Encoder residuals_;
 };
 
 }  // namespace ecore::replay

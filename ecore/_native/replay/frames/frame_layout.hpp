@@ -9,10 +9,13 @@
 #include <cstdint>
 #include <cstring>
 
+#include "replay/frames/residuals/survey.hpp"
+
 namespace ecore::replay {
 
 struct FrameLayout {
   size_t outer, stack, inner;
+  residuals::Picture picture{};  // of one frame
 
   size_t frame_bytes() const { return outer * inner; }
   size_t observation_bytes() const { return frame_bytes() * stack; }

@@ -1,4 +1,4 @@
-// The frame codec: a patch turns one frame (its base) into another of the same size.
+// The codec for frames of which little changes. Its patch turns one frame (the base) into another.
 //
 // A patch is a list of 10-byte pieces: a little-endian uint16 step, then 8 bytes of the new frame.
 // Starting from position 0, each piece advances the position by its step and is written there.

@@ -1,15 +1,15 @@
 // Reference-counted frames of one size, each kept whole or as a patch on another frame.
 //
 // Ids:  0 is the all-zero frame and takes no storage;  1 + i is whole frame i, in a fixed-size
-// slot; 2^31 + i is patch i, in a RecordLog. A whole frame costs the same with or without
-// compression.
+// slot; 2^31 + i is patch i, in a RecordLog. A patch is written in either of two codecs, and a
+// chain may mix them. A whole frame costs the same with or without compression.
 //
 // Invariants: a patch holds one reference to its base, which is never frame 0; following bases
 // reaches a whole frame within kMaxDepth patches; a frame is freed when its count reaches zero. So
 // frames may be released in any order. Which frame to patch on is the caller's choice.
 //
-// Decoding is one copy of a frame plus its chain's pieces. Everything else is O(frame bytes) or
-// less.
+// Decoding is one pass over a frame for each patch of residuals, or one copy if there is none, plus
+// the chain's pieces. Everything else is O(frame bytes) or less.
 #pragma once
 
 #include <algorithm>
@@ -22,11 +22,15 @@
 #include "replay/frames/frame_patch.hpp"
 #include "replay/frames/index_allocator.hpp"
 #include "replay/frames/record_log.hpp"
+#include "replay/frames/residuals/decoder.hpp"
 #include "replay/step.hpp"
 
 namespace ecore::replay {
 
 using FrameId = uint32_t;
+
+// See frame_patch.hpp and residuals/format.hpp. Files hold these numbers.
+enum class Codec : uint8_t { pieces, residuals };
 
 class FramePool {
  public:
@@ -43,7 +47,7 @@ class FramePool {
   // What lies between a frame and the whole frame under it.
   struct Chain {
     FrameId root;
-    size_t depth, bytes;
+    size_t depth, bytes, piece_bytes;
   };
 
   // `max_frames` bounds the distinct frames that callers hold at once. Each pins at most one whole
@@ -60,7 +64,7 @@ class FramePool {
         patch_slots_(max_patches_),
         patches_(max_patches_, Addresses::as_needed),
         log_(max_patches_, std::min(frame_bytes, kMaxPatchBytes),
-             std::min(2 * max_whole_ * frame_bytes, max_bytes())) {}
+             std::min(kMaxDepth * max_whole_ * frame_bytes, max_bytes())) {}
 
   static bool is_patch(FrameId id) { return id >= kFirstPatch; }
   size_t frame_bytes() const { return frame_bytes_; }
@@ -92,8 +96,8 @@ class FramePool {
   }
 
   // Requires a stored base with a chain shorter than kMaxDepth, and bytes <= max_patch_bytes().
-  FrameId add_patch(FrameId base, const uint8_t* patch, size_t bytes) {
-    const FrameId id = insert_patch(base, patch, bytes);
+  FrameId add_patch(FrameId base, Codec codec, const uint8_t* patch, size_t bytes) {
+    const FrameId id = insert_patch(base, codec, patch, bytes);
     retain(base);
     return id;
   }
@@ -107,7 +111,7 @@ class FramePool {
       const uint32_t slot = id - kFirstPatch;
       if (--patches_[slot].refs > 0) return;
       id = patches_[slot].base;
-      patches_[slot].base = kZeroFrame;
+      patches_[slot] = {};
       log_.erase(slot);
       patch_slots_.free(slot);
     }
@@ -124,29 +128,47 @@ class FramePool {
   }
 
   Chain chain(FrameId id) const {
-    Chain chain{id, 0, 0};
+    Chain chain{id, 0, 0, 0};
     for (; is_patch(chain.root); chain.root = base_of(chain.root)) {
       ++chain.depth;
-      chain.bytes += log_.size(chain.root - kFirstPatch);
+      const uint32_t slot = chain.root - kFirstPatch;
+      chain.bytes += log_.size(slot);
+      if (patches_[slot].codec == Codec::pieces) chain.piece_bytes += log_.size(slot);
     }
     return chain;
   }
 
   const uint8_t* whole(FrameId id) const { return whole_.data() + (id - 1) * frame_bytes_; }
 
-  // Writes the frame to `out`, starting from `known` if that is on its chain.
-  void decode(FrameId id, Decoded known, uint8_t* out) const noexcept {
+  // Writes the frame to `out`, starting from `known` if that is on its chain. Residuals cannot be
+  // applied in place, so a pool with patches needs a `spare` frame to take turns with `out`.
+  void decode(FrameId id, Decoded known, uint8_t* out, uint8_t* spare) const noexcept {
     if (id == kZeroFrame) {
       std::memset(out, 0, frame_bytes_);
       return;
     }
     uint32_t slots[kMaxDepth];
-    size_t depth = 0;
-    for (; is_patch(id) && id != known.id; id = base_of(id)) slots[depth++] = id - kFirstPatch;
-    std::memmove(out, id == known.id ? known.bytes : whole(id), frame_bytes_);
+    size_t depth = 0, turns = 0;
+    if (known.bytes == out) known = {};
+    for (; is_patch(id) && id != known.id; id = base_of(id)) {
+      slots[depth++] = id - kFirstPatch;
+      turns += patches_[id - kFirstPatch].codec == Codec::residuals;
+    }
+    const uint8_t* frame = id == known.id ? known.bytes : whole(id);
+    // The turns are counted down, so that the last one writes to `out`.
+    const auto place = [&] { return turns % 2 ? spare : out; };
+    if (depth == 0 || patches_[slots[depth - 1]].codec == Codec::pieces) {
+      frame = static_cast<uint8_t*>(std::memmove(place(), frame, frame_bytes_));
+    }
     while (depth > 0) {
       const uint32_t slot = slots[--depth];
-      frame_patch::apply(log_.data(slot), log_.size(slot) / frame_patch::kPieceBytes, out);
+      if (patches_[slot].codec == Codec::pieces) {
+        frame_patch::apply(log_.data(slot), log_.size(slot) / frame_patch::kPieceBytes, place());
+      } else {
+        --turns;
+        residuals::decode(log_.data(slot), frame, frame_bytes_, place());
+        frame = place();
+      }
     }
   }
 
@@ -169,6 +191,7 @@ class FramePool {
   size_t num_patch_slots() const { return patch_slots_.size(); }
   const uint8_t* whole_slots() const { return whole_.data(); }
   FrameId patch_base(size_t slot) const { return patches_[slot].base; }
+  uint8_t patch_codec(size_t slot) const { return static_cast<uint8_t>(patches_[slot].codec); }
   size_t patch_bytes(size_t slot) const { return log_.size(slot); }
   const uint8_t* patch_data(size_t slot) const { return log_.data(slot); }
 
@@ -180,15 +203,22 @@ class FramePool {
     add_whole(frame);
   }
 
-  void load_patch(FrameId base, const uint8_t* patch, size_t bytes) {
+  void load_patch(FrameId base, uint8_t number, const uint8_t* patch, size_t bytes) {
+    const auto codec = static_cast<Codec>(number);
+    require(codec <= Codec::residuals, "a frame patch has an unknown codec");
     require((base == kZeroFrame) == (bytes == 0), "a frame patch lacks its base or its pieces");
     require(bytes <= max_patch_bytes() && bytes % frame_patch::kPieceBytes == 0,
             "a frame patch has an impossible size");
-    require(bytes == 0 || frame_patch::fits(patch, bytes / frame_patch::kPieceBytes, frame_bytes_),
-            "a frame patch writes outside its frame");
+    if (codec == Codec::residuals) {
+      require(residuals::is_valid(patch, bytes, frame_bytes_),
+              "a frame patch's residuals do not describe its frame");
+    } else if (bytes > 0) {
+      require(frame_patch::fits(patch, bytes / frame_patch::kPieceBytes, frame_bytes_),
+              "a frame patch writes outside its frame");
+    }
     require(patch_slots_.available() > 0 && log_.has_room(),
             "there are more frame patches than the buffer can hold");
-    insert_patch(base, patch, bytes);
+    insert_patch(base, codec, patch, bytes);
   }
 
   void link_loaded() {
@@ -220,6 +250,7 @@ class FramePool {
   struct Patch {
     uint64_t refs;  // a still screen is one frame that every row names, so 32 bits could overflow
     FrameId base;
+    Codec codec;
   };
 
   // More than this machine could fill, swap included.
@@ -232,14 +263,14 @@ class FramePool {
 
   FrameId base_of(FrameId id) const { return patches_[id - kFirstPatch].base; }
 
-  FrameId insert_patch(FrameId base, const uint8_t* patch, size_t bytes) {
+  FrameId insert_patch(FrameId base, Codec codec, const uint8_t* patch, size_t bytes) {
     if (patch_slots_.available() == 0) throw std::bad_alloc();
     const size_t slots = patch_slots_.reserve(1);
     patches_.grow(slots);
     log_.reserve(slots, bytes);
     const uint32_t slot = patch_slots_.take();
     log_.insert(slot, patch, bytes);
-    patches_[slot] = {1, base};
+    patches_[slot] = {1, base, codec};
     return kFirstPatch + slot;
   }
 

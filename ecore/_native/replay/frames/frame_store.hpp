@@ -35,15 +35,15 @@ class FrameStore {
         num_streams_(streams),
         pool_(layout.frame_bytes(), checked_product(max_observations + streams + 1, layout.stack),
               compress),
-        encoder_(pool_),
+        encoder_(pool_, layout.picture),
         streams_(streams),
         last_ids_(checked_product(streams, layout.stack)),
         last_frames_(checked_product(streams, layout.observation_bytes())),
-        scratch_(checked_product(2, layout.observation_bytes())) {
+        scratch_(checked_product(2, layout.observation_bytes()) + spare_bytes()) {
     streams_.grow(streams);
     last_ids_.grow(streams * layout.stack);
     last_frames_.grow(streams * layout.observation_bytes());
-    scratch_.grow(2 * layout.observation_bytes());
+    scratch_.grow(scratch_.max_size());
   }
 
   FrameStore(const FrameStore&) = delete;
@@ -82,7 +82,7 @@ class FrameStore {
   // Stores outside any stream, sharing frames with `like` (nullptr for none), which is not `ids`.
   void store_like(const FrameId* like, const uint8_t* observation, FrameId* ids) {
     FrameEncoder::History history;
-    if (like) decode(like, {}, scratch(1));
+    if (like) decode(like, {}, scratch(1), scratch(2));
     store_frames(split(observation), {like, scratch(1)}, history, ids);
   }
 
@@ -95,7 +95,7 @@ class FrameStore {
   }
 
   bool equals(const FrameId* ids, const uint8_t* observation) noexcept {
-    decode(ids, {}, scratch(1));
+    decode(ids, {}, scratch(1), scratch(2));
     return std::memcmp(scratch(1), split(observation), layout_.observation_bytes()) == 0;
   }
 
@@ -110,21 +110,29 @@ class FrameStore {
   // Several threads may gather at once, so each call has its own scratch space, which may fail.
   void gather(const Read* reads, size_t count) const {
     const size_t size = layout_.observation_bytes();
-    const std::unique_ptr<uint8_t[]> split(layout_.interleaved() ? new uint8_t[2 * size] : nullptr);
+    const size_t split_bytes = layout_.interleaved() ? 2 * size : 0;
+    const size_t own_bytes = split_bytes + spare_bytes();
+    const std::unique_ptr<uint8_t[]> own(own_bytes ? new uint8_t[own_bytes] : nullptr);
     Stack previous;
+    const uint8_t* joined = nullptr;  // the output that holds `previous`
     size_t decoded = 0;
     for (size_t i = 0; i < count; ++i) {
       if (i + 2 * kLookAhead < count) prefetch_entries(reads[i + 2 * kLookAhead].ids);
-      if (i + kLookAhead < count) prefetch_bytes(reads[i + kLookAhead].ids);
+      if (i + kLookAhead < count) {
+        prefetch_bytes(reads[i + kLookAhead].ids, reads[i + kLookAhead - 1].ids);
+      }
       const Read read = reads[i];
       if (!read.ids) {
         std::memset(read.out, 0, size);
-        continue;
+      } else if (previous.ids && std::equal(read.ids, read.ids + layout_.stack, previous.ids)) {
+        std::memmove(read.out, joined, size);  // in a sequence, each obs is the last next_obs
+      } else {
+        uint8_t* frames = split_bytes ? &own[decoded++ % 2 * size] : read.out;
+        decode(read.ids, previous, frames, own.get() + split_bytes);
+        if (split_bytes) join_frames(layout_, frames, read.out);
+        previous = {read.ids, frames};
+        joined = read.out;
       }
-      uint8_t* frames = split ? &split[decoded++ % 2 * size] : read.out;
-      decode(read.ids, previous, frames);
-      if (split) join_frames(layout_, frames, read.out);
-      previous = {read.ids, frames};
     }
   }
 
@@ -171,6 +179,7 @@ class FrameStore {
     const uint8_t* frames = nullptr;
   };
 
+  size_t spare_bytes() const { return pool_.max_patch_bytes() ? layout_.frame_bytes() : 0; }
   uint8_t* scratch(size_t which) { return scratch_.data() + which * layout_.observation_bytes(); }
   FrameId* last_ids(size_t stream) { return last_ids_.data() + stream * layout_.stack; }
 
@@ -182,7 +191,7 @@ class FrameStore {
   uint8_t* last_frames(size_t stream) noexcept {
     uint8_t* frames = last_frames_.data() + stream * layout_.observation_bytes();
     if (!streams_[stream].cached) {
-      decode(last_ids(stream), {}, frames);
+      decode(last_ids(stream), {}, frames, scratch(2));
       streams_[stream].cached = true;
       ++num_cached_;
     }
@@ -254,25 +263,33 @@ class FrameStore {
   }
 
   // Writes the frames side by side. `previous` is already decoded, and may save work.
-  void decode(const FrameId* ids, Stack previous, uint8_t* frames) const noexcept {
-    const size_t stack = layout_.stack;
+  void decode(const FrameId* ids, Stack previous, uint8_t* frames, uint8_t* spare) const noexcept {
+    const size_t stack = layout_.stack, slid = previous.ids ? slide(previous.ids, ids) : stack;
     FramePool::Decoded known = previous.ids ? frame(previous, stack - 1) : FramePool::Decoded{};
     for (size_t i = 0; i < stack; ++i) {
-      if (previous.ids && i + 1 < stack && previous.ids[i + 1] == ids[i]) {
-        known = frame(previous, i + 1);
-      }
-      pool_.decode(ids[i], known, frames + i * layout_.frame_bytes());
+      if (i + slid < stack && previous.ids[i + slid] == ids[i]) known = frame(previous, i + slid);
+      pool_.decode(ids[i], known, frames + i * layout_.frame_bytes(), spare);
       known = frame({ids, frames}, i);
     }
+  }
+
+  // How far the stack seems to have slid since `previous`, or its height if they share nothing.
+  size_t slide(const FrameId* previous, const FrameId* ids) const noexcept {
+    return std::find(previous + 1, previous + layout_.stack, ids[0]) - previous;
   }
 
   void prefetch_entries(const FrameId* ids) const noexcept {
     for (size_t i = 0; ids && i < layout_.stack; ++i) pool_.prefetch_entry(ids[i]);
   }
 
-  void prefetch_bytes(const FrameId* ids) const noexcept {
-    for (size_t i = 0; ids && i < layout_.stack; ++i) {
-      pool_.prefetch_bytes(ids[i], i > 0 ? ids[i - 1] : FramePool::kZeroFrame);
+  // Leaves out what the read before this one will have decoded.
+  void prefetch_bytes(const FrameId* ids, const FrameId* before) const noexcept {
+    if (!ids) return;
+    const size_t stack = layout_.stack;
+    FrameId known = before ? before[stack - 1] : FramePool::kZeroFrame;
+    const FrameId* shared = std::find(ids, ids + stack, known);
+    for (size_t i = shared == ids + stack ? 0 : shared - ids + 1; i < stack; known = ids[i++]) {
+      pool_.prefetch_bytes(ids[i], known);
     }
   }
 
@@ -283,7 +300,7 @@ class FrameStore {
   PagedArray<Stream> streams_;
   PagedArray<FrameId> last_ids_;     // [stream][stack], retained
   PagedArray<uint8_t> last_frames_;  // [stream][stack][frame bytes]
-  PagedArray<uint8_t> scratch_;      // two observations
+  PagedArray<uint8_t> scratch_;      // two observations and a spare frame
 };
 
 }  // namespace ecore::replay

@@ -1,0 +1,127 @@
+// Compares a few spots of a frame with their surroundings, to learn how the view has moved since
+// its base, how far apart its rows repeat, and whether it is only noise.
+//
+// What it finds only steers the encoder. It depends on the two frames alone, so a reloaded buffer
+// goes on storing the same bytes. Complexity: O(1), about 3,000 comparisons of 32 bytes.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+
+#include "replay/frames/residuals/format.hpp"
+
+namespace ecore::replay::residuals {
+
+// A frame as a picture. Its distances count pixels of the given kind, and any values are safe.
+struct Picture {
+  Pixels pixels = kBytes;
+  size_t row = kGroup;
+  size_t column = 1;  // more than 1 where several values make what a person calls a pixel
+
+  // A narrow picture looks several rows up, since a group cannot be predicted from itself.
+  size_t above() const { return round_up(kGroup, row); }
+};
+
+class Survey {
+ public:
+  Survey(Picture picture, const uint8_t* frame, const uint8_t* base, size_t frame_bytes)
+      : row_(picture.row),
+        above_(picture.above()),
+        column_(picture.column),
+        stride_(stride_of(picture.pixels)),
+        size_(frame_bytes),
+        frame_(frame),
+        base_(base) {
+    // Multiples of the golden ratio spread evenly over the rows and columns of any picture.
+    const uint64_t places = (frame_bytes - kSpotBytes) / stride_ + 1;
+    for (uint32_t i = 0; i < kSpots; ++i) spots_[i] = ((i * 0x9E3779B9u) * places >> 32) * stride_;
+    measure(base_, 0, still_);
+    measure(frame_, -above_, upright_);
+  }
+
+  // Whether no spot resembles the base or the row above.
+  bool is_noise() const {
+    for (size_t i = 0; i < kSpots; ++i) {
+      if (std::min(still_[i], upright_[i]) < kNoise) return false;
+    }
+    return true;
+  }
+
+  // Searches along each axis, and then around the sum of the two results.
+  int64_t shift() const {
+    Best across{0}, down{0};
+    for (int64_t distance = 1; distance <= kReach; ++distance) {
+      for (const int64_t signed_distance : {distance, -distance}) {
+        consider(base_, signed_distance * column_, still_, across);
+        consider(base_, signed_distance * row_, still_, down);
+      }
+    }
+    Best best = across.error <= down.error ? across : down;
+    for (const int64_t centre : {best.offset, across.offset + down.offset}) {
+      for (const int64_t y : {-row_, int64_t{0}, row_}) {
+        for (const int64_t x : {-column_, int64_t{0}, column_}) {
+          consider(base_, centre + y + x, still_, best);
+        }
+      }
+    }
+    return best.offset;
+  }
+
+  int64_t repeat() const {
+    Best best{-above_};
+    consider(frame_, -above_ - column_, upright_, best);
+    if (above_ - column_ >= int64_t{kGroup}) consider(frame_, column_ - above_, upright_, best);
+    for (int64_t rows = 1; rows < kReach; ++rows) {
+      consider(frame_, -above_ - rows * row_, upright_, best);
+    }
+    return -best.offset;
+  }
+
+ private:
+  static constexpr size_t kSpots = 32;
+  static constexpr int64_t kSpotBytes = kGroup, kReach = 16;
+  static constexpr int kNoise = 40 * kSpotBytes;  // random bytes differ by 85 on average
+  static constexpr int kOutside = 255 * kSpotBytes;
+
+  using Errors = std::array<int, kSpots>;
+
+  struct Best {
+    int64_t offset;
+    int error = kSpots * kOutside;
+  };
+
+  void measure(const uint8_t* reference, int64_t offset, Errors& errors) const {
+    for (size_t i = 0; i < kSpots; ++i) {
+      const int64_t at = spots_[i] + offset * stride_;
+      const bool inside = at >= 0 && at + kSpotBytes <= size_;
+      errors[i] = inside ? difference(frame_ + spots_[i], reference + at) : kOutside;
+    }
+  }
+
+  // Each group chooses its own predictor, so an offset counts only where it beats the plain one.
+  void consider(const uint8_t* reference, int64_t offset, const Errors& plain, Best& best) const {
+    if (std::abs(offset) * stride_ >= size_) return;
+    Errors errors;
+    measure(reference, offset, errors);
+    int error = 0;
+    for (size_t i = 0; i < kSpots; ++i) error += std::min(errors[i], plain[i]);
+    if (error < best.error) best = {offset, error};
+  }
+
+  static int difference(const uint8_t* a, const uint8_t* b) {
+    int sum = 0;
+#pragma GCC unroll 2  // Unrolled whole, the loop would not be turned into vector instructions.
+    for (int64_t i = 0; i < kSpotBytes; ++i) sum += std::abs(a[i] - b[i]);
+    return sum;
+  }
+
+  int64_t row_, above_, column_, stride_, size_;
+  const uint8_t *frame_, *base_;
+  int64_t spots_[kSpots];
+  Errors still_, upright_;
+};
+
+}  // namespace ecore::replay::residuals
