@@ -40,14 +40,21 @@ void scribble(Bytes& frame, size_t count) {
   while (count--) frame[below(frame.size())] = static_cast<uint8_t>(generator());
 }
 
+void pan(Bytes& frame) {
+  const size_t phase = below(256);
+  for (size_t i = 0; i < frame.size(); ++i) frame[i] = (i + phase) % 32 + phase + below(2);
+}
+
 // A sliding stack of frames that drift, stand still, jump, and restart with either padding.
 struct Scene {
   FrameLayout layout;
+  bool busy;  // Whether every byte often changes, so that chains mix both codecs.
   std::vector<Bytes> frames{layout.stack, Bytes(layout.frame_bytes())};
 
   Bytes next() {
     Bytes frame = frames.back();
     const size_t event = below(40);
+    if (busy && event % 2) pan(frame);
     scribble(frame, event == 0 ? 3 * frame.size() : below(4));
     if (event == 1) frames.assign(layout.stack, Bytes(frame.size()));
     if (event == 2) frames.assign(layout.stack, frame);
@@ -83,7 +90,8 @@ void copy_state(FrameStore& from, FrameStore& to, const std::vector<Held>& held)
   const FramePool& pool = from.pool();
   for (size_t i = 0; i < pool.num_whole_slots(); ++i) to.pool().load_whole(pool.whole(i + 1));
   for (size_t i = 0; i < pool.num_patch_slots(); ++i) {
-    to.pool().load_patch(pool.patch_base(i), pool.patch_data(i), pool.patch_bytes(i));
+    to.pool().load_patch(pool.patch_base(i), pool.patch_codec(i), pool.patch_data(i),
+                         pool.patch_bytes(i));
   }
   to.pool().link_loaded();
   Ids words(from.stream_words());
@@ -96,13 +104,13 @@ void copy_state(FrameStore& from, FrameStore& to, const std::vector<Held>& held)
 }
 
 // A twin is saved and loaded now and then, and must go on giving the same ids.
-void agrees_with_copies(FrameLayout layout, bool compress, size_t steps) {
+void agrees_with_copies(FrameLayout layout, bool compress, size_t steps, bool busy = false) {
   constexpr size_t kStreams = 3, kCapacity = 40;
   const auto make = [&] {
     return std::make_unique<FrameStore>(layout, compress, kStreams, kCapacity);
   };
   auto store = make(), twin = make();
-  std::vector<Scene> scenes(kStreams, Scene{layout});
+  std::vector<Scene> scenes(kStreams, Scene{layout, busy});
   std::vector<Bytes> last(kStreams);
   std::vector<Held> held;
   for (size_t step = 0; step < steps; ++step) {
@@ -139,6 +147,11 @@ void agrees_with_copies(FrameLayout layout, bool compress, size_t steps) {
     }
   }
   check_contents(*store, held);
+  size_t residuals = 0;
+  for (size_t i = 0; i < store->pool().num_patch_slots(); ++i) {
+    residuals += store->pool().patch_codec(i);
+  }
+  CHECK(!busy || residuals > 0);
 
   for (const Held& observation : held) store->release(observation.ids.data());
   const Bytes zeros(layout.observation_bytes());
@@ -200,7 +213,7 @@ void impossible_patches_are_refused() {
     patch[0] = step;
     return throws<std::invalid_argument>([&] {
       pool.load_whole(frame.data());
-      for (FrameId base : bases) pool.load_patch(base, patch.data(), bytes);
+      for (FrameId base : bases) pool.load_patch(base, 0, patch.data(), bytes);
       pool.link_loaded();
     });
   };
@@ -227,6 +240,10 @@ int main() {
     for (bool compress : {false, true}) agrees_with_copies(layout, compress, 1500);
   }
   agrees_with_copies({1, 2, 200'000}, true, 100);  // changes further apart than one step
+  agrees_with_copies({1, 1, 333}, true, 1500, true);
+  agrees_with_copies({1, 4, 500, {residuals::kWords, 16}}, true, 1500, true);
+  agrees_with_copies({200, 3, 3, {residuals::kColoursLast, 32}}, true, 1500, true);
+  agrees_with_copies({1, 3, 600, {residuals::kColoursFirst, 32}}, true, 1500, true);
   log_stays_compact_under_churn();
   a_failed_store_changes_nothing();
   impossible_patches_are_refused();

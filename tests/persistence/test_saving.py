@@ -179,7 +179,7 @@ def test_progress_is_shown_only_on_request(path, capsys):
 
 def test_a_file_is_described_from_its_header(path):
     text = describe(path)
-    assert text.startswith("SumSegmentTree, 2.4 MB, format version 1")
+    assert text.startswith("SumSegmentTree, 2.4 MB, format version 2")
     assert "float64 (300000,)" in text
 
 

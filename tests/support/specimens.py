@@ -156,6 +156,36 @@ def step_atari_like(buffer, rng):
     return added, sequences, learn(buffer, rng, "actor")
 
 
+#: A frame of each kind of pixel, and the axis along which its camera pans.
+CAMERAS = {
+    "grey": (ecore.Frames((12, 16), compress=True), 1),
+    "depth": (ecore.Frames((9, 12), "uint16", compress=True), 1),
+    "last": (ecore.Frames((8, 9, 3), compress=True), 1),
+    "first": (ecore.Frames((3, 8, 9), compress=True), 2),
+}
+
+
+def camera_views(states):
+    """Ramps with a little texture. Every pixel changes with the state, so they need residuals."""
+    views = {}
+    for name, (spec, axis) in CAMERAS.items():
+        place = np.indices(spec.shape)
+        moved = [place[axis] + state for state in states]
+        ramps = [3 * place[axis - 1] + 2 * x + (x * place[axis - 1]) % 3 for x in moved]
+        views[name] = np.array(ramps, spec.dtype) * spec.dtype.itemsize**4
+    return views
+
+
+def build_cameras():
+    obs = {name: spec for name, (spec, _) in CAMERAS.items()}
+    return ecore.ReplayBuffer(12, obs=obs, action=ecore.Field((), "int64"), num_envs=2, seed=3)
+
+
+def step_cameras(buffer, rng):
+    added = [buffer.add(*row) for row in walk(buffer, rng, camera_views)]
+    return added, buffer.sample(3), buffer.sample_sequences(2, 3)
+
+
 def build_recycling():
     return ecore.ReplayBuffer(
         20,
@@ -249,6 +279,7 @@ SPECIMENS = {
     ),
     "novelty": Specimen(lambda: ecore.EpisodicNovelty(8, 3, 2, k=3, **KDTREE), step_novelty),
     "replay_frames": Specimen(build_atari_like, step_atari_like),
+    "replay_cameras": Specimen(build_cameras, step_cameras),
     "replay_recycling": Specimen(build_recycling, step_recycling),
     "replay_hindsight": Specimen(
         lambda: build_goals(

@@ -23,6 +23,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ecore.replay._fields import Frames
+from ecore.replay._pictures import picture_of
 from ecore.replay._layout import Layout
 
 cnp.import_array()
@@ -45,6 +46,8 @@ cdef native.Leaf native_leaf(object spec) except *:
         leaf.frames.outer, leaf.frames.stack = math.prod(spec.shape[:spec.axis]), spec.stack
         leaf.frames.inner = leaf.bytes // (leaf.frames.outer * leaf.frames.stack)
         leaf.compress = spec.compress
+        pixels, leaf.frames.picture.row, leaf.frames.picture.column = picture_of(spec)
+        leaf.frames.picture.pixels = <native.Pixels><int>pixels
     return leaf
 
 

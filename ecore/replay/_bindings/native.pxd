@@ -14,7 +14,15 @@ cdef extern from "replay/frames/frame_store.hpp" namespace "ecore::replay" nogil
     ctypedef uint32_t FrameId
     const size_t kPieceBytes "ecore::replay::frame_patch::kPieceBytes"
 
+    cdef enum Pixels "ecore::replay::residuals::Pixels":
+        pass
+
+    cdef struct Picture "ecore::replay::residuals::Picture":
+        Pixels pixels
+        size_t row, column
+
     cdef struct FrameLayout:
+        Picture picture
         size_t outer
         size_t stack
         size_t inner
@@ -25,10 +33,11 @@ cdef extern from "replay/frames/frame_store.hpp" namespace "ecore::replay" nogil
         size_t num_patch_slots()
         const uint8_t* whole_slots()
         FrameId patch_base(size_t slot)
+        uint32_t patch_codec(size_t slot)
         size_t patch_bytes(size_t slot)
         const uint8_t* patch_data(size_t slot)
         void load_whole(const uint8_t* frame) except +
-        void load_patch(FrameId base, const uint8_t* patch, size_t bytes) except +
+        void load_patch(FrameId base, uint32_t codec, const uint8_t* patch, size_t bytes) except +
         void link_loaded() except +
 
     cdef cppclass FrameStore:

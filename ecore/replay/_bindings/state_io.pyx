@@ -107,7 +107,7 @@ cdef class StateIo:
         whole = self.view(pool.whole_slots(), pool.num_whole_slots() * pool.frame_bytes(), np.uint8)
         return {
             f"{prefix}whole": whole.reshape(pool.num_whole_slots(), pool.frame_bytes()),
-            f"{prefix}patches": Chunks(np.uint32, (pool.num_patch_slots(), 2), saver.patches()),
+            f"{prefix}patches": Chunks(np.uint32, (pool.num_patch_slots(), 3), saver.patches()),
             f"{prefix}pieces": Chunks(np.uint8, (saver.num_pieces(), kPieceBytes), saver.pieces()),
             f"{prefix}streams": saver.streams(),
         }
@@ -227,11 +227,12 @@ cdef class FrameSaver:
         cdef uint32_t[:, ::1] rows
         cdef size_t i, start = 0
         while start < pool.num_patch_slots():
-            part = np.empty((min(CHUNK_BYTES // 8, pool.num_patch_slots() - start), 2), np.uint32)
+            part = np.empty((min(CHUNK_BYTES // 12, pool.num_patch_slots() - start), 3), np.uint32)
             rows = part
             for i in range(<size_t>rows.shape[0]):
                 rows[i, 0] = pool.patch_base(start + i)
                 rows[i, 1] = pool.patch_bytes(start + i) // kPieceBytes
+                rows[i, 2] = pool.patch_codec(start + i)
             start += rows.shape[0]
             yield part
 
@@ -261,10 +262,13 @@ cdef _restore_whole(FramePool* pool, str prefix, source):
 
 cdef _restore_patches(FramePool* pool, str prefix, source):
     cdef const uint32_t[:, ::1] rows
+    cdef const uint8_t* patch
     cdef size_t i, size, used = 0
+    # Format 1 had only the first codec, and no column to name it.
+    cdef bint names_codecs = source.shape(f"{prefix}patches", np.uint32, (None, None))[1] != 2
     pieces = source.chunks(f"{prefix}pieces", np.uint8, (None, kPieceBytes))
     cdef cnp.ndarray pending = np.empty(0, np.uint8)
-    for _, part in source.chunks(f"{prefix}patches", np.uint32, (None, 2)):
+    for _, part in source.chunks(f"{prefix}patches", np.uint32, (None, 2 + names_codecs)):
         rows = part
         for i in range(<size_t>rows.shape[0]):
             size = rows[i, 1] * kPieceBytes
@@ -273,7 +277,8 @@ cdef _restore_patches(FramePool* pool, str prefix, source):
                 _, more = next(pieces, (None, None))
                 source.require(more is not None, "the frame patches run past their pieces")
                 pending, used = np.concatenate([pending[used:], more.reshape(-1)]), 0
-            pool.load_patch(rows[i, 0], <const uint8_t*>cnp.PyArray_BYTES(pending) + used, size)
+            patch = <const uint8_t*>cnp.PyArray_BYTES(pending) + used
+            pool.load_patch(rows[i, 0], rows[i, 2] if names_codecs else 0, patch, size)
             used += size
     source.require(
         used == <size_t>pending.shape[0] and next(pieces, None) is None,

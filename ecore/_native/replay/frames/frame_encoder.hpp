@@ -10,8 +10,8 @@
 // which the mean would rise.
 //
 // Pieces decode in the time of their own bytes, and residuals in that of a whole frame. So
-// residuals are chosen only where they save a good share of one. None of these choices is part of
-// the file format.
+// residuals are tried only while the scene is busy: from when its pieces no longer fit, for as long
+// as they stay large. None of these choices is part of the file format.
 #pragma once
 
 #include <algorithm>
@@ -23,13 +23,6 @@
 #include "replay/frames/frame_patch.hpp"
 #include "replay/frames/frame_pool.hpp"
 #include "replay/frames/residuals/encoder.hpp"
-
-#ifndef TOLL
-#define TOLL 8
-#endif
-#ifndef TRY
-#define TRY 5
-#endif
 
 namespace ecore::replay {
 
@@ -52,19 +45,7 @@ class FrameEncoder {
   // Returns a retained id. Needs only the room that FramePool::reserve() makes.
   FrameId add(const uint8_t* frame, FramePool::Decoded previous, History& history) {
     if (previous.id != FramePool::kZeroFrame && max_piece_bytes_ >= frame_patch::kPieceBytes) {
-      const FramePool::Chain chain = pool_.chain(previous.id);
-      const size_t size = pool_.frame_bytes();
-      if (chain.depth > 0 && chain.depth < kChainLength) {
-        // A chain's pieces never outweigh a frame. Past that, a new head serves better.
-        const size_t room = size - std::min(size, chain.piece_bytes);
-        if (const FrameId id = try_patch(frame, previous, room)) return id;
-      }
-      const size_t mean = (size + history.head_bytes) / (size_t{history.heads} + 1);
-      if (const FrameId id = try_patch(frame, {chain.root, pool_.whole(chain.root)}, mean)) {
-        ++history.heads;
-        history.head_bytes += pool_.chain(id).bytes;
-        return id;
-      }
+      if (const FrameId id = add_patch(frame, previous, history)) return id;
     }
     const FrameId id = pool_.add_whole(frame);
     history = {};
@@ -80,24 +61,51 @@ class FrameEncoder {
     return bytes - std::min(bytes, kBookkeepingBytes);
   }
 
-  // Returns 0 if the patch would be over `budget` bytes, or there is no memory for it.
-  FrameId try_patch(const uint8_t* frame, FramePool::Decoded base, size_t budget) noexcept {
-    using frame_patch::kPieceBytes;
+  // Returns 0 if the frame is better kept whole.
+  FrameId add_patch(const uint8_t* frame, FramePool::Decoded previous, History& history) noexcept {
+    const FramePool::Chain chain = pool_.chain(previous.id);
     const size_t size = pool_.frame_bytes();
-    const size_t pieces = frame_patch::encode(base.bytes, frame, size,
+    size_t piece_bytes = write_pieces(frame, previous);
+    // A chain's pieces never outweigh a frame. Past that, a new head serves better.
+    const size_t room = size - std::min(size, chain.piece_bytes);
+    const bool busy = piece_bytes > room || (chain.residuals > 0 && piece_bytes > size / 6);
+    if (chain.depth > 0) {
+      if (chain.depth < kChainLength) {
+        if (const FrameId id = try_patch(frame, previous, piece_bytes, busy, room)) return id;
+      }
+      previous = {chain.root, pool_.whole(chain.root)};
+      piece_bytes = write_pieces(frame, previous);
+    }
+    const size_t mean = (size + history.head_bytes) / (size_t{history.heads} + 1);
+    // A busy scene that pauses for a frame is still far from its whole frame.
+    const FrameId id = try_patch(frame, previous, piece_bytes, busy || chain.residuals > 1, mean);
+    if (id) {
+      ++history.heads;
+      history.head_bytes += pool_.chain(id).bytes;
+    }
+    return id;
+  }
+
+  // Fills pieces_ and returns their bytes, or SIZE_MAX if they do not fit.
+  size_t write_pieces(const uint8_t* frame, FramePool::Decoded base) noexcept {
+    using frame_patch::kPieceBytes;
+    const size_t pieces = frame_patch::encode(base.bytes, frame, pool_.frame_bytes(),
                                               max_piece_bytes_ / kPieceBytes, pieces_.data());
-    if (pieces == 0) {
+    return pieces == frame_patch::kTooMany ? SIZE_MAX : pieces * kPieceBytes;
+  }
+
+  // Stores the pieces just written, or residuals if the scene is busy and they are a fifth smaller.
+  // Returns 0 if the patch would be over `budget` bytes, or there is no memory for it.
+  FrameId try_patch(const uint8_t* frame, FramePool::Decoded base, size_t piece_bytes, bool busy,
+                    size_t budget) noexcept {
+    if (piece_bytes == 0) {
       pool_.retain(base.id);
       return base.id;
     }
-    const bool too_many = pieces == frame_patch::kTooMany;
-    const size_t piece_bytes = too_many ? SIZE_MAX : pieces * kPieceBytes;
+    const size_t limit = std::min(budget, piece_bytes - piece_bytes / 5);
     try {
-      if (piece_bytes > size / TRY) {
-        const size_t limit = std::min(budget, piece_bytes - size / TOLL);
-        if (const size_t bytes = residuals_.encode(base.bytes, frame, limit)) {
-          return pool_.add_patch(base.id, Codec::residuals, residuals_.record(), bytes);
-        }
+      if (const size_t bytes = busy ? residuals_.encode(base.bytes, frame, limit) : 0) {
+        return pool_.add_patch(base.id, Codec::residuals, residuals_.record(), bytes);
       }
       if (piece_bytes > budget) return 0;
       return pool_.add_patch(base.id, Codec::pieces, pieces_.data(), piece_bytes);

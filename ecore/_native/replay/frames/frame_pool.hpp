@@ -30,7 +30,7 @@ namespace ecore::replay {
 using FrameId = uint32_t;
 
 // See frame_patch.hpp and residuals/format.hpp. Files hold these numbers.
-enum class Codec : uint8_t { pieces, residuals };
+enum class Codec : uint32_t { pieces, residuals };
 
 class FramePool {
  public:
@@ -47,7 +47,8 @@ class FramePool {
   // What lies between a frame and the whole frame under it.
   struct Chain {
     FrameId root;
-    size_t depth, bytes, piece_bytes;
+    size_t depth, bytes;
+    size_t piece_bytes, residuals;  // the bytes in one codec, and the patches in the other
   };
 
   // `max_frames` bounds the distinct frames that callers hold at once. Each pins at most one whole
@@ -128,12 +129,16 @@ class FramePool {
   }
 
   Chain chain(FrameId id) const {
-    Chain chain{id, 0, 0, 0};
+    Chain chain{id, 0, 0, 0, 0};
     for (; is_patch(chain.root); chain.root = base_of(chain.root)) {
       ++chain.depth;
       const uint32_t slot = chain.root - kFirstPatch;
       chain.bytes += log_.size(slot);
-      if (patches_[slot].codec == Codec::pieces) chain.piece_bytes += log_.size(slot);
+      if (patches_[slot].codec == Codec::pieces) {
+        chain.piece_bytes += log_.size(slot);
+      } else {
+        ++chain.residuals;
+      }
     }
     return chain;
   }
@@ -191,7 +196,7 @@ class FramePool {
   size_t num_patch_slots() const { return patch_slots_.size(); }
   const uint8_t* whole_slots() const { return whole_.data(); }
   FrameId patch_base(size_t slot) const { return patches_[slot].base; }
-  uint8_t patch_codec(size_t slot) const { return static_cast<uint8_t>(patches_[slot].codec); }
+  uint32_t patch_codec(size_t slot) const { return static_cast<uint32_t>(patches_[slot].codec); }
   size_t patch_bytes(size_t slot) const { return log_.size(slot); }
   const uint8_t* patch_data(size_t slot) const { return log_.data(slot); }
 
@@ -203,7 +208,7 @@ class FramePool {
     add_whole(frame);
   }
 
-  void load_patch(FrameId base, uint8_t number, const uint8_t* patch, size_t bytes) {
+  void load_patch(FrameId base, uint32_t number, const uint8_t* patch, size_t bytes) {
     const auto codec = static_cast<Codec>(number);
     require(codec <= Codec::residuals, "a frame patch has an unknown codec");
     require((base == kZeroFrame) == (bytes == 0), "a frame patch lacks its base or its pieces");

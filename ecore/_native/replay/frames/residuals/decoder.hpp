@@ -85,9 +85,9 @@ ECORE_INLINE void decode_groups(const uint8_t* record, const uint8_t* base, size
 
 #ifdef ECORE_X86
 template <Pixels kPixels>
-ECORE_TARGET_AVX2 __attribute__((flatten)) void decode_avx2(const uint8_t* record,
-                                                            const uint8_t* base, size_t frame_bytes,
-                                                            uint8_t* frame) {
+ECORE_TARGET_AVX2
+    __attribute__((flatten)) void decode_avx2(const uint8_t* record, const uint8_t* base,
+                                              size_t frame_bytes, uint8_t* frame) {
   decode_groups<Avx2Kernel, kPixels>(record, base, frame_bytes, frame);
 }
 #endif

@@ -30,7 +30,9 @@ using frame_patch::read;
 enum Pixels : uint32_t { kBytes, kWords, kColoursLast, kColoursFirst };
 
 // The planes of a pixel, which are as many as its bytes.
-constexpr size_t planes_of(Pixels pixels) { return pixels == kBytes ? 1 : pixels == kWords ? 2 : 3; }
+constexpr size_t planes_of(Pixels pixels) {
+  return pixels == kBytes ? 1 : pixels == kWords ? 2 : 3;
+}
 
 // The bytes from one pixel to the next.
 constexpr size_t stride_of(Pixels pixels) {
