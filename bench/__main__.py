@@ -17,6 +17,7 @@ BENCHMARKS: list[str] = [
     "replay",
     "replay_wide",
     "replay_frames",
+    "replay_images",
     "replay_draws",
     "files",
     "ray_replay",

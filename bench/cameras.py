@@ -33,11 +33,14 @@ def _control(domain: str, task: str, size: int, camera: int = 0, depth: bool = F
 
     env, rng = suite.load(domain, task, task_kwargs={"random": 0}), np.random.default_rng(0)
     actions, step = env.action_spec(), env.reset()
-    while True:
-        frame = env.physics.render(size, size, camera_id=camera, depth=depth)
-        yield (frame * 1000).clip(0, 65535).astype(np.uint16) if depth else frame, step.first()
-        action = rng.uniform(actions.minimum, actions.maximum)
-        step = env.reset() if step.last() else [env.step(action) for _ in range(2)][-1]
+    try:
+        while True:
+            frame = env.physics.render(size, size, camera_id=camera, depth=depth)
+            yield (frame * 1000).clip(0, 65535).astype(np.uint16) if depth else frame, step.first()
+            action = rng.uniform(actions.minimum, actions.maximum)
+            step = env.reset() if step.last() else [env.step(action) for _ in range(2)][-1]
+    finally:
+        env.physics.free()
 
 
 def _crafter() -> Shots:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import ecore
-from bench.atari import recording
+from bench.atari import Recording, recording
 from bench.harness import Report, duration, in_fresh_process, resident_bytes, timings
 
 BATCH, STACK = 32, 4
@@ -28,8 +28,11 @@ Step = tuple[Any, ...]
 
 
 def play(game: str, steps: int) -> Iterator[Step]:
+    return replayed(recording(game, min(steps * 101 // 100, GAMES[game][1])))
+
+
+def replayed(run: Recording) -> Iterator[Step]:
     """Endless `add` arguments, with zeros in the stack before an episode's first frame."""
-    run = recording(game, min(steps * 101 // 100, GAMES[game][1]))
     frames = np.asarray(run.frames)
     actions, rewards, terminated, first = (column.tolist() for column in run[1:])
     obs, start = None, 0

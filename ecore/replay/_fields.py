@@ -47,8 +47,8 @@ class Frames:
 
     Observations come whole, with this `shape`, and split into `stack` equal parts along `axis`.
     New frames are found by comparison with the stream's recent ones, so any padding style works.
-    `compress` keeps only what differs from an earlier frame. Either way, what is added is what is
-    sampled, bit for bit.
+    `compress` keeps only what earlier frames do not predict, from a fixed or a moving camera.
+    Either way, what is added is what is sampled, bit for bit.
     """
 
     shape: tuple[int, ...]
