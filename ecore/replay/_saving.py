@@ -69,9 +69,27 @@ def _sampler_arrays(config: Config) -> Iterator[tuple[int, list[str]]]:
         yield channel, [f"channel.{channel}.{name}" for name in sampler._saved_arrays]
 
 
-def _row_arrays(prefix: str, rows: NDArray[Any], names: list[str]) -> Arrays:
-    arrays: Arrays = {f"{prefix}.{name}": rows[name] for name in names}
-    flags = (rows["flags"][a:b] & _SAVED_FLAGS for a, b in spans(np.uint32, rows.shape))
+def _narrow_columns(rows: NDArray[Any], names: list[str]) -> dict[str, NDArray[Any]]:
+    """Copies of as many columns as take a small share of the rows, made in one pass.
+
+    Each column that is saved from its place costs a pass over all the rows, which on disk is slow.
+    """
+    copies, room = {}, rows.itemsize // 32
+    for name in sorted(names, key=lambda name: rows.dtype[name].itemsize):
+        if (room := room - rows.dtype[name].itemsize) >= 0:
+            copies[name] = np.empty(len(rows), rows.dtype[name])
+    for start, stop in spans(rows.dtype, rows.shape) if copies else ():
+        for name, column in copies.items():
+            column[start:stop] = rows[name][start:stop]
+    return copies
+
+
+def _row_arrays(prefix: str, rows: NDArray[Any], names: list[str], on_disk: bool = False) -> Arrays:
+    columns = {name: rows[name] for name in names}
+    if on_disk:
+        columns |= _narrow_columns(rows, names)
+    arrays: Arrays = {f"{prefix}.{name}": column for name, column in columns.items()}
+    flags = (columns["flags"][a:b] & _SAVED_FLAGS for a, b in spans(np.uint32, rows.shape))
     arrays[f"{prefix}.flags"] = Chunks(np.uint32, rows.shape, flags)
     return arrays
 
@@ -95,7 +113,8 @@ def describe(config: Config, layout: Layout, engine: Engine) -> State:
     rows, streams = io.rows_view(_row_dtype(io, layout)), io.streams_view()
     arrays: Arrays = {"random": io.random_view()}
     arrays |= {f"streams.{name}": streams[name] for name in STREAM.names or ()}
-    arrays |= _row_arrays("steps", rows, [*_STORED_HEADER, *_column_names(layout)])
+    on_disk = config.directory is not None
+    arrays |= _row_arrays("steps", rows, [*_STORED_HEADER, *_column_names(layout)], on_disk)
     for index, name, spec in _plain_next_obs(layout):
         arrays[name] = _next_obs_chunks(io, index, spec, len(rows))
     if config.whole_episodes:

@@ -97,7 +97,7 @@ def test_a_moving_camera_takes_under_half_of_its_raw_size(camera):
     assert shrinkage(filled(*filmed(camera, 100))) > 2
 
 
-@pytest.mark.parametrize("step", [(0, 7), (0, -2), (5, 0), (-12, 0)])
+@pytest.mark.parametrize("step", [(0, 7), (0, -2), (5, 0), (-12, 0), (1, -1)])
 def test_scrolling_over_a_texture_stores_little_more_than_what_is_new(step):
     world = np.random.default_rng(0).integers(64, size=(96, 96, 3), dtype=np.uint8)
     seen = np.array([np.roll(world, np.multiply(step, t), (0, 1)) for t in range(40)])

@@ -61,10 +61,12 @@ cdef int choose_steps(
 
 cdef int read_rows(
     native.Buffer* buffer, uint64_t clears, const native.ReadOptions* reading, const int64_t* slots,
-    size_t work, native.Outputs* out, size_t begin, size_t end,
+    size_t work, bint cold, native.Outputs* out, size_t begin, size_t end,
 ) except -1 nogil:
     if buffer.clears() != clears:
         raise RuntimeError("a signal handler cleared the buffer while it was being read")
+    if cold:
+        native.start_reads(buffer[0], reading[0], slots, begin, end, out[0])
     native.read(buffer[0], reading[0], slots, begin, end, work, out[0])
     return 0
 
@@ -146,6 +148,7 @@ cdef class Reader:
             reading.channel = channel_index(self.engine.channels, channel)
         cdef vector[int64_t] slots = vector[int64_t](count)
         with self.engine.lock:
+            native.start_lookups(self.buffer[0], <int64_t*>given.data, count)
             for i in range(count):
                 slots[i] = native.live_slot(self.buffer[0], (<int64_t*>given.data)[i])
             self.fill(batch, reading, slots.data(), count)
@@ -250,9 +253,10 @@ cdef class Reader:
     ) except -1:
         # Following a link costs about as much as copying a cache line.
         cdef size_t work = item_bytes + 64 * (reading.n_step + reading.sequence.span())
+        cdef bint cold = native.seems_cold(self.buffer[0], slots, count, out)
         return run_in_chunks(
-            count, 1 + READ_CHUNK_BYTES // work, count * work <= BRIEF_BYTES,
-            read_rows, self.buffer, self.buffer.clears(), &reading, slots, work, &out,
+            count, 1 + READ_CHUNK_BYTES // work, count * work <= BRIEF_BYTES and not cold,
+            read_rows, self.buffer, self.buffer.clears(), &reading, slots, work, cold, &out,
         )
 
     cdef tuple read_goals(

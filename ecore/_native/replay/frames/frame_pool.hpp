@@ -53,19 +53,20 @@ class FramePool {
 
   // `max_frames` bounds the distinct frames that callers hold at once. Each pins at most one whole
   // frame and one chain. That worst case is far beyond the usual one, so addresses are taken as
-  // needed, and adding a frame may move the others.
-  FramePool(size_t frame_bytes, size_t max_frames, bool with_patches)
+  // needed, and adding a frame may move the others. With a folder, the frames' bytes go there.
+  FramePool(size_t frame_bytes, size_t max_frames, bool with_patches,
+            ScratchFolder* folder = nullptr)
       : frame_bytes_(frame_bytes),
-        max_whole_(
-            std::min({max_frames, kMaxIndices, max_bytes() / std::max<size_t>(frame_bytes, 1)})),
+        max_whole_(std::min(
+            {max_frames, kMaxIndices, storage_limit(folder) / std::max<size_t>(frame_bytes, 1)})),
         max_patches_(with_patches ? std::min(max_whole_ * kMaxDepth, kMaxIndices) : 0),
         whole_slots_(max_whole_),
         whole_refs_(max_whole_, Addresses::as_needed),
-        whole_(max_whole_ * frame_bytes, Addresses::as_needed),
+        whole_(max_whole_ * frame_bytes, Addresses::as_needed, folder),
         patch_slots_(max_patches_),
         patches_(max_patches_, Addresses::as_needed),
         log_(max_patches_, std::min(frame_bytes, kMaxPatchBytes),
-             std::min(kMaxDepth * max_whole_ * frame_bytes, max_bytes())) {}
+             std::min(kMaxDepth * max_whole_ * frame_bytes, storage_limit(folder)), folder) {}
 
   static bool is_patch(FrameId id) { return id >= kFirstPatch; }
   size_t frame_bytes() const { return frame_bytes_; }
@@ -185,10 +186,16 @@ class FramePool {
   }
 
   void prefetch_bytes(FrameId id, FrameId known) const noexcept {
+    for_each_part(id, known, prefetch_start);
+  }
+
+  // Calls visit(address, bytes) for the stored bytes that decode() reads, and reads none of them.
+  template <class Visit>
+  void for_each_part(FrameId id, FrameId known, Visit&& visit) const {
     for (; is_patch(id) && id != known; id = base_of(id)) {
-      prefetch_start(log_.data(id - kFirstPatch), log_.size(id - kFirstPatch));
+      visit(log_.data(id - kFirstPatch), log_.size(id - kFirstPatch));
     }
-    if (id != known && id != kZeroFrame) prefetch_start(whole(id), frame_bytes_);
+    if (id != known && id != kZeroFrame) visit(whole(id), frame_bytes_);
   }
 
   // Saving: both tables by slot. A free whole slot holds stale bytes; a free patch has base 0.
@@ -257,9 +264,6 @@ class FramePool {
     FrameId base;
     Codec codec;
   };
-
-  // More than this machine could fill, swap included.
-  static size_t max_bytes() { return 2 * physical_memory_bytes(); }
 
   // The hardware's own prefetcher takes over after the first lines.
   static void prefetch_start(const uint8_t* bytes, size_t size) noexcept {

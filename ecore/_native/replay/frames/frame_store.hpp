@@ -30,11 +30,12 @@ class FrameStore {
   };
 
   // `max_observations` bounds the id sets that the owner holds at once.
-  FrameStore(FrameLayout layout, bool compress, size_t streams, size_t max_observations)
+  FrameStore(FrameLayout layout, bool compress, size_t streams, size_t max_observations,
+             ScratchFolder* folder = nullptr)
       : layout_(layout),
         num_streams_(streams),
         pool_(layout.frame_bytes(), checked_product(max_observations + streams + 1, layout.stack),
-              compress),
+              compress, folder),
         encoder_(pool_, layout.picture),
         streams_(streams),
         last_ids_(checked_product(streams, layout.stack)),
@@ -133,6 +134,14 @@ class FrameStore {
         previous = {read.ids, frames};
         joined = read.out;
       }
+    }
+  }
+
+  // Calls visit(address, bytes) for the stored bytes of an observation, and reads none of them.
+  template <class Visit>
+  void for_each_part(const FrameId* ids, Visit&& visit) const {
+    for (size_t i = 0; i < layout_.stack; ++i) {
+      pool_.for_each_part(ids[i], i > 0 ? ids[i - 1] : FramePool::kZeroFrame, visit);
     }
   }
 

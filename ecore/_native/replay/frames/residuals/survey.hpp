@@ -50,7 +50,7 @@ class Survey {
     return true;
   }
 
-  // Searches along each axis, and then around the sum of the two results.
+  // Searches along each axis, and then around no shift, the better result, and the sum of both.
   int64_t shift() const {
     Best across{0}, down{0};
     for (int64_t distance = 1; distance <= kReach; ++distance) {
@@ -60,7 +60,7 @@ class Survey {
       }
     }
     Best best = across.error <= down.error ? across : down;
-    for (const int64_t centre : {best.offset, across.offset + down.offset}) {
+    for (const int64_t centre : {int64_t{0}, best.offset, across.offset + down.offset}) {
       for (const int64_t y : {-row_, int64_t{0}, row_}) {
         for (const int64_t x : {-column_, int64_t{0}, column_}) {
           consider(base_, centre + y + x, still_, best);
