@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
@@ -27,6 +28,7 @@ from ecore.replay._bindings.state_io import StateIo
 from ecore.replay._bindings.writer import Writer
 from ecore.replay._config import Config
 from ecore.replay._environments import env_options
+from ecore.replay._exporting import read_runs, read_stretch
 from ecore.replay._fields import Field
 from ecore.replay._hindsight import Relabeler
 from ecore.replay._policies import (
@@ -38,6 +40,7 @@ from ecore.replay._policies import (
     Sampler,
     WholeEpisodes,
 )
+from ecore.replay._resizing import resized
 
 Batch = dict[str, Any]
 
@@ -300,6 +303,18 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
         """
         return self._engine.episodes()
 
+    def iter_episodes(self) -> Iterator[dict[str, Any]]:
+        """Yields each unbroken run, oldest first, as `extend`'s arguments with no environment axis.
+
+        The keys are obs, action, reward, next_obs, terminated and truncated. Where they are
+        declared, so are extras, duration, snapshot (a list) and pinned (one bool). It holds one
+        run at a time, and 8 bytes for each step.
+
+        It covers the steps that are stored at the call. The buffer may change meanwhile: a step
+        that has gone by its turn is left out, and splits its run if it was in the middle.
+        """
+        return read_runs(functools.partial(read_stretch, self), *self._engine.runs())
+
     def eviction_candidates(self, count: int | None = None) -> NDArray[np.int64]:
         """Draws distinct unpinned steps as PrioritizedEviction would, by default as many."""
         self._stream.warn_if_inherited()
@@ -422,6 +437,7 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
         cls,
         source: Source,
         *,
+        capacity: int | None = None,
         directory: str | os.PathLike[str] | None = None,
         compute_reward: Callable[..., Any] | None = None,
         compute_terminated: Callable[..., Any] | None = None,
@@ -434,7 +450,12 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
             "score": score,
             "admit": admit,
         }
-        buffer = cls(**_saving.saved_options(source, callbacks) | {"directory": directory})
+        options = _saving.saved_options(source, callbacks) | {"directory": directory}
+        if capacity is not None:
+            options["capacity"] = capacity
+        buffer = cls(**options)
+        if capacity is not None:
+            source = resized(source, capacity)
         _saving.restore(source, buffer._config, buffer._layout, buffer._engine)
         buffer._stream.seeded = True
         return buffer
