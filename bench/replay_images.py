@@ -166,10 +166,14 @@ def against_itself(report: Report, clip: Footage, count: int, seconds: float) ->
 
 
 def run(report: Report, quick: bool) -> None:
-    count, raw_bytes, seconds = (300, 2 << 20, 0.02) if quick else (50_000, 200 << 20, 1.0)
+    count, raw_bytes, seconds = (300, 1 << 20, 0.02) if quick else (50_000, 200 << 20, 1.0)
     clips = {
         scene: footage(scene, SCENES[scene][1]) for scene in (["carphone"] if quick else SCENES)
     }
+    if quick:
+        clips = {
+            scene: Footage(a[:, :32, :32].copy(), first) for scene, (a, first) in clips.items()
+        }
     sizes(report, clips, raw_bytes)
 
     report.section("1M compressed Atari steps of 4×84×84")
