@@ -20,6 +20,7 @@ BENCHMARKS: list[str] = [
     "replay_images",
     "replay_draws",
     "files",
+    "collectors",
     "disk",
     "ray_replay",
     "graph",
