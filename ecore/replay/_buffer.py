@@ -486,7 +486,8 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
             "score": score,
             "admit": admit,
         }
-        options = _saving.saved_options(source, callbacks) | {"directory": directory}
+        options = _saving.saved_options(source, callbacks)
+        options["directory"] = directory
         if capacity is not None:
             options["capacity"] = capacity
         buffer = cls(**options)
