@@ -5,6 +5,7 @@ The cold part needs Linux. It drops only its own files from the page cache.
 
 from __future__ import annotations
 
+import logging
 import os
 import statistics
 import tempfile
@@ -49,11 +50,12 @@ def _filled(steps: Steps, obs: Any, directory: str | None) -> ecore.ReplayBuffer
 
 
 def _torchrl(steps: Steps, keys: tuple[str, ...], batch: int, length: int, folder: str) -> Calls:
-    """Its plain buffer, or for sequences plain indexing, which is faster than its SliceSampler."""
+    """Its plain buffer. Sequences skip its sampler, and index the storage as that would."""
     import torch
     from tensordict import TensorDict
     from torchrl.data import LazyMemmapStorage, ReplayBuffer
 
+    logging.getLogger("torchrl").setLevel(logging.WARNING)
     size = len(steps.obs)
     buffer = ReplayBuffer(storage=LazyMemmapStorage(size, scratch_dir=folder), batch_size=batch)
     for start in range(0, size, 1000):
@@ -64,7 +66,11 @@ def _torchrl(steps: Steps, keys: tuple[str, ...], batch: int, length: int, folde
     def sequences() -> Any:
         return buffer.storage.get((torch.randint(size - length, (batch, 1)) + offsets).flatten())
 
-    return {"TorchRL": sequences if length else buffer.sample}
+    def by_hand() -> Any:
+        starts = torch.randint(size - length, (batch,)).tolist()
+        return torch.cat([buffer.storage.get(slice(start, start + length)) for start in starts])
+
+    return {"TorchRL": sequences, "by hand": by_hand} if length else {"TorchRL": buffer.sample}
 
 
 def warm(report: Report, work: str, steps: Steps, obs: Any, batch: int, length: int = 0) -> None:
@@ -91,6 +97,9 @@ def warm(report: Report, work: str, steps: Steps, obs: Any, batch: int, length: 
         peer=f"in memory {duration(times['memory'])}",
     )
     report.speedup(work, times["disk"], {"TorchRL": times["TorchRL"]}, target=3)
+    if length:
+        work = f"{work}, with TorchRL's slices joined by hand"
+        report.speedup(work, times["disk"], {"TorchRL": times["by hand"]})
 
 
 def cold(report: Report, steps: Steps, rounds: int) -> None:

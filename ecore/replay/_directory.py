@@ -52,8 +52,8 @@ def warn_if_disk_too_small(directory: str, nbytes: float, held: int, what: str) 
     if disk.total == 0 or nbytes <= held + disk.free:
         return False
     warn(
-        f"{what} would take {nbytes / 1e9:,.3g} GB when full, but the disk of {directory} has "
-        f"room for {(held + disk.free) / 1e9:,.3g} GB: lower the capacity, or free some space"
+        f"{what} would take {nbytes / 1e9:,.2f} GB when full, but the disk of {directory} has "
+        f"room for {(held + disk.free) / 1e9:,.2f} GB: lower the capacity, or free some space"
     )
     return True
 
