@@ -1,5 +1,6 @@
 """One small object of every kind, with a way to exercise it. Together they use every array."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -104,6 +105,9 @@ def walk(buffer, rng, observe, ends=0.2):
     shape = (2, buffer.num_envs)
     states = rng.integers(2, size=(3, buffer.num_envs))
     terminated, truncated = rng.random((2, *shape)) < ends / 2
+    if buffer.autoreset == "next_step":
+        # A reset row starts where its episode ended, which may have been in the call before.
+        states[0] = states[1:][terminated | truncated] = 1
     actions, rewards = rng.integers(3, size=shape), rng.random(shape)
     return [
         (
@@ -274,3 +278,5 @@ SPECIMENS = {
     ),
     "compat_figar": Specimen(lambda: compat.FiGARReplayBuffer(9, seed=0), step_fast),
 }
+#: Those that `ecore.load` can give another capacity.
+RESIZABLE = [name for name in SPECIMENS if not re.search("_tree|projection|compat_", name)]
