@@ -110,6 +110,7 @@ def test_a_cold_batch_is_right_and_is_not_a_chain_of_page_faults(obs, options, t
         lambda buffer: buffer.sample(32),
         lambda buffer: buffer.sample(32, n_step=9, gamma=0.5),
         lambda buffer: buffer.sample_sequences(8, 6, burn_in=3),
+        lambda buffer: buffer.sample_sequences(8, 6, fields=["all_obs"]),
         lambda buffer: buffer.get(handles, length=5, burn_in=2, cross_episodes=True),
     ):
         expected = read(in_memory)
