@@ -38,6 +38,18 @@ def test_an_old_file_holds_what_it_held_and_goes_on(path):
         specimen.step(thing, rng)
 
 
+@pytest.mark.parametrize("capacity", [8, 50])
+@pytest.mark.parametrize(
+    "path",
+    [path for path in FILES if path.stem in ("replay_frames", "replay_episodes")],
+    ids=lambda path: f"{path.parent.name}-{path.stem}",
+)
+def test_an_old_buffer_opens_at_another_capacity(path, capacity):
+    buffers = ecore.load(path), ecore.load(path, capacity=capacity)
+    fields = [key for key in buffers[0].batch_keys if key != "handle"]
+    assert_identical(*(one.get(one.handles()[-capacity:], fields=fields) for one in buffers))
+
+
 @pytest.mark.parametrize("name", SPECIMENS)
 def test_the_format_has_not_changed_without_a_new_version(name, tmp_path):
     ecore.load(CURRENT / f"{name}.ecore", **SPECIMENS[name].callbacks).save(tmp_path / name)

@@ -134,8 +134,9 @@ def _arguments(episode: minari.EpisodeData, buffer: ReplayBuffer) -> dict[str, A
 def _from_infos(spec: Any, infos: Any, name: str, length: int) -> Any:
     """The part of the infos that a declaration names, with one row for each step."""
     if isinstance(spec, tuple):
-        if isinstance(infos, Mapping):  # This is how Minari's files give a tuple back.
-            infos = [infos[f"_index_{i}"] for i in range(len(infos))]
+        if isinstance(infos, Mapping):  # HDF5 and Arrow files each give a tuple back as a dict.
+            prefix = "_index_" if "_index_0" in infos else ""
+            infos = [infos[f"{prefix}{i}"] for i in range(len(infos))]
         parts = enumerate(zip(spec, infos, strict=True))
         return tuple(_from_infos(one, rows, f"{name}[{i}]", length) for i, (one, rows) in parts)
     if isinstance(spec, dict):

@@ -12,6 +12,7 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_dataset import parse_dataset_id
 from minari.storage import get_dataset_path
+from numpy.typing import NDArray
 
 from ecore.replay import ReplayBuffer
 from ecore.replay._nested import map_leaves
@@ -98,7 +99,7 @@ def _episodes(buffer: ReplayBuffer) -> Iterator[EpisodeBuffer]:
         observations = map_leaves(
             lambda obs, next_obs: np.concatenate([obs, next_obs[-1:]]), run["obs"], run["next_obs"]
         )
-        infos = map_leaves(lambda rows: np.concatenate([np.zeros_like(rows[:1]), rows]), infos)
+        infos = map_leaves(_as_info, infos)
         _require_storable_keys((observations, run["action"], infos))
         yield EpisodeBuffer(
             observations=observations,
@@ -108,6 +109,12 @@ def _episodes(buffer: ReplayBuffer) -> Iterator[EpisodeBuffer]:
             truncations=run["truncated"],
             infos=infos,
         )
+
+
+def _as_info(rows: NDArray[Any]) -> Any:
+    """Minari's Arrow storage can read scalars back only if they were given as a list."""
+    rows = np.concatenate([np.zeros_like(rows[:1]), rows])
+    return list(rows) if rows.ndim == 1 else rows
 
 
 def _require_storable_keys(tree: Any) -> None:
