@@ -1,14 +1,17 @@
 // Chooses how a stream's next frame is kept: as a patch on the frame before it, as a patch on the
-// whole frame under that one, or whole.
+// whole frame under that one, or whole. It also chooses each patch's codec.
 //
-//   whole <- head <- patch <- patch ...      Patches on the previous frame are the smallest, but
-//   each
-//     ^----- head <- patch <- patch ...      lengthens the chain to decode, so chains are cut
-//     short.
+//   whole <- head <- patch <- patch ...
+//     ^----- head <- patch <- patch ...
 //
-// Heads grow as the scene drifts from their whole frame. A new whole frame is stored once a head
-// would cost more than the mean of that frame and its heads so far: the point from which the mean
-// would rise. None of these choices is part of the file format.
+// Patches on the previous frame are the smallest, but each lengthens the chain to decode, so chains
+// are cut short. Heads grow as the scene drifts from their whole frame. A new whole frame is stored
+// once a head would cost more than the mean of that frame and its heads so far: the point from
+// which the mean would rise.
+//
+// Pieces decode in the time of their own bytes, and residuals in that of a whole frame. So
+// residuals are tried only while the scene is busy: from when its pieces no longer fit, for as long
+// as they stay large. None of these choices is part of the file format.
 #pragma once
 
 #include <algorithm>
@@ -19,6 +22,7 @@
 #include "base/paged_array.hpp"
 #include "replay/frames/frame_patch.hpp"
 #include "replay/frames/frame_pool.hpp"
+#include "replay/frames/residuals/encoder.hpp"
 
 namespace ecore::replay {
 
@@ -29,28 +33,19 @@ class FrameEncoder {
     uint32_t heads = 0, head_bytes = 0;
   };
 
-  explicit FrameEncoder(FramePool& pool)
+  // To be worth decoding, pieces must save half of the frame, and residuals a quarter.
+  FrameEncoder(FramePool& pool, residuals::Picture picture)
       : pool_(pool),
-        max_bytes_(std::max(pool.max_patch_bytes() / 2, kBookkeepingBytes) - kBookkeepingBytes),
-        patch_(max_bytes_) {
-    patch_.grow(max_bytes_);
+        max_piece_bytes_(less_bookkeeping(pool.max_patch_bytes() / 2)),
+        pieces_(max_piece_bytes_),
+        residuals_(picture, pool.frame_bytes(), less_bookkeeping(pool.max_patch_bytes() / 4 * 3)) {
+    pieces_.grow(max_piece_bytes_);
   }
 
   // Returns a retained id. Needs only the room that FramePool::reserve() makes.
   FrameId add(const uint8_t* frame, FramePool::Decoded previous, History& history) {
-    if (previous.id != FramePool::kZeroFrame && max_bytes_ >= frame_patch::kPieceBytes) {
-      const FramePool::Chain chain = pool_.chain(previous.id);
-      const size_t size = pool_.frame_bytes();
-      // A chain is never larger than a frame, which bounds decoding and what one frame can pin.
-      if (chain.depth > 0 && chain.depth < kChainLength && chain.bytes < size) {
-        if (const FrameId id = try_patch(frame, previous, size - chain.bytes)) return id;
-      }
-      const size_t mean = (size + history.head_bytes) / (size_t{history.heads} + 1);
-      if (const FrameId id = try_patch(frame, {chain.root, pool_.whole(chain.root)}, mean)) {
-        ++history.heads;
-        history.head_bytes += pool_.chain(id).bytes;
-        return id;
-      }
+    if (previous.id != FramePool::kZeroFrame && max_piece_bytes_ >= frame_patch::kPieceBytes) {
+      if (const FrameId id = add_patch(frame, previous, history)) return id;
     }
     const FrameId id = pool_.add_whole(frame);
     history = {};
@@ -62,26 +57,67 @@ class FrameEncoder {
   static constexpr size_t kBookkeepingBytes = 40;  // a patch's table entries and header
   static_assert(kChainLength <= FramePool::kMaxDepth);
 
+  static size_t less_bookkeeping(size_t bytes) {
+    return bytes - std::min(bytes, kBookkeepingBytes);
+  }
+
+  // Returns 0 if the frame is better kept whole.
+  FrameId add_patch(const uint8_t* frame, FramePool::Decoded previous, History& history) noexcept {
+    const FramePool::Chain chain = pool_.chain(previous.id);
+    const size_t size = pool_.frame_bytes();
+    size_t piece_bytes = write_pieces(frame, previous);
+    // A chain's pieces never outweigh a frame. Past that, a new head serves better.
+    const size_t room = size - std::min(size, chain.piece_bytes);
+    const bool busy = piece_bytes > room || (chain.residuals > 0 && piece_bytes > size / 6);
+    if (chain.depth > 0) {
+      if (chain.depth < kChainLength) {
+        if (const FrameId id = try_patch(frame, previous, piece_bytes, busy, room)) return id;
+      }
+      previous = {chain.root, pool_.whole(chain.root)};
+      piece_bytes = write_pieces(frame, previous);
+    }
+    const size_t mean = (size + history.head_bytes) / (size_t{history.heads} + 1);
+    // A busy scene that pauses for a frame is still far from its whole frame.
+    const FrameId id = try_patch(frame, previous, piece_bytes, busy || chain.residuals > 1, mean);
+    if (id) {
+      ++history.heads;
+      history.head_bytes += pool_.chain(id).bytes;
+    }
+    return id;
+  }
+
+  // Fills pieces_ and returns their bytes, or SIZE_MAX if they do not fit.
+  size_t write_pieces(const uint8_t* frame, FramePool::Decoded base) noexcept {
+    using frame_patch::kPieceBytes;
+    const size_t pieces = frame_patch::encode(base.bytes, frame, pool_.frame_bytes(),
+                                              max_piece_bytes_ / kPieceBytes, pieces_.data());
+    return pieces == frame_patch::kTooMany ? SIZE_MAX : pieces * kPieceBytes;
+  }
+
+  // Stores the pieces just written, or residuals if the scene is busy and they are a fifth smaller.
   // Returns 0 if the patch would be over `budget` bytes, or there is no memory for it.
-  FrameId try_patch(const uint8_t* frame, FramePool::Decoded base, size_t budget) noexcept {
-    const size_t max_pieces = std::min(budget, max_bytes_) / frame_patch::kPieceBytes;
-    const size_t pieces =
-        frame_patch::encode(base.bytes, frame, pool_.frame_bytes(), max_pieces, patch_.data());
-    if (pieces == frame_patch::kTooMany) return 0;
-    if (pieces == 0) {
+  FrameId try_patch(const uint8_t* frame, FramePool::Decoded base, size_t piece_bytes, bool busy,
+                    size_t budget) noexcept {
+    if (piece_bytes == 0) {
       pool_.retain(base.id);
       return base.id;
     }
+    const size_t limit = std::min(budget, piece_bytes - piece_bytes / 5);
     try {
-      return pool_.add_patch(base.id, patch_.data(), pieces * frame_patch::kPieceBytes);
+      if (const size_t bytes = busy ? residuals_.encode(base.bytes, frame, limit) : 0) {
+        return pool_.add_patch(base.id, Codec::residuals, residuals_.record(), bytes);
+      }
+      if (piece_bytes > budget) return 0;
+      return pool_.add_patch(base.id, Codec::pieces, pieces_.data(), piece_bytes);
     } catch (const std::bad_alloc&) {
       return 0;
     }
   }
 
   FramePool& pool_;
-  size_t max_bytes_;  // a patch must save half of the frame to be worth decoding
-  PagedArray<uint8_t> patch_;
+  size_t max_piece_bytes_;
+  PagedArray<uint8_t> pieces_;
+  residuals::Encoder residuals_;
 };
 
 }  // namespace ecore::replay
