@@ -100,6 +100,7 @@ def test_compressed_frames_keep_the_chains_that_they_rest_on(admission, reloaded
     obs = np.stack([film(rng, 201), film(rng, 201)], axis=1)
     options = {"obs": spec, "action": ecore.Field(), "num_envs": 2, "admission": admission}
     buffer, whole = ecore.ReplayBuffer(70, **options), ecore.ReplayBuffer(400, **options)
+    codecs = set()
     for start, capacity in zip(range(0, 200, 40), (31, 90, 60, 1, 9), strict=True):
         now, ends = np.arange(start, start + 40), rng.random((40, 2)) < 0.1
         for one in (buffer, whole):
@@ -109,7 +110,8 @@ def test_compressed_frames_keep_the_chains_that_they_rest_on(admission, reloaded
         assert (len(buffer), buffer.num_waiting) == (count, whole.num_waiting)
         kept = [without_handles(one.get(one.handles()[-count:])) for one in (buffer, whole)]
         assert_identical(*kept)
-        assert buffer._state().arrays["frames.obs.0.patches"].shape[0] > 0
+        codecs.update(state.whole_copy(buffer._state().arrays["frames.obs.0.patches"])[:, 2])
+    assert codecs == {0, 1}
     assert buffer.num_cuts == 0
 
 
