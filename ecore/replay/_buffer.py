@@ -487,7 +487,7 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
             "admit": admit,
         }
         options = _saving.saved_options(source, callbacks)
-        options["directory"] = directory
+        options["directory"] = directory  # The file has no say in where it is written.
         if capacity is not None:
             options["capacity"] = capacity
         buffer = cls(**options)
