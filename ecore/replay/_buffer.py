@@ -486,8 +486,7 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
             "score": score,
             "admit": admit,
         }
-        options = _saving.saved_options(source, callbacks)
-        options["directory"] = directory  # The file has no say in where it is written.
+        options = _saving.saved_options(source, callbacks, directory)
         if capacity is not None:
             options["capacity"] = capacity
         buffer = cls(**options)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -39,17 +39,6 @@ class PackedSteps(NamedTuple):
         """Some environments' steps, under new numbers. Shards need this, and have no snapshots."""
         return self._replace(records=self.records[:, lanes], env_ids=env_ids)
 
-    def time_steps(self) -> Iterator[PackedSteps]:
-        return (self.at_times(np.s_[t : t + 1]) for t in range(self.length))
-
-    def apply_to(self, buffer: ReplayBuffer) -> NDArray[np.int64]:
-        """Stores the steps, and returns their (time, environment) handles."""
-        # Joined calls to `add` must not be refused or judged as one.
-        apart = self.may_hold_resets and (self.pinned or buffer._config.whole_episodes)
-        parts = self.time_steps() if apart and self.length > 1 else [self]
-        handles = [buffer._store_converted_rows(buffer._converter.unpack(one)) for one in parts]
-        return np.asarray(handles[0]) if len(handles) == 1 else np.concatenate(handles)
-
 
 class Ending(NamedTuple):
     """A call to `end_episodes`."""
@@ -64,11 +53,45 @@ class Ending(NamedTuple):
             env_ids, None if self.bootstrap is None else self.bootstrap[lanes], self.discard
         )
 
-    def apply_to(self, buffer: ReplayBuffer) -> NDArray[np.int64]:
-        """Ends the episodes, and returns no handles."""
-        env_ids = None if buffer.num_envs is None else self.env_ids
-        buffer.end_episodes(env_ids, bootstrap=self.bootstrap, discard=self.discard)
-        return np.empty((0, len(self.env_ids)), np.int64)
-
 
 Call: TypeAlias = PackedSteps | Ending
+
+
+class Intake:
+    """Makes packed calls on a buffer. It holds only the parts, so the buffer may be dropped."""
+
+    def __init__(self, buffer: ReplayBuffer) -> None:
+        self._converter, self._writer = buffer._converter, buffer._writer
+        self._store = buffer._store_converted_rows
+
+    def store(self, steps: PackedSteps) -> Any:
+        """Returns their (time, environment) handles."""
+        return self._store(self._converter.unpack(steps))
+
+    def make_calls(self, calls: Iterable[Call]) -> BaseException | None:
+        """Makes a writer's calls as a program that catches errors would. Returns the first."""
+        first_error, timed_out = None, False
+        for call in calls:
+            try:
+                if isinstance(call, Ending):
+                    self._end_episodes(call)
+                elif timed_out and not call.pinned:  # Else each would wait as long again.
+                    self._writer.skip(self._converter.unpack(call))
+                else:
+                    self._store_or_skip(call)
+            except BaseException as error:
+                first_error = first_error or error
+                timed_out |= isinstance(error, TimeoutError)
+        return first_error
+
+    def _store_or_skip(self, steps: PackedSteps) -> None:
+        rows = self._converter.unpack(steps)
+        try:
+            self._store(rows)
+        except BaseException:
+            self._writer.skip(rows)
+            raise
+
+    def _end_episodes(self, ending: Ending) -> None:
+        env_ids = None if self._converter.config.num_envs is None else ending.env_ids
+        self._writer.end_episodes(*self._converter.end_episodes(env_ids, *ending[1:]))

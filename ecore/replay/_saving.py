@@ -9,10 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ecore._core.checks import as_int
-from ecore._persistent.state import CHUNK_BYTES, Chunks, Source, State, rows_per_chunk, spans
+from ecore._persistent.state import (
+    CHUNK_BYTES,
+    Chunks,
+    Source,
+    State,
+    UnusableArgumentError,
+    rows_per_chunk,
+    spans,
+)
 from ecore.replay._bindings.engine import Engine
 from ecore.replay._bindings.state_io import STEP, STREAM, StateIo
 from ecore.replay._config import Config, decode, encode
+from ecore.replay._directory import as_directory
 from ecore.replay._fields import Field, Frames
 from ecore.replay._layout import Column, Layout
 
@@ -134,7 +143,7 @@ def describe(config: Config, layout: Layout, engine: Engine) -> State:
     return State({**options, "counters": io.counters()}, arrays, callbacks)
 
 
-def saved_options(source: Source, callbacks: Mapping[str, Any]) -> dict[str, Any]:
+def saved_options(source: Source, callbacks: Mapping[str, Any], directory: Any) -> dict[str, Any]:
     """The constructor's arguments, with the caller's functions in their places."""
     asked = set()
 
@@ -148,7 +157,10 @@ def saved_options(source: Source, callbacks: Mapping[str, Any]) -> dict[str, Any
         raise TypeError(f"this buffer was saved with no function for {unused[0]}")
     # Streams take memory at construction, so the file must show that it has that many.
     source.shape("streams.clock", np.int64, (Config(**options).num_streams,))
-    return options
+    try:  # The file has no say in where it is written.
+        return options | {"directory": None if directory is None else as_directory(directory)}
+    except (TypeError, ValueError) as error:
+        raise UnusableArgumentError(str(error)) from None
 
 
 def _count_rows(source: Source, prefix: str, dtype: np.dtype[Any], names: list[str]) -> int:

@@ -270,3 +270,10 @@ def test_running_out_of_descriptors_is_an_error_that_names_the_folder(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert (caught.value.errno, caught.value.filename) == (errno.EMFILE, str(tmp_path))
+
+
+@pytest.mark.parametrize("directory", [5, ""])
+def test_a_bad_directory_is_not_blamed_on_the_file(directory, tmp_path):
+    ecore.ReplayBuffer(5, obs=ecore.Field(), action=ecore.Field()).save(tmp_path / "file")
+    with pytest.raises(ValueError, match=r"^directory must be the path of a folder"):
+        ecore.load(tmp_path / "file", directory=directory)

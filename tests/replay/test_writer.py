@@ -6,6 +6,7 @@ import os
 import pickle
 import threading
 import time
+import warnings
 
 import numpy as np
 import pytest
@@ -333,3 +334,67 @@ def test_a_fresh_writer_leaves_a_first_lost_life_to_the_buffer():
         with pytest.raises(ValueError, match="final_obs"):
             add_frame(writer, 12, True)
     assert stored(buffer) == [4, 8]
+
+
+def limited(timeout, **options):
+    limit = ecore.InsertLimit(1, head_start=1, timeout=timeout)
+    buffer = ReplayBuffer(100, **SCALARS, insert_limit=limit, **options)
+    count(buffer, 0, 1, 0 if options.get("num_envs") else None)
+    return buffer
+
+
+@pytest.mark.parametrize("ends", [False, True])
+def test_autoreset_follows_the_rows_that_were_lost(ends):
+    buffer = limited(0.01, autoreset="next_step")
+    writer = buffer.writer()
+    writer.add(1, 0, 1, 2, True)
+    writer.add(2, 0, 0, 10, False)
+    writer.add(10, 0, 1, 11, ends)
+    with pytest.raises(TimeoutError):
+        writer.flush()
+    buffer.sample(100)
+    with writer, warnings.catch_warnings():
+        warnings.simplefilter("error")
+        writer.add(11, 0, 0, 20, False)
+        writer.add(20, 0, 1, 21, False)
+    assert buffer.get(buffer.handles())["obs"].tolist() == ([0, 20] if ends else [0, 11, 20])
+
+
+def test_a_batch_waits_out_the_insert_limit_only_once():
+    buffer = limited(0.01, num_envs=2)
+    store, attempts = buffer._store_converted_rows, []
+    buffer._store_converted_rows = lambda rows: (attempts.append(rows), store(rows))
+    writer = buffer.writer()
+    for t in range(10):
+        count(writer, t, t + 1, t % 2)
+    with pytest.raises(TimeoutError):
+        writer.flush()
+    assert len(attempts) == 1
+
+
+def test_a_collector_that_the_insert_limit_holds_hears_that_the_buffer_was_dropped():
+    buffer, entered = limited(float("inf")), threading.Event()
+    store = buffer._store_converted_rows
+    buffer._store_converted_rows = lambda rows: (entered.set(), store(rows))
+    writer = buffer.writer(batch_size=1)
+    count(writer, 1, 2)
+    entered.wait()
+    del buffer
+    with pytest.raises(BrokenPipeError):
+        writer.flush()
+
+
+def test_calls_are_refused_and_judged_one_by_one():
+    pinning = ReplayBuffer(10, **SCALARS, demonstrations=ecore.Demonstrations())
+    judging = ReplayBuffer(
+        99,
+        **SCALARS,
+        admission=ecore.WholeEpisodes(admit=lambda run: 1 // int(run["obs"][0] - 10) < 9),
+    )
+    for buffer, error in ((pinning, ValueError), (judging, ZeroDivisionError)):
+        writer = buffer.writer()
+        for t in range(11):
+            writer.add(t, 0, 0, t + 1, True, pinned=buffer is pinning)
+        with pytest.raises(error):
+            writer.flush()
+        assert len(buffer) == 10

@@ -117,6 +117,17 @@ inline void write(Buffer& buffer, const Steps& steps, size_t begin, size_t end, 
   }
 }
 
+// Some or all of a collector's rows could not be stored, and it has gone on. So its next rows
+// follow no stored step, and whether they are resets depends on the last of these.
+inline void skip(Buffer& buffer, const Steps& steps) {
+  for (size_t i = steps.count - std::min(steps.width, steps.count); i < steps.count; ++i) {
+    buffer.streams[buffer.stream_of(steps.env(i), steps.pinned)].open = false;
+    Stream& env = buffer.streams[steps.env(i)];
+    if (steps.may_hold_resets) env.next_row = kTransition;
+    note_row(buffer.options, env, steps, i);
+  }
+}
+
 // The streams of the batch's environments: for each, the unpinned one and any pinned one.
 inline std::vector<size_t> streams_of(const Buffer& buffer, const Steps& steps) {
   std::vector<size_t> streams;

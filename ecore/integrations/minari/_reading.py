@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -108,6 +109,9 @@ def _arguments(episode: minari.EpisodeData, buffer: ReplayBuffer) -> dict[str, A
         if len(rows) != expected:
             raise ValueError(f"its {length} rewards need {expected} {name}, got {len(rows)}")
 
+    size = math.prod(np.shape(episode.rewards)[1:])
+    if size > 1 and buffer._config.reward is None:
+        raise ValueError(f"each step has {size} rewards: pass reward=ecore.Field(({size},))")
     # `extend` would spread a lone action or flag over all the steps.
     map_leaves(lambda rows: require_length(rows, "observations", length + 1), episode.observations)
     map_leaves(lambda rows: require_length(rows, "actions", length), episode.actions)

@@ -80,12 +80,23 @@ def _shapes(space: spaces.Space[Any]) -> Any:
     return [*map(_shapes, space.spaces)] if isinstance(space, spaces.Tuple) else space.shape
 
 
+def _dtypes(space: spaces.Space[Any]) -> list[Any]:
+    if isinstance(space, spaces.Dict):
+        return [dtype for key in sorted(space.spaces) for dtype in _dtypes(space[key])]
+    if isinstance(space, spaces.Tuple):
+        return [dtype for part in space.spaces for dtype in _dtypes(part)]
+    return [space.dtype]
+
+
 def _require_match(given: spaces.Space[Any], own: spaces.Space[Any], name: str) -> None:
     if _shapes(given) != _shapes(own):
         raise ValueError(
             f"{name} must have the buffer's shapes, {_shapes(own)}, got {_shapes(given)}: "
             f"pass an {name}= that has"
         )
+    for theirs, ours in zip(_dtypes(given), _dtypes(own), strict=True):
+        if not np.can_cast(ours, theirs, "same_kind"):
+            raise ValueError(f"{name} must be able to hold the buffer's {ours}, got {theirs}")
 
 
 def _episodes(buffer: ReplayBuffer) -> Iterator[EpisodeBuffer]:

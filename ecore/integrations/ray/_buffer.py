@@ -187,8 +187,8 @@ class ShardedReplayBuffer(AddsSteps):
     def _store_converted_rows(self, rows: StepRows) -> Any:
         self._environments.check(rows)
         steps = pack(rows)
-        parts = {shard: ([part],) for shard, part in split(steps, self._count).items()}
-        replies = self._shards.call("write", parts)
+        parts = {shard: (part,) for shard, part in split(steps, self._count).items()}
+        replies = self._shards.call("store", parts)
         self._environments.note_rows(rows)
         share_maxima(self._shards, (maxima for _, maxima, _ in replies.values()))
         handles = np.empty((steps.length, len(steps.env_ids)), np.int64)

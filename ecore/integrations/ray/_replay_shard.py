@@ -16,7 +16,7 @@ from ecore.integrations.ray._shards import ShardError
 from ecore.replay import ReplayBuffer
 from ecore.replay._config import encode
 from ecore.replay._exporting import Stretch, read_stretch
-from ecore.replay._packed import Call, PackedSteps
+from ecore.replay._packed import Call, Intake, PackedSteps
 
 #: The largest priority of each channel in which it has risen, for the other shards to adopt.
 Maxima = dict[str | None, float]
@@ -115,12 +115,18 @@ class ReplayShard:
         """No handle that this shard has issued is greater."""
         return self._buffer._engine.largest_handle() | self._mask
 
-    def write(self, calls: list[Call]) -> tuple[NDArray[np.int64], Maxima, list[str]]:
-        """Makes the calls in order. Returns the last one's (T, n) handles, and any warnings."""
+    def store(self, steps: PackedSteps) -> tuple[NDArray[np.int64], Maxima, list[str]]:
+        """Returns the steps' (T, n) handles, and any warnings."""
         with warnings.catch_warnings(record=True) as caught:
-            for call in calls:
-                handles = call.apply_to(self._buffer)
+            handles = Intake(self._buffer).store(steps)
         return self._masked(handles), self.risen_maxima(), [str(one.message) for one in caught]
+
+    def write(self, calls: list[Call]) -> tuple[Maxima, list[str]]:
+        """Makes a writer's calls. Returns any warnings, or raises the first error."""
+        with warnings.catch_warnings(record=True) as caught:
+            if error := Intake(self._buffer).make_calls(calls):
+                raise error
+        return self.risen_maxima(), [str(one.message) for one in caught]
 
     def overwrite(self, handles: Any, values: PackedSteps) -> int:
         rows = self._buffer._converter.unpack(values, self._masked(handles))

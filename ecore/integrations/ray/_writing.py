@@ -66,7 +66,7 @@ class ShardWriter(BatchingWriter):
         for shard, pending in enumerate(self._pending):
             while len(pending) > most_pending:
                 try:
-                    _, maxima, doubts = self._shards.result(shard, pending.popleft())
+                    maxima, doubts = self._shards.result(shard, pending.popleft())
                 except ShardError as error:
                     if is_death(error):  # A living shard may yet store the later messages.
                         pending.clear()

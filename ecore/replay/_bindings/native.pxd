@@ -125,6 +125,7 @@ cdef extern from "replay/writing.hpp" namespace "ecore::replay" nogil:
 
     void check(Buffer&, Steps&) except +
     void write(Buffer&, const Steps&, size_t begin, size_t end, int64_t* handles) except +
+    void skip(Buffer&, const Steps&)
     void end_episodes(Buffer&, const Steps&) except +
     void replace(Buffer&, const Steps&, int64_t* handles) except +
     size_t set_columns(Buffer&, const Steps&) except +

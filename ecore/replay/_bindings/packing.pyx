@@ -136,10 +136,12 @@ cdef class StepQueue:
     cdef StepRows first  # The call that opened the run, or None. Only its form is read.
     cdef list snapshots
     cdef cnp.ndarray block
+    cdef bint whole_episodes
     cdef size_t start, end, length, count, usual_bytes
 
     def __cinit__(self, config):
         self.environments, self.closed = RemoteEnvironments(config), []
+        self.whole_episodes = config.whole_episodes
 
     def __len__(self):
         return self.count
@@ -153,7 +155,9 @@ cdef class StepQueue:
         if limit is not None and count >= <size_t>limit:
             return False
         snapshots = snapshots_of(rows)
-        if self.first is not None and not are_alike(&self.first.steps, steps):
+        # The buffer refuses or judges a call as a whole, so calls that may meet either stay apart.
+        cdef bint apart = steps.pinned or self.whole_episodes
+        if self.first is not None and (apart or not are_alike(&self.first.steps, steps)):
             self.close_run()
         self.reserve(nbytes)
         if self.first is None:

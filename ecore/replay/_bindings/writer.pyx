@@ -48,6 +48,7 @@ cdef class Writer:
     cdef Nest episode_plan
     cdef object admission, limit
     cdef size_t num_outputs, row_work
+    cdef public object owner  # A weak reference to the ReplayBuffer, once it has collectors.
     cdef bint uses_windows
     cdef size_t capacity, fixed_bytes, next_size_check
 
@@ -136,6 +137,10 @@ cdef class Writer:
             self.check_size()
         return handle if array is None else array
 
+    def skip(self, StepRows rows not None):
+        with self.engine.lock:
+            native.skip(self.buffer[0], rows.steps)
+
     cdef int check_size(self) except -1:
         """Only measuring tells how large compressed frames are. This warns if they will not fit."""
         with self.engine.lock:
@@ -168,6 +173,8 @@ cdef class Writer:
             self.engine.lock.release()
             start = start or time.monotonic()
             waited = time.monotonic() - start
+            if self.owner is not None and self.owner() is None:
+                raise TimeoutError("the buffer was dropped while its insert limit held this call")
             if waited >= self.limit.timeout:
                 raise TimeoutError(
                     f"the insert limit held this call for {waited:.3g} s: {counters.inserts} steps "

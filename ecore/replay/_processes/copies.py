@@ -39,8 +39,8 @@ def warn_if_copied(buffer: ReplayBuffer) -> None:
         buffer._store_converted_rows = first._store
         warn(
             "this process has its own copy of the replay buffer, so the parent process will not "
-            "see the steps that are added here. To send them there, call the buffer's writer() in "
-            "the parent, and pass the writer to this process"
+            "see the steps that are added here. To send them there, call an ecore.ReplayBuffer's "
+            "writer() in the parent, and pass the writer to this process"
         )
 
 

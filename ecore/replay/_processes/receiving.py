@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from ecore._core.warning import diverted_warnings
+from ecore.replay._packed import Intake
 from ecore.replay._processes import pipes
 from ecore.replay._processes.pipes import End
 
@@ -61,7 +62,7 @@ class Receiver:
     """
 
     def __init__(self, buffer: ReplayBuffer) -> None:
-        self._buffer = weakref.ref(buffer)
+        self._buffer = buffer._writer.owner = weakref.ref(buffer)
         self._owner = os.getpid()
         self._ends: set[End] = set()
         inside, self.entrance = pipes.new_pipe(share_second=True)
@@ -112,18 +113,15 @@ class Receiver:
                 end.close()
 
     def _store(self, messages: list[memoryview]) -> tuple[list[str], Failure | None]:
-        """Makes every call, as a program that catches errors would, and keeps the first error."""
-        buffer, failure = self._buffer(), None
-        if buffer is None:
+        if (buffer := self._buffer()) is None:
             raise EOFError
+        intake = Intake(buffer)
+        del buffer  # Its owner may drop it while the insert limit holds these calls.
         with diverted_warnings() as warnings:
-            for message in messages:
-                for call in pickle.loads(message):
-                    try:
-                        call.apply_to(buffer)
-                    except BaseException as error:
-                        failure = failure or Failure.of(error)
-        return warnings, failure
+            error = intake.make_calls(call for one in messages for call in pickle.loads(one))
+        if self._buffer() is None:
+            raise EOFError
+        return warnings, None if error is None else Failure.of(error)
 
 
 def _receive(end: End, room: memoryview) -> list[memoryview]:

@@ -298,3 +298,13 @@ def test_a_bad_id_or_buffer_is_refused_and_no_dataset_is_overwritten(robot):
         to_minari(ecore.ReplayBuffer(1, obs=ecore.Field(), action=ecore.Field()), "empty-v0")
     with pytest.raises(TypeError, match="buffer must be"):
         to_minari([], "list-v0")
+
+
+def test_a_space_that_cannot_hold_the_values_and_undeclared_vector_rewards_are_named():
+    field = ecore.Field()
+    buffer = ecore.ReplayBuffer(5, obs=field, action=field, reward=ecore.Field(2))
+    buffer.add(0, 0.5, [1, 2], 1, True)
+    with pytest.raises(ValueError, match="action_space must be able to hold the buffer's float32"):
+        to_minari(buffer, "pair-v0", action_space=spaces.Discrete(2))
+    with pytest.raises(ValueError, match=r"pass reward=ecore.Field\(\(2,\)\)"):
+        from_minari(to_minari(buffer, "pair-v0"))
