@@ -129,3 +129,34 @@ def test_a_draw_that_cannot_be_made_says_why_and_changes_nothing(options, proble
     with pytest.raises(ValueError, match=problem):
         buffer.sample_sequences(4, 6, **options)
     assert pickle.dumps(buffer) == before
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_newest_steps_among_pinned_ones_at_any_capacity(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    buffer = new_buffer(Uniform(), 12, demonstrations=ecore.Demonstrations())
+    for _ in range(4):
+        for _ in range(rng.integers(1, 20)):
+            has_room = buffer.num_pinned < buffer.capacity - 1
+            add_episodes(buffer, [1], pinned=bool(has_room and rng.random() < 0.2))
+        buffer.save(tmp_path / "file")
+        resized = ecore.load(tmp_path / "file", capacity=buffer.num_pinned + rng.integers(1, 12))
+        for one in (buffer, resized):
+            for newest in range(1, len(one) + 1):
+                expected = one.handles()[-newest:].tolist()
+                assert one.handles(newest=newest).tolist() == expected
+                assert set(one.sample(600, newest=newest)["handle"]) == set(expected)
+        buffer = resized
+
+
+def test_the_newest_steps_of_a_buffer_that_is_all_pinned():
+    buffer = new_buffer(Uniform(), 9, demonstrations=ecore.Demonstrations())
+    add_episodes(buffer, [9], pinned=True)
+    assert set(buffer.sample(99, newest=2)["action"]) == {7, 8}
+
+
+def test_more_shapes_than_keep_their_index():
+    buffer = new_buffer(Uniform(), 50)
+    for length in [*range(1, 21)] * 2:
+        add_episodes(buffer, [20])
+        assert buffer.sample_sequences(50, length, full=True)["valid"].all()

@@ -29,7 +29,7 @@ void draw_restricted(Buffer& buffer, const AnyOneSampler& sampler, const DrawOpt
   }
   const auto draw_part = [&](Pinning pinning, size_t begin, size_t end) {
     Subset part = qualifying;
-    part.with_pinning(pinning, buffer.pinned ? &*buffer.pinned : nullptr);
+    part.with_pinning(pinning);
     RestrictedDraw<AnyOneSampler>(sampler, part, random)(slots + begin, end - begin);
   };
   if (wanted.pinned_rows < 0) {

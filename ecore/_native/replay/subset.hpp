@@ -2,7 +2,7 @@
 //
 // It is a test for one slot, and a range of slots outside which none passes. It holds no list, and
 // is valid only until the buffer changes.
-// Complexity: O(1) to make, but O(n) to find the newest steps where slots say nothing of age.
+// Complexity: O(log n) to make, but O(n) to find the newest steps where slots say nothing of age.
 #pragma once
 
 #include <algorithm>
@@ -21,9 +21,8 @@ class Subset {
   Subset(const Buffer& buffer, size_t newest) : buffer_(buffer), range_{0, buffer.size()} {
     if (newest == 0 || newest >= buffer.size()) return;
     newest_ = newest;
-    // Serials count the inserts, so this is right if none of the newest inserts has been evicted.
-    least_serial_ = buffer.table.next_serial - static_cast<int64_t>(newest);
-    if (buffer.eviction || !find_range_in_ring()) find_least_serial();
+    if (buffer.eviction || !find_newest_in_ring()) find_least_serial();
+    first_rank_ = pinned_before(least_serial_);
   }
 
   Subset& with_full_starts(const FullStarts* starts) {
@@ -31,11 +30,11 @@ class Subset {
     return *this;
   }
 
-  Subset& with_pinning(Pinning pinning, PinnedSteps* pinned) {
+  Subset& with_pinning(Pinning pinning) {
     pinning_ = pinning;
-    if (pinning != Pinning::unpinned || !pinned || pinned->size() == buffer_.size()) return *this;
+    if (pinning != Pinning::unpinned || num_unpinned() == 0) return *this;
     // Demonstrations usually come first, and may be most of the buffer.
-    const size_t first = pinned->next_unpinned(0);
+    const size_t first = next_unpinned(0);
     if (buffer_.size() - first < range_.size) range_ = {first, buffer_.size() - first};
     return *this;
   }
@@ -51,7 +50,7 @@ class Subset {
   }
 
   // About how many slots list() looks at.
-  size_t listing_cost() const { return std::min({range_.size, starts_cost(), pinned_cost()}); }
+  size_t listing_cost() const { return std::min(starts_cost(), pinned_cost() + unpinned_cost()); }
 
   // Their order depends only on what the buffer holds.
   std::vector<int64_t> list() const {
@@ -59,12 +58,15 @@ class Subset {
     const auto consider = [&](Slot slot) {
       if (contains(slot)) slots.push_back(slot);
     };
-    if (listing_cost() == range_.size) {
-      for (size_t i = 0; i < range_.size; ++i) consider(range_.at(i, buffer_.size()));
-    } else if (listing_cost() == starts_cost()) {
+    if (listing_cost() == starts_cost()) {
       starts_->for_each(consider);
-    } else {
-      for (size_t rank = 0; rank < buffer_.num_pinned(); ++rank) consider(buffer_.pinned->at(rank));
+      return slots;
+    }
+    for (size_t i = 0; i < pinned_cost(); ++i) consider(buffer_.pinned->at(first_rank_ + i));
+    if (unpinned_cost() == 0) return slots;
+    for (size_t i = 0; i < range_.size; ++i) {
+      i += slots_to_unpinned(range_.at(i, buffer_.size()));
+      if (i < range_.size) consider(range_.at(i, buffer_.size()));
     }
     return slots;
   }
@@ -84,24 +86,57 @@ class Subset {
 
  private:
   size_t starts_cost() const { return starts_ ? starts_->size() + buffer_.size() / 64 : SIZE_MAX; }
-  size_t pinned_cost() const { return pinned_only() ? buffer_.num_pinned() : SIZE_MAX; }
+  size_t pinned_cost() const {
+    return pinning_ == Pinning::unpinned ? 0 : buffer_.num_pinned() - first_rank_;
+  }
+  size_t unpinned_cost() const {
+    return pinned_only() ? 0 : std::min({num_unpinned(), range_.size, most_unpinned_});
+  }
 
-  // The newest steps lie just behind the cursor, with only older pinned steps between them.
-  bool find_range_in_ring() {
-    const size_t size = buffer_.size(), end = buffer_.table.full() ? buffer_.cursor : size;
-    const bool none_evicted = newest_ <= size - buffer_.num_pinned();
-    if (!none_evicted && buffer_.table.full()) return false;
-    for (size_t slots = newest_;; slots = std::min(size, 2 * slots)) {
-      const size_t begin = (end + size - slots) % size;
-      const Step& step = buffer_.table[begin];
-      if (step.serial != least_serial_) {
-        if (!none_evicted || buffer_.num_pinned() == 0) return false;
-        const bool is_beyond = step.serial < least_serial_ && !step.is(kPinned);
-        if (!is_beyond && slots < size) continue;
-      }
-      range_ = {begin, slots};
+  size_t num_unpinned() const { return buffer_.size() - buffer_.num_pinned(); }
+  size_t pinned_before(int64_t serial) const {
+    return buffer_.pinned ? buffer_.pinned->count_before(serial) : 0;
+  }
+  // These two need an unpinned step to exist.
+  Slot next_unpinned(Slot slot) const {
+    return buffer_.pinned ? buffer_.pinned->next_unpinned(slot) : slot;
+  }
+  size_t slots_to_unpinned(Slot slot) const {
+    const Slot found = next_unpinned(slot);
+    return found >= slot ? found - slot : found + buffer_.size() - slot;
+  }
+
+  // From the cursor on, a ring holds its oldest unpinned step and every step since, in order, with
+  // only older pinned steps between them. Returns false for a file whose serials say otherwise.
+  bool find_newest_in_ring() {
+    const StepTable& table = buffer_.table;
+    const size_t size = table.size(), pinned = buffer_.num_pinned();
+    const SlotRange ring{table.full() ? buffer_.cursor : 0, size};
+    const int64_t oldest =
+        pinned == size ? table.next_serial : table[next_unpinned(ring.begin)].serial;
+    const size_t in_order = size - pinned_before(oldest);
+    if (table.next_serial - oldest != static_cast<int64_t>(in_order)) return false;
+    most_unpinned_ = newest_;
+    if (newest_ > in_order) {
+      least_serial_ = table[buffer_.pinned->at(size - newest_)].serial;
       return true;
     }
+    least_serial_ = table.next_serial - static_cast<int64_t>(newest_);
+    // They start here, unless older pinned steps lie among them.
+    size_t begin = size - newest_;
+    if (table[ring.at(begin, size)].serial != least_serial_) {
+      for (size_t low = 0; low < begin;) {
+        const size_t middle = (low + begin) / 2;
+        const size_t next = middle + slots_to_unpinned(ring.at(middle, size));
+        if (next < size && table[ring.at(next, size)].serial < least_serial_) {
+          low = middle + 1;
+        } else {
+          begin = middle;
+        }
+      }
+    }
+    range_ = {ring.at(begin, size), size - begin};
+    return true;
   }
 
   void find_least_serial() {
@@ -115,6 +150,8 @@ class Subset {
   SlotRange range_;
   size_t newest_ = 0;
   int64_t least_serial_ = 0;
+  size_t first_rank_ = 0;  // That of the oldest pinned step that is new enough.
+  size_t most_unpinned_ = SIZE_MAX;
   const FullStarts* starts_ = nullptr;
   Pinning pinning_ = Pinning::any;
 };

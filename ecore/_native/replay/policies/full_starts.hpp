@@ -154,7 +154,7 @@ class RecentFullStarts : public Policy {
   }
 
  private:
-  static constexpr size_t kMaxKept = 4;
+  static constexpr size_t kMaxKept = 16;
   std::list<FullStarts> kept_;  // The most recently used comes first.
 };
 

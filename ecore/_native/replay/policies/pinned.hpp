@@ -6,6 +6,8 @@
 // Complexity: amortised O(log n) at worst, however few slots are left unpinned.
 #pragma once
 
+#include <algorithm>
+
 #include "base/paged_array.hpp"
 #include "replay/policies/policy.hpp"
 #include "replay/step_table.hpp"
@@ -22,6 +24,12 @@ class PinnedSteps : public Policy {
   size_t rank(Slot slot) const { return entries_[slot].count - 1; }
   Slot at(size_t rank) const { return slots_[rank]; }
   size_t nbytes() const { return slots_.nbytes() + entries_.nbytes(); }
+
+  // How many are older than this serial.
+  size_t count_before(int64_t serial) const {
+    const auto is_before = [&](Slot slot) { return table_[slot].serial < serial; };
+    return std::partition_point(slots_.begin(), slots_.end(), is_before) - slots_.begin();
+  }
 
   void ranks_to_slots(int64_t* ranks, size_t count) const {
     for (size_t i = 0; i < count; ++i) ranks[i] = slots_[ranks[i]];
@@ -41,7 +49,7 @@ class PinnedSteps : public Policy {
   }
 
   // The first slot from `start` on, cyclically, that is not pinned. There must be one.
-  Slot next_unpinned(Slot start) {
+  Slot next_unpinned(Slot start) const {
     Slot found = start;
     while (contains(found)) found = entries_[found].skip;
     while (start != found) start = std::exchange(entries_[start].skip, found);
@@ -61,7 +69,7 @@ class PinnedSteps : public Policy {
 
   const StepTable& table_;
   PagedArray<Slot> slots_;
-  PagedArray<Entry> entries_;
+  mutable PagedArray<Entry> entries_;  // A search shortens the skips that it follows.
 };
 
 }  // namespace ecore::replay
