@@ -353,7 +353,7 @@ def test_autoreset_follows_the_rows_that_were_lost(ends):
     with pytest.raises(TimeoutError):
         writer.flush()
     buffer.sample(100)
-    with writer, warnings.catch_warnings():
+    with warnings.catch_warnings(), writer:
         warnings.simplefilter("error")
         writer.add(11, 0, 0, 20, False)
         writer.add(20, 0, 1, 21, False)

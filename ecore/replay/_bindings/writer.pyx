@@ -140,6 +140,7 @@ cdef class Writer:
     def skip(self, StepRows rows not None):
         with self.engine.lock:
             native.skip(self.buffer[0], rows.steps)
+            self.engine.was_extended = True  # The next row need not follow a stored step.
 
     cdef int check_size(self) except -1:
         """Only measuring tells how large compressed frames are. This warns if they will not fit."""
