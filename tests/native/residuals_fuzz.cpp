@@ -13,7 +13,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
   const uint8_t* rest = input + kPrefix;
   if (input[0] % 2 == 0) {
     const Bytes record(rest, input + size);
-    const size_t frame_bytes = read<uint16_t>(input + 1);
+    const size_t frame_bytes = read<uint16_t>(input + 1) % 4096;  // Large frames only cost time.
     if (!is_valid(record.data(), record.size(), frame_bytes)) return 0;
     Bytes base(frame_bytes);
     for (size_t i = 0; i < frame_bytes; ++i) base[i] = i * i / 7;

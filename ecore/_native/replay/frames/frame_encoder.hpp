@@ -10,8 +10,8 @@
 // which the mean would rise.
 //
 // Pieces decode in the time of their own bytes, and residuals in that of a whole frame. So
-// residuals are tried only while the scene is busy: from when its pieces no longer fit, for as long
-// as they stay large. None of these choices is part of the file format.
+// residuals are tried only while the scene is busy: from when large pieces no longer fit, for as
+// long as they stay large. None of these choices is part of the file format.
 #pragma once
 
 #include <algorithm>
@@ -68,7 +68,7 @@ class FrameEncoder {
     size_t piece_bytes = write_pieces(frame, previous);
     // A chain's pieces never outweigh a frame. Past that, a new head serves better.
     const size_t room = size - std::min(size, chain.piece_bytes);
-    const bool busy = piece_bytes > room || (chain.residuals > 0 && piece_bytes > size / 6);
+    const bool busy = piece_bytes > (chain.residuals > 0 ? size / 6 : std::max(room, size / 4));
     if (chain.depth > 0) {
       if (chain.depth < kChainLength) {
         if (const FrameId id = try_patch(frame, previous, piece_bytes, busy, room)) return id;
