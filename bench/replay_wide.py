@@ -101,9 +101,9 @@ def race(threads: int, envs: int, length: int, seconds: float) -> dict[str, dict
 
 
 def bytes_of_a_step(count: int) -> float:
-    steps = replay.random_steps(count)
+    steps = replay.random_steps(count // 100)  # Short calls leave no large temporary arrays.
     before = resident_bytes()
-    buffer = replay.filled(steps, 1)
+    buffer = replay.filled(steps, 100)
     return (resident_bytes() - before) / len(buffer)
 
 

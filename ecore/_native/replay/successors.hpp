@@ -33,6 +33,11 @@ class Successors {
     return table_.row(table_.step(row).next);
   }
 
+  // The same for many rows.
+  void of_each(const uint8_t* const* rows, size_t count, const uint8_t** __restrict found) const {
+    for (size_t i = 0; i < count; ++i) found[i] = of(rows[i]);
+  }
+
   // After this, making that many more copies cannot fail.
   void reserve(size_t copies) {
     if (used_ + copies > made_) copies_.reserve((used_ + copies) * stride_);

@@ -6,7 +6,6 @@
 #pragma once
 
 #include <algorithm>
-#include <numeric>
 #include <vector>
 
 #include "replay/outputs.hpp"
@@ -20,17 +19,17 @@ class Windows {
   Windows(const Buffer& buffer, const ReadOptions& reading, const int64_t* slots, size_t count,
           size_t first)
       : buffer_(buffer), reading_(reading), count_(count), first_(first) {
-    for (size_t i = 0; i < count; ++i) starts_[i] = ends_[i] = buffer.table.row(slots[i]);
+    for (size_t i = 0; i < count; ++i) starts_[i] = buffer.table.row(slots[i]);
     const Columns& columns = buffer.columns;
     RowFetcher fetch(buffer.table, 0, bytes_needed(1));
     // In a ring, a stream's next step usually lies one row of each environment further on.
     // Fetching that guess now spares a wait at each link.
     const size_t hop = buffer.table.stride() * (buffer.waiting ? 1 : buffer.options.num_envs);
-    const size_t guesses = buffer.eviction ? 0 : std::min(reading.n_step - 1, kMaxGuesses);
-    for (size_t k = 1; k <= guesses; ++k) {
+    guesses_ = buffer.eviction ? 0 : std::min(reading.n_step - 1, kMaxGuesses);
+    for (size_t k = 1; k <= guesses_; ++k) {
       fetch.add(k * hop + columns.header(), k * hop + bytes_needed(k + 1));
     }
-    if (!buffer.eviction && guesses + 1 == reading.n_step && columns.plain_obs_bytes() > 0) {
+    if (!buffer.eviction && guesses_ + 1 == reading.n_step && columns.plain_obs_bytes() > 0) {
       fetch.add(reading.n_step * hop, reading.n_step * hop + columns.plain_obs_bytes());
     }
     fetch(starts_, count);
@@ -42,28 +41,37 @@ class Windows {
     const size_t n = reading_.n_step;
     const double gamma = reading_.gamma;
     const int64_t* lengths = reading_.window_lengths;
-    std::fill_n(rewards_, count_, 0.0);
-    std::fill_n(discounts_, count_, 1.0);
+    const bool has_durations = buffer_.options.duration_column != kNoColumn;
+    const uint8_t* table = buffer_.table.row(0);
+    const size_t stride = buffer_.table.stride();
     // The windows that are still growing, and the row that each takes next.
     uint32_t growing[kBlock];
     const uint8_t* rows[kBlock];
-    std::iota(growing, growing + count_, 0);
-    std::copy_n(starts_, count_, rows);
-    for (size_t taken = 1, active = count_; active > 0; ++taken) {
+    size_t active = 0;
+    const auto take = [&](size_t i, const uint8_t* row, size_t taken, double sum, double discount) {
+      const Step& step = columns.step(ends_[i] = row);
+      if (step_rewards) step_rewards[i * n + taken - 1] = step.reward;
+      rewards_[i] = sum + discount * step.reward;
+      const double factor = has_durations ? buffer_.discount(row, gamma) : gamma;
+      discounts_[i] = step.is(kTerminated) ? 0 : discount * factor;
+      steps_[i] = taken;
+      if (taken == n || !step.is(kContinues)) return;
+      if (lengths && taken == static_cast<size_t>(lengths[first_ + i])) return;
+      rows[active] = table + step.next * stride;
+      growing[active++] = i;
+    };
+    for (size_t i = 0; i < count_; ++i) take(i, starts_[i], 1, 0, 1);
+    for (size_t taken = 2; active > 0; ++taken) {
+      // The first rounds were fetched by guess, and fetching rows that are here already is not
+      // free.
+      if (taken > guesses_ + 1) {
+        RowFetcher(buffer_.table, columns.header(), bytes_needed(taken))(rows, active);
+      }
       const size_t were_active = std::exchange(active, 0);
       for (size_t j = 0; j < were_active; ++j) {
         const size_t i = growing[j];
-        const Step& step = columns.step(ends_[i] = rows[j]);
-        if (step_rewards) step_rewards[i * n + taken - 1] = step.reward;
-        rewards_[i] += discounts_[i] * step.reward;
-        discounts_[i] *= step.is(kTerminated) ? 0 : buffer_.discount(rows[j], gamma);
-        steps_[i] = taken;
-        if (taken == (lengths ? static_cast<size_t>(lengths[first_ + i]) : n)) continue;
-        if (!step.is(kContinues)) continue;
-        rows[active] = buffer_.table.row(step.next);
-        growing[active++] = i;
+        take(i, rows[j], taken, rewards_[i], discounts_[i]);
       }
-      RowFetcher(buffer_.table, columns.header(), bytes_needed(taken + 1))(rows, active);
     }
   }
 
@@ -77,7 +85,7 @@ class Windows {
     out.fill<int32_t>(kStepsOutput, first, count_, [&](size_t i) { return steps_[i]; });
     out.fill<bool>(kRelabeledOutput, first, count_, [](size_t) { return false; });
     const uint8_t* successors[kBlock];
-    for (size_t i = 0; i < count_; ++i) successors[i] = buffer_.successors.of(ends_[i]);
+    buffer_.successors.of_each(ends_, count_, successors);
     if (buffer_.eviction || reading_.n_step > kMaxGuesses + 1) {
       for (size_t i = 0; i < count_; ++i) prefetch(successors[i]);
     }
@@ -119,6 +127,7 @@ class Windows {
   const Buffer& buffer_;
   const ReadOptions& reading_;
   size_t count_;
+  size_t guesses_;
   size_t first_;  // The block's first position in the batch.
   const uint8_t* starts_[kBlock];
   const uint8_t* ends_[kBlock];

@@ -29,7 +29,8 @@ cdef class Nest:
 
 @cython.final
 cdef class OutputArrays:
-    cdef tuple batch_shape
+    cdef int batch_axes
+    cdef cnp.npy_intp batch_dims[MAX_HANDLE_AXES]
     cdef Py_ssize_t time
     cdef size_t nbytes  # of one item
     cdef size_t fresh_bytes  # of all the arrays that are not the caller's

@@ -226,11 +226,10 @@ cdef class OutputArrays:
 
     cdef cnp.ndarray _leaf(self, Nest leaf, object out):
         cdef cnp.npy_intp[MAX_HANDLE_AXES + 1 + MAX_AXES] dims
-        cdef int axis, ndim = 0
+        cdef int axis, ndim = self.batch_axes
         cdef cnp.ndarray array
-        for length in self.batch_shape:
-            dims[ndim] = length
-            ndim += 1
+        for axis in range(ndim):
+            dims[axis] = self.batch_dims[axis]
         if leaf.timed:
             dims[ndim] = self.time + leaf.one_longer
             ndim += 1
@@ -253,13 +252,15 @@ cdef OutputArrays new_batch(
 ):
     """The arrays of a plan: those that `out` has, and fresh ones."""
     cdef OutputArrays batch = OutputArrays.__new__(OutputArrays)
-    batch.batch_shape, batch.time = batch_shape, time
+    cdef size_t length, count = 1
+    for length in batch_shape:
+        batch.batch_dims[batch.batch_axes] = length
+        batch.batch_axes += 1
+        count *= length
+    batch.time = time
     batch.pointers.resize(num_outputs)
     batch.arrays = batch._build(plan, out)
     # The system grants each array without memory behind it, and kills the process that fills them.
-    cdef size_t count = 1
-    for length in batch_shape:
-        count *= <size_t>length
     cdef size_t needed = batch.fresh_bytes + count * sizeof(int64_t)  # It needs slots too.
     if needed > FITS_ANY_MACHINE and needed > machine.memory_bytes():
         raise MemoryError(
