@@ -236,6 +236,9 @@ GROWING = {
 @pytest.mark.parametrize("name", GROWING)
 def test_running_out_of_addresses_raises_and_loses_nothing(name, tmp_path):
     code = """
+        import warnings
+        warnings.filterwarnings("ignore", "this process has its own copy")
+
         def run_out(spare):
             batches = iter(np.arange(1, 500_001, dtype=np.float32).reshape(-1, 500, 1))
             write(next(batches))
