@@ -4,7 +4,6 @@ The slow model checks it with every other option, in test_against_model.py.
 """
 
 import copy
-import errno
 import gc
 import json
 import os
@@ -257,19 +256,6 @@ def test_files_pickles_and_copies_stream(obs, tmp_path, monkeypatch):
         path.unlink()
     assert peak < 10**7 < buffer.nbytes / 2
     assert_identical([one.sample(64) for one in copies], [buffer.sample(64)] * 3)
-
-
-def test_running_out_of_descriptors_is_an_error_that_names_the_folder(tmp_path):
-    resource = pytest.importorskip("resource")
-    filled(tmp_path)  # This imports all that a buffer needs.
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
-    try:
-        with pytest.raises(OSError, match="cannot keep its scratch files in directory") as caught:
-            ReplayBuffer(1, obs=Field(), action=Field(), directory=tmp_path, seed=0)
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    assert (caught.value.errno, caught.value.filename) == (errno.EMFILE, str(tmp_path))
 
 
 @pytest.mark.parametrize("directory", [5, ""])

@@ -213,3 +213,16 @@ def test_a_kill_leaves_no_file_even_while_a_child_lives_on(tmp_path):
             assert f"{folder}/owners" not in maps.read()
         """
     output_of(COMMON, FILLED, code, cwd=tmp_path)
+
+
+def test_running_out_of_descriptors_is_an_error_that_names_the_folder(tmp_path):
+    code = """
+        build = lambda: ecore.ReplayBuffer(1, obs=Field(), action=Field(), directory="d", seed=0)
+        build()  # This imports all that a buffer needs.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
+        error = raised(OSError, build)
+        print(error.errno == errno.EMFILE, error.filename, error.strerror)
+    """
+    printed = output_of(COMMON, code, cwd=tmp_path)
+    assert printed.startswith(f"True {tmp_path / 'd'} ")
+    assert "cannot keep its scratch files in directory" in printed
