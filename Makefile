@@ -9,7 +9,7 @@ CPP := $(shell find ecore tests bench -name '*.hpp' -o -name '*.cpp')
 BUILT := $(VENV)/.built
 OLD_GYMNASIUM := $(VENV)/old-gymnasium
 
-.PHONY: demo test test-ray test-long sanitize lint format bench docs clean
+.PHONY: demo test test-ray test-long sanitize lint format bench clean
 
 demo: $(VENV)/.demo-group $(BUILT)
 	$(BIN)/python examples/mfec_atari.py $(ARGS)
@@ -44,9 +44,6 @@ format: $(VENV)/.lint-group
 
 bench: $(VENV)/.bench-group $(BUILT) $(VENV)/.plugin
 	$(BIN)/python -m bench $(ARGS)
-
-docs: $(VENV)/.test-group $(BUILT)
-	$(BIN)/python scripts/api_reference.py > docs/api.md
 
 clean:
 	rm -rf $(VENV) build ecore.egg-info

@@ -1,4 +1,4 @@
-"""The manual's code runs, its links lead somewhere, and its reference is current."""
+"""The manual's code runs, and its links lead somewhere."""
 
 import re
 import subprocess
@@ -46,7 +46,3 @@ def test_links_lead_somewhere():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert broken == []
-
-
-def test_the_api_reference_is_current():
-    assert script("api_reference.py") == (ROOT / "docs/api.md").read_text("utf-8"), "run make docs"

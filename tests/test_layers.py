@@ -1,4 +1,4 @@
-"""Imports and includes point one way, as docs/architecture.md says. Cython and C++ count too."""
+"""Imports and includes point one way, as docs/internals/architecture.md says, in every language."""
 
 import re
 from pathlib import Path

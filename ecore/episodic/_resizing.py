@@ -11,7 +11,7 @@ from ecore._core.checks import as_int
 from ecore._persistent.edited import EditedSource, Indices, bits_for, places_in
 from ecore._persistent.state import Source
 
-#: The arrays of docs/formats that have a row for each entry, but for the tables' bookkeeping.
+#: The saved arrays that have a row for each entry, but for the tables' bookkeeping.
 _ENTRY_ARRAYS = (
     *("keys", "ids", "value", "count", "internal", "best_actions", "payload"),
     *("values", "passed_values"),

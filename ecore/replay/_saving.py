@@ -1,4 +1,4 @@
-"""A ReplayBuffer's state as the config and arrays that docs/formats/replay.md describes."""
+"""A ReplayBuffer's state as the config and arrays of docs/reference/file-format.md."""
 
 from __future__ import annotations
 

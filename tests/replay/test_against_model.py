@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:.*did not follow the step before", "ignore:.*looks like a real step"
 )
 
-RECIPES = Path(__file__).parents[2] / "docs" / "replay-recipes.md"
+RECIPES = Path(__file__).parents[2] / "docs/guide/replay-recipes.md"
 
 
 def play(features, seed, calls):

@@ -1,4 +1,4 @@
-"""The functions in docs/replay-algorithms.md draw what that page says."""
+"""The functions in docs/guide/replay-algorithms.md draw what that page says."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,7 @@ from ecore import Field, ReplayBuffer
 from tests.support.frequencies import assert_frequencies
 from tests.support.replay_model import same
 
-PAGE = Path(__file__).parents[2] / "docs/replay-algorithms.md"
+PAGE = Path(__file__).parents[2] / "docs/guide/replay-algorithms.md"
 SPACES = {"obs": Field(), "action": Field((), "int64"), "seed": 0}
 
 

@@ -160,8 +160,9 @@ def test_threads_decode_the_same_batch():
 
 @pytest.mark.parametrize("camera", ["grey", "depth", "colours last", "colours first"])
 def test_the_manual_s_decoders_read_saved_frames(camera):
-    page, manual = Path(__file__).parents[2] / "docs/formats/frames.md", {}
-    for block in re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8")):
+    page, manual = Path(__file__).parents[2] / "docs/reference/file-format.md", {"np": np}
+    section = page.read_text("utf-8").split("\n## Frames\n")[1].split("\n## ")[0]
+    for block in re.findall(r"(?s)```python\n(.*?)```", section):
         exec(block, manual)
     spec, seen = filmed(camera, 12, pauses=True)
     arrays = arrays_of(filled(spec, seen))
