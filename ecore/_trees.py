@@ -37,6 +37,9 @@ class SumSegmentTree(_SegmentTree, SearchableTree, kind="SumSegmentTree"):
     `tree[i] = v` and `tree[i]` take one index in [0, capacity) or an array of them, where the
     last duplicate wins. Sums are recomputed from the leaves, so rounding never accumulates.
     Raises ValueError for a negative or non-finite value, or one that would overflow the total.
+
+    Args:
+        capacity: The number of leaves.
     """
 
     _operation = b"sum"
@@ -50,6 +53,9 @@ class MinSegmentTree(_SegmentTree, kind="MinSegmentTree"):
     """`capacity` float64 leaves, +inf at first, with O(log n) updates and range minima.
 
     It is indexed as `SumSegmentTree` is, and takes any value but NaN.
+
+    Args:
+        capacity: The number of leaves.
     """
 
     _operation = b"min"
@@ -63,6 +69,9 @@ class MaxSegmentTree(_SegmentTree, kind="MaxSegmentTree"):
     """`capacity` float64 leaves, -inf at first, with O(log n) updates and range maxima.
 
     It is indexed as `SumSegmentTree` is, and takes any value but NaN.
+
+    Args:
+        capacity: The number of leaves.
     """
 
     _operation = b"max"

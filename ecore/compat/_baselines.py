@@ -33,6 +33,10 @@ class ReplayBuffer(ReplayAdapter, kind="compat.ReplayBuffer"):
 
     The first step fixes the shapes and dtypes; a later one that does not fit them raises
     ValueError. Images of uint8 are stored as compressed frames.
+
+    Args:
+        size: The most steps.
+        seed: Starts the random stream, as `reseed` does.
     """
 
     def __init__(self, size: int, *, seed: Seed = None) -> None:
@@ -77,6 +81,11 @@ class PrioritizedReplayBuffer(ReplayBuffer, kind="compat.PrioritizedReplayBuffer
     """A ring of `size` steps, drawn in proportion to priority ** alpha.
 
     A new step gets the largest priority seen so far. Nothing is added to the priorities given.
+
+    Args:
+        size: The most steps.
+        alpha: The priorities' exponent. With 0, all steps are drawn equally often.
+        seed: Starts the random stream, as `reseed` does.
     """
 
     def __init__(self, size: int, alpha: float, *, seed: Seed = None) -> None:

@@ -49,6 +49,14 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
 
     Indices are ring positions; an unfilled one raises IndexError. A window's `mask` (float32) is 1
     up to its episode's end or the newest step, and from there it and every field are 0.
+
+    Args:
+        buffer_size: The most steps.
+        initial_data: An example of what `add` takes, which fixes the shapes and is not stored.
+        visual_data: Whether steps have `ims`.
+        stacked_frames: The frames in each of the two stacks.
+        ims_channels: The channels of one frame.
+        seed: Starts the random stream, as `reseed` does.
     """
 
     _EXTRAS: ClassVar[tuple[str, ...]] = ()
@@ -229,6 +237,11 @@ class FiGARReplayBuffer(FastReplayBuffer, kind="compat.FiGARReplayBuffer"):
     """A FastReplayBuffer without images, whose steps also have int32 `reps`.
 
     Every result has `reps`: (B, ...) with single steps, and (B, n, ...) with windows.
+
+    Args:
+        buffer_size: The most steps.
+        initial_data: An example of what `add` takes, which fixes the shapes and is not stored.
+        seed: Starts the random stream, as `reseed` does.
     """
 
     _EXTRAS = ("reps",)

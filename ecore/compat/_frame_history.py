@@ -20,8 +20,14 @@ _FLOAT32 = np.dtype(np.float32)
 class FrameHistoryBuffer(ReplayAdapter, kind="compat.FrameHistoryBuffer"):
     """A ring of `size` steps whose observations are the last `frame_history_len` frames.
 
-    Frames are (H, W, C) uint8, or float32 with `lander`; one-dimensional ones are not stacked.
-    With `alpha` steps are drawn by priority, and otherwise uniformly without replacement.
+    Frames are (H, W, C) uint8. One-dimensional ones are not stacked.
+
+    Args:
+        size: The most steps.
+        frame_history_len: The frames in one observation.
+        alpha: The priorities' exponent. With None, steps are drawn uniformly without replacement.
+        lander: Frames are float32 instead.
+        seed: Starts the random stream, as `reseed` does.
     """
 
     def __init__(

@@ -76,27 +76,36 @@ def _evicting_store(writer: Writer, engine: Engine, stream: RandomStream, capaci
 class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
     """Stores steps, and draws n-step windows or sequences of them.
 
-    `capacity` counts steps over all environments together. `obs`, `action` and `extras` are each a
-    Field, a Frames, a Gymnasium space, or a nested dict or tuple of them. A key that is declared
-    as None is left out of the steps that have it. `reward=Field((k,))` gives each step k rewards.
+    Args:
+        capacity: The most steps, over all environments together.
+        obs: A Field, a Frames, a Gymnasium space, or a nested dict or tuple of them. A key that is
+            declared as None is left out of the steps that have it.
+        action: Declared as `obs` is.
+        extras: Anything else to keep with each step, declared as `obs` is.
+        reward: `Field((k,))` gives each step k rewards.
+        sampler: Uniform() by default, Prioritized() or EpisodePrioritized(score). A dict of them
+            makes named channels over the same steps.
+        n_step: The most steps in a window.
+        gamma: The discount. It is required when `n_step` is above 1, and is 0.99 otherwise.
+        num_envs: Gives arguments an environment axis. Each environment is its own stream.
+        autoreset: Gymnasium's mode: "next_step", "same_step" or "disabled". None means that every
+            row is a real transition.
+        durations: Steps have durations, and one of duration d discounts by `gamma**d`.
+        snapshots: Each step may carry some bytes, such as a simulator's state.
+        demonstrations: A Demonstrations, to allow steps that are never evicted.
+        hindsight: A Hindsight, to relabel the goals of drawn steps.
+        admission: A WholeEpisodes, to store episodes only once they end.
+        eviction: A PrioritizedEviction. By default the oldest step goes.
+        insert_limit: An InsertLimit, to make collectors wait for the learner.
+        directory: A folder, made if need be, for scratch files that let the steps outgrow memory.
+            The files go when the buffer or its process does. A forked child cannot use them.
+        seed: Starts the random stream, as `reseed` does.
 
-    `sampler` is Uniform() (the default), Prioritized() or EpisodePrioritized(score), or a dict of
-    them: named channels over the same steps. `n_step` and `gamma` define the windows; `gamma` is
-    required when n_step > 1, and is 0.99 otherwise. With `durations`, a step of duration d
-    discounts by gamma**d. With `snapshots`, each step may carry some bytes.
-
-    With `num_envs`, arguments have an environment axis and each environment is its own stream.
-    `autoreset` is Gymnasium's mode ("next_step", "same_step" or "disabled"); None means that every
-    row is a real transition. `seed` is as for `reseed`. The remaining options are described by
-    their classes.
-
-    With `directory`, the steps live in scratch files in that folder, which is made if need be, so
-    they may outgrow memory. The files go when the buffer or its process does. OSError means that
-    the folder is unusable, or from a write that the disk is full. A forked child cannot use it.
-
-    Raises ValueError or TypeError for a bad option, for options that cannot work together, and
-    for uncompressed storage that could never fit in this machine's memory. Raises
-    MemoryError if the process may not reserve enough address space.
+    Raises:
+        ValueError: An option is bad, options cannot work together, or uncompressed storage could
+            never fit in this machine's memory. An option of the wrong type raises TypeError.
+        MemoryError: The process may not reserve enough address space.
+        OSError: The folder is unusable. From a write, it means that the disk is full.
     """
 
     _stream: RandomStream

@@ -15,13 +15,23 @@ from ecore.replay._policies import Episode, _require_str, _settle
 class TrajectoryEnergy:
     """Scores an episode by the energy given to its object (Zhao and Tresp 2018).
 
-    It reads the vector `obs[key]`. `position`, `height` and `angles` are indices into it, in
-    metres and radians; `height=None` leaves out the potential energy. With E = 0 at the start,
+    With E = 0 at the start,
 
-        E[t] = w0 m g (z[t] - z[0]) + w1 m |dx / dt|**2 / 2 + w2 I |dφ / dt|**2 / 2,
+        E[t] = w0 m g (z[t] - z[0]) + w1 m |dx / dt|**2 / 2 + w2 I |dφ / dt|**2 / 2.
 
-    where (w0, w1, w2) are the `weights` and angle differences wrap at ±π. The score is the sum of
-    the increases of E, each limited to `clip`.
+    The score is the sum of the increases of E, each limited to `clip`.
+
+    Args:
+        key: The vector of `obs` that describes the object.
+        position: The indices of x in that vector, in metres.
+        height: The index of z. None leaves out the potential energy.
+        angles: The indices of φ, in radians. Differences wrap at ±π.
+        clip: The most that one step adds to the score.
+        gravity: g.
+        dt: The seconds between steps.
+        mass: m.
+        inertia: I.
+        weights: (w0, w1, w2), for the potential, kinetic and rotational energy.
     """
 
     key: str = "achieved_goal"

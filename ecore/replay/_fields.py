@@ -26,8 +26,9 @@ def _as_shape(shape: Any) -> tuple[int, ...]:
 class Field:
     """One array of a step, stored as it comes.
 
-    `shape` leaves out the batch and environment axes. `dtype` is bool, an integer or a float, as
-    NumPy, torch, JAX or pandas names it.
+    Args:
+        shape: Its shape, without the batch and environment axes.
+        dtype: A bool, an integer or a float, as NumPy, torch, JAX or pandas names it.
     """
 
     shape: tuple[int, ...]
@@ -45,10 +46,15 @@ class Field:
 class Frames:
     """A stack of frames, of which each is stored once however many steps show it.
 
-    Observations come whole, with this `shape`, and split into `stack` equal parts along `axis`.
     New frames are found by comparison with the stream's recent ones, so any padding style works.
-    `compress` keeps only what earlier frames do not predict, from a fixed or a moving camera.
-    Either way, what is added is what is sampled, bit for bit.
+    What is added is what is sampled, bit for bit.
+
+    Args:
+        shape: The shape of a whole observation, as the environment gives it.
+        dtype: As for Field.
+        stack: The number of equal frames that an observation splits into.
+        axis: The axis along which it splits.
+        compress: Keeps only what earlier frames do not predict, from a fixed or a moving camera.
     """
 
     shape: tuple[int, ...]

@@ -36,7 +36,13 @@ def _require_str(value: Any, name: str) -> None:
 
 @dataclass(frozen=True)
 class LinearSchedule:
-    """A value that goes from `start` at step 0 to `end` at step `steps`, and stays there."""
+    """A value that goes from `start` at step 0 to `end` at step `steps`, and stays there.
+
+    Args:
+        start: The first value.
+        end: The last value.
+        steps: The step at which `end` is reached.
+    """
 
     start: float
     end: float
@@ -59,7 +65,8 @@ class LinearSchedule:
 class Uniform:
     """Draws every stored step equally often. Weights are ones.
 
-    `draw` is "independent", or "distinct" for batches without replacement.
+    Args:
+        draw: "independent", or "distinct" for batches without replacement.
     """
 
     draw: str = "independent"
@@ -77,14 +84,17 @@ class Uniform:
 class Prioritized:
     """Draws a step in proportion to p**alpha (Schaul et al. 2016).
 
-    p is the priority given plus `epsilon`. A step with p = 0 is never drawn. A step added with no
-    priority gets the largest p seen so far (`initial="max_seen"`, 1 at first) or the largest now
-    stored ("max_stored").
+    p is the priority given plus `epsilon`. Weights are `(p_min / p)**(alpha * beta)`.
 
-    `draw` is "stratified" (one draw from each of B equal slices of the total), "independent", or
-    "distinct" (without replacement). Weights are (p_min / p)**(alpha * beta), with p_min over the
-    whole buffer (`normalize="buffer"`) or over the "batch". `beta`, a number or a LinearSchedule,
-    serves the calls to `sample` that give none.
+    Args:
+        alpha: The priorities' exponent.
+        epsilon: Added to each priority given. A step with p = 0 is never drawn.
+        beta: A number or a LinearSchedule, for the calls to `sample` that give none.
+        initial: The p of a step that is added with no priority: "max_seen", the largest so far (1
+            at first), or "max_stored", the largest now stored.
+        draw: "stratified" (one draw from each of B equal slices of the total), "independent", or
+            "distinct" (without replacement).
+        normalize: Whether p_min is over the whole "buffer" or over the "batch".
     """
 
     alpha: float = 0.6
@@ -122,9 +132,14 @@ class Prioritized:
 class EpisodePrioritized:
     """Draws an episode in proportion to (score + floor)**(1 / temperature), then any of its steps.
 
-    `score(episode)` gives a finite number >= 0 for a dict of one finished episode's arrays;
-    TrajectoryEnergy is one such function. So steps wait until their episode ends, and only then
-    are stored. If all scores are 0, episodes are drawn uniformly. Weights are ones.
+    Steps wait until their episode ends, and only then are stored. If all scores are 0, episodes are
+    drawn uniformly. Weights are ones.
+
+    Args:
+        score: Gives a finite number >= 0 for a dict of one finished episode's arrays.
+            TrajectoryEnergy is one such function.
+        temperature: The higher it is, the more evenly episodes are drawn.
+        floor: Added to each score, so that an episode that scores 0 can be drawn.
     """
 
     score: Callable[[Episode], float]
@@ -150,8 +165,11 @@ class EpisodePrioritized:
 class Demonstrations:
     """Allows steps added with `pinned=True`, which are never evicted (Večerík et al. 2017).
 
-    A priority given to a pinned step is raised by `bonus`, or with `relative=True` by `bonus`
-    times the largest priority in the same call. Batches gain the flags "pinned".
+    Batches gain the flags "pinned".
+
+    Args:
+        bonus: Added to each priority that is given to a pinned step.
+        relative: Multiplies `bonus` by the largest priority in the same call.
     """
 
     bonus: float = 0.0
@@ -172,9 +190,13 @@ class Demonstrations:
 class InsertLimit:
     """Makes a collecting thread wait for the learner.
 
-    `add` and `extend` go ahead while fewer than head_start + inserts_per_sample * (steps or
-    sequences drawn so far) steps have been added. Otherwise they wait, and raise TimeoutError
-    after `timeout` seconds, which may be inf. Pinned steps neither wait nor count.
+    `add` and `extend` go ahead while fewer than `head_start + inserts_per_sample * drawn` steps
+    have been added, and otherwise wait. Pinned steps neither wait nor count.
+
+    Args:
+        inserts_per_sample: The steps that may be added for each step or sequence drawn.
+        head_start: The steps that may be added before any is drawn.
+        timeout: The seconds after which a waiting call raises TimeoutError. It may be inf.
     """
 
     inserts_per_sample: float
@@ -197,13 +219,19 @@ class InsertLimit:
 class Hindsight:
     """Relabels sampled steps with goals that their own episode achieved (Andrychowicz et al. 2017).
 
-    Observations are dicts that hold `achieved_key` and `desired_key`. With probability k / (k + 1)
-    a step's desired goal, in `obs` and `next_obs`, becomes the goal achieved after a step chosen
-    by `strategy`: any from this one on ("future"), the last ("final"), or any ("episode").
+    Observations are dicts. A relabelled step's desired goal, in `obs` and `next_obs`, becomes the
+    goal achieved after another step. Batches gain the flags "relabeled".
 
-    `compute_reward(achieved, desired, info)` is called once a batch, with (M, ...) arrays and a
-    dict of those M steps' extras, and returns M rewards. `compute_terminated`, if given, takes the
-    same arguments and returns M flags. Batches gain the flags "relabeled".
+    Args:
+        compute_reward: Called once a batch as `compute_reward(achieved, desired, info)`, with (M,
+            ...) arrays and a dict of those M steps' extras. It returns M rewards.
+        compute_terminated: Takes the same arguments and returns M flags, if reaching a goal ends an
+            episode.
+        strategy: Which step gives the goal: any from this one on ("future"), the last ("final"), or
+            any ("episode").
+        k: A drawn step is relabelled with probability k / (k + 1).
+        achieved_key: The key of the achieved goal in an observation.
+        desired_key: The key of the desired goal.
     """
 
     compute_reward: Callable[[Any, Any, dict[str, Any]], Any]
@@ -235,9 +263,11 @@ class Hindsight:
 class WholeEpisodes:
     """Holds steps back until their episode ends, then stores all or none (Oh et al. 2018).
 
-    `admit` is "all", "positive_reward" (some reward is above 0), or a function from a dict of the
-    episode's arrays to True or False. Pinned episodes are always admitted. Batches gain "return",
-    each step's discounted return to the end of its episode.
+    Batches gain "return", each step's discounted return to the end of its episode.
+
+    Args:
+        admit: "all", "positive_reward" (some reward is above 0), or a function from a dict of the
+            episode's arrays to True or False. Pinned episodes are always admitted.
     """
 
     admit: str | Callable[[Episode], bool] = "all"
@@ -251,9 +281,13 @@ class WholeEpisodes:
 class PrioritizedEviction:
     """Evicts steps of low priority rather than the oldest (Bu and Chang 2020).
 
-    A full buffer draws `candidates` distinct steps in proportion to p**-alpha, and evicts the
-    oldest of them. Steps with p = 0 go first. `channel` names the priorities to use, if several
-    channels have them.
+    A full buffer draws some distinct steps, and evicts the oldest of them. Steps with p = 0 go
+    first.
+
+    Args:
+        alpha: Steps are drawn in proportion to `p**-alpha`.
+        candidates: How many are drawn.
+        channel: Names the priorities to use, if several channels have them.
     """
 
     alpha: float = 0.6

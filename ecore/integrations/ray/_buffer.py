@@ -98,17 +98,24 @@ def _summed(name: str) -> Any:
 class ShardedReplayBuffer(AddsSteps):
     """A `ReplayBuffer` over several Ray actors, with draws and weights as if it were one.
 
-    `options` are the local buffer's. Environment e's stream stays on shard e mod `shards`, so
-    `num_envs` must be at least `shards`. Each shard holds its streams' share of `capacity`, and
-    evicts its own oldest steps. `actor_options` go to Ray. If Ray is not running yet, this joins
-    the cluster at RAY_ADDRESS, or else starts a local one.
+    Environment e's stream stays on shard e mod `shards`. Each shard holds its streams' share of
+    `capacity`, and evicts its own oldest steps. If Ray is not running yet, this joins the cluster
+    at RAY_ADDRESS, or else starts a local one.
 
     Passing the buffer to a Ray task or actor shares it: copies reach the same shards. Those live
     until `close`, until no copy is left, or until the process that made them ends. Any call that
     needs a dead shard raises `ShardError`. `add` and `extend` wait for the shards, so collectors
     should use `writer`.
 
-    Raises ValueError for an option that cannot work across shards, before Ray starts.
+    Args:
+        capacity: The most steps, over all shards together.
+        shards: The number of actors.
+        actor_options: Ray's options for each actor, such as `resources`.
+        seed: Starts every shard's random stream, as `reseed` does.
+        **options: Those of `ecore.ReplayBuffer`. `num_envs` must be at least `shards`.
+
+    Raises:
+        ValueError: An option cannot work across shards. Ray has not been started.
     """
 
     def __init__(

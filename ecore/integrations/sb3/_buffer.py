@@ -42,24 +42,34 @@ class WeightedSamples(NamedTuple):
 class ReplayBuffer(buffers.ReplayBuffer):
     """A `replay_buffer_class` for SB3's and SBX's DQN, SAC and TD3, with any of their spaces.
 
-    The options after `optimize_memory_usage` go in `replay_buffer_kwargs`:
-
-    - `handle_timeout_termination=False` makes a time limit end bootstrapping too.
-    - `n_steps` above 1 gives n-step targets, and needs the algorithm's `gamma`.
-    - `obs` is a Field or Frames, or a dict of them for some keys. Without it, uint8 images are
-      kept as compressed frames, whose stacking is read from the first step.
-    - `sampler` is an ecore.Uniform, or an ecore.Prioritized for a `train` that calls
-      `sample_weighted` and `update_priorities`.
-    - `directory` keeps the steps in scratch files there. `save_replay_buffer` and
-      `load_replay_buffer` then stream, and the loaded buffer uses the same folder.
-    - `seed` gives the buffer a stream of its own. By default it follows the algorithm's `seed`
-      and its `set_random_seed` method.
+    The algorithm passes the arguments up to `optimize_memory_usage`. The others go in its
+    `replay_buffer_kwargs`.
 
     `memory` is the ecore.ReplayBuffer that holds the steps; the first `add` may replace it. There
     are no `observations` or `rewards` arrays: read `memory.get(memory.handles())`.
 
-    Raises ValueError for `optimize_memory_usage=True`, and if the algorithm that builds the buffer
-    has another `n_steps` or `gamma`, or would ignore its priorities.
+    Args:
+        buffer_size: The most steps, over all environments together.
+        observation_space: One environment's observation space.
+        action_space: One environment's action space.
+        device: Where sampled tensors go.
+        n_envs: The number of environments.
+        optimize_memory_usage: Must be False. Observations are stored once anyway.
+        handle_timeout_termination: With False, a time limit ends bootstrapping too.
+        n_steps: The length of n-step targets.
+        gamma: The algorithm's discount. It is required when `n_steps` is above 1.
+        obs: A Field or Frames, or a dict of them for some keys. Without it, uint8 images are kept
+            as compressed frames, whose stacking is read from the first step.
+        sampler: An ecore.Uniform, or an ecore.Prioritized for a `train` that calls
+            `sample_weighted` and `update_priorities`.
+        directory: Keeps the steps in scratch files there. `save_replay_buffer` and
+            `load_replay_buffer` then stream, and the loaded buffer uses the same folder.
+        seed: Gives the buffer a stream of its own. By default it follows the algorithm's `seed` and
+            its `set_random_seed` method.
+
+    Raises:
+        ValueError: `optimize_memory_usage` is True, or the algorithm that builds the buffer has
+            another `n_steps` or `gamma`, or would ignore its priorities.
     """
 
     def __init__(

@@ -11,10 +11,14 @@ from ecore.integrations.sb3._prioritized import PrioritizedAlgorithm
 class PrioritizedDQN(PrioritizedAlgorithm, DQN):
     """SB3's DQN, whose Huber loss is importance-weighted and whose |TD errors| become priorities.
 
-    It takes all of DQN's arguments, and forwards `n_steps` and `gamma` to its buffer. `sampler` is
-    an ecore.Prioritized. Over a call of `learn`, beta goes linearly from the sampler's to
-    `final_beta`. With `final_beta=None` it stays the sampler's: a number, or a LinearSchedule over
-    environment steps.
+    Args:
+        policy: The policy's name or class, as for DQN.
+        env: The environment or its id, as for DQN.
+        *args: DQN's further positional arguments.
+        sampler: An ecore.Prioritized. None means its defaults.
+        final_beta: Over a call of `learn`, beta goes linearly from the sampler's to this. With None
+            it stays the sampler's: a number, or a LinearSchedule over environment steps.
+        **kwargs: DQN's other arguments. `n_steps` and `gamma` reach the buffer too.
     """
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:

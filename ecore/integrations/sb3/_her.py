@@ -57,13 +57,28 @@ class EnvReward:
 class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
     """Replaces SB3's HerReplayBuffer as a `replay_buffer_class`, and takes the same arguments.
 
-    A drawn step gets a new goal with probability n_sampled_goal / (n_sampled_goal + 1), and a new
-    reward from the first environment's `compute_reward`. With `copy_info_dict`, that is given the
-    steps' info dicts. Steps can be drawn before their episode ends; it then ends at its newest.
+    A relabelled step gets its reward from the first environment's `compute_reward`. Steps can be
+    drawn before their episode ends; it then ends at its newest.
 
-    `options` are those of this module's ReplayBuffer: `n_steps`, `gamma`, `obs`, `sampler`,
-    `directory` and `seed`. Raises as that class does, and TypeError for a subclass that overrides
-    the private steps of SB3's `sample`, which would never be called.
+    Args:
+        buffer_size: The most steps, over all environments together.
+        observation_space: One environment's observation space.
+        action_space: One environment's action space.
+        env: The vector environment whose `compute_reward` is called.
+        device: Where sampled tensors go.
+        n_envs: The number of environments.
+        optimize_memory_usage: Must be False. Observations are stored once anyway.
+        handle_timeout_termination: With False, a time limit ends bootstrapping too.
+        n_sampled_goal: A drawn step gets a new goal with probability n / (n + 1).
+        goal_selection_strategy: "future", "final" or "episode", or SB3's constant for one.
+        copy_info_dict: Keeps the steps' info dicts, and gives them to `compute_reward`.
+        **options: Those of this module's ReplayBuffer: `n_steps`, `gamma`, `obs`, `sampler`,
+            `directory` and `seed`.
+
+    Raises:
+        ValueError: As for this module's ReplayBuffer.
+        TypeError: A subclass overrides the private steps of SB3's `sample`, which would never be
+            called.
     """
 
     def __init__(

@@ -14,9 +14,17 @@ class PrioritizedSAC(PrioritizedAlgorithm, SAC):
     """SB3's SAC, whose critics' loss is importance-weighted.
 
     A step's priority is its |TD error|, averaged over the critics. The actor's and the entropy
-    coefficient's losses are not weighted. It takes all of SAC's arguments, and `sampler` and
-    `final_beta` as PrioritizedDQN does. `target_update_interval` counts gradient steps across
+    coefficient's losses are not weighted. `target_update_interval` counts gradient steps across
     calls of `train`.
+
+    Args:
+        policy: The policy's name or class, as for SAC.
+        env: The environment or its id, as for SAC.
+        *args: SAC's further positional arguments.
+        sampler: An ecore.Prioritized. None means its defaults.
+        final_beta: Over a call of `learn`, beta goes linearly from the sampler's to this. With None
+            it stays the sampler's: a number, or a LinearSchedule over environment steps.
+        **kwargs: SAC's other arguments. `n_steps` and `gamma` reach the buffer too.
     """
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:

@@ -18,17 +18,19 @@ from ecore.integrations.torch._tensors import map_tensors, to_tensors
 class Prefetcher:
     """Yields `sample()`'s batches as tensors on `device`, drawn `depth` ahead in one thread.
 
-    `sample` takes no arguments, as in `lambda: buffer.sample(256)`, and must return fresh arrays,
-    so no `out=`. Drawing starts at the first `next`, so the buffer may be empty until then. What
-    `sample` raises is raised by the `next` that would have returned that batch, and closes the
-    iterator; StopIteration thus ends it. Use it from one thread, and `close` it, as a
-    `with` block does.
+    Drawing starts at the first `next`, so the buffer may be empty until then. What `sample` raises
+    is raised by the `next` that would have returned that batch, and closes the iterator;
+    StopIteration thus ends it. Use it from one thread, and `close` it, as a `with` block does.
 
-    A batch misses the writes and priority updates made since it was drawn, and their order
-    against the draws depends on timing: a seeded run that prefetches does not repeat exactly.
+    A batch misses the writes and priority updates made since it was drawn, and their order against
+    the draws depends on timing: a seeded run that prefetches does not repeat exactly.
 
-    For a CUDA device, batches go through pinned memory on a stream of their own. That path has
-    never run on a GPU.
+    Args:
+        sample: A function of no arguments, such as `lambda: buffer.sample(256)`. It must return
+            fresh arrays, so no `out=`.
+        device: Where the tensors go. For a CUDA device, batches go through pinned memory on a
+            stream of their own. That path has never run on a GPU.
+        depth: How many batches are drawn ahead.
     """
 
     def __init__(
