@@ -1,0 +1,94 @@
+# `make docs` builds this into site/. The pages load nothing from the internet.
+site_name: ecore
+site_description: Replay buffers and episodic memories for reinforcement learning
+strict: true
+use_directory_urls: false  # So that the site also opens from a folder, with no server.
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections, toc.follow]
+  palette:
+    - {media: "(prefers-color-scheme: light)", scheme: default, primary: indigo}
+    - {media: "(prefers-color-scheme: dark)", scheme: slate, primary: indigo}
+extra_css: [site.css]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - tables
+  - toc: {permalink: true, toc_depth: 3}
+
+hooks: [scripts/docs_hooks.py]
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            extensions: [griffe_sphinx, scripts/docs_docstrings.py]
+            filters: ["!^_"]
+            inherited_members: true
+            members_order: source
+            group_by_category: false
+            merge_init_into_class: true
+            separate_signature: true
+            line_length: 88
+            show_bases: false
+            show_source: false
+            show_root_toc_entry: false
+            show_attribute_values: false
+            show_symbol_type_heading: true
+            heading_level: 2
+
+nav:
+  - Overview: index.md
+  - getting-started.md
+  - Replay:
+      - guide/replay.md
+      - Recipes: guide/replay-recipes.md
+      - Batches for algorithms: guide/replay-algorithms.md
+      - guide/datasets.md
+      - guide/collectors.md
+      - guide/disk.md
+      - guide/segment-trees.md
+  - Episodic memory:
+      - guide/episodic.md
+      - guide/graph.md
+      - guide/novelty.md
+      - guide/backends.md
+      - guide/plugins.md
+  - Every buffer and memory:
+      - guide/files.md
+      - guide/inputs.md
+  - With other libraries:
+      - CleanRL, TorchRL, JAX, DataLoader: guide/coming-from.md
+      - guide/integrations.md
+      - guide/ray.md
+      - guide/migrating.md
+  - Results:
+      - benchmarks.md
+      - experiments.md
+  - Reference:
+      - reference/glossary.md
+      - API:
+          - reference/api/ecore.md
+          - reference/api/replay.md
+          - reference/api/episodic.md
+          - reference/api/backends.md
+          - reference/api/compat.md
+          - reference/api/sb3.md
+          - reference/api/torch.md
+          - reference/api/ray.md
+          - reference/api/minari.md
+      - reference/file-format.md
+  - Internals:
+      - internals/architecture.md
+      - internals/kdtree.md
