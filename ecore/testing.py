@@ -118,9 +118,12 @@ class _Pair:
         _require(keys.dtype == np.float32, f"get gave {keys.dtype} keys")
         _require(np.array_equal(keys, self.keys[slots]), "get gave other keys than were set")
 
-    def check_search(self, queries: ArrayLike, k: int, *, every: int = 1) -> None:
+    def check_search(
+        self, queries: ArrayLike, k: int, *, every: int = 1, allow: NDArray[Any] | None = None
+    ) -> None:
         """Search, and compare every so many rows of the result with a brute force."""
-        distances, slots = self.index.search(queries, k)
+        distances, slots = self.search(queries, k, allow)
+        wanted = self.live if allow is None else self.live & allow
         rows = np.atleast_2d(np.asarray(queries, np.float32))
         shapes, dtypes = (distances.shape, slots.shape), (distances.dtype, slots.dtype)
         _require(shapes == ((len(rows), k),) * 2, f"{len(rows)} queries at k={k} gave {shapes}")
@@ -129,16 +132,23 @@ class _Pair:
         )
         keys = self.keys.astype(np.float64)
         for row in range(0, len(rows), every):
-            truth = np.where(self.live, np.square(keys - rows[row]).sum(axis=1), np.inf)
+            truth = np.where(wanted, np.square(keys - rows[row]).sum(axis=1), np.inf)
             self._check_row(distances[row], slots[row], truth)
+
+    def search(self, queries: ArrayLike, k: int, allow: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+        if allow is None:
+            return self.index.search(queries, k)
+        # A subclass may wrap `search` without taking `allow`. Memories reach it in this way too.
+        return KnnBackend.search(self.index, queries, k, allow=allow)
 
     def _check_row(self, distances: NDArray[Any], slots: NDArray[Any], truth: NDArray[Any]) -> None:
         count = np.count_nonzero(slots != -1)
         padded = (slots[count:] == -1).all() and (distances[count:] == np.inf).all()
         _require(padded, f"the padding is not inf and -1 at the end: {distances}, {slots}")
-        best = np.sort(truth)[: min(len(slots), np.count_nonzero(self.live))]
+        best = np.sort(truth)[: min(len(slots), np.count_nonzero(truth < np.inf))]
         distances, slots = distances[:count], slots[:count]
         _require(np.isin(slots, np.flatnonzero(self.live)).all(), f"{slots} has an empty slot")
+        _require((truth[slots] < np.inf).all(), f"{slots} has a slot that is not allowed")
         _require(len(set(slots)) == count, f"{slots} repeats a slot")
         close = np.abs(distances - truth[slots]) <= _TOLERANCE * truth[slots]
         _require(close.all(), f"it gave {distances} for the squared distances {truth[slots]}")
@@ -315,15 +325,31 @@ def _memory_writes(trial: _Trial) -> None:
     pair.check_search(trial.normal(20, 6), 5)
 
 
+def _filters(trial: _Trial) -> None:
+    """search with allow gives the nearest of the allowed keys, however few or far they are"""
+    pair = trial.holding(trial.normal(1500, 6))
+    pair.remove(trial.random.choice(1500, 200, replace=False))
+    masks = [trial.random.random(1500) < share for share in (0, 0.002, 0.05, 0.5, 0.95, 1)]
+    for allow in [*masks, pair.keys[:, 0] > 0, ~pair.live]:
+        pair.set(trial.random.choice(np.flatnonzero(pair.live), 20), trial.normal(20, 6))
+        pair.check_search(trial.normal(40, 6), 5, every=3, allow=allow)
+        pair.check_search(trial.normal(1, 6), 10, allow=allow)
+    for bad in (masks[0][:-1], masks[0].reshape(2, -1), np.arange(1500)):
+        with _refused(f"allow with {bad.dtype} values in the shape {bad.shape}, for 1500 slots"):
+            pair.search(trial.normal(1, 6), 1, bad)
+
+
 def _ties(trial: _Trial) -> None:
     """of keys at the same distance, those in the lowest slots are found"""
     for keys in (trial.random.integers(3, size=(600, 3)), np.ones((300, 5))):
         pair = trial.holding(keys)
         queries = trial.random.integers(3, size=(10, keys.shape[1]))
         truth = np.square(pair.keys - queries[:, None]).sum(axis=2)  # Whole numbers, so exact.
-        for k in (1, 40):
-            found = pair.index.search(queries, k)[1]
-            lowest = np.argsort(truth, axis=1, kind="stable")[:, :k]
+        half = trial.random.random(len(keys)) < 0.5
+        for k, allow in ((1, None), (40, None), (3, half)):
+            found = pair.search(queries, k, allow)[1]
+            ranked = truth if allow is None else np.where(allow, truth, np.inf)
+            lowest = np.argsort(ranked, axis=1, kind="stable")[:, :k]
             _require(np.array_equal(found, lowest), f"it found {found[0]}, not {lowest[0]}, say")
 
 
@@ -363,5 +389,6 @@ _RULES: tuple[_Rule, ...] = (
     _independence,
     _threads,
     _memory_writes,
+    _filters,
 )
 _EXACT_RULES: tuple[_Rule, ...] = (_ties, _precision, _large_calls)

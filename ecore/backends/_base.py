@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from ecore._core.checks import as_int, require_fit
 from ecore._core.convert import as_array
 from ecore._core.runtime import call_plugin
-from ecore.backends import _key_store
+from ecore.backends import _filtering, _key_store
 from ecore.backends._router import Router
 
 API_VERSION = 1
@@ -147,14 +147,19 @@ class KnnBackend:
         """The slots that hold keys, as ascending int64."""
         return self._keys.live_slots()
 
-    def search(self, queries: ArrayLike, k: int) -> SearchResult:
+    def search(self, queries: ArrayLike, k: int, *, allow: ArrayLike | None = None) -> SearchResult:
         """Finds the k nearest keys to each of (m, dim) queries; one (dim,) query counts as m = 1.
 
         Returns (m, k) float64 squared distances and (m, k) int64 slots, ranked by distance and then
         slot, and padded with inf and -1. Raises ValueError for queries that `set` would refuse as
         keys, or k < 1.
+
+        With `allow`, a (capacity,) array of booleans, only the keys in the slots that it marks are
+        found. The search is as exact as one without it.
         """
         keys = self._keys
+        if allow is not None:
+            return self._search_allowed(queries, k, keys.as_mask(allow))
         if keys.indexed:
             return keys.search(queries, k)
         queries, k = keys.prepare(queries, k)
@@ -191,6 +196,15 @@ class KnnBackend:
     def index_nbytes(self) -> int:
         """Hook: the bytes that the plug-in's own structure takes."""
         return 0
+
+    def _search_allowed(self, queries: ArrayLike, k: int, mask: NDArray[np.bool_]) -> SearchResult:
+        """The mask allows no slot beyond its end."""
+        keys = self._keys
+        if keys.indexed and self._router is None:
+            return keys.search(queries, k, mask)
+        queries, k = keys.prepare(queries, k)
+        with keys.lock:
+            return _filtering.search_allowed(keys, self.search, queries, k, mask)
 
     def _search_plugin(self, queries: Keys, k: int) -> SearchResult:
         self._catch_up()

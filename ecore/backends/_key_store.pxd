@@ -2,6 +2,13 @@ from libc.stdint cimport int64_t, uint8_t, uint64_t
 
 from ecore._core.runtime cimport Lock
 
+cdef extern from "knn/filter.hpp" namespace "ecore::knn" nogil:
+    cdef cppclass Filter:
+        const uint8_t* mask
+        size_t length
+        size_t count
+        double ceiling
+
 cdef extern from "knn/key_store.hpp" namespace "ecore::knn" nogil:
     cdef cppclass KeyIndex:
         pass
@@ -17,6 +24,7 @@ cdef extern from "knn/key_store.hpp" namespace "ecore::knn" nogil:
         const float* key(size_t slot)
         const float* keys()
         const uint8_t* live_flags()
+        Filter filter_by(const uint8_t* mask, size_t length)
         void set(size_t slot, const float* key) except +
         void remove(size_t slot) except +
         void clear() except +
@@ -32,7 +40,7 @@ cdef extern from "knn/key_store.hpp" namespace "ecore::knn" nogil:
         ) except +
         int search_and_poll "search"(
             const float* queries, size_t count, size_t k, double* distances, int64_t* slots,
-            int (*poll)() except -1 nogil,
+            const Filter& filter, int (*poll)() except -1 nogil,
         ) except +
         void rank(
             const float* queries,

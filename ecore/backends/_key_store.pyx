@@ -4,7 +4,9 @@ cimport cython
 cimport numpy as cnp
 from libc.string cimport memcpy
 
-from ecore._core.convert cimport as_count, as_indices, as_keys, new_matrix, new_vector
+from ecore._core.convert cimport (
+    BOOL, as_array, as_count, as_indices, as_keys, as_numbers, is_clean, new_matrix, new_vector
+)
 from ecore._core.runtime cimport check_signals, num_threads, run_in_chunks, share_runtime
 
 from ecore._core.checks import require_fit
@@ -48,11 +50,11 @@ cdef int write_rows(
 
 cdef int search_rows(
     KeyStore* store, const float* queries, size_t k, double* distances, int64_t* slots,
-    size_t begin, size_t end,
+    const Filter* filter, size_t begin, size_t end,
 ) except -1 nogil:
     queries += begin * store.dim()
     return store.search_and_poll(
-        queries, end - begin, k, distances + begin * k, slots + begin * k, check_signals
+        queries, end - begin, k, distances + begin * k, slots + begin * k, filter[0], check_signals
     )
 
 
@@ -88,6 +90,21 @@ cdef class Keys:
     def prepare(self, queries, k):
         """The clean (m, dim) queries, and k."""
         return as_keys(queries, self.store.dim(), "queries")[0], as_count(k, "k", 1)
+
+    def as_mask(self, allow):
+        """A clean (capacity,) array of booleans. Integers are refused: they may be slots."""
+        mask = as_numbers(allow, "allow")
+        wanted = f"allow must be a mask of {self.store.capacity()} booleans, one for each slot"
+        if mask.dtype != BOOL:
+            raise TypeError(f"{wanted}, got {mask.dtype} values")
+        if (<object>mask).shape != (self.store.capacity(),):
+            raise ValueError(f"{wanted}, got shape {(<object>mask).shape}")
+        return as_array(mask, BOOL, "allow")
+
+    def count_allowed(self, mask):
+        """How many keys a mask allows."""
+        with self.lock:
+            return filter_of(self.store, mask).count
 
     def set(self, slots, keys):
         cdef size_t dim = self.store.dim()
@@ -154,8 +171,12 @@ cdef class Keys:
             self.store.forget_changes()
         return changes
 
-    def search(self, queries, k):
-        """Exact (m, k) squared distances and slots: by the native index, or else by a scan."""
+    def search(self, queries, k, mask=None):
+        """Exact (m, k) squared distances and slots: by the native index, or else by a scan.
+
+        A mask is a clean array of booleans by slot. It allows no slot beyond its end.
+        """
+        cdef Filter filter
         cdef size_t dim = self.store.dim(), width = as_count(k, "k", 1)
         cdef cnp.ndarray rows = as_keys(queries, dim, "queries")[0]
         cdef size_t count = rows.shape[0]
@@ -165,9 +186,11 @@ cdef class Keys:
         cdef int64_t* slots = <int64_t*>(<cnp.ndarray>results[1]).data
         self.lock.acquire()
         try:
+            if mask is not None:
+                filter = filter_of(self.store, mask)
             run_in_chunks(
                 count, queries_per_chunk(self.store), is_brief(self.store, count, width),
-                search_rows, self.store, source, width, distances, slots,
+                search_rows, self.store, source, width, distances, slots, &filter,
             )
         finally:
             self.lock.release()
@@ -225,6 +248,12 @@ cdef tuple own_slots(KeyStore* store, object slots):
     if cnp.PyArray_Check(slots):
         slots = cnp.PyArray_NewCopy(<cnp.ndarray>slots, cnp.NPY_CORDER)
     return as_indices(slots, store.capacity(), "slots")
+
+
+cdef Filter filter_of(KeyStore* store, cnp.ndarray mask) except *:
+    if not is_clean(mask, BOOL):
+        raise TypeError("mask must be a C-contiguous array of booleans")
+    return store.filter_by(<const uint8_t*>mask.data, cnp.PyArray_SIZE(mask))
 
 
 cdef KeyIndex* new_tree(KeyStore* store) except NULL:

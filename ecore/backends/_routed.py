@@ -140,7 +140,9 @@ class RoutedBackend(FaissGpuBackend):
     def check_usable(cls) -> None:
         _faiss_gpu.require_a_gpu()
 
-    def search(self, queries: ArrayLike, k: int) -> SearchResult:
+    def search(self, queries: ArrayLike, k: int, *, allow: ArrayLike | None = None) -> SearchResult:
+        if allow is not None:
+            return super().search(queries, k, allow=allow)
         return self._router.search(self._number, self, queries, k)
 
     @classmethod

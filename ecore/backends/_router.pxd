@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from ecore.backends._key_store cimport KeyIndex, KeyStore
+from ecore.backends._key_store cimport Filter, KeyIndex, KeyStore
 
 cdef extern from "knn/search.hpp" namespace "ecore::knn" nogil:
     cdef cppclass TableSearch:
@@ -10,6 +10,7 @@ cdef extern from "knn/search.hpp" namespace "ecore::knn" nogil:
         size_t k
         double* distances
         int64_t* slots
+        Filter filter
 
 cdef extern from "knn/routing/routes.hpp" namespace "ecore::knn::routing" nogil:
     cdef cppclass Chooser:

@@ -86,6 +86,11 @@ class AcceptsNan(NumpyBackend):
         return super().search(np.nan_to_num(queries), k)
 
 
+class IgnoresMasks(NumpyBackend):
+    def _search_allowed(self, queries, k, mask):
+        return self.search(queries, k)
+
+
 class NeedsArrays(NumpyBackend):
     def set(self, slots, keys):
         super().set(slots, keys.astype(np.float32))
@@ -158,6 +163,7 @@ class OverridesSetAndNotItsHook(NumpyBackend):
 
 
 BROKEN = [
+    (IgnoresMasks, "filters"),
     (OverridesSetAndNotItsHook, "memory_writes"),
     (KeepsTheFirstDuplicate, "storage"),
     (PadsWithFloatMax, "padding"),

@@ -421,13 +421,13 @@ class KeyedTables {
   }
 
   void search_natively(const knn::TableSearch& search, const float* queries) {
-    const auto [table, count, k, distances, slots] = search;
+    const auto [table, count, k, distances, slots, filter] = search;
     KeyStore& store = tables_[table].store();
     const size_t work = store.size() * dim_, step = std::max<size_t>(kSearchWork / work, 16);
     for (size_t start = 0; start < count; start += step) {
       const size_t length = std::min(step, count - start);
       store.search(queries + start * dim_, length, k, distances + start * k, slots + start * k,
-                   [this] { return poll(), 0; });
+                   filter, [this] { return poll(), 0; });
       if (length > 1 && length * work > kBriefSearchWork) poll();
     }
   }

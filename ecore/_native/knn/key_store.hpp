@@ -17,6 +17,7 @@
 
 #include "base/paged_array.hpp"
 #include "knn/distance.hpp"
+#include "knn/filter.hpp"
 #include "knn/nearest.hpp"
 
 namespace ecore::knn {
@@ -43,9 +44,10 @@ class KeyIndex {
   virtual void update(const int64_t* slots, size_t count) = 0;
 
   // Writes (count, k) exact squared distances and slots, as Nearest::drain does. Needs k >= 1.
-  // It may throw TooManyTies.
+  // It returns only slots that the filter allows. It may return keys above the filter's ceiling,
+  // but need not look for them. It may throw TooManyTies.
   virtual void search(const float* queries, size_t count, size_t k, double* distances,
-                      int64_t* slots) = 0;
+                      int64_t* slots, const Filter& filter) = 0;
 
   virtual void clear() = 0;
   virtual size_t nbytes() const = 0;
@@ -65,6 +67,20 @@ class KeyStore {
   const float* key(size_t slot) const { return &keys_[slot * dim_]; }
   const float* keys() const { return keys_.data(); }
   const uint8_t* live_flags() const { return live_.data(); }
+
+  // The filter for a mask of `length` slots, which must outlive it.
+  Filter filter_by(const uint8_t* mask, size_t length) const {
+    Filter filter{mask, std::min(length, extent())};
+    const uint8_t* live = live_flags();
+    // Sums of single bytes vectorise best, and 240 of them cannot overflow.
+    for (size_t start = 0; start < filter.length; start += 240) {
+      const size_t stop = std::min(filter.length, start + 240);
+      uint8_t sum = 0;
+      for (size_t slot = start; slot < stop; ++slot) sum += (mask[slot] != 0) & live[slot];
+      filter.count += sum;
+    }
+    return filter;
+  }
 
   size_t nbytes() const {
     return keys_.nbytes() + live_.nbytes() + logged_.nbytes() + changes_.nbytes() +
@@ -142,11 +158,13 @@ class KeyStore {
   // that returns a negative number, so does this, at once.
   template <class Poll>
   int search(const float* queries, size_t count, size_t k, double* distances, int64_t* slots,
-             Poll poll) {
+             const Filter& filter, Poll poll) {
     for (size_t start = 0, step = count; start < count;) {
       const size_t length = std::min(step, count - start);
       try {
-        search_batch(queries + start * dim_, length, k, distances + start * k, slots + start * k);
+        search_batch(queries + start * dim_, length, k, distances + start * k, slots + start * k,
+                     filter);
+        filter.trim(length * k, distances + start * k, slots + start * k);
         start += length;
       } catch (const TooManyTies&) {
         step = std::clamp<size_t>(TooManyTies::keys_per_poll(dim_) / size_, 1, length / 2);
@@ -156,8 +174,31 @@ class KeyStore {
     return 0;
   }
 
-  void search(const float* queries, size_t count, size_t k, double* distances, int64_t* slots) {
-    search(queries, count, k, distances, slots, [] { return 0; });
+  void search(const float* queries, size_t count, size_t k, double* distances, int64_t* slots,
+              const Filter& filter = {}) {
+    search(queries, count, k, distances, slots, filter, [] { return 0; });
+  }
+
+  // As KeyIndex::search, by comparing each query with every allowed key.
+  void scan(const float* queries, size_t count, size_t k, double* distances, int64_t* slots,
+            const Filter& filter) const {
+    std::vector<int64_t> listed;
+    if (filter.mask) listed = list_allowed(filter);
+    const DistanceKernel distance = distance_kernel();
+    for_each_query(count, filter.mask ? listed.size() : extent(), [&](size_t row) {
+      Nearest nearest(k);
+      const auto offer = [&](size_t slot) {
+        nearest.offer(distance(queries + row * dim_, key(slot), dim_), slot);
+      };
+      if (filter.mask) {
+        for (const int64_t slot : listed) offer(slot);
+      } else {
+        for (size_t slot = 0; slot < extent(); ++slot) {
+          if (live_[slot]) offer(slot);
+        }
+      }
+      nearest.drain(distances + row * k, slots + row * k);
+    });
   }
 
   // As search(), but among each query's `width` candidates only. These may be any numbers: what
@@ -182,18 +223,20 @@ class KeyStore {
   static constexpr size_t kLongLog = 1 << 15;       // A longer log gives its memory back.
   static constexpr size_t kWorthThreads = 1 << 17;  // Coordinates; less is done before they wake.
 
-  void search_batch(const float* queries, size_t count, size_t k, double* distances,
-                    int64_t* slots) {
+  void search_batch(const float* queries, size_t count, size_t k, double* distances, int64_t* slots,
+                    const Filter& filter) {
     update_index();
-    if (index_) return index_->search(queries, count, k, distances, slots);
-    const DistanceKernel distance = distance_kernel();
-    for_each_query(count, extent(), [&](size_t row) {
-      Nearest nearest(k);
-      for (size_t slot = 0; slot < extent(); ++slot) {
-        if (live_[slot]) nearest.offer(distance(queries + row * dim_, key(slot), dim_), slot);
-      }
-      nearest.drain(distances + row * k, slots + row * k);
-    });
+    if (index_) return index_->search(queries, count, k, distances, slots, filter);
+    scan(queries, count, k, distances, slots, filter);
+  }
+
+  std::vector<int64_t> list_allowed(const Filter& filter) const {
+    std::vector<int64_t> listed;
+    listed.reserve(filter.count);
+    for (size_t slot = 0; (slot = filter.next_allowed(slot, extent())) < extent(); ++slot) {
+      if (live_[slot]) listed.push_back(static_cast<int64_t>(slot));
+    }
+    return listed;
   }
 
   void update_index() {

@@ -6,6 +6,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "knn/filter.hpp"
+
 namespace ecore::knn {
 
 struct TableSearch {
@@ -14,6 +16,7 @@ struct TableSearch {
   size_t k;
   double* distances;  // (count, k)
   int64_t* slots;     // (count, k)
+  Filter filter{};
 };
 
 }  // namespace ecore::knn

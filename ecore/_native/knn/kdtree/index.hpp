@@ -40,11 +40,18 @@ class Index final : public KeyIndex {
     });
   }
 
-  void search(const float* queries, size_t count, size_t k, double* distances,
-              int64_t* slots) override {
+  void search(const float* queries, size_t count, size_t k, double* distances, int64_t* slots,
+              const Filter& filter) override {
     if (old_ || !tree_) change([&] { migrate(count * kMovesPerQuery); });
-    const Call call{queries, k, distances, slots};
+    const Call call{queries, k, distances, slots, filter};
     const size_t threads = worth_threads(count, k) ? num_threads() : 1;
+    if (filter.mask) {
+      const bool batch = count >= kPanelQueries && fits_product(k);
+      if (allows_few(filter, k, batch)) {
+        if (batch) return answer_by_product(call, 0, count, threads);
+        return store_.scan(queries, count, k, distances, slots, filter);
+      }
+    }
     if (count < threads) return answer_each(call, 0, count, true);
     if (!suits_product(count / threads, k)) return answer_by_tree(call, 0, count, threads);
     if (store_.size() <= shape_.leaf_keys) return answer_by_product(call, 0, count, threads);
@@ -94,6 +101,7 @@ class Index final : public KeyIndex {
     size_t k;
     double* distances;
     int64_t* slots;
+    Filter filter;
   };
 
   // Running out of memory halfway leaves no index, and the next call builds one from the store.
@@ -170,12 +178,22 @@ class Index final : public KeyIndex {
     return shape_.width > 8 && store_.size() * shape_.code_bytes > Search::kCellBytes;
   }
 
+  // With m of n keys allowed, the tree passes k n / m keys to find k of them, and looks at many
+  // times that number. Comparing the query with all m may cost less, and more so in a product.
+  bool allows_few(const Filter& filter, size_t k, bool by_product) const {
+    const auto m = static_cast<double>(filter.count), n = static_cast<double>(store_.size());
+    return m * m <= (by_product ? 32 : 4) * static_cast<double>(k) * n && 4 * m <= n;
+  }
+
+  bool fits_product(size_t k) const {
+    return k <= Product::kMaxNeighbors && shape_.dim <= Product::kMaxWidth;
+  }
+
   // Whether a product would beat a tree that prunes nothing, with this many queries to a thread.
   // A tree that rotates has found structure to prune by.
   bool suits_product(size_t rows, size_t k) const {
     const size_t dim = shape_.dim;
-    if (rows < kPanelQueries || k > Product::kMaxNeighbors || dim > Product::kMaxWidth)
-      return false;
+    if (rows < kPanelQueries || !fits_product(k)) return false;
     if (tree_->basis().rotates() || store_.extent() > kMaxSlotsPerKey * store_.size()) return false;
     return store_.size() <= kTinyTable ? dim >= 32 : dim >= 64 && rows * dim >= 4096;
   }
@@ -205,7 +223,7 @@ class Index final : public KeyIndex {
   }
 
   void start(const Call& call, size_t row, Query& query) const {
-    query.start(call.queries + row * shape_.dim, call.k);
+    query.start(call.queries + row * shape_.dim, call.k, call.filter);
   }
 
   static void finish(const Call& call, size_t row, Query& query) {
@@ -242,7 +260,7 @@ class Index final : public KeyIndex {
     run(groups, threads, [&](size_t i) {
       const size_t first = begin + panels * i / groups * kPanelQueries;
       const size_t last = std::min(end, begin + panels * (i + 1) / groups * kPanelQueries);
-      Product product(store_, call.queries + first * shape_.dim, last - first, call.k);
+      Product product(store_, call.queries + first * shape_.dim, last - first, call.k, call.filter);
       bytes_read_ += product.run(call.distances + first * call.k, call.slots + first * call.k);
     });
   }

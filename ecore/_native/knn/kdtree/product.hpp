@@ -25,8 +25,9 @@ class Product {
   static constexpr size_t kMaxWidth = 2048;  // Coordinates of 1e17 cannot overflow a float32 sum.
   static constexpr size_t kMaxNeighbors = 64;
 
-  Product(const KeyStore& store, const float* queries, size_t count, size_t k)
+  Product(const KeyStore& store, const float* queries, size_t count, size_t k, const Filter& filter)
       : store_(store),
+        filter_(filter),
         dim_(store.dim()),
         pairs_((dim_ + 1) / 2),
         k_(k),
@@ -56,7 +57,9 @@ class Product {
       if (scored_ > TooManyTies::limit(count_, k_, dim_)) throw TooManyTies();
     }
     for (size_t row = 0; row < count_; ++row) rank(row, distances + row * k_, slots + row * k_);
-    return (count_ * store_.size() * sizeof(int16_t) + scored_ * sizeof(float)) * dim_;
+    return (count_ * filter_.allowed_of(store_.size()) * sizeof(int16_t) +
+            scored_ * sizeof(float)) *
+           dim_;
   }
 
  private:
@@ -149,9 +152,10 @@ class Product {
     panel.used |= 1u << lane;
   }
 
-  // Takes the next live keys from this slot on, and returns the slot after them.
+  // Takes the next allowed keys from this slot on, and returns the slot after them.
   size_t fill_tile(size_t slot) {
     for (tile_size_ = 0; tile_size_ < kTileKeys && slot < store_.extent(); ++slot) {
+      slot = filter_.next_allowed(slot, store_.extent());
       if (store_.live(slot)) tile_slots_[tile_size_++] = static_cast<Slot>(slot);
     }
     // Keys are measured a little ahead, so that rounding does not wait for a square root.
@@ -258,6 +262,7 @@ class Product {
   }
 
   const KeyStore& store_;
+  const Filter filter_;
   const size_t dim_, pairs_, k_;
   const float* const queries_;
   const size_t count_;

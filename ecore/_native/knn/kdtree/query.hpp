@@ -11,6 +11,7 @@
 #include <limits>
 #include <vector>
 
+#include "knn/filter.hpp"
 #include "knn/kdtree/basis.hpp"
 #include "knn/nearest.hpp"
 
@@ -21,12 +22,14 @@ class Query {
   const float* key() const { return key_; }
   const float* point() const { return point_.data(); }
   Nearest& nearest() { return nearest_; }
+  const Filter& filter() const { return filter_; }
   bool bounded() const { return reach_ < kInfinity; }
 
-  void start(const float* key, size_t k) {
+  void start(const float* key, size_t k, const Filter& filter) {
     key_ = key;
+    filter_ = filter;
     nearest_.reset(k);
-    ceiling_ = kInfinity;
+    ceiling_ = filter.ceiling;
   }
 
   // Turns to a tree with this basis, keeping the keys found so far.
@@ -46,7 +49,7 @@ class Query {
   // A copy for another thread: it has this one's bounds, and none of its keys.
   Query helper(size_t k) const {
     Query copy = *this;
-    copy.ceiling_ = nearest_.bound();
+    copy.ceiling_ = std::min(nearest_.bound(), ceiling_);
     copy.nearest_.reset(k);
     return copy;
   }
@@ -85,8 +88,9 @@ class Query {
 
   const float* key_ = nullptr;
   std::vector<float> point_;
+  Filter filter_;
   Nearest nearest_;
-  double ceiling_ = kInfinity;  // A squared distance within which k keys are known elsewhere.
+  double ceiling_ = kInfinity;  // The filter's, or less if k nearer keys are known elsewhere.
   double stretch_ = 1, slack_ = 0;
   double reach_ = kInfinity;
   float squared_reach_ = 0;

@@ -137,7 +137,7 @@ class LeafScan {
       set &= UINT64_MAX >> (64 - std::min<size_t>(leaf.count - first, 64));
       for (; set; set &= set - 1) {
         slots[count] = leaves_.slot(leaf, first + lowest_bit(set));
-        prefetch_key(slots[count++]);
+        if (query.filter().allows(slots[count])) prefetch_key(slots[count++]);
       }
     }
     if (count == 0) return;

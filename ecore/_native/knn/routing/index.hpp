@@ -72,10 +72,10 @@ class RoutedIndex final : public KeyIndex {
     chooser_->note_writes(count);
   }
 
-  void search(const float* queries, size_t count, size_t k, double* distances,
-              int64_t* slots) override {
+  void search(const float* queries, size_t count, size_t k, double* distances, int64_t* slots,
+              const Filter& filter) override {
     catch_up_tree();
-    tree_->search(queries, count, k, distances, slots);
+    tree_->search(queries, count, k, distances, slots, filter);
   }
 
   void clear() override {

@@ -69,7 +69,8 @@ class Routes {
     KeyStore& store = *tables_[search.table].store;
     int status = 0;
     by_trees(&search, 1, [&] {
-      status = store.search(queries, search.count, search.k, search.distances, search.slots, poll);
+      status = store.search(queries, search.count, search.k, search.distances, search.slots,
+                            search.filter, poll);
     });
     return status;
   }
