@@ -6,9 +6,10 @@ by `__array__`, DLPack, `__index__` and `keys()`, so none of those libraries is 
 """
 
 cimport numpy as cnp
-from libc.float cimport DBL_MAX, FLT_MAX
+from libc.float cimport FLT_MAX
 from libc.math cimport INFINITY, fabsf
 from libc.stdint cimport INT32_MAX, int64_t, uint64_t
+from libc.string cimport memcpy
 
 import operator
 from collections.abc import Mapping
@@ -342,12 +343,7 @@ cpdef tuple as_handles(object value, object largest_issued, str name):
     return array.reshape(-1), shape
 
 
-ctypedef fused real:
-    float
-    double
-
-
-cdef bint all_within(const real* values, Py_ssize_t count, real limit) noexcept:
+cdef bint all_within(const float* values, Py_ssize_t count, float limit) noexcept:
     """False for NaN too. It has no early exit, so that the compiler vectorises it."""
     cdef int outside = 0
     cdef Py_ssize_t i
@@ -356,11 +352,21 @@ cdef bint all_within(const real* values, Py_ssize_t count, real limit) noexcept:
     return not outside
 
 
+cdef bint all_finite(const double* values, Py_ssize_t count) noexcept:
+    """It tests the bits, because the compiler does not vectorise comparisons of doubles here."""
+    cdef uint64_t one = <uint64_t>1 << 52, exponent = 0x7FF * one, bits = 0, carries = 0
+    cdef Py_ssize_t i
+    for i in range(count):
+        memcpy(&bits, values + i, sizeof(bits))
+        carries |= (bits & exponent) + one  # Only the largest exponent carries into the sign.
+    return carries >> 63 == 0
+
+
 cpdef tuple as_keys(object value, Py_ssize_t dim, str name):
     """Clean (m, dim) float32 keys within ±1e17, and whether one came with no batch axis."""
     cdef tuple rows = as_rows(value, FLOAT32, (dim,), name)
     cdef cnp.ndarray keys = rows[0]
-    if not all_within[float](<const float*>keys.data, cnp.PyArray_SIZE(keys), KEY_LIMIT):
+    if not all_within(<const float*>keys.data, cnp.PyArray_SIZE(keys), KEY_LIMIT):
         given = keys[0] if rows[1] else keys
         bad = ~(np.abs(given) <= KEY_LIMIT)
         raise refusal(f"{name} must be finite and within ±1e17", given, bad)
@@ -372,9 +378,9 @@ cpdef cnp.ndarray require_finite(cnp.ndarray array, str name):
     cdef Py_ssize_t count = cnp.PyArray_SIZE(array)
     cdef bint finite
     if is_clean(array, FLOAT32):
-        finite = all_within[float](<const float*>array.data, count, FLT_MAX)
+        finite = all_within(<const float*>array.data, count, FLT_MAX)
     elif is_clean(array, FLOAT64):
-        finite = all_within[double](<const double*>array.data, count, DBL_MAX)
+        finite = all_finite(<const double*>array.data, count)
     else:
         finite = np.isfinite(array).all()
     if not finite:

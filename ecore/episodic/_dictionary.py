@@ -1,4 +1,4 @@
-"""Neural episodic control's differentiable dictionary, with its passes in NumPy."""
+"""Neural episodic control's differentiable dictionary, with its passes on NumPy arrays."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from ecore._core.convert import as_handle_array, as_keys, as_shaped, require_fin
 from ecore._core.streams import Draws, RandomStream, Seed
 from ecore._persistent.state import Source, State
 from ecore.episodic._base import Backend, Handles
+from ecore.episodic._bindings.values import pull_gradients
 from ecore.episodic._valued import (
     Floats,
     Neighbors,
@@ -190,11 +191,9 @@ class DifferentiableDictionary(Draws, ValuedMemory, kind="DifferentiableDictiona
         on_values = require_finite(upstream, name)[..., None] * forward.weights
         # Not forward.values, in which an empty table's default may be infinite.
         means = (forward.weights * neighbors.values).sum(axis=-1, keepdims=True)
-        on_keys = forward.queries.astype(np.float64)[..., None, :] - neighbors.keys
         with np.errstate(over="ignore", invalid="ignore"):
             pulls = 2 * on_values * (neighbors.values - means) / (neighbors.distances + self._delta)
-            on_keys *= pulls[..., None]
-            on_queries = -on_keys.sum(axis=-2)
+        on_queries, on_keys = pull_gradients(forward.queries, neighbors.keys, pulls, self.dim)
         if not np.isfinite(on_queries).all():  # A sum shows any of its terms that is not.
             raise ValueError(f"the keys' gradients overflow: scale down the values or {name}")
         return Gradients(on_queries, neighbors.handles.copy(), on_keys, on_values)

@@ -137,6 +137,26 @@ def test_wide_batches_are_exact_for_any_k(size, k):
     mirror.check(keys[size:], k)
 
 
+@pytest.mark.parametrize(("size", "added"), [(300, 0), (1900, 400), (8100, 200)])
+def test_keys_written_between_wide_batches_reach_the_tree_when_it_is_next_read(size, added):
+    """The tables stay in one leaf, pass their first review, and cease to be small."""
+    rng = np.random.default_rng(0)
+    mirror = Mirrored(size + added, 128)
+    mirror.set(np.arange(size), KINDS["gaussian"](rng, size, 128))
+    queries = KINDS["gaussian"](rng, 128, 128)  # Enough for a product on each of four threads.
+    for share in 0.1, 1:
+        for _ in range(3):
+            mirror.index.search(queries, 5)
+            moved = rng.permutation(size)[: int(share * size)]
+            mirror.set(moved, KINDS["gaussian"](rng, len(moved), 128))
+            mirror.remove(rng.integers(size, size=10))
+        mirror.set(size + np.arange(added), KINDS["gaussian"](rng, added, 128))
+        slots = np.flatnonzero(mirror.live)[:: size // 100]
+        found = [mirror.index.search(mirror.keys[slot], 1)[1].item() for slot in slots]
+        assert found == slots.tolist()
+    mirror.check(queries[:4], 5)
+
+
 def test_a_wide_batch_tells_apart_keys_closer_than_its_codes(simd):
     rng = np.random.default_rng(0)
     keys = 9.9e16 * np.sign(rng.standard_normal(2048)) * (1 - 1e-5 * rng.random((100, 2048)))

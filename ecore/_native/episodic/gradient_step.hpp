@@ -1,4 +1,4 @@
-// One step of gradient descent on stored keys and values.
+// The gradients of the dictionary's keys, and one step of descent on stored keys and values.
 //
 // The gradients of a repeated handle are summed in float64, in the order given, and applied once.
 // Invariant: every result is computed and checked before the first is stored. Signals are handled
@@ -18,6 +18,24 @@
 #include "episodic/value_memory.hpp"
 
 namespace ecore::episodic {
+
+// Writes on_keys[i][j] = pulls[i][j] * (queries[i] - keys[i][j]) for each of `count` queries and
+// its k neighbours, and on_queries[i] = minus their sum over j.
+inline void pull_gradients(const float* queries, const float* keys, const double* pulls,
+                           size_t count, size_t k, size_t dim, double* on_queries,
+                           double* on_keys) {
+  for (size_t row = 0; row < count; ++row, queries += dim, on_queries += dim) {
+    std::fill_n(on_queries, dim, 0.0);
+    for (size_t j = 0; j < k; ++j, keys += dim, on_keys += dim) {
+      const double pull = *pulls++;
+      for (size_t i = 0; i < dim; ++i) {
+        const double gradient = (double{queries[i]} - double{keys[i]}) * pull;
+        on_keys[i] = gradient;
+        on_queries[i] -= gradient;
+      }
+    }
+  }
+}
 
 class GradientStep {
  public:
@@ -55,19 +73,25 @@ class GradientStep {
 
   static constexpr float kKeyLimit = 1e17f;
 
-  void plan_key(Use first, Use last, const double* gradients, double rate) {
-    sum_.assign(dim_, 0.0);
-    for (Use use = first; use != last; ++use) {
-      for (size_t i = 0; i < dim_; ++i) sum_[i] += gradients[use->second * dim_ + i];
+  const double* summed(Use first, Use last, const double* gradients) {
+    const double* sum = gradients + first->second * dim_;
+    sum_.resize(dim_);
+    for (Use use = first + 1; use != last; ++use, sum = sum_.data()) {
+      const double* row = gradients + use->second * dim_;
+      for (size_t i = 0; i < dim_; ++i) sum_[i] = sum[i] + row[i];
     }
+    return sum;
+  }
+
+  void plan_key(Use first, Use last, const double* gradients, double rate) {
+    const double* sum = summed(first, last, gradients);
     const float* old = tables_.key(entries_.back());
     keys_.resize(keys_.size() + dim_);
     float* key = &keys_[keys_.size() - dim_];
+    // The compiler vectorises these two loops only while they are apart.
+    for (size_t i = 0; i < dim_; ++i) key[i] = static_cast<float>(old[i] - rate * sum[i]);
     int outside = 0;
-    for (size_t i = 0; i < dim_; ++i) {
-      key[i] = static_cast<float>(old[i] - rate * sum_[i]);
-      outside |= !(std::fabs(key[i]) <= kKeyLimit);
-    }
+    for (size_t i = 0; i < dim_; ++i) outside |= !(std::fabs(key[i]) <= kKeyLimit);
     if (outside) {
       throw std::invalid_argument(
           "key_gradients must keep keys within ±1e17, but this step would move one beyond");

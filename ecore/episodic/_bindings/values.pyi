@@ -13,6 +13,9 @@ KERNELS: tuple[str, ...]
 def discounted_sums(
     rewards: ArrayLike, count: int, gamma: float, name: str
 ) -> NDArray[np.float64]: ...
+def pull_gradients(
+    queries: ArrayLike, keys: ArrayLike, pulls: ArrayLike, dim: int
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]: ...
 
 @final
 class Values:

@@ -5,7 +5,7 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t, uint8_t
 
 from ecore._core.convert cimport (
-    BOOL, FLOAT64, INT64, as_column, as_shaped, is_set, new_matrix, new_vector,
+    BOOL, FLOAT32, FLOAT64, INT64, as_column, as_shaped, is_set, new_matrix, new_vector,
     require_finite,
 )
 from ecore.episodic._bindings.tables cimport (
@@ -69,6 +69,9 @@ cdef extern from "episodic/gradient_step.hpp" namespace "ecore::episodic" nogil:
     size_t descend(
         ValueMemory&, const int64_t*, size_t, const double*, const double*, double rate
     ) except +
+    void pull "ecore::episodic::pull_gradients"(
+        const float*, const float*, const double*, size_t, size_t, size_t, double*, double*
+    )
     void discount "ecore::episodic::discounted_sums"(const double*, size_t, double, double*)
 
 # In the order of the native enums.
@@ -106,6 +109,22 @@ def discounted_sums(rewards, Py_ssize_t count, double gamma, str name):
     cdef cnp.ndarray sums = new_vector(count, cnp.NPY_FLOAT64)
     discount(<const double*>given.data, count, gamma, <double*>sums.data)
     return require_finite(sums, f"the discounted sums of {name}")
+
+
+def pull_gradients(queries, keys, pulls, Py_ssize_t dim):
+    """Each pull times its query less its key, and before that minus their sum for each query."""
+    cdef tuple shape = np.shape(pulls)
+    cdef size_t count = math.prod(shape[:-1]), k = shape[-1]
+    cdef cnp.ndarray factors = as_shaped(pulls, FLOAT64, shape, "pulls")
+    cdef cnp.ndarray starts = as_shaped(keys, FLOAT32, (*shape, dim), "forward.neighbors.keys")
+    cdef cnp.ndarray ends = as_shaped(queries, FLOAT32, (*shape[:-1], dim), "forward.queries")
+    cdef cnp.ndarray on_queries = np.empty((*shape[:-1], dim)), on_keys = np.empty((*shape, dim))
+    with nogil:
+        pull(
+            <const float*>ends.data, <const float*>starts.data, <const double*>factors.data,
+            count, k, dim, <double*>on_queries.data, <double*>on_keys.data,
+        )
+    return on_queries, on_keys
 
 
 @cython.final

@@ -4,7 +4,10 @@
 // then the index reviews its tree. If the keys have multiplied or drifted, it starts an empty one
 // on fresh axes; each later write or search then moves a few keys across, in random order, which
 // makes the new tree balanced. Searches read both.
-// Invariant: after update(), each live slot is in exactly one leaf, with its present key.
+// A small table whose batches are answered by products has no use for its tree, so its written keys
+// stay out of the tree until a search needs them there.
+// Invariant: after update(), each live slot is in at most one leaf, with its present key. It is in
+// none only while `incomplete_`.
 // Complexity: a write's work is bounded by a few leaves, and by one fit to a sample of fixed size.
 #pragma once
 
@@ -35,6 +38,11 @@ class Index final : public KeyIndex {
       // Refitting a leaf reads its keys from the store, so all outdated ones must go first.
       std::vector<Slot> orphans;
       for (size_t i = 0; i < count; ++i) erase(static_cast<Slot>(slots[i]), orphans);
+      if (products_ahead_ > 0 && is_small()) {
+        incomplete_ = true;
+        return;
+      }
+      if (incomplete_) return restore_all();
       for (size_t i = 0; i < count; ++i) restore(static_cast<Slot>(slots[i]));
       for (const Slot slot : orphans) restore(slot);
     });
@@ -45,11 +53,20 @@ class Index final : public KeyIndex {
     if (old_ || !tree_) change([&] { migrate(count * kMovesPerQuery); });
     const Call call{queries, k, distances, slots};
     const size_t threads = worth_threads(count, k) ? num_threads() : 1;
+    const bool may_multiply = count >= threads && suits_product(count / threads, k);
+    if (may_multiply && products_ahead_ > 0) {
+      --products_ahead_;
+      return answer_by_product(call, 0, count, threads);
+    }
+    products_ahead_ = 0;
+    if (incomplete_) change([&] { restore_all(); });
     if (count < threads) return answer_each(call, 0, count, true);
-    if (!suits_product(count / threads, k)) return answer_by_tree(call, 0, count, threads);
-    if (store_.size() <= shape_.leaf_keys) return answer_by_product(call, 0, count, threads);
-    if (share_read_for_first(call) < kPoorPruning) return answer_by_tree(call, 1, count, threads);
-    answer_by_product(call, 1, count, threads);
+    if (!may_multiply) return answer_by_tree(call, 0, count, threads);
+    const size_t probes = store_.size() > shape_.leaf_keys ? 1 : 0;
+    if (probes > 0 && share_read_for_first(call) < kPoorPruning)
+      return answer_by_tree(call, 1, count, threads);
+    if (is_small()) products_ahead_ = kProductsPerProbe;
+    answer_by_product(call, probes, count, threads);
   }
 
   void clear() override {
@@ -57,6 +74,8 @@ class Index final : public KeyIndex {
     old_.reset();
     leaves_.clear();
     schedule_ = {};
+    products_ahead_ = 0;
+    incomplete_ = false;
   }
 
   size_t nbytes() const override {
@@ -82,6 +101,10 @@ class Index final : public KeyIndex {
   static constexpr size_t kMaxSlotsPerKey = 16;
   // A tree that reads this share of its codes for a query prunes too little to beat a product.
   static constexpr double kPoorPruning = 0.9;
+  // Up to this many slots, a search can afford to insert them all: it takes a few milliseconds.
+  static constexpr size_t kSmallTable = 8192;
+  // A small table that prunes poorly is taken to go on doing so for this many batches.
+  static constexpr size_t kProductsPerProbe = 32;
 
   struct Schedule {
     size_t outgrown_at = kFirstReview;
@@ -102,7 +125,7 @@ class Index final : public KeyIndex {
     try {
       if (tree_) return step();
       tree_ = std::make_unique<Tree>(store_, leaves_, Basis(shape_), 0);
-      for (size_t slot = 0; slot < store_.extent(); ++slot) restore(static_cast<Slot>(slot));
+      restore_all();
     } catch (...) {
       clear();
       throw;
@@ -126,6 +149,13 @@ class Index final : public KeyIndex {
     ++schedule_.writes;
     if (!old_ && review_is_due()) review();
   }
+
+  void restore_all() {
+    for (size_t slot = 0; slot < store_.extent(); ++slot) restore(static_cast<Slot>(slot));
+    incomplete_ = false;
+  }
+
+  bool is_small() const { return store_.extent() <= kSmallTable; }
 
   void migrate(size_t keys) {
     for (std::vector<Slot> none; old_ && keys > 0; --keys) {
@@ -275,6 +305,8 @@ class Index final : public KeyIndex {
   std::unique_ptr<Tree> tree_, old_;  // No tree_: the store has not been indexed yet.
   Schedule schedule_;
   Random random_;
+  size_t products_ahead_ = 0;  // The batches that may go to a product without a probe.
+  bool incomplete_ = false;
   mutable std::atomic<uint64_t> bytes_read_{0};
 };
 
