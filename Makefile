@@ -8,14 +8,15 @@ SOURCES := setup.py pyproject.toml $(shell find ecore -name '*.pyx' -o -name '*.
 CPP := $(shell find ecore tests bench -name '*.hpp' -o -name '*.cpp')
 BUILT := $(VENV)/.built
 OLD_GYMNASIUM := $(VENV)/old-gymnasium
+CLEANRL := $(VENV)/cleanrl
 
-.PHONY: demo test test-ray test-long sanitize lint format bench clean
+.PHONY: demo test test-ray test-long sanitize lint format bench docs clean
 
 demo: $(VENV)/.demo-group $(BUILT)
 	$(BIN)/python examples/mfec_atari.py $(ARGS)
 
-test: $(VENV)/.test-group $(BUILT) $(VENV)/.plugin $(OLD_GYMNASIUM)/0.29.1 $(OLD_GYMNASIUM)/1.0.0
-	ECORE_OLD_GYMNASIUM=$(OLD_GYMNASIUM) OMP_NUM_THREADS=1 \
+test: $(VENV)/.test-group $(BUILT) $(VENV)/.plugin $(OLD_GYMNASIUM)/0.29.1 $(OLD_GYMNASIUM)/1.0.0 $(CLEANRL)
+	ECORE_OLD_GYMNASIUM=$(OLD_GYMNASIUM) ECORE_CLEANRL=$(CURDIR)/$(CLEANRL) OMP_NUM_THREADS=1 \
 		$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 # Ray contacts outside addresses as it starts, so its tests get a network with only loopback.
@@ -45,8 +46,12 @@ format: $(VENV)/.lint-group
 bench: $(VENV)/.bench-group $(BUILT) $(VENV)/.plugin
 	$(BIN)/python -m bench $(ARGS)
 
+# Any warning fails the build. ARGS=serve shows the site on a local port, where its search works too.
+docs: $(VENV)/.docs-group $(BUILT)
+	$(BIN)/mkdocs $(or $(ARGS),build) --strict
+
 clean:
-	rm -rf $(VENV) build ecore.egg-info
+	rm -rf $(VENV) build site ecore.egg-info
 	find ecore -name '*.so' -delete
 
 $(VENV)/.created:
@@ -70,3 +75,7 @@ $(VENV)/.plugin: examples/hnsw_plugin/pyproject.toml | $(BUILT)
 # Tests run these versions in processes of their own, on the dependencies of the current one.
 $(OLD_GYMNASIUM)/%: | $(VENV)/.created
 	$(PIP) --no-deps --target $@ gymnasium==$*
+
+# CleanRL pins old versions of Python and of every library, but the tests need only its scripts.
+$(CLEANRL): | $(VENV)/.created
+	$(PIP) --no-deps --ignore-requires-python --target $@ cleanrl==1.2.0

@@ -36,15 +36,18 @@ plugins:
             extensions: [griffe_sphinx, scripts/docs_docstrings.py]
             filters: ["!^_"]
             inherited_members: true
-            members_order: source
+            members_order: alphabetical
             group_by_category: false
             merge_init_into_class: true
             separate_signature: true
-            line_length: 88
+            line_length: 1000  # The browser wraps signatures.
+            show_labels: false
+            show_overloads: false
             show_bases: false
+            show_root_full_path: false
             show_source: false
-            show_root_toc_entry: false
             show_attribute_values: false
+            show_root_toc_entry: false
             show_symbol_type_heading: true
             heading_level: 2
 

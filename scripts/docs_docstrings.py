@@ -1,4 +1,4 @@
-"""A Griffe extension for the docstrings that exist only at run time.
+"""A Griffe extension that completes the reference's docstrings.
 
 The reference is read from the sources and stubs, which lack the docstrings of compiled code and of
 properties that a function makes. This takes those from the built package.
@@ -10,11 +10,26 @@ import inspect
 
 import griffe
 
+# These are plain Python, and importing them would load their libraries.
+NOT_IMPORTED = tuple(f"ecore.integrations.{name}" for name in ("sb3", "torch", "minari"))
 
-class RuntimeDocstrings(griffe.Extension):
-    def on_object(self, *, obj: griffe.Object, loader: griffe.GriffeLoader, **_: object) -> None:
-        # Integrations are plain Python, and importing them would load their libraries.
-        if obj.docstring or obj.is_module or obj.path.startswith("ecore.integrations"):
+
+class CompleteDocstrings(griffe.Extension):
+    def on_module(self, *, mod: griffe.Module, **_: object) -> None:
+        """A package's page has an introduction of its own."""
+        if mod.is_init_module:
+            mod.docstring = None
+
+    def on_class(self, *, cls: griffe.Class, **_: object) -> None:
+        """Members are listed by name, which would hide a named tuple's order."""
+        if cls.docstring and "NamedTuple" in map(str, cls.bases):
+            fields = [
+                name for name, field in cls.attributes.items() if "property" not in field.labels
+            ]
+            cls.docstring.value += f"\n\nIt is the named tuple `({', '.join(fields)})`."
+
+    def on_object(self, *, obj: griffe.Object, **_: object) -> None:
+        if obj.docstring or obj.is_module or obj.path.startswith(NOT_IMPORTED):
             return
         if obj.name.startswith("_") or not (obj.is_function or obj.parent.is_class):
             return

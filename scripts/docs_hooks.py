@@ -14,13 +14,15 @@ from mkdocs.structure.pages import Page
 ROOT = Path(__file__).resolve().parent.parent
 DOCS = ROOT / "docs"
 LINK = re.compile(r"(?<=\]\()\.\./[^)#\s]+")
-REMOTE = re.compile(r"<(?:script|link|img|iframe)\b[^>]*\b(?:src|href)=[\"']?((?:https?:)?//[^\"' >]+)")
+REMOTE = re.compile(
+    r"<(?:script|link|img|iframe)\b[^>]*\b(?:src|href)=[\"']?((?:https?:)?//[^\"' >]+)"
+)
 
 log = logging.getLogger("mkdocs.hooks")
 
 
 def source_of(page: File, link: str) -> Path | None:
-    """The Python file outside the manual that a link names, as a path from the repository's root."""
+    """The Python file outside the manual that a link names, relative to the repository."""
     target = (DOCS / page.src_uri).parent.joinpath(link).resolve()
     outside = target.suffix == ".py" and target.is_file() and not target.is_relative_to(DOCS)
     return target.relative_to(ROOT) if outside else None

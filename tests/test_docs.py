@@ -46,3 +46,10 @@ def test_links_lead_somewhere():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert broken == []
+
+
+def test_the_index_links_to_every_page():
+    docs = ROOT / "docs"
+    linked = re.findall(r"\]\(([^)#]*)", (docs / "index.md").read_text("utf-8"))
+    pages = {page.relative_to(docs).as_posix() for page in PAGES[1:] if page.parent.name != "api"}
+    assert pages - set(linked) == {"index.md"}

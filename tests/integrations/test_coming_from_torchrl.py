@@ -60,7 +60,7 @@ def test_dqn_s_loss_is_the_weighted_n_step_one(manual):
     data = manual.as_tensordict(batch)
     value = loss(data)["loss"].item()
 
-    now, later = (network(data[*at, "observation"]).detach().numpy() for at in ((), ("next",)))
+    now, later = (network(part["observation"]).detach().numpy() for part in (data, data["next"]))
     target = batch["reward"] + batch["discount"] * later.max(axis=1)
     errors = target - now[np.arange(120), batch["action"]]
     np.testing.assert_allclose(data["td_error"].sqrt()[:, 0], abs(errors), atol=1e-5)
@@ -100,4 +100,5 @@ def test_an_actor_critic_loss_takes_the_batch(manual, name):
     sum(value for key, value in losses.items() if key.startswith("loss")).backward()
 
     errors = batch["reward"] + batch["discount"] * 5 - 5
-    np.testing.assert_allclose(data["td_error"].sqrt().flatten(), abs(errors), atol=1e-4)
+    reported = data["td_error"] if name == "SACLoss" else data["td_error"].sqrt()
+    np.testing.assert_allclose(reported.flatten(), abs(errors), atol=1e-4)

@@ -57,7 +57,9 @@ def check_own_buffer():
     assert len(buffer) > 0.9 * STEPS
     assert buffer.num_cuts == 0
     # A real final observation shows the fallen pole, where a reset's would not.
-    np.testing.assert_array_equal(abs(steps["next_obs"][:, 2]) > np.radians(12), steps["terminated"])
+    np.testing.assert_array_equal(
+        abs(steps["next_obs"][:, 2]) > np.radians(12), steps["terminated"]
+    )
     assert len(set(buffer.get_priorities(buffer.handles()))) > 32
 
 
