@@ -44,6 +44,12 @@ class ReplayBuffer(ReplayAdapter, kind="compat.ReplayBuffer"):
         super().__init__(size, seed, {"size": size})
         self._sampler: replay.Uniform | replay.Prioritized = replay.Uniform()
         self._done_dtype = np.dtype(np.bool_)
+        self._maxsize = size
+
+    @property
+    def _next_idx(self) -> int:
+        """The ring position of the next step. Programs read it, although the name is private."""
+        return 0 if self._engine is None else self._engine._engine.next_position()
 
     def add(self, obs_t: Any, action: Any, reward: Any, obs_tp1: Any, done: Any) -> None:
         """Stores one step, over the oldest if the buffer is full."""
@@ -59,6 +65,13 @@ class ReplayBuffer(ReplayAdapter, kind="compat.ReplayBuffer"):
         """Returns (obs, actions, rewards, next_obs, dones). Rewards are float32."""
         with self._lock:
             return self._transitions(self._filled().sample(batch_size, fields=TRANSITION))
+
+    def _encode_sample(self, idxes: Any) -> tuple[Any, ...]:
+        """As `sample`, at these ring positions, for programs that draw their own."""
+        with self._lock:
+            engine = self._filled()
+            handles = np.atleast_1d(engine._engine.handles_at(idxes))
+            return self._transitions(engine.get(handles, fields=TRANSITION))
 
     def _transitions(self, batch: dict[str, Any]) -> tuple[Any, ...]:
         dones = batch["terminated"].astype(self._done_dtype, copy=False)
@@ -90,8 +103,13 @@ class PrioritizedReplayBuffer(ReplayBuffer, kind="compat.PrioritizedReplayBuffer
 
     def __init__(self, size: int, alpha: float, *, seed: Seed = None) -> None:
         super().__init__(size, seed=seed)
-        self._arguments["alpha"] = alpha = as_float(alpha, "alpha", 0)
+        self._arguments["alpha"] = self._alpha = alpha = as_float(alpha, "alpha", 0)
         self._sampler = replay.Prioritized(alpha=alpha, epsilon=0.0)
+
+    @property
+    def _max_priority(self) -> float:
+        """The largest priority so far, which training loops log under this name."""
+        return self._largest_priority()
 
     def sample(self, batch_size: int, beta: float = 0.4) -> tuple[Any, ...]:
         """Returns (obs, actions, rewards, next_obs, dones, weights, idxes).

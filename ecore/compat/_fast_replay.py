@@ -23,6 +23,7 @@ _DTYPES = {
     "ims": np.dtype(np.uint8),
     "reps": np.dtype(np.int32),
 }
+_NUMBERS = dict.fromkeys(("rew", "don", "first"), replay.Field(()))
 
 
 def _converted(value: Any, key: str, name: str) -> Any:
@@ -36,6 +37,38 @@ def _shapes(value: Any) -> list[tuple[int, ...]]:
     if isinstance(value, dict):
         return [shape for part in value.values() for shape in _shapes(part)]
     return [value.shape]
+
+
+def _repeated(value: Any, field: Any, count: int) -> Any:
+    """`count` rows of whatever holds one step of its field. The rest is left for the checks."""
+    if isinstance(value, dict) and isinstance(field, Mapping):
+        return {key: _repeated(part, field.get(key), count) for key, part in value.items()}
+    if isinstance(value, np.ndarray) and isinstance(field, replay.Field):
+        wanted, one_step = (
+            (count, *field.shape),
+            (1,) * (value.ndim - len(field.shape)) + field.shape,
+        )
+        if value.shape != wanted and value.shape == one_step:
+            return np.broadcast_to(value.reshape(field.shape), wanted)
+    return value
+
+
+def _guessed_fields(steps: Arrays, count: int) -> Arrays:
+    """The fields of the first data, which nothing has declared."""
+    if all(shape[:1] == (count,) for shape in _shapes(steps)):
+        batched = set(steps)
+    elif count == 1:
+        # A field of shape (1,) is a vector of one step, unless the observations have the axis too.
+        has_axis = all(len(shape) > 1 and shape[0] == 1 for shape in _shapes(steps["obs"]))
+        lengths = {key: {shape[:1] for shape in _shapes(steps[key])} for key in steps}
+        batched = {key for key in steps if has_axis and lengths[key] == {(1,)}}
+    else:
+        # An array of another length could be one step or a mistake, so only numbers are repeated.
+        batched = {key for key in steps if _shapes(steps[key]) != [()]}
+    return {
+        key: map_leaves(lambda x, skip=key in batched: replay.Field(x.shape[skip:]), value)
+        for key, value in steps.items()
+    }
 
 
 class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
@@ -81,6 +114,8 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
         self._keys += ("ims",) * self.visual_data
         if initial_data is not None and as_mapping(initial_data) != {}:
             example = self._arrays(initial_data, [key for key in self._keys if key != "first"])
+            if np.array_equal(initial_data.get("n", 0), 1):
+                example = self._broadcast(example, 1)
             lengths = {shape[:1] for shape in _shapes(example)}
             batched = "n" in initial_data or (len(lengths) == 1 and lengths != {()})
             self._engine = self._build(example, batched=batched)
@@ -96,11 +131,16 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
         return len(self) == self.buffer_size
 
     def add(self, data: Mapping[str, Any]) -> None:
-        """Stores `data["n"]` consecutive steps, each field with a leading axis of that length."""
+        """Stores `data["n"]` consecutive steps, each field with a leading axis of that length.
+
+        A field that holds one step, with or without that axis, serves all of them. Until the shapes
+        are fixed, that goes only for numbers, or for any field if `data["n"]` is 1.
+        """
         steps = self._arrays(data, self._keys)
         if "n" not in data:
             raise ValueError("data must have 'n', its number of steps")
         count = as_int(data["n"], "data['n']")
+        steps = self._broadcast(steps, count)
         for key, value in steps.items():
             if wrong := [shape for shape in _shapes(value) if shape[:1] != (count,)]:
                 raise ValueError(f"data[{key!r}] must hold {count} steps, got shape {wrong[0]}")
@@ -160,6 +200,19 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
         if missing := [key for key in keys if key not in parts]:
             raise ValueError(f"data must have the keys {list(keys)}, but lacks {missing}")
         return {key: _converted(parts[key], key, f"data[{key!r}]") for key in keys}
+
+    def _broadcast(self, steps: Arrays, count: int) -> Arrays:
+        """Repeats the fields that hold a single step, as an assignment to NumPy arrays would."""
+        if (engine := self._engine) is None:
+            fields = _guessed_fields(steps, count)
+        else:
+            obs, extras = engine.obs_spec["obs"], engine.extras_spec or {}
+            fields = {"obs": obs, "nobs": obs, "act": engine.action_spec, **extras}
+            if self.visual_data:
+                image = engine.obs_spec["ims"].shape[:-1]
+                fields["ims"] = replay.Field((*image, *steps["ims"].shape[-1:]))
+        repeated: Arrays = _repeated(steps, fields | _NUMBERS, count)
+        return repeated
 
     def _build(self, example: Arrays, *, batched: bool) -> replay.ReplayBuffer:
         fields = map_leaves(lambda x: replay.Field(x.shape[batched:], x.dtype), example)

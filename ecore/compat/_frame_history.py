@@ -62,6 +62,11 @@ class FrameHistoryBuffer(ReplayAdapter, kind="compat.FrameHistoryBuffer"):
         """The number of frames stored, up to `size`. `len` counts the steps that can be sampled."""
         return min(self._num_frames, self.size)
 
+    @property
+    def _max_priority(self) -> float:
+        """The largest priority so far, which training loops log under this name."""
+        return self._largest_priority()
+
     def store_frame(self, frame: Any) -> int:
         """Stores the newest frame, and returns its index for `store_effect`.
 

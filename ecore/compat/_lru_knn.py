@@ -74,9 +74,14 @@ class LRU_KNN:
             return max(offer, float(nearest.values[0]))
 
     def knn_value(self, key: ArrayLike, knn: int) -> float:
-        """The mean value of the `knn` nearest entries, or of all there are. 0.0 when empty."""
-        k = min(as_int(knn, "knn", 1), self.capacity)
-        nearest = self._memory.query(self._one(key), k=k)
+        """The mean value of the `knn` nearest entries, or of all there are. 0.0 when empty.
+
+        They count as used from the nearest to the farthest, so the nearest is evicted first.
+        """
+        k, memory = min(as_int(knn, "knn", 1), self.capacity), self._memory
+        with memory._lock:
+            nearest = memory.query(self._one(key), k=k, touch=False)
+            memory._tables.touch(nearest.handles)
         return float(nearest.values.sum() / max(np.count_nonzero(nearest.handles >= 0), 1))
 
     def add(self, key: ArrayLike, value_decay: float) -> None:

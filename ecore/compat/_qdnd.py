@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import os
+import pickle
+import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_flag, as_float, as_int
-from ecore._core.convert import as_handle_array, as_indices, as_keys
+from ecore._core.convert import as_handle_array, as_indices, as_keys, as_numbers
 from ecore._core.streams import Seed
 from ecore.episodic import DifferentiableDictionary
 from ecore.episodic._base import Backend
+
+# Coach has named its checkpoints in both ways, the first more recently.
+_CHECKPOINT_NAMES = (r"(\d+)_.*\.srs", r"(\d+)(?:_.*)?\.dnd")
 
 
 class QDND:
@@ -96,18 +103,19 @@ class QDND:
     def query(self, embeddings: ArrayLike, action: int, k: int) -> tuple[Any, ...]:
         """The k nearest entries' keys (m, k, key_width), values (m, k) and slots (m, k).
 
-        With `return_additional_data`, their objects follow, as m lists of k. The nearest come
-        first. Where the action holds fewer than k, the rest are zeros, slot -1 and None.
+        They are float64, float64 and int64, the types that Coach's graph declares. With
+        `return_additional_data`, their objects follow, as m lists of k. The nearest come first.
+        Where the action holds fewer than k, the rest are zeros, slot -1 and None.
         """
         keys, memory = as_keys(embeddings, self.key_width, "embeddings")[0], self._memory
         with memory._lock:
             found = memory.query(keys, action, k)
             slots, live = found.handles.copy(), found.handles >= 0
             slots[live] = memory._tables.locate(slots[live])[1]
+            arrays = found.keys.astype(np.float64), found.values, slots
             if not self.return_additional_data:
-                return found.keys, found.values, slots
-            data = [list(map(self._data.get, row)) for row in found.handles.tolist()]
-            return found.keys, found.values, slots, data
+                return arrays
+            return *arrays, [list(map(self._data.get, row)) for row in found.handles.tolist()]
 
     def has_enough_entries(self, k: int) -> bool:
         """Whether every action holds more than k entries."""
@@ -124,11 +132,19 @@ class QDND:
 
         The shapes are (B,), (B, k, key_width), (B, k) and (B, k), and one action may serve the
         whole batch. Slot -1 is skipped, and any other empty slot raises IndexError.
+
+        The last three may also hold every action's neighbours, as (B, num_actions, k, ...). Row b
+        then uses the slice of `actions[b]`, and the other slices are not read.
         """
         actions, memory = as_indices(actions, self.num_actions, "actions")[0], self._memory
         slots = np.atleast_1d(as_handle_array(indices, lambda: memory.sizes.max() - 1, "indices"))
         if len(actions) != 1 and slots.shape[:1] != actions.shape:
             raise ValueError(f"indices must have a row per action, got shape {slots.shape}")
+        if slots.ndim == 3 and slots.shape[1] == self.num_actions:
+            shape = slots.shape
+            key_gradients = _of_actions(key_gradients, actions, shape, "key_gradients")
+            value_gradients = _of_actions(value_gradients, actions, shape, "value_gradients")
+            slots = _of_actions(slots, actions, shape, "indices")
         owners = actions.reshape(-1, *[1] * (slots.ndim - 1))
         with memory._lock:
             handles = np.full_like(slots, -1)
@@ -152,3 +168,29 @@ class QDND:
         with self._memory._lock:
             self._memory.clear()
             self._data.clear()
+
+
+def _of_actions(array: Any, actions: NDArray[np.int64], shape: tuple[int, ...], name: str) -> Any:
+    """Each row's slice for its own action, from an array that starts with the axes of `shape`."""
+    if array is None:
+        return None
+    array = as_numbers(array, name)
+    if array.shape[: len(shape)] != shape:
+        raise ValueError(f"{name} must start with the axes of indices, {shape}, got {array.shape}")
+    return array[np.arange(len(array)), actions]
+
+
+def load_dnd(model_dir: str | os.PathLike[str]) -> QDND:
+    """Unpickles the dictionary in the folder's file ``<number>_*.srs`` with the highest number.
+
+    Where there is none, it takes the highest ``<number>.dnd`` or ``<number>_*.dnd``, and raises
+    FileNotFoundError without those. A pickle can run any code, so load only files that you trust.
+    """
+    files = [path for path in Path(model_dir).iterdir() if path.is_file()]
+    for pattern in _CHECKPOINT_NAMES:
+        matches = ((re.fullmatch(pattern, path.name), path) for path in files)
+        if numbered := [(int(match[1]), path) for match, path in matches if match]:
+            with max(numbered)[1].open("rb") as file:
+                dictionary: QDND = pickle.load(file)
+            return dictionary
+    raise FileNotFoundError(f"{model_dir} holds no file named <number>_*.srs or <number>.dnd")

@@ -79,6 +79,10 @@ class ReplayAdapter(Draws, Persistent):
             idxes = as_handle_array(idxes, lambda: len(engine) - 1, "idxes")
             engine.update_priorities(engine._engine.handles_at(idxes), priorities)
 
+    def _largest_priority(self) -> float:
+        """The priority that a new step gets, before the exponent."""
+        return 1.0 if self._engine is None else self._engine._engine.priority_stats(None, False)[3]
+
     def _state(self) -> State:
         engine = State({}, {}) if self._engine is None else self._engine._state()
         config = {"arguments": self._arguments, "seed": self._stream.seed, "engine": engine.config}

@@ -9,10 +9,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from ecore import backends
 from ecore._core.checks import as_int
-from ecore._core.convert import as_keys, as_shaped
+from ecore._core.convert import as_array, as_keys, as_shaped
 from ecore._core.runtime import Lock
 
-__all__ = ["add", "allocate", "free", "knn"]
+__all__ = ["add", "allocate", "free", "knn", "knn_conditional"]
 
 
 class _Block:
@@ -41,6 +41,15 @@ class _Block:
             target.set(slots, source.get(slots))
             source.remove(slots)
         self.limit = limit
+
+    def search(
+        self, queries: ArrayLike, k: int, limit: int, allow: NDArray[np.bool_] | None = None
+    ) -> tuple[NDArray[np.float64], NDArray[np.int32]]:
+        queries = as_keys(queries, self.searched.dim, "queries")[0]
+        with self.lock:
+            self.search_below(limit)
+            squared, slots = self.searched.search(queries, k, allow=allow)
+        return np.sqrt(squared.T, order="C"), (slots.T + 1).astype(np.int32, order="C")
 
 
 _blocks: dict[int, _Block] = {}
@@ -84,11 +93,23 @@ def knn(
     fewer than k, the rest have distance inf and index 0.
     """
     block = _block_at(address)
-    queries = as_keys(queries, block.searched.dim, "queries")[0]
-    with block.lock:
-        block.search_below(as_int(n, "n", 0, block.searched.capacity))
-        squared, slots = block.searched.search(queries, k)
-    return np.sqrt(squared.T, order="C"), (slots.T + 1).astype(np.int32, order="C")
+    return block.search(queries, k, as_int(n, "n", 0, block.searched.capacity))
+
+
+def knn_conditional(
+    address: int, queries: ArrayLike, mask: ArrayLike, k: int, n: int
+) -> tuple[NDArray[np.float64], NDArray[np.int32]]:
+    """As `knn`, without the slots whose `mask` is true. It has a flag for every slot below `n`."""
+    block = _block_at(address)
+    capacity = block.searched.capacity
+    n, mask = as_int(n, "n", 0, capacity), as_array(mask, np.dtype(np.bool_), "mask")
+    if mask.ndim != 1 or not n <= len(mask) <= capacity:
+        raise ValueError(
+            f"mask must be a vector of {n} to {capacity} flags, got shape {mask.shape}"
+        )
+    allow = np.zeros(capacity, np.bool_)
+    np.logical_not(mask[:n], out=allow[:n])
+    return block.search(queries, k, n, allow)
 
 
 def free(address: int) -> None:

@@ -8,7 +8,7 @@ import pytest
 from scipy.stats import chisquare
 
 import ecore
-from ecore.compat import PrioritizedReplayBuffer, ReplayBuffer
+from ecore.compat import MinSegmentTree, PrioritizedReplayBuffer, ReplayBuffer, SumSegmentTree
 
 
 def step(i):
@@ -103,3 +103,25 @@ def test_copies_and_files_go_on_identically(make, count, tmp_path):
         assert type(twin) is type(buffer)
         for got, wanted in zip(twin.sample(30), expected, strict=True):
             np.testing.assert_array_equal(got, wanted, strict=True)
+
+
+def test_the_private_names_that_programs_read_follow_the_buffer():
+    buffer = PrioritizedReplayBuffer(3, 0.5)
+    assert (buffer._max_priority, buffer._next_idx, buffer._maxsize, buffer._alpha) == (
+        1,
+        0,
+        3,
+        0.5,
+    )
+    for i in range(4):
+        buffer.add(*step(i))
+    for priority, largest in [(0.25, 1.0), (3, 3.0), (2, 3.0)]:
+        buffer.update_priorities([0], [priority])
+        buffer = pickle.loads(pickle.dumps(buffer))
+        assert buffer._max_priority == largest
+    assert (buffer._next_idx, buffer._maxsize, buffer._alpha) == (1, 3, 0.5)
+    assert_rows(buffer._encode_sample([2, 0]), [2, 3])
+
+
+def test_the_trees_come_from_the_same_module_as_the_buffers():
+    assert (SumSegmentTree, MinSegmentTree) == (ecore.SumSegmentTree, ecore.MinSegmentTree)

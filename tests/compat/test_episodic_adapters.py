@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ecore
-from ecore.compat import LRU_KNN, QDND
+from ecore.compat import LRU_KNN, QDND, load_dnd
 from ecore.compat import knn_cuda_fixmem as knn
 
 
@@ -37,7 +37,7 @@ class TimestampedTable:
 
     def knn_value(self, key, k):
         nearest = self.nearest(key, k)
-        for index in reversed(nearest):
+        for index in nearest:
             self.use(index)
         return np.mean([self.values[index] for index in nearest]) if nearest else 0.0
 
@@ -65,6 +65,15 @@ def test_lru_knn_agrees_with_a_timestamped_table_across_saves(backend):
             table.load(2)
         assert table.states[: table.curr_capacity].tolist() == [list(key) for key in model.keys]
         assert table.q_values_decay[: table.curr_capacity].tolist() == model.values
+
+
+def test_lru_knn_evicts_the_nearest_of_the_neighbours_that_it_averaged():
+    table = LRU_KNN(2, 1, "Pong")
+    table.add([0], 1.0)
+    table.add([5], 2.0)
+    assert table.knn_value([0.1], 2) == 1.5
+    table.add([9], 3.0)
+    assert table.states.ravel().tolist() == [9, 5]
 
 
 def test_lru_knn_matches_within_a_relative_tolerance():
@@ -137,7 +146,7 @@ def test_bad_files_raise_and_change_nothing(changes):
     assert (table.curr_capacity, table.peek([9], None, False)) == (1, 1)
 
 
-def test_knn_searches_the_written_slots_below_n(backend):
+def test_knn_searches_the_written_and_unmasked_slots_below_n(backend):
     rng = np.random.default_rng(0)
     address, written = knn.allocate(20, 3, 4, 2, backend=backend), {}
     for step in range(120):
@@ -145,12 +154,25 @@ def test_knn_searches_the_written_slots_below_n(backend):
             written[slot] = rng.normal(size=3).astype(np.float32)
             knn.add(address, slot, written[slot])
         queries, n = rng.normal(size=(5, 3)).astype(np.float32), rng.integers(21)
-        distances, indices = knn.knn(address, queries, 3, n)
-        assert (distances.shape, indices.shape, indices.dtype) == ((3, 5), (3, 5), np.int32)
-        for row, query in enumerate(queries):
-            found = [(np.linalg.norm(query - v), s + 1) for s, v in written.items() if s < n]
-            expected = np.array(sorted(found + [(np.inf, 0)] * 3)[:3]).T
-            np.testing.assert_allclose([distances[:, row], indices[:, row]], expected, rtol=1e-5)
+        mask = rng.random(rng.integers(n, 21)) < step % 3 / 2
+        for (distances, indices), slots in [
+            (knn.knn(address, queries, 3, n), range(n)),
+            (knn.knn_conditional(address, queries, mask, 3, n), np.flatnonzero(~mask[:n])),
+        ]:
+            assert (distances.shape, indices.shape, indices.dtype) == ((3, 5), (3, 5), np.int32)
+            for row, query in enumerate(queries):
+                found = [(np.linalg.norm(query - written[s]), s + 1) for s in slots if s in written]
+                expected = np.array(sorted(found + [(np.inf, 0)] * 3)[:3]).T
+                got = [distances[:, row], indices[:, row]]
+                np.testing.assert_allclose(got, expected, rtol=1e-5)
+    knn.free(address)
+
+
+def test_knn_takes_an_encoders_batch_of_one_and_numpy_integers():
+    address = knn.allocate(np.int64(4), np.int32(2), 32, 1)
+    knn.add(address, np.argmin([1, 0]), np.array([[3.0, 4.0]]))
+    distances, indices = knn.knn_conditional(address, np.zeros((1, 2)), [1, 0, 1, 1], 1, 2)
+    assert (distances.tolist(), indices.tolist()) == ([[5]], [[2]])
     knn.free(address)
 
 
@@ -162,6 +184,10 @@ def test_knn_refuses_bad_calls():
         (lambda: knn.add(address, 0, [0, 0, 0]), "vector"),
         (lambda: knn.knn(address, [0, 0], 1, 5), "n must"),
         (lambda: knn.knn(address, [0, np.nan], 1, 1), "queries"),
+        (lambda: knn.knn_conditional(address, [0, 0], [False], 1, 2), "2 to 4 flags"),
+        (lambda: knn.knn_conditional(address, [0, 0], [False] * 5, 1, 2), "2 to 4 flags"),
+        (lambda: knn.knn_conditional(address, [0, 0], False, 1, 1), "mask"),
+        (lambda: knn.knn_conditional(address, [0, 0], [0.5], 1, 1), "mask"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()
@@ -200,6 +226,62 @@ def test_qdnd_learns_from_an_empty_batch_and_with_one_action_for_all(actions, ro
     assert dictionary.query([[0]], 1, 2)[1].tolist() == [[-rows, 10 - rows]]
 
 
+@pytest.mark.parametrize("entries", [0, 1, 5])
+@pytest.mark.parametrize("with_data", [False, True])
+def test_qdnd_answers_a_graph_in_the_types_that_it_declares(entries, with_data):
+    dictionary = QDND(8, 2, 2, return_additional_data=with_data)
+    dictionary.add(
+        [np.full(2, i, np.float32) for i in range(entries)], [1] * entries, range(entries)
+    )
+    # A graph hands every argument over as an array.
+    found = dictionary.query(np.ones((4, 2), np.float32), np.array(1, np.int32), np.array(3))
+    assert [(part.dtype, part.shape) for part in found[:3]] == [
+        (np.float64, (4, 3, 2)),
+        (np.float64, (4, 3)),
+        (np.int64, (4, 3)),
+    ]
+
+
+@pytest.mark.parametrize("actions", [[2, 0, 1, 0, 2], [1, 0, 2], [2], 1])
+def test_qdnd_learns_from_the_slice_of_each_rows_action(actions):
+    rng, rows = np.random.default_rng(0), 4 if actions == 1 else len(actions)
+    dictionary = QDND(20, 3, 3, learning_rate=0.5)
+    dictionary.add(rng.normal(size=(26, 3)), [0] * 20 + [1] * 4 + [2] * 2, rng.normal(size=26))
+    row_by_row, queries = pickle.loads(pickle.dumps(dictionary)), rng.normal(size=(rows, 3))
+    slots = np.swapaxes([dictionary.query(queries, action, 3)[2] for action in range(3)], 0, 1)
+    keys, values = np.full((rows, 3, 3, 3), np.nan), np.full((rows, 3, 3), np.nan)
+    for at in enumerate(np.broadcast_to(actions, rows)):
+        keys[at], values[at] = rng.normal(size=(3, 3)), rng.normal(size=3)
+        row_by_row.update_keys_and_values([at[1]], [keys[at]], [values[at]], [slots[at]])
+    before = [dictionary.query(queries, action, 20)[1] for action in range(3)]
+    dictionary.update_keys_and_values(actions, keys, values, slots)
+    for action in range(3):
+        got, expected = (each.query(queries, action, 20) for each in (dictionary, row_by_row))
+        for part, wanted in zip(got, expected, strict=True):
+            np.testing.assert_allclose(part, wanted, atol=1e-6)
+        assert np.array_equal(got[1], before[action]) != np.isin(action, actions)
+
+
+@pytest.mark.parametrize(
+    ("names", "newest"),
+    [
+        (["9_Step-900.srs", "10_Step-20.ckpt.srs", "2_Step-9999.srs", "77.dnd"], 1),
+        (["0_Step-0.srs", "11_Step-5.ckpt.index", "best_model.srs", "12_a.srs.tmp"], 0),
+        (["9.dnd", "10.dnd", "checkpoint"], 1),
+        (["3_Step-7.ckpt.dnd", "2.dnd"], 0),
+    ],
+)
+def test_load_dnd_takes_the_checkpoint_with_the_highest_number(tmp_path, names, newest):
+    (tmp_path / "99_folder.srs").mkdir()
+    with pytest.raises(FileNotFoundError, match="holds no file"):
+        load_dnd(tmp_path)
+    for number, name in enumerate(names):
+        dictionary = QDND(4, 1, 1)
+        dictionary.add([[0]], [0], [number])
+        (tmp_path / name).write_bytes(pickle.dumps(dictionary))
+    assert load_dnd(str(tmp_path)).query([[0]], 0, 1)[1] == newest
+
+
 def test_qdnd_overrides_close_keys_and_returns_their_data():
     dictionary = QDND(5, 1, 1, 0.5, 0.1, return_additional_data=True, override_existing_keys=True)
     dictionary.add([[0], [0.05], [0.2]], [0, 0, 0], [2, 4, 8], ["a", "b", {"c": 1}])
@@ -233,6 +315,8 @@ def test_qdnd_samples_evenly_from_the_actions_that_hold_keys():
         (lambda d: d.update_keys_and_values([0], [[[1]]], [[np.nan]], [[0]]), "value_gradients"),
         (lambda d: d.update_keys_and_values([0, 1], [[[1]]] * 2, [[1]] * 2, [[0], [0]]), "slots"),
         (lambda d: d.update_keys_and_values([0, 0], [[[1]]], [[1]], [[0]]), "indices"),
+        (lambda d: d.update_keys_and_values([0], [[[1]]], [[[1], [1]]], [[[0], [0]]]), "key_grad"),
+        (lambda d: d.update_keys_and_values([1], None, [[[1], [1]]], [[[0], [0]]]), "slots"),
     ],
 )
 def test_a_refused_qdnd_call_changes_nothing(call, message):

@@ -115,12 +115,67 @@ def test_initial_data_may_be_one_step_with_no_leading_axis(scalar):
     assert buffer.get_random_batch(3)["obs"].shape == (3, 5)
 
 
+def assert_same_steps(buffer, other):
+    assert len(buffer) == len(other) > 0
+    got, expected = (each.gather_n_steps_indices(range(len(other)), N) for each in (buffer, other))
+    assert got.keys() == expected.keys()
+    for key in expected:
+        np.testing.assert_array_equal(got[key], expected[key], strict=True)
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+def test_a_field_of_one_step_serves_every_row(kind):
+    rng, buffer, spelled_out = np.random.default_rng(0), MAKERS[kind](), MAKERS[kind]()
+    for number, count in enumerate([3, *rng.integers(1, 6, size=40)]):
+        data, short = random_steps(rng, count), {}
+        # Before the shapes are fixed, only numbers can go without the axis.
+        for key in data if number else ("rew", "don", "first", "reps"):
+            if not number or rng.random() < 0.5:
+                data[key][:] = data[key][0]
+                short[key] = data[key][:1] if number and rng.random() < 0.5 else data[key][0]
+        add = buffer.add_frame if count == 1 and number % 2 else buffer.add
+        add({**data, **short, "n": count})
+        spelled_out.add({**data, "n": count})
+        assert_same_steps(buffer, spelled_out)
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+@pytest.mark.parametrize("with_axis", [(), ("obs", "nobs", "act", "ims"), ("rew", "first")])
+@pytest.mark.parametrize("declared", [False, True])
+def test_the_first_step_needs_no_leading_axis(kind, with_axis, declared):
+    data = random_steps(np.random.default_rng(0), 1) | {"act": np.ones((1, 1))}
+    step = {key: array if key in with_axis else array[0] for key, array in data.items()} | {"n": 1}
+    buffer, spelled_out = MAKERS[kind](step if declared else None), MAKERS[kind]()
+    buffer.add(step)
+    spelled_out.add({**data, "n": 1})
+    assert_same_steps(buffer, spelled_out)
+
+
+def test_the_parts_of_a_dict_observation_broadcast_separately():
+    buffer, obs = MAKERS["plain"](), {"goal": np.ones(2), "state": np.zeros(3)}
+    step = {"obs": obs, "nobs": obs, "act": 0, "rew": 0, "don": False, "first": False}
+    buffer.add({**step, "n": 1})
+    buffer.add({**step, "obs": {**obs, "state": np.eye(3)}, "n": 3})
+    stored = buffer.gather_indices([1, 2, 3])["obs"]
+    assert (stored["goal"].tolist(), stored["state"].tolist()) == ([[1, 1]] * 3, np.eye(3).tolist())
+
+
+def test_first_data_of_another_length_are_not_taken_for_one_step():
+    buffer, data = MAKERS["plain"](), random_steps(np.random.default_rng(0), 3)
+    with pytest.raises(ValueError, match="must hold 3 steps"):
+        buffer.add({**data, "act": np.zeros((2, 2)), "n": 3})
+    buffer.add({**data, "n": 3})
+    assert buffer.gather_indices([0])["act"].shape == (1, 2)
+
+
 def test_refused_calls_change_nothing():
     buffer, data = MAKERS["visual"](), {**random_steps(np.random.default_rng(0), 3), "n": 3}
     buffer.add(data)
     before = pickle.dumps(buffer)
     for name, change in [
         ("4 steps", {"n": 4}),
+        ("3 steps", {"obs": 0.0}),
+        ("3 steps", {"first": [True, False]}),
         ("reward", {"rew": [0, np.nan, 0]}),
         ("terminated", {"don": [0, 0.5, 0]}),
         ("ims", {"ims": data["ims"][..., :5]}),

@@ -99,3 +99,11 @@ def test_refused_calls_change_nothing():
         with pytest.raises(error, match=name):
             call()
     assert pickle.dumps(buffer) == before
+
+
+def test_the_largest_priority_can_be_read():
+    buffer = FrameHistoryBuffer(4, 1, alpha=0.5)
+    assert buffer._max_priority == 1
+    buffer.store_effect(buffer.store_frame([1]), 0, 0.0, True)
+    buffer.update_priorities([0], [3])
+    assert buffer._max_priority == 3
