@@ -11,6 +11,7 @@ from typing import Any
 
 import ecore
 from ecore._core import runtime
+from ecore._persistent.description import describe
 from ecore.backends import _registry, _routed
 
 
@@ -83,8 +84,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.command == "check":
             _check(options.backend, dict(options.option))
         elif options.command == "info":
-            from ecore._persistent.archive import describe
-
             print(describe(options.file))
         else:
             _show_installation()

@@ -78,7 +78,7 @@ def write_archive(file: BinaryIO, kind: str, state: State, *, progress: bool = F
 
 
 @contextlib.contextmanager
-def _blaming_the_file(problem: str) -> Iterator[None]:
+def blaming_the_file(problem: str) -> Iterator[None]:
     """The zip, JSON and npy parsers raise many types at bad bytes. Only a failing disk differs."""
     try:
         yield
@@ -98,7 +98,7 @@ class Archive(Source):
         self.size = os.fstat(file.fileno()).st_size
         self._zip = self._open_zip(file)
         header = self._read_header()
-        with _blaming_the_file(f"{_HEADER} is malformed"):
+        with blaming_the_file(f"{_HEADER} is malformed"):
             self.version: int = header["version"]
             self.written_by = str(header["written_by"])
             self.kind = str(header["kind"])
@@ -115,13 +115,13 @@ class Archive(Source):
             raise CheckpointError("the file is empty, or truncated to nothing")
         if not b"PK\x03\x04".startswith(file.read(4)):
             raise CheckpointError("not an ecore file: it is not a zip archive")
-        with _blaming_the_file("the file is truncated, or its directory is damaged"):
+        with blaming_the_file("the file is truncated, or its directory is damaged"):
             return zipfile.ZipFile(file)
 
     def _read_header(self) -> dict[str, Any]:
         if _HEADER not in self._zip.namelist():
             raise CheckpointError(f"not an ecore file, or a damaged one: it has no {_HEADER}")
-        with _blaming_the_file(f"{_HEADER} is damaged"), self._zip.open(_HEADER) as member:
+        with blaming_the_file(f"{_HEADER} is damaged"), self._zip.open(_HEADER) as member:
             header = json.loads(member.read(_MAX_HEADER_BYTES))
         if not isinstance(header, dict) or header.get("format") != "ecore":
             raise CheckpointError(f"not an ecore file: its {_HEADER} is another program's")
@@ -162,7 +162,7 @@ class Archive(Source):
     def _elements(self, name: str) -> Iterator[IO[bytes]]:
         """The member, past its npy header. Reading its last byte verifies its checksum."""
         self._begun.add(name)
-        with _blaming_the_file(f"{name}.npy is damaged"), self._zip.open(f"{name}.npy") as member:
+        with blaming_the_file(f"{name}.npy is damaged"), self._zip.open(f"{name}.npy") as member:
             npy.read_magic(member)
             shape, fortran_order, dtype = npy.read_array_header_1_0(member)
             remaining = self._zip.getinfo(member.name).file_size - member.tell()
@@ -195,7 +195,8 @@ class Archive(Source):
 
 
 @contextlib.contextmanager
-def _opened(path: str | os.PathLike[str], *, progress: bool = False) -> Iterator[Archive]:
+def open_header(path: str | os.PathLike[str], *, progress: bool = False) -> Iterator[Archive]:
+    """Opens a file, and verifies the checksums of only what is read."""
     with open(os.fspath(path), "rb") as file:
         try:
             yield Archive(file, progress=progress)
@@ -207,28 +208,10 @@ def _opened(path: str | os.PathLike[str], *, progress: bool = False) -> Iterator
 @contextlib.contextmanager
 def open_archive(path: str | os.PathLike[str], *, progress: bool = False) -> Iterator[Archive]:
     """Opens a file to load. The block ends without an error only if every checksum is right."""
-    with _opened(path, progress=progress) as archive:
+    with open_header(path, progress=progress) as archive:
         try:
             yield archive
         except CheckpointError:
             archive.verify(only_begun=True)  # A flipped bit is the likelier cause of bad contents.
             raise
         archive.verify(only_begun=False)
-
-
-def describe(path: str | os.PathLike[str]) -> str:
-    """What a file holds, from its header alone. Raises CheckpointError or OSError."""
-    with _opened(path) as archive:
-        width = max(map(len, [*archive.config, *archive.layouts]), default=0)
-        lines = [
-            f"{archive.kind}, {archive.size / 1e6:,.1f} MB, format version {archive.version}, "
-            f"written by ecore {archive.written_by}",
-            "config:",
-            *(f"  {key:<{width}}  {json.dumps(value)}" for key, value in archive.config.items()),
-            "arrays:",
-            *(
-                f"  {name:<{width}}  {dtype} {shape}"
-                for name, (dtype, shape) in archive.layouts.items()
-            ),
-        ]
-    return "\n".join(lines)

@@ -1,5 +1,7 @@
 """The manual's two TorchRL functions give the real losses what ecore's own targets mean."""
 
+import importlib
+import multiprocessing
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,9 +19,12 @@ pytestmark = pytest.mark.heavy
 
 @pytest.fixture(scope="module")
 def manual():
-    names = {}
-    exec(re.search(r"(?s)```python\n(.*?)```", PAGE.read_text("utf-8"))[1], names)
-    return SimpleNamespace(**names)
+    names, section = {}, PAGE.read_text("utf-8").split("## TorchRL")[1]
+    start_method = multiprocessing.get_start_method(allow_none=True)
+    exec(re.search(r"(?s)```python\n(.*?)```", section)[1], names)
+    yield SimpleNamespace(**names, torch=importlib.import_module("torch"))
+    # Importing TorchRL changes this for the whole process, which goes on to other tests.
+    multiprocessing.set_start_method(start_method, force=True)
 
 
 def played(manual, env, action):

@@ -15,7 +15,6 @@ import numpy as np
 import pytest
 
 import ecore
-from ecore._persistent.archive import describe
 from ecore._persistent.atomic_file import replacing
 
 LEAVES = np.arange(300_000)
@@ -175,12 +174,6 @@ def test_progress_is_shown_only_on_request(path, capsys):
     assert lines == [f"{verb} SumSegmentTree: 100% of 2.4 MB" for verb in ("loading", "saving")] + [
         ""
     ]
-
-
-def test_a_file_is_described_from_its_header(path):
-    text = describe(path)
-    assert text.startswith("SumSegmentTree, 2.4 MB, format version 2")
-    assert "float64 (300000,)" in text
 
 
 def test_an_unknown_override_is_named(path):

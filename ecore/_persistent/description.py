@@ -1,0 +1,145 @@
+"""Says in words what a saved file holds, for `python -m ecore info`.
+
+It reads the header and a few bookkeeping arrays, and never the steps, frames or keys themselves.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ecore._persistent.archive import Archive, blaming_the_file, open_header
+
+_PINNED = 8
+
+#: A label, and what there is to say about it.
+Facts = Iterator[tuple[str, str]]
+
+
+def _size(nbytes: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:,.1f} {unit}"
+    return f"{nbytes} B"
+
+
+def _rows(archive: Archive, name: str) -> int:
+    return archive.layouts[name][1][0] if name in archive else 0
+
+
+def _leaves(declared: Any, path: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Each Field or Frames of a saved declaration: its dotted name, its class and its options."""
+    if isinstance(declared, list):
+        declared = {"dict": enumerate(declared)}
+    for kind, content in (declared or {}).items():
+        if kind == "dict":
+            for key, part in content:
+                yield from _leaves(part, f"{path}.{key}")
+        else:
+            yield path, kind, content
+
+
+def _functions(value: Any) -> Iterator[str]:
+    """The names under which `load` asks for a buffer's callbacks."""
+    if isinstance(value, dict) and "function" in value:
+        yield value["function"]
+    elif isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _functions(part)
+
+
+def _frames(archive: Archive, prefix: str) -> str:
+    whole, frame_bytes = archive.layouts[f"{prefix}.whole"][1]
+    patches, residuals = 0, 0
+    for _, part in archive.chunks(f"{prefix}.patches", np.uint32, (None, None)):
+        patches += np.count_nonzero(part[:, 1])  # A free slot has no pieces.
+        residuals += np.count_nonzero(part[:, 2:])  # Version 1 has no column of codecs.
+    stored = whole * frame_bytes + math.prod(archive.layouts[f"{prefix}.pieces"][1])
+    return (
+        f"{_size(stored)} of frames: {whole:,} whole, "
+        f"{patches - residuals:,} as changed bytes, {residuals:,} as residuals"
+    )
+
+
+def _buffer(archive: Archive, config: dict[str, Any]) -> Facts:
+    steps = f"{_rows(archive, 'steps.flags'):,} of {config['capacity']:,}"
+    if config["demonstrations"]:
+        flags = archive.chunks("steps.flags", np.uint32, (None,))
+        steps += f", {sum(np.count_nonzero(part & _PINNED) for _, part in flags):,} pinned"
+    if waiting := _rows(archive, "waiting.flags"):
+        steps += f", and {waiting:,} waiting for an episode's end"
+    yield "steps", steps
+    for group in ("obs", "action", "extras", "reward"):
+        for number, (path, kind, leaf) in enumerate(_leaves(config.get(group), group)):
+            text = f"{leaf['dtype']} {tuple(leaf['shape'])}"
+            if kind == "Frames":
+                text += f", in {_frames(archive, f'frames.{group}.{number}')}"
+            yield path, text
+    if config["snapshots"]:
+        yield "snapshots", _size(_rows(archive, "snapshots.bytes"))
+    needed = list(_functions(config))
+    if config.get("index"):
+        index = config["index"]["KnnIndex"]
+        yield "index", f"on {index['field']}, {index['metric']}, rebuilt at loading"
+        needed += _missing_backend(config)
+    yield from _needs(needed)
+
+
+def _memory(archive: Archive, config: dict[str, Any]) -> Facts:
+    tables = _rows(archive, "sizes")
+    room = f"{tables:,} table{'s' * (tables != 1)} of {config['capacity']:,}"
+    yield "entries", f"{_rows(archive, 'keys'):,} in {room}"
+    if holes := _rows(archive, "holes"):
+        yield "holes", f"{holes:,} left by removals, which new entries fill first"
+    keys = f"width {config['dim']}, {config.get('metric', 'euclidean')}"
+    yield "keys", keys + ", with ids" * ("ids" in archive)
+    if "payload" in archive:
+        dtype, shape = archive.layouts["payload"]
+        yield "payloads", f"{dtype} {shape[1:]}, {_size(dtype.itemsize * math.prod(shape))}"
+    if "payload_bytes" in archive:
+        yield "payloads", f"{config['payload_dtype']}, {_size(_rows(archive, 'payload_bytes'))}"
+    if "edge_links" in archive:
+        yield "edges", f"{_rows(archive, 'edge_links'):,}"
+    yield from _needs(_missing_backend(config))
+
+
+def _missing_backend(config: dict[str, Any]) -> list[str]:
+    return [name for name in ("backend", "backend_options") if config.get(name) is None]
+
+
+def _needs(arguments: list[str]) -> Facts:
+    if arguments:
+        yield "load needs", ", ".join(f"{name}=" for name in arguments)
+
+
+def _contents(archive: Archive) -> Facts:
+    if "steps.flags" in archive:  # An adapter of ecore.compat nests its buffer's config.
+        yield from _buffer(archive, archive.config.get("engine", archive.config))
+    elif "lru_order" in archive:
+        yield from _memory(archive, archive.config)
+
+
+def describe(path: str | os.PathLike[str]) -> str:
+    """A file's contents, config and arrays. Raises CheckpointError or OSError."""
+    with open_header(path) as archive, blaming_the_file("its header is malformed"):
+        sections = {
+            "contents": list(_contents(archive)),
+            "config": [(key, json.dumps(value)) for key, value in archive.config.items()],
+            "arrays": [
+                (name, f"{kind} {shape}") for name, (kind, shape) in archive.layouts.items()
+            ],
+        }
+    lines = [
+        f"{archive.kind}, {_size(archive.size)}, format version {archive.version}, "
+        f"written by ecore {archive.written_by}"
+    ]
+    for title, facts in sections.items():
+        if facts:
+            width = max(len(label) for label, _ in facts)
+            lines += [f"{title}:", *(f"  {label:<{width}}  {text}" for label, text in facts)]
+    return "\n".join(lines)
