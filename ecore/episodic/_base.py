@@ -9,21 +9,21 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ecore import backends
-from ecore._core.checks import as_float, as_int, require_fit
+from ecore._core.checks import as_choice, as_float, as_int, require_fit
 from ecore._core.convert import as_handles
 from ecore._core.runtime import Lock
 from ecore._persistent import Persistent
 from ecore._persistent.state import Chunks, MissingArgumentError, Shape, Source, State, spans
 from ecore.backends._registry import auto_routes, create_tables
 from ecore.episodic._bindings.tables import Tables
-from ecore.episodic._resizing import is_permutation, resized, within
+from ecore.episodic._holes import Ranks, hole_arrays, restore_holes
+from ecore.episodic._resizing import MAX_GENERATION, is_permutation, resized, within
 
 Backend = str | type[backends.KnnBackend]
 Handles = NDArray[np.int64]
 
 MAX_TABLES = 2**16
 _BOOKKEEPING_BYTES = 38  # Per entry: LRU links, handle, hash cells, and the key store's flags.
-_MAX_GENERATION = 2**62
 
 
 class KeyedMemory(Persistent):
@@ -42,6 +42,7 @@ class KeyedMemory(Persistent):
         num_tables: int,
         *,
         threshold: float,
+        metric: str,
         backend: Backend,
         backend_options: Mapping[str, Any] | None,
         entry_bytes: int = 0,
@@ -49,6 +50,7 @@ class KeyedMemory(Persistent):
         capacity = as_int(capacity, "capacity", 1, 2**31 - 1)
         dim = as_int(dim, "dim", 1, 2**24)
         self._threshold = as_float(threshold, "threshold", 0)
+        is_cosine = as_choice(metric, "metric", ("euclidean", "cosine")) == "cosine"
         if not isinstance(backend_options, Mapping | None):
             raise TypeError(f"backend_options must be a dict or None, got {backend_options!r}")
         self._backend_options = options = dict(backend_options or {})
@@ -62,7 +64,7 @@ class KeyedMemory(Persistent):
         # A routed memory stays "auto", as that choice's name would mean the GPU for every call.
         is_bound = backend == "auto" and options and tables[0]._router is None
         self._backend = tables[0].name if is_bound else backend
-        self._tables = Tables(tables, self._threshold)
+        self._tables = Tables(tables, self._threshold, is_cosine)
 
     @property
     def _lock(self) -> Lock:
@@ -94,6 +96,9 @@ class KeyedMemory(Persistent):
     def handles(self) -> Handles:
         """Every entry's int64 handle: table by table, the least recently used first."""
         return self._tables.handles()
+
+    def _metric_repr(self) -> str:
+        return ", metric='cosine'" if self._tables.is_cosine else ""
 
     def _as_handles(self, handles: ArrayLike) -> tuple[Handles, Shape]:
         """A user's handles as (m,) int64, and the shape that their results have."""
@@ -140,6 +145,9 @@ class KeyedMemory(Persistent):
                 "lru_order": Chunks(np.int32, (len(self),), self._lru_orders()),
             },
         )
+        state.arrays |= hole_arrays(tables)
+        if tables.is_cosine:
+            state.config["metric"] = "cosine"
         if tables.has_ids:
             state.arrays["ids"] = self._column(np.int64, (), lambda found: tables.locate(found)[3])
         backend, chosen = self._backend, self._backend_options
@@ -149,9 +157,9 @@ class KeyedMemory(Persistent):
 
     def _lru_orders(self) -> Iterator[NDArray[np.int64]]:
         for table in range(self._tables.num_tables):
-            handles = self._tables.handles(table)
+            handles, ranks = self._tables.handles(table), Ranks(self._tables, table)
             for start, stop in spans(np.int64, handles.shape):
-                yield self._tables.locate(handles[start:stop])[1]
+                yield ranks.of_slots(self._tables.locate(handles[start:stop])[1])
 
     @classmethod
     def _restore(
@@ -199,24 +207,28 @@ class KeyedMemory(Persistent):
         sizes = source.read("sizes", np.int64, (tables.num_tables,))
         source.require(within(sizes, self.capacity), "a table's size is beyond its capacity")
         first = source.read("first_generations", np.int64, sizes.shape)
-        source.require(within(first, _MAX_GENERATION), "a first generation is out of range")
+        source.require(within(first, MAX_GENERATION), "a first generation is out of range")
         tables.restore_first_generations(first)
 
         ends = np.cumsum(sizes)
         count = int(ends[-1])
+        # The keys' shape vouches for the sizes, which say how much the holes may allocate.
+        source.shape("keys", np.float32, (count, self.dim))
+        restore_holes(tables, source, sizes)
         names = ("generations", "ids") if "ids" in source else ("generations",)
         arrays = dict.fromkeys(names, (np.int64, (count,)))
         keys = {"keys": (np.float32, (count, self.dim))}
         for start, (part, generation, *ids) in source.side_by_side(keys | arrays):
-            source.require(within(generation, _MAX_GENERATION), "a generation is out of range")
+            source.require(within(generation, MAX_GENERATION), "a generation is out of range")
             owners = np.searchsorted(ends, np.arange(start, start + len(part)), side="right")
             tables.restore_rows(part, owners, ids[0] if ids else None, generation)
 
         order = source.read("lru_order", np.int32, (count,))
-        for table, slots in enumerate(np.split(order, ends[:-1])):
-            source.require(is_permutation(slots), "an LRU order must list each slot once")
-            for start, stop in spans(np.int64, slots.shape):
-                tables.touch(tables.handles_at(table, slots[start:stop]))
+        for table, used in enumerate(np.split(order, ends[:-1])):
+            source.require(is_permutation(used), "an LRU order must list each slot once")
+            ranks = Ranks(tables, table)
+            for start, stop in spans(np.int64, used.shape):
+                tables.touch(tables.handles_at(table, ranks.to_slots(used[start:stop])))
 
 
 def _are_plain(options: object) -> bool:

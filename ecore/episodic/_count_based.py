@@ -43,6 +43,8 @@ class CountBasedMemory(ValuedMemory, kind="CountBasedMemory"):
         delta: See `kernel`.
         bandwidth: See `kernel`.
         threshold: The plain Euclidean distance within which a key matches.
+        metric: ``"euclidean"``, or ``"cosine"``, which scales keys and queries to length 1 as they
+            enter. A zero vector is then refused.
         backend: A backend's name or class.
         backend_options: That backend's options.
     """
@@ -61,6 +63,7 @@ class CountBasedMemory(ValuedMemory, kind="CountBasedMemory"):
         delta: float = 1e-3,
         bandwidth: float = 1.0,
         threshold: float = 1e-2,
+        metric: str = "euclidean",
         backend: Backend = "auto",
         backend_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -76,6 +79,7 @@ class CountBasedMemory(ValuedMemory, kind="CountBasedMemory"):
             rules={"update": "max", "internal_step": alpha, "default": self._beta, **weighting},
             k=k,
             threshold=threshold,
+            metric=metric,
             backend=backend,
             backend_options=backend_options,
             extra_bytes=8,

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ecore._core.checks import as_dtype, as_flag, as_float, as_int, require_fit
+from ecore._core.checks import as_flag, as_float, as_int, require_fit
 from ecore._core.convert import as_handle_array, as_keys, as_shaped, require_finite
 from ecore._core.streams import Draws, RandomStream, Seed
 from ecore._persistent.state import Source, State
 from ecore.episodic._base import Backend, Handles
 from ecore.episodic._bindings.values import pull_gradients
+from ecore.episodic._payloads import Payloads, payload_spec
 from ecore.episodic._valued import (
     Floats,
     Neighbors,
@@ -33,7 +34,7 @@ class ForwardPass(NamedTuple):
     weights: Floats
     #: The entries that were averaged.
     neighbors: Neighbors
-    #: (m, dim) float32.
+    #: (m, dim) float32, as they were given.
     queries: NDArray[np.float32]
 
 
@@ -69,7 +70,10 @@ class DifferentiableDictionary(Draws, ValuedMemory, kind="DifferentiableDictiona
         payload_shape: The shape of an array to keep with each entry, such as its observation.
             It defaults to () if only `payload_dtype` is given.
         payload_dtype: That array's dtype: boolean, integer or floating. It defaults to float32.
+            With `bytes` or `str`, each payload is one such object, of any length.
         seed: Seeds `sample_keys` and `kernel_scale`, as `reseed` does.
+        metric: ``"euclidean"``, or ``"cosine"``, which scales keys and queries to length 1 as they
+            enter. A zero vector is then refused.
         backend: A backend's name or class.
         backend_options: That backend's options.
     """
@@ -90,6 +94,7 @@ class DifferentiableDictionary(Draws, ValuedMemory, kind="DifferentiableDictiona
         payload_shape: int | Sequence[int] | None = None,
         payload_dtype: Any = None,
         seed: Seed = None,
+        metric: str = "euclidean",
         backend: Backend = "auto",
         backend_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -101,25 +106,20 @@ class DifferentiableDictionary(Draws, ValuedMemory, kind="DifferentiableDictiona
             "delta": self._delta,
             "default": self._default,
         }
-        rules = {**options, "kernel": "inverse", "match_suffices": False}
-        payload_bytes = 0
-        if payload_shape is not None or payload_dtype is not None:
-            dtype = as_dtype("float32" if payload_dtype is None else payload_dtype, "payload_dtype")
-            shape = _payload_shape(payload_shape)
-            options |= {"payload_shape": shape, "payload_dtype": dtype.name}
-            rules["payload"] = dtype, shape
-            payload_bytes = dtype.itemsize * math.prod(shape)
+        payload = payload_spec(payload_shape, payload_dtype)
+        rules = {**options, "kernel": "inverse", "match_suffices": False, "payload": payload.layout}
         super().__init__(
             capacity,
             dim,
             num_actions,
-            options,
+            {**options, **payload.options},
             rules,
             k=k,
             threshold=threshold,
+            metric=metric,
             backend=backend,
             backend_options=backend_options,
-            extra_bytes=payload_bytes,
+            extra_bytes=payload.nbytes,
         )
 
     @property
@@ -139,12 +139,12 @@ class DifferentiableDictionary(Draws, ValuedMemory, kind="DifferentiableDictiona
         actions: ArrayLike | None = None,
         ids: ArrayLike | None = None,
         *,
-        payloads: ArrayLike | None = None,
+        payloads: Payloads | None = None,
         merge: bool = True,
     ) -> Handles:
         """Writes as `EpisodicMemory.write` does, and returns the (m,) handles.
 
-        `payloads` is (m, *payload_shape), and is required if the dictionary keeps them. A match's
+        `payloads` has one for each key, and is required if the dictionary keeps them. A match's
         payload is replaced.
         """
         return self._values.write(keys, values, actions, ids, merge, None, payloads)
@@ -183,6 +183,9 @@ class DifferentiableDictionary(Draws, ValuedMemory, kind="DifferentiableDictiona
 
         It changes nothing, and uses the keys and values as they were at the forward pass. Raises
         ValueError for a gradient, given or computed, that is not finite.
+
+        Under ``metric="cosine"`` they pass through the scaling to length 1, so each is at right
+        angles to its query or key.
         """
         if not isinstance(forward, ForwardPass):
             raise TypeError(f"forward must be a ForwardPass, got {type(forward).__name__}")
@@ -193,7 +196,15 @@ class DifferentiableDictionary(Draws, ValuedMemory, kind="DifferentiableDictiona
         means = (forward.weights * neighbors.values).sum(axis=-1, keepdims=True)
         with np.errstate(over="ignore", invalid="ignore"):
             pulls = 2 * on_values * (neighbors.values - means) / (neighbors.distances + self._delta)
-        on_queries, on_keys = pull_gradients(forward.queries, neighbors.keys, pulls, self.dim)
+        queries = forward.queries
+        if self._tables.is_cosine:
+            queries = self._tables.entering(queries, "forward.queries")
+        on_queries, on_keys = pull_gradients(queries, neighbors.keys, pulls, self.dim)
+        if self._tables.is_cosine:
+            lengths = np.linalg.norm(forward.queries.astype(np.float64), axis=-1, keepdims=True)
+            with np.errstate(over="ignore", invalid="ignore"):
+                on_queries = _across(queries, on_queries) / lengths
+                on_keys = _across(neighbors.keys, on_keys)
         if not np.isfinite(on_queries).all():  # A sum shows any of its terms that is not.
             raise ValueError(f"the keys' gradients overflow: scale down the values or {name}")
         return Gradients(on_queries, neighbors.handles.copy(), on_keys, on_values)
@@ -213,6 +224,9 @@ class DifferentiableDictionary(Draws, ValuedMemory, kind="DifferentiableDictiona
         keys are searchable at once, and no use is counted. Skips stale handles and -1, and returns
         how many were live. Raises ValueError if a gradient or a result is out of range. A step
         is taken whole or not at all, also under Ctrl-C.
+
+        Under ``metric="cosine"`` a key only turns: the part of its gradient that lies along it is
+        dropped, and the moved key is scaled to length 1 again.
         """
         rate = as_float(learning_rate, "learning_rate", 0)
         handles = as_handle_array(handles, self._tables.largest_handle, "handles")
@@ -252,8 +266,7 @@ class DifferentiableDictionary(Draws, ValuedMemory, kind="DifferentiableDictiona
         self._stream.seeded = True
 
 
-def _payload_shape(value: Any) -> tuple[int, ...]:
-    lengths = () if value is None else value if np.ndim(value) else (value,)
-    if len(lengths) > 16:
-        raise ValueError(f"payload_shape must have at most 16 axes, got {len(lengths)}")
-    return tuple(as_int(length, "payload_shape's lengths", 1, 2**31) for length in lengths)
+def _across(units: NDArray[np.float32], gradients: Floats) -> Floats:
+    """Each gradient, less its part along a vector of length 1."""
+    along: Floats = np.einsum("...i,...i->...", gradients, units)[..., None] * units
+    return gradients - along

@@ -32,6 +32,8 @@ class EpisodicNovelty(KeyedMemory, kind="EpisodicNovelty"):
         cluster_distance: ξ. A neighbour within this share of μ counts as the same state.
         offset: c, which caps the reward at 1/c.
         max_similarity: s_max.
+        metric: ``"euclidean"``, or ``"cosine"``, which scales keys and queries to length 1 as they
+            enter. A zero vector is then refused.
         backend: The kNN backend's name or class.
         backend_options: Keywords for that backend.
     """
@@ -49,6 +51,7 @@ class EpisodicNovelty(KeyedMemory, kind="EpisodicNovelty"):
         cluster_distance: float = 0.008,
         offset: float = 1e-3,
         max_similarity: float = 8.0,
+        metric: str = "euclidean",
         backend: Backend = "auto",
         backend_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -61,7 +64,13 @@ class EpisodicNovelty(KeyedMemory, kind="EpisodicNovelty"):
         }
         num_envs = as_int(num_envs, "num_envs", 1, MAX_TABLES)
         super().__init__(
-            capacity, dim, num_envs, threshold=0, backend=backend, backend_options=backend_options
+            capacity,
+            dim,
+            num_envs,
+            threshold=0,
+            metric=metric,
+            backend=backend,
+            backend_options=backend_options,
         )
         self._novelty = Novelty(self._tables, **self._options)
 
@@ -121,7 +130,7 @@ class EpisodicNovelty(KeyedMemory, kind="EpisodicNovelty"):
 
     def __repr__(self) -> str:
         return (
-            f"<EpisodicNovelty({self.capacity}, {self.dim}, {self.num_envs}) "
+            f"<EpisodicNovelty({self.capacity}, {self.dim}, {self.num_envs}{self._metric_repr()}) "
             f"on {self.backend_name}: {len(self)} entries>"
         )
 

@@ -12,8 +12,10 @@ from numpy.typing import ArrayLike, NDArray
 from ecore._core.checks import as_choice, as_flag, as_float, as_int
 from ecore._core.convert import as_shaped
 from ecore._persistent.state import Chunks, Source, State, spans
-from ecore.episodic._base import MAX_TABLES, Backend, KeyedMemory
+from ecore.episodic._base import MAX_TABLES, Backend, Handles, KeyedMemory
 from ecore.episodic._bindings.graph import Graph
+from ecore.episodic._holes import Ranks
+from ecore.episodic._resizing import require_states
 
 _STATE_BYTES = 124  # With one edge, as every state but an episode's first has.
 _ACTION_BYTES = 20
@@ -63,6 +65,8 @@ class GraphMemory(KeyedMemory, kind="GraphMemory"):
         bonus_tries: How many tries are enough.
         threshold: Without ids, the nearest key within this plain distance matches too.
         default: The estimate of an action that no neighbour knows. May be infinite.
+        metric: ``"euclidean"``, or ``"cosine"``, which scales keys and queries to length 1 as they
+            enter. A zero vector is then refused.
         backend: The kNN backend's name or class.
         backend_options: Keywords for that backend.
     """
@@ -84,6 +88,7 @@ class GraphMemory(KeyedMemory, kind="GraphMemory"):
         bonus_tries: int = 1,
         threshold: float = 0.0,
         default: float = 0.0,
+        metric: str = "euclidean",
         backend: Backend = "auto",
         backend_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -109,6 +114,7 @@ class GraphMemory(KeyedMemory, kind="GraphMemory"):
             dim,
             1,
             threshold=threshold,
+            metric=metric,
             backend=backend,
             backend_options=backend_options,
             entry_bytes=_STATE_BYTES + _ACTION_BYTES * self._num_actions,
@@ -176,6 +182,27 @@ class GraphMemory(KeyedMemory, kind="GraphMemory"):
         options = self._options
         weighting = options["k"], options["bandwidth"], options["pseudo_counts"]
         return self._graph.read(keys, ids, *weighting, as_flag(touch, "touch"), options["default"])
+
+    def find(
+        self, keys: ArrayLike, actions: ArrayLike | None = None, ids: ArrayLike | None = None
+    ) -> Handles:
+        """The (m,) int64 handles of the states that match, or -1. It does not count as a use.
+
+        `actions` must be None, because all actions share the states.
+        """
+        if actions is not None:
+            raise ValueError(
+                "actions must be None, as all actions share a graph's states: pass ids by name"
+            )
+        return self._tables.find(keys, None, ids)
+
+    def remove(self, handles: ArrayLike) -> int:
+        """Removes states, skipping stale handles and -1, and returns how many it removed.
+
+        As in an eviction, each edge into one becomes a terminal edge of the same worth, so no other
+        state's values change. New states take their room before any state is evicted.
+        """
+        return self._graph.remove(handles)
 
     def get(self, handles: ArrayLike) -> dict[str, NDArray[Any]]:
         """What these states hold. It is not a use, and a stale handle raises IndexError.
@@ -253,7 +280,7 @@ class GraphMemory(KeyedMemory, kind="GraphMemory"):
     def __repr__(self) -> str:
         return (
             f"<GraphMemory({self.capacity}, {self.dim}, {self._num_actions}, "
-            f"backup={self._options['backup']!r}) on {self.backend_name}: "
+            f"backup={self._options['backup']!r}{self._metric_repr()}) on {self.backend_name}: "
             f"{len(self)} states, {self.num_edges} edges>"
         )
 
@@ -271,20 +298,27 @@ class GraphMemory(KeyedMemory, kind="GraphMemory"):
         return state
 
     def _edge_parts(self, which: Literal[0, 1]) -> Iterator[NDArray[Any]]:
+        ranks = Ranks(self._tables, 0)
         edges_per_state = self.num_edges // max(len(self), 1) + 1
         for start, stop in spans(np.float64, (len(self), edges_per_state, 4)):
-            yield self._graph.edges(self._tables.numbered(start, stop))[which]
+            links, tallies = self._graph.edges(self._tables.numbered(start, stop))
+            if which == 0:
+                links[:, ::2] = ranks.of_slots(links[:, ::2])  # The sources and the targets.
+            yield (links, tallies)[which]
 
     def _load(self, source: Source) -> None:
         super()._load(source)
-        graph, states = self._graph, len(self)
+        graph, states, ranks = self._graph, len(self), Ranks(self._tables, 0)
         shape = source.shape("values", np.float64, (states, self.num_actions))
         graph.restore_states()
 
         edges = source.shape("edge_links", np.int32, (None, 4))[0]
-        links = {"edge_links": (np.int32, (edges, 4)), "edge_tallies": (np.float64, (edges, 2))}
-        for _, parts in source.side_by_side(links):
-            graph.restore_edges(*parts)
+        arrays = {"edge_links": (np.int32, (edges, 4)), "edge_tallies": (np.float64, (edges, 2))}
+        for _, (saved, tallies) in source.side_by_side(arrays):
+            require_states(source, saved, states)
+            links = saved.copy()
+            links[:, ::2] = ranks.to_slots(saved[:, ::2])
+            graph.restore_edges(links, tallies)
         values = {"values": (np.float64, shape), "passed_values": (np.float64, (states,))}
         for first, parts in source.side_by_side(values):
-            graph.restore_values(first, *parts)
+            graph.restore_values(ranks.to_slots(first + np.arange(len(parts[0]))), *parts)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_float, as_int
 from ecore.episodic._base import MAX_TABLES, Backend, Handles
+from ecore.episodic._payloads import Payloads, payload_spec
 from ecore.episodic._valued import Floats, ValuedMemory, as_update, kernel_options
 
 
@@ -54,6 +55,12 @@ class EpisodicMemory(ValuedMemory, kind="EpisodicMemory"):
         best_actions: A number of actions that share the one table. Each entry then keeps a flag
             per action, which a write sets for its action if it inserts or strictly raises the
             value. Only `write` takes `actions`, and `num_actions` must be 1.
+        payload_shape: The shape of an array to keep with each entry, such as its observation.
+            It defaults to () if only `payload_dtype` is given.
+        payload_dtype: That array's dtype: boolean, integer or floating. It defaults to float32.
+            With `bytes` or `str`, each payload is one such object, of any length.
+        metric: ``"euclidean"``, or ``"cosine"``, which scales keys and queries to length 1 as they
+            enter. A zero vector is then refused.
         backend: A backend's name or class. See `ecore.backends.create`.
         backend_options: That backend's options.
     """
@@ -72,6 +79,9 @@ class EpisodicMemory(ValuedMemory, kind="EpisodicMemory"):
         threshold: float = 0.0,
         default: float = 0.0,
         best_actions: int | None = None,
+        payload_shape: int | Sequence[int] | None = None,
+        payload_dtype: Any = None,
+        metric: str = "euclidean",
         backend: Backend = "auto",
         backend_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -87,17 +97,24 @@ class EpisodicMemory(ValuedMemory, kind="EpisodicMemory"):
                     "num_actions must be 1 with best_actions, which flags the actions that share "
                     f"one table, got {num_actions}"
                 )
+        payload = payload_spec(payload_shape, payload_dtype)
+        columns = {
+            "num_flags": best_actions or 0,
+            "payload": payload.layout,
+            "payload_follows_max": rules["update"] == "max",
+        }
         super().__init__(
             capacity,
             dim,
             num_actions,
-            options={**rules, "best_actions": best_actions},
-            rules={**rules, "num_flags": best_actions or 0},
+            options={**rules, "best_actions": best_actions, **payload.options},
+            rules={**rules, **columns},
             k=k,
             threshold=threshold,
+            metric=metric,
             backend=backend,
             backend_options=backend_options,
-            extra_bytes=best_actions or 0,
+            extra_bytes=(best_actions or 0) + payload.nbytes,
         )
 
     def write(
@@ -107,6 +124,7 @@ class EpisodicMemory(ValuedMemory, kind="EpisodicMemory"):
         actions: ArrayLike | None = None,
         ids: ArrayLike | None = None,
         *,
+        payloads: Payloads | None = None,
         merge: bool = True,
     ) -> Handles:
         """Merges each of (m,) finite values into its key's match, or inserts it.
@@ -114,8 +132,12 @@ class EpisodicMemory(ValuedMemory, kind="EpisodicMemory"):
         Rows are taken in order, so each sees those before it. An insertion into a full table evicts
         the least recently used entry. With `merge=False` every row is inserted, match or not.
         Returns the entries' (m,) int64 handles.
+
+        `payloads` has one for each key, and is required if the memory keeps them. Under
+        ``update="max"`` a match's payload is replaced only by a write that raises its value. Under
+        any other rule it is always replaced.
         """
-        return self._values.write(keys, values, actions, ids, merge)
+        return self._values.write(keys, values, actions, ids, merge, None, payloads)
 
     def lookup(
         self,

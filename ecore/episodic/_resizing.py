@@ -11,10 +11,12 @@ from ecore._core.checks import as_int
 from ecore._persistent.edited import EditedSource, Indices, bits_for, places_in
 from ecore._persistent.state import Source
 
+MAX_GENERATION = 2**62
+
 #: The saved arrays that have a row for each entry, but for the tables' bookkeeping.
 _ENTRY_ARRAYS = (
     *("keys", "ids", "value", "count", "internal", "best_actions", "payload"),
-    *("values", "passed_values"),
+    *("payload_sizes", "values", "passed_values"),
 )
 
 
@@ -30,10 +32,29 @@ def is_permutation(slots: NDArray[np.int32]) -> bool:
     return bool(seen.all())
 
 
+def require_states(source: Source, links: NDArray[np.int32], count: int) -> None:
+    """Checks that saved edges join `count` states. A terminal edge's target is -1."""
+    source.require(
+        within(links[:, 0], count - 1) and within(links[:, 2] + 1, count),
+        "an edge names a state that does not exist",
+    )
+
+
+def payload_sizes(source: Source, count: int) -> NDArray[np.int64]:
+    """The lengths of `count` saved payloads, once they are seen to add up to their bytes."""
+    sizes = source.read("payload_sizes", np.int64, (count,))
+    total = source.shape("payload_bytes", np.uint8, (None,))[0]
+    # The running sums are checked too, because one that overflowed could come round to the total.
+    is_sound = within(sizes, total) and within(sizes.cumsum(), total) and sizes.sum() == total
+    source.require(is_sound, "the payloads' sizes do not add up to their bytes")
+    return sizes
+
+
 def resized(source: Source, capacity: int) -> Source:
     """The saved memory with each table's most recently used entries, at most `capacity` of them.
 
-    They stay in the order of their slots, so that ties between neighbours fall as they did.
+    They stay in the order of their slots, so that ties between neighbours fall as they did. The
+    holes between them are closed.
     """
     saved_capacity = as_int(source.config["capacity"], "capacity", 1, 2**31 - 1)
     if capacity == saved_capacity:
@@ -61,6 +82,14 @@ def resized(source: Source, capacity: int) -> Source:
     for name in _ENTRY_ARRAYS:
         if name in source:
             edited.keep_rows(name, count, kept)
+    if "hole_counts" in source:
+        edited.put("hole_counts", np.zeros_like(sizes))
+        edited.put("holes", np.empty(0, np.int32))
+        edited.put("hole_generations", np.empty(0, np.int64))
+    if "payload_sizes" in source:
+        lengths = payload_sizes(source, count)
+        stops = lengths.cumsum()[kept]
+        edited.keep_spans("payload_bytes", int(lengths.sum()), (stops - lengths[kept], stops))
     if "edge_links" in source and len(kept) < count:
         _keep_edges(edited, count, kept)
     return edited
@@ -71,7 +100,10 @@ def _unused_generation(
 ) -> int:
     """A generation whose handles exceed all that the saved memory ever gave out."""
     latest = 0
-    for name, length in (("first_generations", num_tables), ("generations", count)):
+    lengths: dict[str, int | None] = {"first_generations": num_tables, "generations": count}
+    if "hole_counts" in source:
+        lengths["hole_generations"] = None
+    for name, length in lengths.items():
         for _, part in source.chunks(name, np.int64, (length,)):
             source.require(part.min() >= 0, "a generation is out of range")
             latest = max(latest, int(part.max()))
@@ -91,10 +123,7 @@ def _keep_edges(edited: EditedSource, count: int, kept: Indices) -> None:
     # Loading refuses the sums that overflow, so NumPy need not warn of them.
     with np.errstate(all="ignore"):
         for _, (links, tallies) in source.side_by_side(arrays):
-            source.require(
-                within(links[:, 0], count - 1) and within(links[:, 2] + 1, count),
-                "an edge names a state that does not exist",
-            )
+            require_states(source, links, count)
             source.require((tallies[:, 0] >= 1).all(), "an edge's count is out of range")
             sources = places_in(kept, links[:, 0])
             links, tallies = links[sources >= 0], tallies[sources >= 0]

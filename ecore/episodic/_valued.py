@@ -14,6 +14,7 @@ from ecore._core.convert import as_shaped
 from ecore._persistent.state import Source, State
 from ecore.episodic._base import MAX_TABLES, Backend, Handles, KeyedMemory
 from ecore.episodic._bindings.values import KERNELS, UPDATES, Values
+from ecore.episodic._payloads import blob_arrays, restore_blobs
 
 Floats = NDArray[np.float64]
 
@@ -23,7 +24,7 @@ MAX_K = 2**31 - 1
 class Neighbors(NamedTuple):
     """The k nearest entries to each of m keys, nearest first.
 
-    Where a table has fewer than k, the rest is padding: inf, -1 and zeros.
+    Where fewer than k qualify, the rest is padding: inf, -1, zeros and empty payloads.
     """
 
     #: (m, k) float64 squared distances.
@@ -34,7 +35,7 @@ class Neighbors(NamedTuple):
     keys: NDArray[np.float32]
     #: (m, k) float64.
     values: Floats
-    #: (m, k, *payload_shape), or None if the memory keeps no payloads.
+    #: (m, k, *payload_shape), or (m, k) objects for bytes and str. None if there are no payloads.
     payloads: NDArray[Any] | None
 
 
@@ -75,6 +76,7 @@ class ValuedMemory(KeyedMemory):
         *,
         k: int,
         threshold: float,
+        metric: str,
         backend: Backend,
         backend_options: Mapping[str, Any] | None,
         extra_bytes: int = 0,
@@ -85,6 +87,7 @@ class ValuedMemory(KeyedMemory):
             dim,
             as_int(num_actions, "num_actions", 1, MAX_TABLES),
             threshold=threshold,
+            metric=metric,
             backend=backend,
             backend_options=backend_options,
             entry_bytes=16 + extra_bytes,
@@ -114,6 +117,7 @@ class ValuedMemory(KeyedMemory):
 
     def __repr__(self) -> str:
         options = "".join(f", {n}={v!r}" for n, v in self._options.items() if v is not None)
+        options += self._metric_repr()
         return (
             f"<{type(self).__name__}({self.capacity}, {self.dim}, {self.num_actions}{options}) "
             f"on {self.backend_name}: {len(self)} entries>"
@@ -126,14 +130,34 @@ class ValuedMemory(KeyedMemory):
         k: int | None = None,
         *,
         touch: bool = True,
+        radius: float | None = None,
+        among: ArrayLike | None = None,
     ) -> Neighbors:
         """Finds the k nearest entries to each of (m, dim) keys, in its action's table.
 
         `k` defaults to the memory's. The neighbours count as used, the nearest last, unless `touch`
         is false. Raises ValueError for a bad key or k, and IndexError for an action out of range.
+
+        `radius` leaves out the entries beyond that plain distance. `among` leaves out all but the
+        entries of those handles, which may have any shape, be stale, or belong to other actions.
         """
+        if radius is not None:
+            radius = as_float(radius, "radius", 0, finite=False)
         k = self._k if k is None else as_int(k, "k", 1, MAX_K)
-        return Neighbors(*self._values.query(keys, actions, k, touch))
+        return Neighbors(*self._values.query(keys, actions, k, touch, radius, among))
+
+    def find(
+        self, keys: ArrayLike, actions: ArrayLike | None = None, ids: ArrayLike | None = None
+    ) -> Handles:
+        """The (m,) int64 handles of the entries that match, or -1. It does not count as a use."""
+        return self._tables.find(keys, actions, ids)
+
+    def remove(self, handles: ArrayLike) -> int:
+        """Removes entries, skipping stale handles and -1, and returns how many it removed.
+
+        Later insertions take their room before any entry is evicted.
+        """
+        return self._values.remove(handles)
 
     def handles(self, action: int | None = None) -> Handles:
         """One action's int64 handles, or each action's in turn, the least recently used first."""
@@ -153,6 +177,8 @@ class ValuedMemory(KeyedMemory):
                 "action": self._tables.locate(handles)[0].copy(),
                 **{name: self._values.gather(name, handles) for name in self._values.columns},
             }
+            if self._values.blob_type:
+                entries["payload"] = self._values.gather_blobs(handles)
             if self._tables.has_ids:
                 entries["id"] = self._tables.locate(handles)[3].copy()
         return self._shaped_like(shape, entries)
@@ -177,6 +203,8 @@ class ValuedMemory(KeyedMemory):
         for name, (dtype, shape) in self._values.columns.items():
             read = functools.partial(self._values.gather, name)
             state.arrays[name] = self._column(dtype, shape, read)
+        if self._values.blob_type:
+            state.arrays |= blob_arrays(self._tables, self._values)
         return state
 
     def _load(self, source: Source) -> None:
@@ -184,6 +212,8 @@ class ValuedMemory(KeyedMemory):
         for name, (dtype, shape) in self._values.columns.items():
             write = functools.partial(self._load_rows, source, name)
             self._load_column(source, name, dtype, shape, write)
+        if self._values.blob_type:
+            restore_blobs(self._tables, self._values, source)
 
     def _load_rows(self, source: Source, name: str, handles: Handles, rows: NDArray[Any]) -> None:
         if name == "count":

@@ -79,13 +79,28 @@ class Trial:
         for row, key in zip(rows, keys, strict=True):
             self.model.states[self.model.order[row]].key = key
 
+    def find(self):
+        keys, ids, rows, _ = self.queries()
+        found = self.memory.find(keys, ids=ids)
+        slot_of = {-1: None, **dict(zip(self.memory.handles(), self.model.order, strict=True))}
+        assert [slot_of[handle] for handle in found] == [self.model.match(*row) for row in rows]
+        return found
+
+    def remove(self):
+        rows = self.rng.permutation(len(self.memory))[: self.rng.choice([1, 2, 5])]
+        handles = self.memory.handles()[rows]
+        assert self.memory.remove([-1, *handles, *handles]) == len(rows)
+        for slot in [self.model.order[row] for row in rows]:
+            self.model.remove(slot)
+
     def clear(self):
         self.memory.clear()
         self.model.clear()
 
     def random_call(self):
         calls = [self.add, self.sweep, self.lookup, self.read, self.set_keys, self.clear]
-        return self.rng.choice(calls, p=[0.5, 0.1, 0.1, 0.23, 0.06, 0.01])()
+        calls += [self.find, self.remove]
+        return self.rng.choice(calls, p=[0.45, 0.08, 0.07, 0.17, 0.05, 0.01, 0.05, 0.12])()
 
 
 @pytest.mark.parametrize("with_ids", [False, True])
@@ -124,6 +139,8 @@ BAD_CALLS = [
     lambda m: m.add(KEY, 0, 0, KEY, 0.5),
     lambda m: m.read([0, 0, 0]),
     lambda m: m.sweep(-1),
+    lambda m: m.find(KEY, 0),
+    lambda m: m.remove([*m.handles(), 0.5]),
     lambda m: m.get([-1]),
     lambda m: m.edges(2**62),
     lambda m: m.set_keys(m.handles(), np.zeros((len(m) + 1, 2))),
@@ -140,7 +157,7 @@ class GraphMachine(RuleBasedStateMachine):
     def start(self, seed, capacity, with_ids, setting):
         self.trial = Trial(seed, capacity, with_ids, SETTINGS[setting])
 
-    @rule(name=st.sampled_from(["add", "sweep", "lookup", "read", "set_keys"]))
+    @rule(name=st.sampled_from(["add", "sweep", "lookup", "read", "set_keys", "find", "remove"]))
     def valid_call(self, name):
         getattr(self.trial, name)()
 

@@ -44,6 +44,23 @@ SETUPS = {
     "counts by id": (CountTwins, 6, 2, True, {"k": 3, "threshold": 0.01}),
     "dictionary": (DictionaryTwins, 7, 2, False, {"k": 3, "default": -1.0}),
     "dictionary by id": (DictionaryTwins, 7, 2, True, {"k": 4, "delta": 0.5}),
+    "max with bytes": (EpisodicTwins, 7, 2, False, {"k": 3, "payload_dtype": bytes}),
+    "max with numbers by id": (EpisodicTwins, 5, 2, True, {"k": 3, "payload_dtype": "int16"}),
+    "cosine mean with text": (
+        EpisodicTwins,
+        9,
+        2,
+        False,
+        {"k": 3, "update": "mean", "metric": "cosine", "payload_dtype": str},
+    ),
+    "cosine counts": (CountTwins, 6, 2, False, {"k": 3, "threshold": 0.4, "metric": "cosine"}),
+    "cosine dictionary by id with bytes": (
+        DictionaryTwins,
+        7,
+        2,
+        True,
+        {"k": 4, "update": "max", "metric": "cosine", "payload_dtype": bytes},
+    ),
 }
 
 

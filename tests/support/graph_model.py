@@ -42,6 +42,7 @@ class GraphModel:
 
     def clear(self):
         self.states = []  # By slot, since slots break ties.
+        self.holes = []  # The last is filled first. A hole keeps a state with no edges.
         self.order = []  # Slots, least recently used first.
         self.edges = {}  # (source, action, target) -> the rewards that it paid.
 
@@ -77,7 +78,8 @@ class GraphModel:
     def queue(self):
         """Slots by falling priority, which is compared to 21 significant bits."""
         entries = []
-        for slot, state in enumerate(self.states):
+        for slot in self.order:
+            state = self.states[slot]
             value = self.value(slot)
             gap = math.inf if math.isnan(state.passed) else abs(value - state.passed)
             if not math.isnan(value) and gap > self.tolerance:
@@ -105,12 +107,11 @@ class GraphModel:
         self.offer(source, action, reward + future)
 
     def nearest(self, key):
-        distances = [math.dist(key, state.key) for state in self.states]
-        return sorted(zip(distances, range(len(distances)), strict=True))
+        return sorted((math.dist(key, self.states[slot].key), slot) for slot in self.order)
 
     def match(self, key, state_id):
         if state_id is not None:
-            return next((i for i, state in enumerate(self.states) if state.id == state_id), None)
+            return next((slot for slot in self.order if self.states[slot].id == state_id), None)
         return next((i for d, i in self.nearest(key) if d <= self.threshold), None)
 
     def touch(self, slot):
@@ -127,10 +128,18 @@ class GraphModel:
             if state.finder and state.finder[0] == slot:
                 state.finder = None
 
+    def remove(self, slot):
+        self.evict(slot)
+        self.states[slot].finder = None
+        self.order.remove(slot)
+        self.holes.append(slot)
+
     def visit(self, key, state_id, finder=None):
         slot = self.match(key, state_id)
         if slot is None:
-            if len(self.states) < self.capacity:
+            if self.holes:
+                slot = self.holes.pop()
+            elif len(self.states) < self.capacity:
                 slot = len(self.states)
                 self.states.append(None)
             else:

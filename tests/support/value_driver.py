@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ecore
-from tests.support.value_model import ValueModel
+from tests.support.value_model import ValueModel, unit
 
 DIM = 3
 
@@ -21,12 +21,19 @@ def assert_close(actual, expected):
 class Twins:
     """Keys lie on a small grid, so that repeats, ties and near misses are all common."""
 
-    calls = ("write", "write", "lookup", "estimate", "query", "set_values")
+    calls = ("write", "write", "lookup", "estimate", "query", "set_values", "find", "remove")
+    cosine, payload_dtype = False, None
 
     def __init__(self, memory, model, seed, use_ids):
         self.memory, self.model, self.use_ids = memory, model, use_ids
         self.rng = np.random.default_rng(seed)
         self.entry_of = {}
+
+    def for_the_model(self, options):
+        """Takes out the options that are the driver's business."""
+        self.cosine = options.pop("metric", None) == "cosine"
+        self.payload_dtype = options.pop("payload_dtype", None)
+        return options
 
     def run(self, steps):
         for _ in range(steps):
@@ -40,6 +47,9 @@ class Twins:
     def batch(self, *, writing=False):
         count = self.rng.choice([0, 1, 2, 5, 3 * self.memory.capacity if writing else 4])
         keys = (self.rng.integers(-2, 3, (count, DIM)) * self.rng.choice([-0.5, 0.5])).astype("f4")
+        if self.cosine:
+            keys[~keys.any(axis=1)] = 1
+        seen = unit(keys) if self.cosine else keys
         actions = self.rng.integers(self.memory.num_actions, size=count)
         with_ids = self.use_ids and (writing or self.rng.random() < 0.7)
         ids = self.rng.integers(-8, 8, count) if with_ids else None
@@ -47,11 +57,17 @@ class Twins:
             keys,
             actions,
             ids,
-            list(zip(keys, actions, ids if with_ids else [None] * count, strict=True)),
+            list(zip(seen, actions, ids if with_ids else [None] * count, strict=True)),
         )
 
     def numbers(self, *shape):
         return self.rng.integers(-8, 9, shape) / 4
+
+    def payloads(self, count):
+        numbers = self.rng.integers(1, 999, count).tolist()
+        texts = [f"{number}\0é\ud800" * (number % 4) for number in numbers]
+        blobs = [text.encode("utf-16", "surrogatepass")[2:] for text in texts]
+        return {None: None, "int16": numbers, str: texts, bytes: blobs}[self.payload_dtype]
 
     def coin(self):
         return bool(self.rng.random() < 0.75)
@@ -76,7 +92,10 @@ class Twins:
         assert [self.entry_of[handle] for handle in handles] == entries
         assert len(self.memory) == len(entries)
         stored = self.memory.get(handles)
-        for name in stored.keys() - {"best_actions"}:
+        assert ("payload" in stored) == (self.payload_dtype is not None)
+        if "payload" in stored:
+            assert stored["payload"].tolist() == [entry.payload for entry in entries]
+        for name in stored.keys() - {"best_actions", "payload"}:
             assert stored[name].tolist() == [np.asarray(getattr(e, name)).tolist() for e in entries]
         for row, entry in zip(stored.get("best_actions", []), entries, strict=False):
             assert set(np.flatnonzero(row)) == entry.flags
@@ -84,17 +103,37 @@ class Twins:
     def query(self):
         keys, actions, _, rows = self.batch()
         k, touch = int(self.rng.integers(1, self.memory.capacity + 3)), self.coin()
-        found = self.memory.query(keys, actions, k, touch=touch)
+        radius = None if self.coin() else self.rng.choice([0, 0.5, 1, math.sqrt(0.75), math.inf])
+        among = None if self.coin() else self.some_handles(2, self.rng.choice([0, 2, 12]))
+        found = self.memory.query(keys, actions, k, touch=touch, radius=radius, among=among)
+        allowed = None if among is None else [entry for _, entry in self.live_entries(among)]
         assert found.keys.shape == (len(keys), k, DIM)
         for i, (key, action, _) in enumerate(rows):
-            pairs = self.model.nearest(key, action, k, touch)
+            pairs = self.model.nearest(
+                key, action, k, touch, math.inf if radius is None else radius, allowed
+            )
             entries, padding = [entry for _, entry in pairs], k - len(pairs)
             assert_close(found.distances[i], [d for d, _ in pairs] + [math.inf] * padding)
             assert [self.entry_of.get(h, h) for h in found.handles[i]] == entries + [-1] * padding
             assert found.values[i].tolist() == [e.total for e in entries] + [0] * padding
             assert_array_equal(found.keys[i], [e.key for e in entries] + [[0] * DIM] * padding)
             if found.payloads is not None:
-                assert found.payloads[i].tolist() == [e.payload for e in entries] + [0] * padding
+                blank = {str: "", bytes: b""}.get(self.payload_dtype, 0)
+                assert (
+                    found.payloads[i].tolist() == [e.payload for e in entries] + [blank] * padding
+                )
+
+    def find(self):
+        keys, actions, ids, rows = self.batch()
+        found = [self.entry_of.get(h, h) for h in self.memory.find(keys, actions, ids)]
+        assert found == [self.model.match(*row) or -1 for row in rows]
+
+    def remove(self):
+        handles = self.some_handles(2, self.rng.choice([0, 2, 3 * self.memory.capacity]))
+        entries = list(dict.fromkeys(entry for _, entry in self.live_entries(handles)))
+        assert self.memory.remove(handles) == len(entries)
+        for entry in entries:
+            self.model.remove(entry)
 
     def lookup(self):
         keys, actions, ids, rows = self.batch()
@@ -130,7 +169,9 @@ class Twins:
         keys, actions = np.ones((3, DIM)), np.zeros(3, int)
         values, ids = np.zeros(3), np.arange(3) if self.use_ids else None
         fault = self.rng.integers(5)
-        if fault == 0:
+        if fault == 0 and self.cosine:
+            keys[-1] = 0
+        elif fault == 0:
             keys[-1, 0] = self.rng.choice([math.nan, math.inf, 2e17])
         elif fault == 1:
             values[-1] = self.rng.choice([math.nan, -math.inf])
@@ -144,7 +185,7 @@ class Twins:
             self.write_plainly(keys, values, actions, ids)
 
     def write_plainly(self, keys, values, actions, ids):
-        self.memory.write(keys, values, actions, ids)
+        self.memory.write(keys, values, actions, ids, payloads=self.payloads(3))
 
 
 class EpisodicTwins(Twins):
@@ -152,7 +193,8 @@ class EpisodicTwins(Twins):
         memory = ecore.EpisodicMemory(
             capacity, DIM, num_actions, best_actions=best_actions, backend=backend, **options
         )
-        super().__init__(memory, ValueModel(capacity, num_actions, **options), seed, use_ids)
+        model = ValueModel(capacity, num_actions, **self.for_the_model(options))
+        super().__init__(memory, model, seed, use_ids)
         self.num_flags = best_actions
 
     def write(self):
@@ -160,11 +202,14 @@ class EpisodicTwins(Twins):
         values, merge = self.numbers(len(keys)), self.rng.random() < 0.9
         if self.num_flags:
             actions = self.rng.integers(self.num_flags, size=len(keys))
+        payloads = self.payloads(len(keys))
+        columns = zip(rows, values, actions, payloads or [None] * len(keys), strict=True)
         entries = [
-            self.model.write(key, value, table, id, merge=merge, flag=action)
-            for (key, table, id), value, action in zip(rows, values, actions, strict=True)
+            self.model.write(key, value, table, id, merge=merge, flag=action, payload=payload)
+            for (key, table, id), value, action, payload in columns
         ]
-        self.note(self.memory.write(keys, values, actions, ids, merge=merge), entries)
+        handles = self.memory.write(keys, values, actions, ids, payloads=payloads, merge=merge)
+        self.note(handles, entries)
 
     def estimate(self):
         keys, _, ids, rows = self.batch()
@@ -189,7 +234,7 @@ class CountTwins(Twins):
         memory = ecore.CountBasedMemory(
             capacity, DIM, num_actions, beta=self.BETA, r_max=self.R_MAX, backend=backend, **options
         )
-        model = ValueModel(capacity, num_actions, default=self.BETA, **options)
+        model = ValueModel(capacity, num_actions, default=self.BETA, **self.for_the_model(options))
         super().__init__(memory, model, seed, use_ids)
 
     def bonus(self, match):
@@ -238,16 +283,16 @@ class DictionaryTwins(Twins):
     calls = (*Twins.calls, "forward", "apply_gradients", "sample_keys")
 
     def __init__(self, capacity, num_actions, backend, seed, use_ids, **options):
-        options = {"update": 0.25, **options}
+        options = {"update": 0.25, "payload_dtype": "int16", **options}
         memory = ecore.DifferentiableDictionary(
-            capacity, DIM, num_actions, payload_dtype="int16", seed=0, backend=backend, **options
+            capacity, DIM, num_actions, seed=0, backend=backend, **options
         )
-        model = ValueModel(capacity, num_actions, kernel="inverse", **options)
+        model = ValueModel(capacity, num_actions, kernel="inverse", **self.for_the_model(options))
         super().__init__(memory, model, seed, use_ids)
 
     def write(self):
         keys, actions, ids, rows = self.batch(writing=True)
-        values, payloads = self.numbers(len(keys)), self.rng.integers(1, 999, len(keys))
+        values, payloads = self.numbers(len(keys)), self.payloads(len(keys))
         merge, entries = self.coin(), []
         for (key, action, id), value, payload in zip(rows, values, payloads, strict=True):
             entries.append(self.model.write(key, value, action, id, merge=merge))
@@ -255,13 +300,10 @@ class DictionaryTwins(Twins):
         handles = self.memory.write(keys, values, actions, ids, payloads=payloads, merge=merge)
         self.note(handles, entries)
 
-    def write_plainly(self, keys, values, actions, ids):
-        self.memory.write(keys, values, actions, ids, payloads=[1, 2, 3])
-
     def estimate(self):
-        keys, touch = self.batch()[0], self.coin()
+        (keys, _, _, rows), touch = self.batch(), self.coin()
         actions = range(self.memory.num_actions)
-        sources = [self.model.weighted(key, action, touch) for key in keys for action in actions]
+        sources = [self.model.weighted(key, a, touch) for key, _, _ in rows for a in actions]
         assert_close(self.memory.estimate(keys, touch=touch), list(map(self.model.value, sources)))
 
     def forward(self):
@@ -279,8 +321,14 @@ class DictionaryTwins(Twins):
         )
         for entry in {entry for _, entry in live}:
             uses = [i for i, other in live if other is entry]
-            entry.key = (entry.key - 0.5 * on_keys.reshape(-1, DIM)[uses].sum(axis=0)).astype("f4")
+            gradient = on_keys.reshape(-1, DIM)[uses].sum(axis=0)
             entry.value -= 0.5 * on_values.ravel()[uses].sum()
+            if not self.cosine:
+                entry.key = (entry.key - 0.5 * gradient).astype("f4")
+                continue
+            turned = unit(entry.key - 0.5 * (gradient - (gradient @ entry.key) * entry.key))
+            entry.key = self.memory.get(handles.flat[uses[0]])["key"]  # Its last bit may differ.
+            assert_allclose(entry.key, turned, atol=1e-6)
 
     def sample_keys(self):
         if stored := {tuple(entry.key) for entry in self.model.entries()}:

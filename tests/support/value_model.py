@@ -6,6 +6,18 @@ from dataclasses import dataclass, field
 import numpy as np
 
 
+def unit(key):
+    """A key of length 1. For keys on a small grid, this has the bits that ecore gives."""
+    key = np.asarray(key, np.float64)
+    return (key / np.linalg.norm(key, axis=-1, keepdims=True)).astype(np.float32)
+
+
+def squared_distance(a, b):
+    """Three squares, summed in ecore's order so that near ties between unit keys fall alike."""
+    x, y, z = (a.astype(np.float64) - b) ** 2
+    return float((x + z) + y)
+
+
 @dataclass(eq=False)
 class Entry:
     action: int
@@ -45,6 +57,7 @@ class ValueModel:
         self.delta, self.bandwidth, self.threshold = delta, bandwidth, threshold
         self.default, self.alpha = default, alpha
         self.tables = [[] for _ in range(num_actions)]
+        self.holes = [[] for _ in range(num_actions)]
 
     def entries(self):
         return [entry for table in self.tables for entry in table]
@@ -53,15 +66,22 @@ class ValueModel:
         for entry in self.entries():
             entry.live = False
         self.tables = [[] for _ in self.tables]
+        self.holes = [[] for _ in self.tables]
+
+    def remove(self, entry):
+        entry.live = False
+        self.tables[entry.action].remove(entry)
+        self.holes[entry.action].append(entry.slot)
 
     def touch(self, entry):
         self.tables[entry.action].remove(entry)
         self.tables[entry.action].append(entry)
 
-    def nearest(self, key, action, k, touch=False):
+    def nearest(self, key, action, k, touch=False, radius=math.inf, among=None):
         """(squared distance, entry) pairs, ranked by distance and then slot."""
-        key = np.asarray(key, np.float64)
-        pairs = [(float(((entry.key - key) ** 2).sum()), entry) for entry in self.tables[action]]
+        entries = [entry for entry in self.tables[action] if among is None or entry in among]
+        pairs = [(squared_distance(entry.key, key), entry) for entry in entries]
+        pairs = [pair for pair in pairs if math.sqrt(pair[0]) <= radius]
         pairs = sorted(pairs, key=lambda pair: (pair[0], pair[1].slot))[:k]
         if touch:
             for _, entry in reversed(pairs):
@@ -79,15 +99,19 @@ class ValueModel:
             self.touch(entry)
         return entry
 
-    def write(self, key, value, action, id=None, *, merge=True, internal=0.0, flag=None):
+    def write(
+        self, key, value, action, id=None, *, merge=True, internal=0.0, flag=None, payload=None
+    ):
         entry = self.match(key, action, id, touch=True) if merge else None
         if entry is None:
             table = self.tables[action]
-            slot = len(table)
+            slot = self.holes[action].pop() if self.holes[action] else len(table)
             if slot == self.capacity:
                 evicted = table.pop(0)
                 evicted.live, slot = False, evicted.slot
-            table.append(Entry(action, slot, key.copy(), value, id, internal, flags={flag}))
+            table.append(
+                Entry(action, slot, key.copy(), value, id, internal, flags={flag}, payload=payload)
+            )
             return table[-1]
         old = entry.value
         entry.count += 1
@@ -95,6 +119,8 @@ class ValueModel:
         entry.internal += self.alpha * (internal - entry.internal)
         if entry.value > old:
             entry.flags.add(flag)
+        if entry.value > old or self.update != "max":
+            entry.payload = payload
         if id is not None:
             entry.key = key.copy()
         return entry

@@ -1,4 +1,4 @@
-// Batches of entries by handle: listing, drawing, reading and moving them.
+// Batches of entries by handle: finding, listing, drawing, reading, moving and removing them.
 //
 // The tables' entries are numbered table by table, in slot order. Files list them in that order.
 // Invariant: a function that throws for a stale handle has changed nothing.
@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/random.hpp"
@@ -41,6 +42,25 @@ inline void describe_entries(const KeyedTables& tables, const int64_t* handles, 
 inline void copy_keys(const KeyedTables& tables, const int64_t* handles, size_t count, float* out) {
   for (size_t i = 0; i < count; ++i) {
     std::copy_n(tables.key(live_entry(tables, handles[i])), tables.dim(), out + i * tables.dim());
+  }
+}
+
+// Writes each row's match, or kNoHandle. This is not a use.
+inline void find_matches(KeyedTables& tables, const Rows& rows, int64_t* handles) {
+  tables.for_each_read_chunk(rows, 0, [&](size_t start, const Rows& chunk) {
+    const Found found = tables.find(chunk, Seek::match, 1);
+    for (size_t row = 0; row < chunk.count; ++row) {
+      const Entry match{chunk.table_of(row), found.match(row)};
+      handles[start + row] = match.slot == kNoSlot ? kNoHandle : tables.handle(match);
+    }
+  });
+}
+
+// Writes the table's holes in the order of their reuse, and the generation that each last had.
+inline void list_holes(const KeyedTable& table, int32_t* holes, int64_t* generations) {
+  for (Slot hole = table.first_hole(); hole != kNoSlot; hole = table.next_hole(hole)) {
+    *holes++ = hole;
+    *generations++ = table.generation(hole);
   }
 }
 
@@ -81,6 +101,25 @@ inline size_t move_keys(KeyedTables& tables, const int64_t* handles, size_t coun
   return live;
 }
 
+// Removes each live handle's entry in turn, and returns how many there were. For each:
+//   reserve(Entry) reserves what the caller needs, and may throw;
+//   release(Entry) empties the caller's columns, and must not.
+template <class Reserve, class Release>
+size_t remove_all(KeyedTables& tables, const int64_t* handles, size_t count, Reserve reserve,
+                  Release release) {
+  size_t removed = 0;
+  for_each_live(tables, handles, count, [&](size_t, Entry entry) {
+    reserve(entry);
+    tables.remove(entry);
+    release(entry);
+    if (++removed % kEntriesPerPoll != 0) return;
+    tables.flush();
+    tables.poll();
+  });
+  tables.flush();
+  return removed;
+}
+
 // Inserts every row, as when loading, with the generation that it was saved with.
 inline void restore_rows(KeyedTables& tables, const Rows& rows, const int64_t* generations) {
   tables.write(
@@ -90,7 +129,7 @@ inline void restore_rows(KeyedTables& tables, const Rows& rows, const int64_t* g
       });
 }
 
-// Turns an entry's number, which must be below tables.size(), into its handle.
+// Finds entries by their numbers, which must be below tables.size().
 class Numbering {
  public:
   explicit Numbering(const KeyedTables& tables) : tables_(tables), starts_{0} {
@@ -99,9 +138,10 @@ class Numbering {
     }
   }
 
-  int64_t handle(size_t number) const {
-    const size_t table = std::upper_bound(starts_.begin(), starts_.end(), number) - starts_.begin();
-    return tables_.handle({table - 1, static_cast<Slot>(number - starts_[table - 1])});
+  // The entry's table, and its rank there.
+  std::pair<const KeyedTable&, size_t> place(size_t number) const {
+    const size_t after = std::upper_bound(starts_.begin(), starts_.end(), number) - starts_.begin();
+    return {tables_[after - 1], number - starts_[after - 1]};
   }
 
  private:
@@ -111,14 +151,32 @@ class Numbering {
 
 inline void list_numbered(const KeyedTables& tables, size_t first, size_t count, int64_t* handles) {
   const Numbering numbering(tables);
-  for (size_t i = 0; i < count; ++i) handles[i] = numbering.handle(first + i);
+  for (size_t i = 0; i < count; ++i) {
+    const auto [table, rank] = numbering.place(first + i);
+    handles[i] = table.handle(table.ranked(rank));
+  }
+}
+
+// Turns a uniformly random rank into a uniformly random entry. Unless most slots are holes, drawing
+// slots until one is live is cheaper than ranking them.
+inline int64_t drawn_handle(const KeyedTable& table, size_t rank, Random& random) {
+  if (table.size() == table.extent() || 16 * table.size() < table.extent()) {
+    return table.handle(table.ranked(rank));
+  }
+  for (;;) {
+    const size_t slot = random.below(table.extent());
+    if (table.live(slot)) return table.handle(static_cast<Slot>(slot));
+  }
 }
 
 // Draws with replacement, every entry being equally likely. There must be one.
 inline void draw_uniform(const KeyedTables& tables, Random& random, size_t count,
                          int64_t* handles) {
   const Numbering numbering(tables);
-  for (size_t i = 0; i < count; ++i) handles[i] = numbering.handle(random.below(tables.size()));
+  for (size_t i = 0; i < count; ++i) {
+    const auto [table, rank] = numbering.place(random.below(tables.size()));
+    handles[i] = drawn_handle(table, rank, random);
+  }
 }
 
 // The same, but the tables that hold any entry take turns, from a random one on.
@@ -131,7 +189,7 @@ inline void draw_balanced(const KeyedTables& tables, Random& random, size_t coun
   const size_t first = random.below(filled.size());
   for (size_t i = 0; i < count; ++i) {
     const KeyedTable& table = *filled[(first + i) % filled.size()];
-    handles[i] = table.handle(static_cast<Slot>(random.below(table.size())));
+    handles[i] = drawn_handle(table, random.below(table.size()), random);
   }
 }
 

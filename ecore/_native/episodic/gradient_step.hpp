@@ -16,6 +16,7 @@
 
 #include "episodic/entries.hpp"
 #include "episodic/value_memory.hpp"
+#include "knn/unit_length.hpp"
 
 namespace ecore::episodic {
 
@@ -40,9 +41,11 @@ inline void pull_gradients(const float* queries, const float* keys, const double
 class GradientStep {
  public:
   // Either kind of gradient may be null. Throws std::invalid_argument if a result is out of range.
+  // With `unit_keys`, a key turns but keeps its length of 1.
   GradientStep(ValueMemory& memory, const int64_t* handles, size_t count,
-               const double* key_gradients, const double* value_gradients, double rate)
-      : memory_(memory), tables_(memory.tables()), dim_(tables_.dim()) {
+               const double* key_gradients, const double* value_gradients, double rate,
+               bool unit_keys)
+      : memory_(memory), tables_(memory.tables()), dim_(tables_.dim()), unit_keys_(unit_keys) {
     for_each_live(tables_, handles, count,
                   [&](size_t i, Entry) { uses_.push_back({handles[i], i}); });
     std::sort(uses_.begin(), uses_.end());
@@ -83,9 +86,19 @@ class GradientStep {
     return sum;
   }
 
+  // The gradient less its part along the key, which could only shrink the key or flip it over.
+  const double* across(const float* key, const double* gradient) {
+    double along = 0;
+    for (size_t i = 0; i < dim_; ++i) along += gradient[i] * key[i];
+    along /= knn::squared_length(key, dim_);
+    for (size_t i = 0; i < dim_; ++i) sum_[i] = gradient[i] - along * key[i];
+    return sum_.data();
+  }
+
   void plan_key(Use first, Use last, const double* gradients, double rate) {
     const double* sum = summed(first, last, gradients);
     const float* old = tables_.key(entries_.back());
+    if (unit_keys_) sum = across(old, sum);
     keys_.resize(keys_.size() + dim_);
     float* key = &keys_[keys_.size() - dim_];
     // The compiler vectorises these two loops only while they are apart.
@@ -95,6 +108,10 @@ class GradientStep {
     if (outside) {
       throw std::invalid_argument(
           "key_gradients must keep keys within ±1e17, but this step would move one beyond");
+    }
+    if (unit_keys_ && !knn::scale_to_unit_length(key, dim_, key)) {
+      throw std::invalid_argument(
+          "key_gradients must leave keys a direction, but this step would make one zero");
     }
   }
 
@@ -111,6 +128,7 @@ class GradientStep {
   ValueMemory& memory_;
   KeyedTables& tables_;
   size_t dim_;
+  bool unit_keys_;
   Uses uses_;
   std::vector<Entry> entries_;
   std::vector<float> keys_;
@@ -119,8 +137,10 @@ class GradientStep {
 };
 
 inline size_t descend(ValueMemory& memory, const int64_t* handles, size_t count,
-                      const double* key_gradients, const double* value_gradients, double rate) {
-  return GradientStep(memory, handles, count, key_gradients, value_gradients, rate).apply();
+                      const double* key_gradients, const double* value_gradients, double rate,
+                      bool unit_keys) {
+  return GradientStep(memory, handles, count, key_gradients, value_gradients, rate, unit_keys)
+      .apply();
 }
 
 }  // namespace ecore::episodic

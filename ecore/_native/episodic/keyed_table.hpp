@@ -1,17 +1,19 @@
 // One keyed LRU table: which key or id each slot holds, its handle, and when it was last used.
 //
 // Layout: the keys are in a backend's KeyStore; handles, hashes and ids are arrays by slot. A
-// handle's bits are, from the top: 0, generation, table, slot.
-// Invariants: the slots below size() are live, for an eviction reuses its slot at once. So a memory
-// keeps its own columns in plain arrays by slot. A slot's generation rises whenever it changes
-// hands, across clear() too. All entries are hashed by id, or all by key.
-// Complexity: O(dim) to find, insert, evict or move a key; O(1) for the rest.
+// handle's bits are, from the top: 0, generation, table, slot. A hole keeps its last handle, with
+// the top bit set.
+// Invariants: each slot below extent() is live or a hole, and holes are filled before the extent
+// grows. So a memory keeps its own columns in plain arrays by slot. A slot's generation rises
+// whenever it changes hands, across clear() too. All entries are hashed by id, or all by key.
+// Complexity: O(dim) to find, insert, evict, remove or move a key; O(1) for the rest.
 #pragma once
 
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <vector>
 
 #include "base/paged_array.hpp"
 #include "episodic/lru_list.hpp"
@@ -39,22 +41,45 @@ class KeyedTable {
 
   size_t size() const { return order_.size(); }
   size_t capacity() const { return store_.capacity(); }
-  bool has_ids() const { return !ids_.empty(); }
+  size_t extent() const { return order_.extent(); }
+  bool has_ids() const { return has_ids_; }
   KeyStore& store() { return store_; }
+
+  // The most that extent() can be after so many insertions.
+  size_t extent_after(size_t inserts) const {
+    return std::clamp(size() + inserts, extent(), capacity());
+  }
 
   // Leaves out the keys, which their backend counts.
   size_t nbytes() const {
     return order_.nbytes() + handles_.nbytes() + hashes_.nbytes() + ids_.nbytes() + hash_.nbytes() +
-           written_.nbytes();
+           written_.nbytes() + live_slots_.capacity() * sizeof(Slot);
   }
 
+  bool live(size_t slot) const { return slot < extent() && handles_[slot] >= 0; }
   const float* key(Slot slot) const { return store_.key(slot); }
   int64_t id(Slot slot) const { return ids_[slot]; }
   int64_t handle(Slot slot) const { return handles_[slot]; }
-  int64_t generation(Slot slot) const { return handles_[slot] >> generation_shift_; }
+  const int64_t* handles() const { return handles_.data(); }
+  int64_t generation(Slot slot) const { return (handles_[slot] & INT64_MAX) >> generation_shift_; }
   Slot oldest() const { return order_.oldest(); }
   Slot newer(Slot slot) const { return order_.newer(slot); }
   void touch(Slot slot) { order_.touch(slot); }
+  Slot first_hole() const { return order_.first_hole(); }
+  Slot next_hole(Slot hole) const { return order_.next_hole(hole); }
+
+  // The live slot that has `rank` live slots below it. Where there are holes, the first call after
+  // an insertion or a removal takes O(extent).
+  Slot ranked(size_t rank) const {
+    if (size() == extent()) return static_cast<Slot>(rank);
+    if (live_slots_.empty()) {
+      live_slots_.reserve(size());
+      for (size_t slot = 0; slot < extent(); ++slot) {
+        if (live(slot)) live_slots_.push_back(static_cast<Slot>(slot));
+      }
+    }
+    return live_slots_[rank];
+  }
 
   // How many keys have been set, and the slot of each of the last logged_writes(), from 0.
   uint64_t writes() const { return writes_; }
@@ -73,7 +98,7 @@ class KeyedTable {
 
   // After this, that many insertions and moves cannot fail.
   void reserve(size_t inserts, size_t moves, bool with_ids) {
-    const size_t slots = std::min(size() + inserts, capacity());
+    const size_t slots = extent_after(inserts);
     store_.reserve(slots, inserts + moves);
     hash_.reserve(slots, inserts + (with_ids ? 0 : moves));
     order_.reserve(slots);
@@ -83,13 +108,14 @@ class KeyedTable {
     written_.grow(logged_writes());
   }
 
-  // Adds the newest entry, over the oldest if the table is full. `id` is null for none.
-  // This and move_key() need reserve().
+  // Adds the newest entry: in a hole if there is one, and over the oldest if the table is full.
+  // `id` is null for none. This and move_key() need reserve().
   Slot insert(const float* key, const int64_t* id) {
-    const Slot slot = size() < capacity() ? append() : evict();
+    const Slot slot = size() < capacity() ? take_free_slot() : evict();
+    has_ids_ = id != nullptr;
     set_key(slot, key);
     if (id) {
-      ids_.grow(size());
+      ids_.grow(extent());
       ids_[slot] = *id;
     }
     remember(slot);
@@ -103,10 +129,37 @@ class KeyedTable {
     if (!has_ids()) remember(slot);
   }
 
-  void clear() {
-    for (const int64_t handle : handles_) {
-      first_generation_ = std::max(first_generation_, (handle >> generation_shift_) + 1);
+  // If it throws, nothing has changed.
+  void remove(Slot slot) {
+    store_.remove(slot);
+    forget(slot);
+    order_.remove(slot);
+    handles_[slot] |= INT64_MIN;
+    forget_ranks();
+  }
+
+  // Gives an empty table the distinct holes that it was saved with, all below `size + count`. The
+  // next `size` insertions then fill the other slots, in ascending order.
+  void restore_holes(size_t size, const int32_t* holes, const int64_t* generations, size_t count) {
+    handles_.grow(size + count);
+    hashes_.grow(size + count);
+    for (size_t i = count; i-- > 0;) {
+      set_generation(holes[i], generations[i]);
+      handles_[holes[i]] |= INT64_MIN;
+      order_.push_hole(holes[i]);
     }
+    for (size_t slot = size + count; slot-- > 0;) {
+      if (handles_[slot] < 0) continue;
+      handles_[slot] = kNoHandle;  // The generation after this one is 0.
+      order_.push_hole(static_cast<Slot>(slot));
+    }
+  }
+
+  void clear() {
+    for (size_t slot = 0; slot < extent(); ++slot) {
+      first_generation_ = std::max(first_generation_, generation(static_cast<Slot>(slot)) + 1);
+    }
+    forget_ranks();
     order_.clear();
     handles_.clear();
     hashes_.clear();
@@ -142,12 +195,18 @@ class KeyedTable {
     return has_ids() ? id(a) == id(b) : equal(key(a), key(b));
   }
 
-  Slot append() {
-    const Slot slot = order_.append();
-    handles_.grow(size());
-    hashes_.grow(size());
-    set_generation(slot, first_generation_);
+  Slot take_free_slot() {
+    const bool is_hole = first_hole() != kNoSlot;
+    const Slot slot = order_.add();
+    handles_.grow(extent());
+    hashes_.grow(extent());
+    set_generation(slot, is_hole ? generation(slot) + 1 : first_generation_);
+    forget_ranks();
     return slot;
+  }
+
+  void forget_ranks() {
+    if (!live_slots_.empty()) live_slots_ = std::vector<Slot>();
   }
 
   Slot evict() {
@@ -177,6 +236,7 @@ class KeyedTable {
   int generation_shift_;
   int64_t first_generation_ = 0;
   int64_t largest_handle_ = kNoHandle;
+  bool has_ids_ = false;
   LruList order_;
   PagedArray<int64_t> handles_;
   PagedArray<uint32_t> hashes_;
@@ -184,6 +244,7 @@ class KeyedTable {
   SlotHash hash_;
   uint64_t writes_ = 0;
   PagedArray<Slot> written_;
+  mutable std::vector<Slot> live_slots_;  // Ascending, or empty until ranked() needs them.
 };
 
 }  // namespace ecore::episodic

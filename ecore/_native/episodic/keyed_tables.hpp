@@ -50,13 +50,13 @@ class KeyedTables {
   KeyedTables(const std::vector<KeyStore*>& stores, double threshold, Host host)
       : dim_(stores[0]->dim()),
         threshold_(threshold),
+        match_ceiling_(knn::Filter::ceiling_for(threshold)),
         host_(host),
-        slot_bits_(bits_for(stores[0]->capacity())),
-        table_bits_(bits_for(stores.size())) {
+        bits_{bits_for(stores[0]->capacity()), bits_for(stores.size())} {
     tables_.reserve(stores.size());
     for (KeyStore* store : stores) {
-      const auto prefix = static_cast<int64_t>(tables_.size() << slot_bits_);
-      tables_.emplace_back(*store, prefix, slot_bits_ + table_bits_);
+      const auto prefix = static_cast<int64_t>(tables_.size() << bits_.slot);
+      tables_.emplace_back(*store, prefix, bits_.slot + bits_.table);
     }
   }
 
@@ -74,17 +74,15 @@ class KeyedTables {
     return total;
   }
 
+  HandleBits handle_bits() const { return bits_; }
   int64_t handle(Entry entry) const { return tables_[entry.table].handle(entry.slot); }
   const float* key(Entry entry) const { return tables_[entry.table].key(entry.slot); }
 
   // The slot is kNoSlot if the handle is stale, or is no handle at all.
   Entry locate(int64_t handle) const {
-    const auto bits = static_cast<uint64_t>(handle);
-    const size_t slot = bits & ((uint64_t{1} << slot_bits_) - 1);
-    const size_t table = bits >> slot_bits_ & ((uint64_t{1} << table_bits_) - 1);
-    if (table >= num_tables() || slot >= tables_[table].size()) return {0, kNoSlot};
-    const Entry entry{table, static_cast<Slot>(slot)};
-    return this->handle(entry) == handle ? entry : Entry{0, kNoSlot};
+    const Entry entry = bits_.decode(handle);
+    const bool exists = entry.table < num_tables() && tables_[entry.table].live(entry.slot);
+    return exists && this->handle(entry) == handle ? entry : Entry{0, kNoSlot};
   }
 
   // Each row's match or its k nearest neighbours, as `seek` says. Changes nothing.
@@ -174,6 +172,13 @@ class KeyedTables {
     tables_[entry.table].move_key(entry.slot, key);
   }
 
+  // If it throws, nothing has changed. Call flush() after a batch, as for moves.
+  void remove(Entry entry) {
+    tables_[entry.table].remove(entry.slot);
+    ++version_;
+    --size_;
+  }
+
   void flush() {
     for (KeyedTable& table : tables_) table.store().flush();
   }
@@ -228,7 +233,7 @@ class KeyedTables {
                                          : "ids must be None: this memory was written without ids");
   }
 
-  bool within_threshold(double squared) const { return std::sqrt(squared) <= threshold_; }
+  bool within_threshold(double squared) const { return squared <= match_ceiling_; }
 
   // Foreign code runs here. Had it changed the tables, the slots in hand would be wrong.
   template <class Call>
@@ -262,8 +267,8 @@ class KeyedTables {
           return find(row, Seek::match, 1).match(0);
         } catch (const std::bad_alloc&) {
           // This may be the middle of a step, which must not fail. A scan needs no memory.
-          for (size_t slot = 0; slot < tables_[table].size(); ++slot) {
-            best = std::min(best, ranked(static_cast<Slot>(slot)));
+          for (size_t slot = 0; slot < tables_[table].extent(); ++slot) {
+            if (tables_[table].live(slot)) best = std::min(best, ranked(static_cast<Slot>(slot)));
           }
           break;
         }
@@ -313,12 +318,12 @@ class KeyedTables {
       for (size_t row = 0; row < rows.count; ++row) {
         if (by_hash) result.rows_[row].match = hashed_match(here, row);
         const bool settled = result.match(row) != kNoSlot || (seek == Seek::match && !by_distance);
-        if (settled || tables_[here.table_of(row)].size() == 0) continue;
+        if (settled || candidates(here, row) == 0) continue;
         const bool searched = !(remembers && recall(here, row, k, result));
         open.push_back({pass, row, searched});
         if (searched) unknown.push_back(row);
       }
-      gather(here, unknown, k, result, trip);
+      gather(here, unknown, seek, k, result, trip);
     }
     make(trip);
 
@@ -326,7 +331,7 @@ class KeyedTables {
       here.table = rows.table + pass;
       Found& all = found[pass];
       Found::Row& result = all.rows_[row];
-      if (searched) drop_padding(here.table_of(row), all, row);
+      if (searched) drop_padding(here, all, row);
       if (searched && remembers) remember(here, row, k, all);
       if (by_distance && result.count > 0 && within_threshold(all.distances(row)[0])) {
         result.match = static_cast<Slot>(all.slots(row)[0]);
@@ -335,13 +340,22 @@ class KeyedTables {
     }
   }
 
-  // An approximate backend may return fewer neighbours than there are.
-  void drop_padding(size_t table, Found& found, size_t row) const {
-    const int64_t* slots = found.slots(row);
-    const auto is_live = [&](int64_t slot) {
-      return static_cast<uint64_t>(slot) < tables_[table].size();
-    };
-    found.rows_[row].count = std::find_if_not(slots, slots + found.count(row), is_live) - slots;
+  // How many entries may be a row's neighbours.
+  size_t candidates(const Rows& rows, size_t row) const {
+    const size_t table = rows.table_of(row), size = tables_[table].size();
+    return rows.filters ? rows.filters[table].allowed_of(size) : size;
+  }
+
+  // An approximate backend may return too few neighbours, and only a native one heeds a ceiling.
+  void drop_padding(const Rows& rows, Found& found, size_t row) const {
+    const size_t table = rows.table_of(row);
+    const double ceiling = rows.filters ? rows.filters[table].ceiling : knn::Filter::kNoCeiling;
+    size_t kept = 0;
+    while (kept < found.count(row) && tables_[table].live(found.slots(row)[kept]) &&
+           found.distances(row)[kept] <= ceiling) {
+      ++kept;
+    }
+    found.rows_[row].count = kept;
   }
 
   void remember(const Rows& rows, size_t row, size_t k, const Found& found) {
@@ -369,14 +383,15 @@ class KeyedTables {
   }
 
   // Adds the listed rows to the trip, as one search per table. `found` must not grow afterwards.
-  void gather(const Rows& rows, std::vector<size_t>& listed, size_t k, Found& found, Trip& trip) {
+  void gather(const Rows& rows, std::vector<size_t>& listed, Seek seek, size_t k, Found& found,
+              Trip& trip) {
     if (rows.tables) {
       std::stable_sort(listed.begin(), listed.end(),
                        [&](size_t a, size_t b) { return rows.tables[a] < rows.tables[b]; });
     }
     size_t end = found.slots_.size();
     for (const size_t row : listed) {
-      found.rows_[row] = {kNoSlot, end, std::min(k, tables_[rows.table_of(row)].size())};
+      found.rows_[row] = {kNoSlot, end, std::min(k, candidates(rows, row))};
       end += found.count(row);
     }
     found.resize(end);
@@ -384,8 +399,10 @@ class KeyedTables {
       const size_t table = rows.table_of(row), start = found.rows_[row].start;
       if (trip.searches.empty() || trip.searches.back().table != table) {
         if (trip.queries.size() >= kTripCoordinates) make(trip);
+        knn::Filter filter = rows.filters ? rows.filters[table] : knn::Filter();
+        if (seek == Seek::match) filter.ceiling = match_ceiling_;
         trip.searches.push_back(
-            {table, 0, found.count(row), &found.distances_[start], &found.slots_[start]});
+            {table, 0, found.count(row), &found.distances_[start], &found.slots_[start], filter});
       }
       ++trip.searches.back().count;
       trip.queries.insert(trip.queries.end(), rows.keys + row * dim_, rows.keys + (row + 1) * dim_);
@@ -408,7 +425,9 @@ class KeyedTables {
         queries += search.count * dim_;
       }
     };
-    if (knn::routing::Routes* routes = host_.routes) {
+    if (host_.routes && searches->filter.mask) {
+      by_host();  // A device takes no mask, so the backend routes a wider search by itself.
+    } else if (knn::routing::Routes* routes = host_.routes) {
       const bool answered = routes->prefers_device(searches, count) && by_host();
       if (!answered) routes->by_trees(searches, count, natively);
     } else if (tables_[searches->table].store().indexed()) {
@@ -433,10 +452,9 @@ class KeyedTables {
   }
 
   size_t dim_;
-  double threshold_;
+  double threshold_, match_ceiling_;  // A plain distance, and the same as a squared one.
   Host host_;
-  int slot_bits_;
-  int table_bits_;
+  HandleBits bits_;
   std::vector<KeyedTable> tables_;
   std::unique_ptr<RecentSearches> recent_;
   size_t size_ = 0;

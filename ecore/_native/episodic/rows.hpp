@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "episodic/lru_list.hpp"
+#include "knn/filter.hpp"
 
 namespace ecore::episodic {
 
@@ -19,19 +20,36 @@ struct Entry {
   Slot slot;
 };
 
+// How many of a handle's bits name its slot, and how many its table.
+struct HandleBits {
+  int slot, table;
+
+  // What the bits name need not exist.
+  Entry decode(int64_t handle) const {
+    const auto bits = static_cast<uint64_t>(handle);
+    return {bits >> slot & ((uint64_t{1} << table) - 1),
+            static_cast<Slot>(bits & ((uint64_t{1} << slot) - 1))};
+  }
+};
+
 struct Rows {
   const float* keys = nullptr;
   size_t count = 0;
   const int64_t* ids = nullptr;     // One per row, or null.
   const int64_t* tables = nullptr;  // One per row, or null if every row goes to `table`.
   size_t table = 0;
+  const knn::Filter* filters = nullptr;  // One per table, or null. They restrict the neighbours.
 
   size_t table_of(size_t row) const { return tables ? static_cast<size_t>(tables[row]) : table; }
 
   // At most `length` rows, from `start` on.
   Rows slice(size_t start, size_t length, size_t dim) const {
-    return {keys + start * dim, std::min(length, count - start), ids ? ids + start : nullptr,
-            tables ? tables + start : nullptr, table};
+    return {keys + start * dim,
+            std::min(length, count - start),
+            ids ? ids + start : nullptr,
+            tables ? tables + start : nullptr,
+            table,
+            filters};
   }
 };
 

@@ -6,6 +6,7 @@
 //   count     int64     how many writes the entry has had
 //   flags     a byte per action, 1 where that action was ever the best
 //   payload   bytes that only the user interprets
+// Payloads of any length have a BlobColumn instead.
 // Invariant: every column has a row for each live slot of its table.
 #pragma once
 
@@ -14,8 +15,10 @@
 #include <cfloat>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
 #include "base/paged_array.hpp"
+#include "episodic/blob_column.hpp"
 #include "episodic/lru_list.hpp"
 
 namespace ecore::episodic {
@@ -25,10 +28,12 @@ inline constexpr size_t kColumns = 5;
 
 class ValueColumns {
  public:
-  ValueColumns(size_t capacity, bool has_internal, size_t num_flags, size_t payload_bytes)
+  ValueColumns(size_t capacity, bool has_internal, size_t num_flags, size_t payload_bytes,
+               bool has_blobs)
       : widths_{sizeof(double), has_internal ? sizeof(double) : 0, sizeof(int64_t), num_flags,
                 payload_bytes} {
     for (size_t c = 0; c < kColumns; ++c) bytes_[c] = PagedArray<uint8_t>(capacity * widths_[c]);
+    if (has_blobs) blobs_ = std::make_unique<BlobColumn>(capacity);
   }
 
   size_t width(Column column) const { return widths_[static_cast<size_t>(column)]; }
@@ -41,6 +46,7 @@ class ValueColumns {
   double& internal(int64_t slot) { return *reinterpret_cast<double*>(row(Column::internal, slot)); }
   int64_t& count(int64_t slot) { return *reinterpret_cast<int64_t*>(row(Column::count, slot)); }
   uint8_t* flags(int64_t slot) { return row(Column::flags, slot); }
+  BlobColumn& blobs() { return *blobs_; }
 
   // What a read reports as the entry's value. It stays finite, so that a weight of 0 cancels it.
   double total(int64_t slot) {
@@ -51,14 +57,16 @@ class ValueColumns {
   // If it throws, some columns have grown and others have not, which does no harm.
   void grow(size_t size) {
     for (size_t c = 0; c < kColumns; ++c) bytes_[c].grow(size * widths_[c]);
+    if (blobs_) blobs_->grow(size);
   }
 
   void clear() {
     for (auto& column : bytes_) column.clear();
+    if (blobs_) blobs_->clear();
   }
 
   size_t nbytes() const {
-    size_t total = 0;
+    size_t total = blobs_ ? blobs_->nbytes() : 0;
     for (const auto& column : bytes_) total += column.nbytes();
     return total;
   }
@@ -66,6 +74,7 @@ class ValueColumns {
  private:
   std::array<size_t, kColumns> widths_;
   std::array<PagedArray<uint8_t>, kColumns> bytes_;
+  std::unique_ptr<BlobColumn> blobs_;
 };
 
 }  // namespace ecore::episodic

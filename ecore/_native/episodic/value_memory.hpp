@@ -12,9 +12,11 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <utility>
 #include <vector>
 
 #include "episodic/entries.hpp"
+#include "episodic/filters.hpp"
 #include "episodic/kernel.hpp"
 #include "episodic/keyed_tables.hpp"
 #include "episodic/value_columns.hpp"
@@ -29,18 +31,21 @@ struct ValueRules {
   double internal_step = 0;  // 0 for a memory with no internal values.
   size_t num_flags = 0;
   size_t payload_bytes = 0;
+  bool has_blobs = false;            // Payloads of any length, in place of payload_bytes.
+  bool payload_follows_max = false;  // A write that does not raise the value leaves the payload.
   Kernel kernel;
   size_t k = 1;
   double empty_value = 0;
   bool match_suffices = true;  // If not, an estimate averages the neighbours even on a match.
 };
 
-// One of each per row. The last three are null where the memory has no such column.
+// One of each per row. All but the values are null where the memory has no such column.
 struct WrittenValues {
   const double* values = nullptr;
   const double* internals = nullptr;
   const int64_t* flagged = nullptr;
   const uint8_t* payloads = nullptr;
+  const Blob* blobs = nullptr;
 };
 
 // Where a read reports. All but `values` may be null, and a lookup leaves `matched` alone.
@@ -65,7 +70,7 @@ class ValueMemory {
   ValueMemory(KeyedTables& tables, const ValueRules& rules) : tables_(tables), rules_(rules) {
     for (size_t t = 0; t < tables.num_tables(); ++t) {
       columns_.emplace_back(tables.capacity(), rules.internal_step > 0, rules.num_flags,
-                            rules.payload_bytes);
+                            rules.payload_bytes, rules.has_blobs);
     }
   }
 
@@ -84,21 +89,33 @@ class ValueMemory {
   }
 
   void write(const Rows& rows, const WrittenValues& in, bool merge, int64_t* handles) {
-    const auto reserve = [&](size_t, size_t table) {
-      columns_[table].grow(std::min(tables_[table].size() + 1, tables_.capacity()));
+    BlobColumn::Block block;
+    const auto reserve = [&](size_t row, size_t table) {
+      columns_[table].grow(tables_[table].extent_after(1));
+      if (in.blobs) block = BlobColumn::block_for(in.blobs[row]);
     };
     tables_.write(rows, merge, reserve, [&](size_t row, Entry entry, Placement placement) {
       ValueColumns& columns = columns_[entry.table];
+      handles[row] = tables_.handle(entry);
       if (placement == Placement::matched) {
-        update(columns, entry.slot, in, row);
+        const bool raised = update(columns, entry.slot, in, row);
+        if (!raised && rules_.payload_follows_max) return;
       } else {
         start(columns, entry.slot, in, row);
       }
       if (const size_t bytes = rules_.payload_bytes) {
         std::memcpy(columns.row(Column::payload, entry.slot), in.payloads + row * bytes, bytes);
       }
-      handles[row] = tables_.handle(entry);
+      if (in.blobs) columns.blobs().set(entry.slot, in.blobs[row], std::move(block));
     });
+  }
+
+  // Skips stale handles, and returns how many entries went.
+  size_t remove(const int64_t* handles, size_t count) {
+    const auto release = [&](Entry entry) {
+      if (rules_.has_blobs) columns_[entry.table].blobs().erase(entry.slot);
+    };
+    return remove_all(tables_, handles, count, [](Entry) {}, release);
   }
 
   // One reading per row, from its match alone. A miss reads NaN.
@@ -134,7 +151,10 @@ class ValueMemory {
     });
   }
 
-  void query(const Rows& rows, size_t k, bool touch, const NeighborLists& out) {
+  void query(Rows rows, size_t k, const Restriction& restriction, bool touch,
+             const NeighborLists& out) {
+    const Filters filters(tables_, restriction);
+    rows.filters = filters.by_table();
     tables_.for_each_read_chunk(rows, k, [&](size_t start, const Rows& chunk) {
       const Found found = tables_.find(chunk, Seek::neighbors, k);
       for (size_t row = 0; row < chunk.count; ++row) {
@@ -167,6 +187,18 @@ class ValueMemory {
     });
   }
 
+  // It is valid until the next write. Throws std::out_of_range for a stale handle.
+  Blob blob(int64_t handle) {
+    const Entry entry = live_entry(tables_, handle);
+    return columns_[entry.table].blobs()[entry.slot];
+  }
+
+  void restore_blob(int64_t handle, Blob blob) {
+    const Entry entry = live_entry(tables_, handle);
+    columns_[entry.table].grow(entry.slot + 1);
+    columns_[entry.table].blobs().set(entry.slot, blob, BlobColumn::block_for(blob));
+  }
+
  private:
   // The entries that a reading averages.
   struct Sources {
@@ -192,14 +224,17 @@ class ValueMemory {
     }
   }
 
-  void update(ValueColumns& columns, Slot slot, const WrittenValues& in, size_t row) const {
+  // Returns whether the value rose.
+  bool update(ValueColumns& columns, Slot slot, const WrittenValues& in, size_t row) const {
     const double old = columns.value(slot);
     columns.value(slot) = merged(old, in.values[row], ++columns.count(slot));
     if (in.internals) {
       double& internal = columns.internal(slot);
       internal = moved(internal, in.internals[row], rules_.internal_step);
     }
-    if (in.flagged && columns.value(slot) > old) columns.flags(slot)[in.flagged[row]] = 1;
+    const bool raised = columns.value(slot) > old;
+    if (in.flagged && raised) columns.flags(slot)[in.flagged[row]] = 1;
+    return raised;
   }
 
   double merged(double old, double value, int64_t count) const {

@@ -23,10 +23,11 @@ struct Filter {
 
   // The greatest squared distance whose square root is at most this plain one.
   static double ceiling_for(double radius) {
+    // Unless it underflows, the rounded square is at most two steps away from the answer.
     double ceiling = radius * radius;
-    while (std::sqrt(ceiling) > radius) ceiling = std::nextafter(ceiling, 0.0);
-    while (ceiling < kNoCeiling && std::sqrt(std::nextafter(ceiling, kNoCeiling)) <= radius) {
-      ceiling = std::nextafter(ceiling, kNoCeiling);
+    for (int step = 0; step < 2; ++step) ceiling = std::nextafter(ceiling, kNoCeiling);
+    for (int step = 0; step < 4 && std::sqrt(ceiling) > radius; ++step) {
+      ceiling = std::nextafter(ceiling, 0.0);
     }
     return ceiling;
   }

@@ -5,7 +5,7 @@ cimport numpy as cnp
 from libc.math cimport fabs
 from libc.stdint cimport int32_t, int64_t, uint8_t
 
-from ecore._core.convert cimport BOOL, FLOAT64, INT64, as_column, as_keys, new_matrix, new_vector
+from ecore._core.convert cimport BOOL, FLOAT64, INT64, as_column, new_matrix, new_vector
 from ecore.episodic._bindings.tables cimport KeyRows, KeyedTables, Rows, Tables, as_actions
 from ecore._core.runtime cimport share_runtime
 
@@ -47,6 +47,7 @@ cdef extern from "episodic/graph/graph_memory.hpp" namespace "ecore::episodic" n
         GraphMemory(KeyedTables&, size_t num_actions, Backup, double gamma, double) except +
         StateGraph& graph()
         void add(const GraphSteps& steps, size_t budget, int64_t* handles) except +
+        size_t remove(const int64_t* handles, size_t count) except +
         size_t sweep(size_t budget) except +
         void read(const Rows&, const GraphReadOptions&, const GraphReading&) except +
         void describe(const int64_t* states, size_t count, const GraphReading&)
@@ -57,7 +58,7 @@ cdef extern from "episodic/graph/graph_rows.hpp" namespace "ecore::episodic" nog
     void export_passed(const StateGraph&, const int64_t* states, size_t count, double*)
     void import_states(StateGraph&, size_t count) except +
     void import_edges(StateGraph&, const int32_t*, const double*, size_t count) except +
-    void import_values(StateGraph&, size_t, size_t count, const double*, const double*) except +
+    void import_values(StateGraph&, const int64_t*, size_t, const double*, const double*) except +
 
 # No sum of such rewards can overflow, however long a cycle is swept.
 cdef double REWARD_LIMIT = 1e100
@@ -115,15 +116,16 @@ cdef class Graph:
             raise ValueError("ids and next_ids must be given together, got only one of them")
         cdef KeyRows batch = self.tables.batch(keys, None, ids)
         cdef Py_ssize_t count = batch.rows.count
-        cdef cnp.ndarray targets = as_keys(next_keys, self.tables.dim, "next_keys")[0]
-        if targets.shape[0] != count:
-            raise ValueError(f"next_keys must have {count} rows, like keys, got {targets.shape[0]}")
         cdef cnp.ndarray chosen = as_actions(actions, self.num_actions, count)
         cdef cnp.ndarray paid = as_rewards(rewards, count)
         # A copy, as the flags say how many rows there are, and are read more than once.
         cdef cnp.ndarray ended = cnp.PyArray_Copy(
             as_column(terminated, BOOL, count, "terminated", True)
         )
+        # A terminal step's next key is not stored, and callers often leave it zero.
+        cdef cnp.ndarray targets = self.tables.as_keys(next_keys, "next_keys", ended)[0]
+        if targets.shape[0] != count:
+            raise ValueError(f"next_keys must have {count} rows, like keys, got {targets.shape[0]}")
         cdef cnp.ndarray target_ids
 
         cdef GraphSteps steps
@@ -140,6 +142,13 @@ cdef class Graph:
         with self.tables._lock, nogil:
             self.native.add(steps, budget, <int64_t*>handles.data)
         return handles[0] if batch.single else handles
+
+    def remove(self, handles):
+        cdef cnp.ndarray given = self.tables.checked(handles)
+        cdef size_t removed = 0, count = given.shape[0]
+        with self.tables._lock, nogil:
+            removed = self.native.remove(<const int64_t*>given.data, count)
+        return removed
 
     def sweep(self, size_t budget):
         cdef size_t done = 0
@@ -222,10 +231,12 @@ cdef class Graph:
     # the arrays' shapes, and the native code their contents.
 
     def restore_states(self):
-        import_states(self.native.graph(), self.tables.native.size())
+        import_states(self.native.graph(), self.tables.native.table(0).extent())
 
     def restore_edges(self, const int32_t[:, ::1] links, const double[:, ::1] tallies):
         import_edges(self.native.graph(), &links[0, 0], &tallies[0, 0], links.shape[0])
 
-    def restore_values(self, size_t first, const double[:, ::1] values, const double[::1] passed):
-        import_values(self.native.graph(), first, values.shape[0], &values[0, 0], &passed[0])
+    def restore_values(
+        self, const int64_t[::1] slots, const double[:, ::1] values, const double[::1] passed
+    ):
+        import_values(self.native.graph(), &slots[0], values.shape[0], &values[0, 0], &passed[0])

@@ -23,7 +23,10 @@ cdef extern from "episodic/keyed_tables.hpp" namespace "ecore::episodic" nogil:
 
     cdef cppclass KeyedTable:
         size_t size()
+        size_t extent()
+        bint live(size_t slot)
         int64_t handle(int32_t slot)
+        void restore_holes(size_t size, const int32_t*, const int64_t*, size_t count) except +
         int64_t largest_handle()
         int64_t first_generation()
         void set_first_generation(int64_t generation)
@@ -64,7 +67,9 @@ cdef class Tables:
     cdef readonly tuple backends
     cdef object router
     cdef readonly Py_ssize_t capacity, dim, num_tables
+    cdef readonly bint is_cosine
 
+    cdef tuple as_keys(self, object keys, str name, cnp.ndarray unused=*)
     cdef KeyRows batch(self, object keys, object tables, object ids)
     cdef cnp.ndarray checked(self, object handles)
 

@@ -2,14 +2,15 @@
 
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint64_t
 from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
 from ecore._core.convert cimport (
-    FLOAT64, INT64, as_column, as_handles, as_indices, as_keys, as_shaped, new_matrix, new_vector
+    FLOAT64, INT64, as_column, as_handles, as_indices, as_keys, as_shaped, new_matrix, new_vector,
+    place_of,
 )
-from ecore.backends._key_store cimport Keys, KeyStore
+from ecore.backends._key_store cimport Filter, Keys, KeyStore
 from ecore.backends._router cimport Router, search_together
 from ecore._core.runtime cimport check_signals, share_runtime
 
@@ -22,9 +23,14 @@ cdef extern from "base/random.hpp" namespace "ecore" nogil:
     cdef cppclass Random:
         uint64_t[4] state
 
+cdef extern from "knn/unit_length.hpp" namespace "ecore::knn" nogil:
+    bint scale_to_unit_length(const float* key, size_t dim, float* out)
+
 cdef extern from "episodic/entries.hpp" namespace "ecore::episodic" nogil:
     void describe_entries(const KeyedTables&, const int64_t*, size_t, int64_t*) except +
     void copy_keys(const KeyedTables&, const int64_t*, size_t, float*) except +
+    void find_matches(KeyedTables&, const Rows&, int64_t*) except +
+    void list_holes(const KeyedTable&, int32_t*, int64_t*)
     void list_oldest_first(const KeyedTable&, int64_t*)
     void list_numbered(const KeyedTables&, size_t, size_t, int64_t*) except +
     size_t touch_all(KeyedTables&, const int64_t*, size_t)
@@ -52,7 +58,7 @@ cdef int search_backends(
     void* owner, const TableSearch* searches, size_t count, const float* queries
 ) except -1 with gil:
     cdef Tables tables = <Tables>owner
-    if tables.backends[0]._shares_trips:
+    if tables.backends[0]._shares_trips and searches.filter.mask == NULL:
         return search_together(tables.backends, searches, count, queries)
     cdef size_t i
     for i in range(count):
@@ -61,11 +67,22 @@ cdef int search_backends(
     return 1
 
 
+cdef cnp.ndarray copy_of_mask(const Filter* filter):
+    cdef cnp.ndarray mask = new_vector(filter.length, cnp.NPY_BOOL)
+    memcpy(mask.data, filter.mask, filter.length)
+    return mask
+
+
 cdef int search_alone(Tables tables, const TableSearch* search, const float* queries) except -1:
     cdef tuple shape = (search.count, search.k)
     cdef cnp.ndarray array = new_matrix(search.count, tables.dim, cnp.NPY_FLOAT32)
     memcpy(array.data, queries, cnp.PyArray_NBYTES(array))
-    found_distances, found_slots = tables.backends[search.table].search(array, search.k)
+    backend = tables.backends[search.table]
+    if search.filter.mask == NULL:
+        found_distances, found_slots = backend.search(array, search.k)
+    else:
+        mask = copy_of_mask(&search.filter)
+        found_distances, found_slots = backend._search_allowed(array, search.k, mask)
     array = as_shaped(found_distances, FLOAT64, shape, "a backend's distances")
     memcpy(search.distances, array.data, cnp.PyArray_NBYTES(array))
     array = as_shaped(found_slots, INT64, shape, "a backend's slots")
@@ -83,7 +100,8 @@ cdef class KeyRows:
 cdef class Tables:
     """One keyed LRU table over each of these empty backends, and the lock of their memory."""
 
-    def __cinit__(self, backends, double threshold):
+    def __cinit__(self, backends, double threshold, bint is_cosine=False):
+        self.is_cosine = is_cosine
         self.backends = tuple(backends)
         self.num_tables = len(self.backends)
         self.capacity = self.backends[0].capacity
@@ -105,9 +123,34 @@ cdef class Tables:
     def __dealloc__(self):
         del self.native
 
+    cdef tuple as_keys(self, object keys, str name, cnp.ndarray unused=None):
+        """Keys as they enter the memory. The rows that `unused` flags may be zero under cosine."""
+        cdef tuple given = as_keys(keys, self.dim, name)
+        if not self.is_cosine:
+            return given
+        cdef cnp.ndarray rows = given[0]
+        cdef Py_ssize_t row, at, count = rows.shape[0]
+        cdef cnp.ndarray scaled = new_matrix(count, self.dim, cnp.NPY_FLOAT32)
+        for row in range(count):
+            at = row * self.dim
+            if scale_to_unit_length(<float*>rows.data + at, self.dim, <float*>scaled.data + at):
+                continue
+            if unused is None or row >= unused.shape[0] or not unused.data[row]:
+                raise ValueError(
+                    f"{name} must not be all zeros under metric='cosine', got a zero vector"
+                    f"{'' if given[1] else place_of((row,))}"
+                )
+            scaled[row] = 0
+        return scaled, given[1]
+
+    def entering(self, keys, str name):
+        """(m, dim) keys, or one (dim,) key, as the memory would store them."""
+        rows, single = self.as_keys(keys, name)
+        return rows[0] if single else rows
+
     cdef KeyRows batch(self, object keys, object tables, object ids):
         cdef KeyRows batch = KeyRows.__new__(KeyRows)
-        batch._keys, batch.single = as_keys(keys, self.dim, "keys")
+        batch._keys, batch.single = self.as_keys(keys, "keys")
         batch.rows.keys = <const float*>batch._keys.data
         batch.rows.count = batch._keys.shape[0]
         if type(tables) is int and 0 <= tables < self.num_tables:
@@ -173,10 +216,40 @@ cdef class Tables:
         cdef Py_ssize_t i
         with self._lock:
             chosen = &self.native.table(integers(as_actions(table, self.num_tables, 1))[0])
-            handles = as_indices(slots, chosen.size(), "slots")[0].copy()
+            handles = as_indices(slots, chosen.extent(), "slots")[0].copy()
             for i in range(handles.shape[0]):
+                if not chosen.live(integers(handles)[i]):
+                    raise IndexError(f"slots must hold entries, but {handles[i]} is empty")
                 integers(handles)[i] = chosen.handle(integers(handles)[i])
         return handles
+
+    def find(self, keys, actions, ids):
+        """The matches' handles, or -1. This is not a use."""
+        cdef KeyRows batch = self.batch(keys, actions, ids)
+        cdef cnp.ndarray handles = new_vector(batch.rows.count, cnp.NPY_INT64)
+        with self._lock, nogil:
+            find_matches(self.native[0], batch.rows, integers(handles))
+        return handles[0] if batch.single else handles
+
+    def hole_counts(self):
+        """The number of slots in each table that removals have left empty."""
+        cdef cnp.ndarray counts = new_vector(self.num_tables, cnp.NPY_INT64)
+        cdef Py_ssize_t t
+        with self._lock:
+            for t in range(self.num_tables):
+                integers(counts)[t] = self.native.table(t).extent() - self.native.table(t).size()
+        return counts
+
+    def holes(self, table):
+        """One table's holes in the order of their reuse, and the generation that each last had."""
+        cdef KeyedTable* chosen
+        cdef cnp.ndarray holes, generations
+        with self._lock:
+            chosen = &self.native.table(integers(as_actions(table, self.num_tables, 1))[0])
+            holes = new_vector(chosen.extent() - chosen.size(), cnp.NPY_INT32)
+            generations = new_vector(holes.shape[0], cnp.NPY_INT64)
+            list_holes(chosen[0], <int32_t*>holes.data, integers(generations))
+        return holes, generations
 
     def numbered(self, size_t start, size_t stop):
         """The handles of entries `start` to `stop`, counted table by table in slot order."""
@@ -227,7 +300,7 @@ cdef class Tables:
     def move_keys(self, handles, keys):
         """Replaces keys in place, which is not a use. Returns how many handles were live."""
         cdef cnp.ndarray given = self.checked(handles)
-        cdef cnp.ndarray moved = as_keys(keys, self.dim, "keys")[0]
+        cdef cnp.ndarray moved = self.as_keys(keys, "keys")[0]
         cdef size_t live = 0, count = given.shape[0]
         if moved.shape[0] != given.shape[0]:
             raise ValueError(f"keys must have {count} rows, one per handle, got {moved.shape[0]}")
@@ -254,6 +327,13 @@ cdef class Tables:
         with self._lock:
             for table in range(self.num_tables):
                 self.native.table(table).set_first_generation(integers(given)[table])
+
+    def restore_holes(
+        self, size_t table, size_t size, const int32_t[::1] holes, const int64_t[::1] generations
+    ):
+        """Readies an empty table for `size` saved entries, among these checked holes."""
+        with self._lock:
+            self.native.table(table).restore_holes(size, &holes[0], &generations[0], len(holes))
 
     def restore_rows(self, keys, tables, ids, generations):
         """Inserts saved entries."""

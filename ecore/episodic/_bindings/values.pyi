@@ -22,14 +22,16 @@ class Values:
     def __new__(
         cls, tables: Tables, *, k: int, update: str | float, kernel: str, delta: float,
         default: float, bandwidth: float = 1.0, internal_step: float = 0.0, num_flags: int = 0,
-        payload: _Layout | None = None, match_suffices: bool = True,
+        payload: _Layout | type | None = None, match_suffices: bool = True,
+        payload_follows_max: bool = False,
     ) -> Values: ...  # fmt: skip
     columns: dict[str, _Layout]
+    blob_type: type | None
     nbytes: int
     def clear(self) -> None: ...
     def write(
         self, keys: ArrayLike, values: ArrayLike, actions: ArrayLike | None, ids: ArrayLike | None,
-        merge: bool, internals: ArrayLike | None = None, payloads: ArrayLike | None = None,
+        merge: bool, internals: ArrayLike | None = None, payloads: object = None,
         stored: list[int] | None = None,
     ) -> NDArray[np.int64]: ...  # fmt: skip
     def lookup(
@@ -43,8 +45,21 @@ class Values:
     ) -> NDArray[np.float64]: ...
     def read(self, keys: ArrayLike, ids: ArrayLike | None, touch: bool) -> tuple[Any, ...]: ...
     def query(
-        self, keys: ArrayLike, actions: ArrayLike | None, k: int, touch: bool
+        self,
+        keys: ArrayLike,
+        actions: ArrayLike | None,
+        k: int,
+        touch: bool,
+        radius: float | None = None,
+        among: ArrayLike | None = None,
     ) -> tuple[Any, ...]: ...
+    def remove(self, handles: ArrayLike) -> int: ...
+    def gather_blobs(self, handles: ArrayLike) -> NDArray[np.object_]: ...
+    def blob_sizes(self, handles: NDArray[np.int64]) -> NDArray[np.int64]: ...
+    def joined_blobs(self, handles: NDArray[np.int64]) -> NDArray[np.uint8]: ...
+    def restore_blobs(
+        self, handles: NDArray[np.int64], sizes: NDArray[np.int64], joined: bytes
+    ) -> None: ...
     def gather(self, name: str, handles: ArrayLike) -> NDArray[Any]: ...
     def scatter(self, name: str, handles: ArrayLike, rows: ArrayLike) -> int: ...
     def descend(

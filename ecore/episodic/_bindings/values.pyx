@@ -2,11 +2,13 @@
 
 cimport cython
 cimport numpy as cnp
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t, uint8_t
+from libcpp.vector cimport vector
 
 from ecore._core.convert cimport (
-    BOOL, FLOAT32, FLOAT64, INT64, as_column, as_shaped, is_set, new_matrix, new_vector,
-    require_finite,
+    BOOL, FLOAT32, FLOAT64, INT64, as_column, as_handles, as_shaped, is_set, new_matrix,
+    new_vector, place_of, require_finite,
 )
 from ecore.episodic._bindings.tables cimport (
     Kernel, KernelKind, KeyedTables, KeyRows, Rows, Tables, as_actions
@@ -14,6 +16,7 @@ from ecore.episodic._bindings.tables cimport (
 from ecore._core.runtime cimport share_runtime
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -34,13 +37,24 @@ cdef extern from "episodic/gradient_step.hpp" namespace "ecore::episodic" nogil:
         double step, internal_step, empty_value
         size_t num_flags, payload_bytes, k
         Kernel kernel
-        bint match_suffices
+        bint match_suffices, has_blobs, payload_follows_max
+
+    cdef struct Blob:
+        const char* data
+        size_t size
+
+    cdef cppclass Restriction:
+        double radius
+        bint has_among
+        const int64_t* among
+        size_t count
 
     cdef cppclass WrittenValues:
         const double* values
         const double* internals
         const int64_t* flagged
         const uint8_t* payloads
+        const Blob* blobs
 
     cdef cppclass ValueOutputs:
         double* values
@@ -62,12 +76,15 @@ cdef extern from "episodic/gradient_step.hpp" namespace "ecore::episodic" nogil:
         void write(const Rows&, const WrittenValues&, bint merge, int64_t* handles) except +
         void lookup(const Rows&, bint touch, const ValueOutputs&) except +
         void estimate(const Rows&, bint touch, const ValueOutputs&) except +
-        void query(const Rows&, size_t k, bint touch, const NeighborLists&) except +
+        void query(const Rows&, size_t k, const Restriction&, bint, const NeighborLists&) except +
+        size_t remove(const int64_t* handles, size_t count) except +
+        Blob blob(int64_t handle) except +
+        void restore_blob(int64_t handle, Blob blob) except +
         void gather(Column, const int64_t* handles, size_t count, uint8_t* out) except +
         size_t scatter(Column, const int64_t* handles, size_t count, const uint8_t*) except +
 
     size_t descend(
-        ValueMemory&, const int64_t*, size_t, const double*, const double*, double rate
+        ValueMemory&, const int64_t*, size_t, const double*, const double*, double rate, bint unit
     ) except +
     void pull "ecore::episodic::pull_gradients"(
         const float*, const float*, const double*, size_t, size_t, size_t, double*, double*
@@ -103,6 +120,33 @@ cdef tuple unbatched(tuple arrays, bint single):
     return tuple([None if a is None else a[0] for a in arrays]) if single else arrays
 
 
+cdef list as_blobs(object payloads, type kind, Py_ssize_t count):
+    """One bytes object for each key. Text is encoded so that any str comes back as it was."""
+    cdef tuple accepted = (str,) if kind is str else (bytes, bytearray, memoryview)
+    wanted = f"payloads must be one {kind.__name__} object for each key"
+    if isinstance(payloads, (str, bytes, bytearray, memoryview)):
+        payloads = [payloads]
+    elif isinstance(payloads, np.ndarray):
+        payloads = payloads.reshape(-1).tolist()
+    elif not (isinstance(payloads, Sequence) or hasattr(payloads, "__array__")):
+        raise TypeError(f"{wanted}, got {type(payloads).__name__}")
+    cdef list blobs = []
+    for row, payload in enumerate(payloads):
+        if not isinstance(payload, accepted):
+            raise TypeError(f"{wanted}, got {type(payload).__name__}{place_of((row,))}")
+        if kind is str:
+            payload = str.encode(payload, "utf-8", "surrogatepass")
+        blobs.append(payload if type(payload) is bytes else bytes(memoryview(payload)))
+    if len(blobs) != count:
+        raise ValueError(f"{wanted}, {count} in all, got {len(blobs)}")
+    return blobs
+
+
+cdef object from_blob(Blob blob, type kind):
+    cdef bytes copy = PyBytes_FromStringAndSize(blob.data, blob.size)
+    return copy.decode("utf-8", "surrogatepass") if kind is str else copy
+
+
 def discounted_sums(rewards, Py_ssize_t count, double gamma, str name):
     """For each of `count` steps, the discounted sum of the rewards from there on."""
     cdef cnp.ndarray given = as_values(rewards, count, name)
@@ -136,10 +180,13 @@ cdef class Values:
     cdef ValueRules rules
     #: The dtype and row shape of each column in use, by name.
     cdef readonly dict columns
+    #: bytes or str if payloads have any length, and are then not among the columns. Else None.
+    cdef readonly type blob_type
 
     def __cinit__(
         self, Tables tables not None, *, k, update, kernel, delta, default, bandwidth=1.0,
         internal_step=0.0, num_flags=0, payload=None, match_suffices=True,
+        payload_follows_max=False,
     ):
         self.tables = tables
         self.columns = {"value": (FLOAT64, ()), "count": (INT64, ())}
@@ -147,7 +194,10 @@ cdef class Values:
             self.columns["internal"] = (FLOAT64, ())
         if num_flags:
             self.columns["best_actions"] = (BOOL, (num_flags,))
-        if payload is not None:
+        if payload is bytes or payload is str:
+            self.blob_type = payload
+            self.rules.has_blobs = True
+        elif payload is not None:
             self.columns["payload"] = payload
             self.rules.payload_bytes = payload[0].itemsize * math.prod(payload[1])
         if update in UPDATES:
@@ -163,6 +213,7 @@ cdef class Values:
         self.rules.k = k
         self.rules.empty_value = default
         self.rules.match_suffices = match_suffices
+        self.rules.payload_follows_max = payload_follows_max
         self.native = new ValueMemory(tables.native[0], self.rules)
 
     def __dealloc__(self):
@@ -201,7 +252,13 @@ cdef class Values:
         written.values = <const double*>data_or_null(values)
         written.internals = <const double*>data_or_null(internals)
         written.flagged = <const int64_t*>data_or_null(flagged)
-        written.payloads = <const uint8_t*>data_or_null(payloads)
+        cdef vector[Blob] blobs
+        if self.blob_type is None:
+            written.payloads = <const uint8_t*>data_or_null(payloads)
+        else:
+            for blob in payloads:
+                blobs.push_back(Blob(PyBytes_AS_STRING(blob), len(blob)))
+            written.blobs = blobs.data()
         cdef cnp.ndarray handles = new_vector(count, cnp.NPY_INT64)
         if stored is not None:
             handles.fill(-1)
@@ -214,6 +271,10 @@ cdef class Values:
         return handles[0] if batch.single else handles
 
     cdef object _as_payloads(self, object payloads, Py_ssize_t count):
+        if self.blob_type is not None:
+            if payloads is None:
+                raise ValueError(f"payloads are required: {self.blob_type.__name__} for each key")
+            return as_blobs(payloads, self.blob_type, count)
         if "payload" not in self.columns:
             if payloads is not None:
                 raise ValueError("payloads must be None: no payload_shape or payload_dtype is set")
@@ -222,6 +283,13 @@ cdef class Values:
         if payloads is None:
             raise ValueError(f"payloads are required: {dtype} of shape {shape} for each key")
         return as_shaped(payloads, dtype, (count, *shape), "payloads")
+
+    def remove(self, handles):
+        cdef cnp.ndarray given = self.tables.checked(handles)
+        cdef size_t removed = 0, count = given.shape[0]
+        with self.tables._lock, nogil:
+            removed = self.native.remove(<const int64_t*>given.data, count)
+        return removed
 
     def lookup(self, keys, actions, ids, touch):
         """Values, with NaN for a miss."""
@@ -266,10 +334,17 @@ cdef class Values:
         with self.tables._lock, nogil:
             self.native.estimate(batch.rows, touch, out)
 
-    def query(self, keys, actions, Py_ssize_t k, touch):
+    def query(self, keys, actions, Py_ssize_t k, touch, radius=None, among=None):
         """Squared distances, handles, keys, values and payloads (or None), nearest first."""
         cdef KeyRows batch = self.tables.batch(keys, actions, None)
         cdef bint touching = is_set(touch, "touch")
+        cdef Restriction restriction
+        if radius is not None:
+            restriction.radius = radius
+        if among is not None:
+            among = as_handles(among, self.tables.largest_handle, "among")[0]
+            restriction.has_among, restriction.count = True, len(among)
+            restriction.among = <const int64_t*>data_or_null(among)
         cdef Py_ssize_t count = batch.rows.count
         cdef double place_bytes = 24 + 4 * self.tables.dim + self.rules.payload_bytes
         if place_bytes * count * k > 1e8:  # Lesser results are spared the check's cost.
@@ -289,9 +364,56 @@ cdef class Values:
         out.keys = <float*>data_or_null(found_keys)
         out.values = <double*>data_or_null(values)
         out.payloads = <uint8_t*>data_or_null(payloads)
-        with self.tables._lock, nogil:
-            self.native.query(batch.rows, k, touching, out)
+        with self.tables._lock:
+            with nogil:
+                self.native.query(batch.rows, k, restriction, touching, out)
+            if self.blob_type is not None:
+                payloads = self._blobs(handles, {-1: self.blob_type()}).reshape(count, k)
         return unbatched((distances, handles, found_keys, values, payloads), batch.single)
+
+    cdef object _blobs(self, cnp.ndarray handles, dict known):
+        """An object array. A handle that comes again shares its first object."""
+        cdef Py_ssize_t i, count = cnp.PyArray_SIZE(handles)
+        blobs = np.empty(count, object)
+        for i in range(count):
+            handle = (<const int64_t*>handles.data)[i]
+            if handle not in known:
+                known[handle] = from_blob(self.native.blob(handle), self.blob_type)
+            blobs[i] = known[handle]
+        return blobs
+
+    def gather_blobs(self, handles):
+        """The payloads of any length. Raises IndexError for a stale handle."""
+        cdef cnp.ndarray given = self.tables.checked(handles)
+        with self.tables._lock:
+            return self._blobs(given, {})
+
+    def blob_sizes(self, const int64_t[::1] handles):
+        """The payloads' lengths in bytes."""
+        cdef cnp.ndarray sizes = new_vector(len(handles), cnp.NPY_INT64)
+        cdef Py_ssize_t i
+        with self.tables._lock:
+            for i in range(len(handles)):
+                (<int64_t*>sizes.data)[i] = self.native.blob(handles[i]).size
+        return sizes
+
+    def joined_blobs(self, const int64_t[::1] handles):
+        """The payloads' bytes, one after another."""
+        cdef Py_ssize_t i
+        with self.tables._lock:
+            parts = [from_blob(self.native.blob(handles[i]), bytes) for i in range(len(handles))]
+        return np.frombuffer(b"".join(parts), np.uint8)
+
+    def restore_blobs(self, const int64_t[::1] handles, const int64_t[::1] sizes, bytes joined):
+        """The inverse of `joined_blobs`, for checked sizes. Raises ValueError for broken text."""
+        cdef Blob blob = Blob(PyBytes_AS_STRING(joined), 0)
+        cdef Py_ssize_t i
+        with self.tables._lock:
+            for i in range(len(handles)):
+                blob = Blob(blob.data + blob.size, sizes[i])
+                if self.blob_type is str:
+                    from_blob(blob, str)
+                self.native.restore_blob(handles[i], blob)
 
     def gather(self, str name, handles):
         """One column's rows. Raises IndexError for a stale handle."""
@@ -329,7 +451,8 @@ cdef class Values:
         cdef const double* on_values = <const double*>data_or_null(value_gradients)
         with self.tables._lock, nogil:
             live = descend(
-                self.native[0], <const int64_t*>given.data, count, on_keys, on_values, rate
+                self.native[0], <const int64_t*>given.data, count, on_keys, on_values, rate,
+                self.tables.is_cosine,
             )
         return live
 

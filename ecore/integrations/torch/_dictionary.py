@@ -90,6 +90,10 @@ class DictionaryModule(torch.nn.Module):
         least = torch.float32 if 1e-12 <= self.dictionary.delta <= 1e12 else torch.float64
         queries = embeddings.to(torch.promote_types(embeddings.dtype, least))
         queries = queries.reshape(*neighbors.handles.shape[:-1], 1, self.dictionary.dim)
+        if self.dictionary._tables.is_cosine:
+            # Dividing by the largest coordinate first keeps the squares in range.
+            queries = queries / queries.detach().abs().amax(dim=-1, keepdim=True)
+            queries = queries / queries.square().sum(dim=-1, keepdim=True).sqrt()
 
         # One leaf holds each neighbour's key and then its value, so one hook gets both gradients.
         parts = [torch.from_numpy(neighbors.keys), torch.from_numpy(neighbors.values[..., None])]

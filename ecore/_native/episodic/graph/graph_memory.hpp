@@ -1,7 +1,7 @@
 // A state graph whose slots are those of one keyed LRU table: the writes and reads of GraphMemory.
 //
-// Invariant: the graph and the table have the same size, and a slot that the table reuses is
-// evicted from the graph in the same step.
+// Invariant: the graph has a state for each slot below the table's extent, and a slot that the
+// table reuses or empties is evicted from the graph in the same step. A hole's state is blank.
 //
 // Complexity: a step is two table writes. A read searches only for the rows that need neighbours.
 #pragma once
@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "episodic/entries.hpp"
 #include "episodic/graph/state_graph.hpp"
 #include "episodic/keyed_tables.hpp"
 
@@ -83,6 +84,16 @@ class GraphMemory {
     if (i < steps.states.count) throw std::bad_alloc();
   }
 
+  // Unlinks states as an eviction does. Skips stale handles, and returns how many states went.
+  size_t remove(const int64_t* handles, size_t count) {
+    const auto reserve = [&](Entry entry) {
+      const auto victim = uint32_t(entry.slot);
+      graph_.reserve_step(&victim, 1);
+    };
+    return remove_all(tables_, handles, count, reserve,
+                      [&](Entry entry) { graph_.place(entry.slot); });
+  }
+
   size_t sweep(size_t budget) {
     size_t done = 0;
     while (done < budget && graph_.pending() > 0) {
@@ -130,7 +141,7 @@ class GraphMemory {
   // just used that one. So only the three oldest states are at risk.
   void reserve_step() {
     const KeyedTable& table = tables_[0];
-    graph_.reserve_states(std::min(table.size() + 2, table.capacity()));
+    graph_.reserve_states(table.extent_after(2));
     uint32_t victims[3];
     size_t count = 0;
     Slot slot = table.size() + 2 > table.capacity() ? table.oldest() : kNoSlot;

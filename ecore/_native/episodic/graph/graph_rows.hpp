@@ -102,12 +102,13 @@ inline void import_edges(StateGraph& graph, const int32_t* links, const double* 
   }
 }
 
-inline void import_values(StateGraph& graph, size_t first, size_t count, const double* q,
+inline void import_values(StateGraph& graph, const int64_t* states, size_t count, const double* q,
                           const double* passed) {
   using namespace graph_rows;
   std::vector<double> row(graph.num_actions());
   const bool expected = graph.backup() == Backup::expected;
-  for (size_t state = first; state < first + count; ++state, ++passed) {
+  for (size_t i = 0; i < count; ++i, ++passed) {
+    const auto state = uint32_t(states[i]);
     for (size_t action = 0; action < row.size(); ++action, ++q) {
       const bool tried = graph.tries(state)[action] > 0;
       require(std::isnan(*q) ? !(tried && expected) : tried && is_moderate(*q),
