@@ -13,6 +13,7 @@ BENCHMARKS: list[str] = [
     "knn",
     "knn_sweep",
     "episodic",
+    "episodic_filters",
     "backends",
     "replay",
     "replay_wide",

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 # Loading these takes thousands of allocations, of no kind that the others lack.
-LARGE = {"kdtree_rebuilding", "episodic_recalled", "graph_hub"}
+LARGE = {"kdtree_rebuilding", "episodic_recalled", "graph_hub", "graph_hub_removed"}
 
 
 def each_failure(prepare, act):

@@ -59,6 +59,8 @@ def test_estimates_equal_fresh_searches_as_keys_come_move_and_go(backend, tied, 
             write(4 * SIZE)
         write(rng.choice([0, 1, 10, 60, 400], p=[0.1, 0.2, 0.4, 0.25, 0.05]))
         queries = states[rng.integers(len(states), size=12)]
+        if step % 3 == 0:
+            memory.remove(memory.query(queries[:2], step % 2, 2 * K, touch=False).handles[:, ::4])
         # Untouched neighbours age, so they are evicted too.
         estimates = memory.estimate(queries, touch=step % 10 == 0)
         assert_allclose(estimates, searched_estimates(memory, queries, 2), rtol=1e-12)

@@ -102,7 +102,16 @@ def values(build, ids=False, **write_options):
         calls.append(batch("write", count, *rows, merge=merge, **options, **write_options))
         calls.append(whole("estimate", grid_keys(rng, 2) + 0.3))
         calls.append(whole("query", grid_keys(rng, 2), 1))
-    calls += [whole("set_values", newest(2), [1, 2]), whole("clear"), calls[0]]
+    calls += [
+        whole("query", grid_keys(rng, 2), 1, radius=2, among=np.arange(20)),
+        batch("remove", 3, newest(3)),
+        whole("find", grid_keys(rng, 2), 1),
+        calls[3],
+        batch("remove", 2, newest(2)),
+        whole("set_values", newest(2), [1, 2]),
+        whole("clear"),
+        calls[0],
+    ]
     return Script(build, calls)
 
 
@@ -153,13 +162,14 @@ def graph(capacity, **options):
         steps = keys[:-1], rng.integers(2, size=count), rng.random(count), keys[1:]
         calls.append(batch("add", count, *steps, rng.random(count) < 0.2))
         calls += [whole("sweep", 2), whole("read", grid_keys(rng, 2) + 0.3)]
+        calls.append(batch("remove", 2, newest(2)))
     return Script(
         lambda: ecore.GraphMemory(capacity, 2, 2, budget=2, k=2, backend="kdtree", **options),
         [*calls, whole("clear"), calls[0]],
     )
 
 
-def hub():
+def hub(remove=False):
     """The oldest state has so many predecessors that evicting it takes a new slab of endings."""
     spokes = np.arange(1.0, 400)[:, None]
 
@@ -169,6 +179,8 @@ def hub():
         memory.read(spokes)
         return memory
 
+    if remove:
+        return Script(build, [batch("remove", 2, lambda memory: memory.find([[0], [1]]))])
     keys = np.array([[-1.0], [-2], [-3]])
     return Script(build, [batch("add", 2, keys[:-1], 1, np.ones(2), keys[1:])])
 
@@ -322,6 +334,10 @@ SCRIPTS = {
     "episodic_threshold": values(
         lambda: ecore.EpisodicMemory(2, 2, 2, k=2, threshold=1, backend="kdtree")
     ),
+    "episodic_bytes": values(
+        lambda: ecore.EpisodicMemory(3, 2, 2, k=2, payload_dtype=bytes, backend="kdtree"),
+        payloads=[b"x" * length for length in (40, 0, 3, 100, 1, 7)],
+    ),
     "episodic_recalled": recalled(),
     "counts": counts(),
     "dictionary": dictionary(),
@@ -329,6 +345,7 @@ SCRIPTS = {
     "graph_expected": graph(7, backup="expected"),
     "graph_threshold": graph(2, threshold=1),
     "graph_hub": hub(),
+    "graph_hub_removed": hub(remove=True),
     "novelty": novelty(),
     "uniform": replay(more_calls=[whole("sample_sequences", 2, 3)], n_step=2, gamma=0.5),
     "channels": replay(sampler=CHANNELS, demonstrations=ecore.Demonstrations()),

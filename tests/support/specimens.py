@@ -29,6 +29,8 @@ def flattened(value, name="x"):
     if isinstance(value, dict | tuple | list):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         return {k: v for key, item in items for k, v in flattened(item, f"{name}.{key}").items()}
+    if isinstance(value, np.ndarray) and value.dtype == object:  # Payloads of any length.
+        value = np.frombuffer(ascii(value.tolist()).encode(), np.uint8)
     return {} if value is None else {name: np.asarray(value)}
 
 
@@ -94,6 +96,24 @@ def step_graph(memory, rng):
     actions, ends = rng.integers(2, size=3), rng.random(3) < 0.2
     added = memory.add(keys[:-1], actions, rng.random(3), keys[1:], ends)
     return added, memory.sweep(1), memory.pending, memory.read(some_keys(rng))
+
+
+def step_archive(memory, rng):
+    """It ends with a removal, so that what is saved has holes."""
+    keys, actions = some_keys(rng, 4) + 1, rng.integers(2, size=4)
+    texts = ["é" * length for length in rng.integers(5, size=4)]
+    written = memory.write(keys, rng.random(4), actions, payloads=texts)
+    found = memory.query(keys, actions, radius=0.3, among=memory.handles()[::2])
+    return (
+        written,
+        found,
+        memory.find(keys, 0),
+        memory.remove([*written[:1], *found.handles[:2, 1]]),
+    )
+
+
+def step_pruned_graph(memory, rng):
+    return step_graph(memory, rng), memory.remove(memory.find(some_keys(rng, 5)))
 
 
 def step_novelty(memory, rng):
@@ -280,6 +300,13 @@ SPECIMENS = {
     "graph_max": Specimen(lambda: ecore.GraphMemory(24, 3, 2, budget=1, **KDTREE), step_graph),
     "graph_expected": Specimen(
         lambda: ecore.GraphMemory(24, 3, 2, backup="expected", budget=1, **KDTREE), step_graph
+    ),
+    "archive": Specimen(
+        lambda: ecore.EpisodicMemory(12, 3, 2, k=3, payload_dtype=str, metric="cosine", **KDTREE),
+        step_archive,
+    ),
+    "graph_pruned": Specimen(
+        lambda: ecore.GraphMemory(24, 3, 2, budget=1, **KDTREE), step_pruned_graph
     ),
     "novelty": Specimen(lambda: ecore.EpisodicNovelty(8, 3, 2, k=3, **KDTREE), step_novelty),
     "replay_frames": Specimen(build_atari_like, step_atari_like),

@@ -25,7 +25,10 @@ class BlobColumn {
   using Block = std::unique_ptr<char[]>;
 
   // Taking the block first is what lets set() not fail.
-  static Block block_for(Blob blob) { return Block(blob.size > 0 ? new char[blob.size] : nullptr); }
+  static Block block_for(Blob blob) {
+    may_fail();
+    return Block(blob.size > 0 ? new char[blob.size] : nullptr);
+  }
 
   explicit BlobColumn(size_t capacity) : blobs_(capacity) {}
   BlobColumn(const BlobColumn&) = delete;

@@ -153,3 +153,27 @@ def test_float32_embeddings_on_a_stored_key_stay_finite_at_any_delta(torch, delt
     assert_allclose(q.item(), dictionary.estimate([0])[0], rtol=1e-6)
     assert embedding.grad.isfinite().all()
     assert module.step() == 2
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1, 1e16])
+def test_cosine_gradients_equal_the_numpy_passes_at_any_length(torch, scale):
+    from ecore.integrations.torch import DictionaryModule
+
+    rng = np.random.default_rng(0)
+    dictionary = ecore.DifferentiableDictionary(50, DIM, k=5, metric="cosine")
+    dictionary.write(rng.normal(size=(11, DIM)), rng.normal(size=11))
+    queries = torch.tensor(
+        scale * rng.normal(size=(5, DIM)), dtype=torch.float32, requires_grad=True
+    )
+    twin = copy.deepcopy(dictionary)
+    forward = twin.forward(queries)
+    gradients = twin.backward(forward, np.ones(5))
+    twin.apply_gradients(gradients.handles, gradients.keys, gradients.values, learning_rate=0.1)
+
+    module = DictionaryModule(dictionary, learning_rate=0.1)
+    q = module(queries)
+    q.sum().backward()
+    module.step()
+    assert_allclose(q.detach(), forward.values, atol=1e-5)
+    assert_allclose(queries.grad * scale, gradients.queries * scale, atol=1e-4)
+    assert_allclose(contents(dictionary), contents(twin), atol=1e-4)

@@ -1,0 +1,113 @@
+"""Payloads of numbers, bytes and text. The models check which one each entry keeps."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import ecore
+from ecore._persistent.state import CHUNK_BYTES
+from tests.support.specimens import assert_identical, contents
+
+CLASSES = pytest.mark.parametrize("cls", [ecore.EpisodicMemory, ecore.DifferentiableDictionary])
+
+
+def test_only_a_write_that_raises_the_value_replaces_an_episodic_payload():
+    kept = {}
+    for cls in ecore.EpisodicMemory, ecore.DifferentiableDictionary:
+        memory = cls(4, 1, update="max", payload_dtype=str)
+        handles = memory.write([[0]] * 4, [1, 2, 2, 0], payloads=["first", "best", "tie", "worse"])
+        kept[cls] = memory.get(handles[0])["payload"]
+    assert kept == {ecore.EpisodicMemory: "best", ecore.DifferentiableDictionary: "worse"}
+
+
+@CLASSES
+def test_bytes_are_copied_from_any_container_and_come_back_as_objects(cls):
+    memory, mutable = cls(9, 1, payload_dtype="bytes"), bytearray(b"a\0")
+    handles = memory.write(
+        [[0], [1], [2]], [0] * 3, payloads=(mutable, memoryview(b"b-c")[::2], b"")
+    )
+    mutable[0] = 0
+    single = memory.write([3], 0, payloads=b"\0one\0")
+    memory.write([[4], [5]], [0, 0], payloads=np.array([b"d", b"ef"]))
+    assert memory.get(single)["payload"] == b"\0one\0"
+    assert memory.get([handles[:2], handles[1:]])["payload"].tolist() == [
+        [b"a\0", b"bc"],
+        [b"bc", b""],
+    ]
+    found = memory.query([5], k=3, radius=1).payloads
+    assert (found.dtype, found.tolist()) == (object, [b"ef", b"d", b""])
+
+
+@CLASSES
+@pytest.mark.parametrize(
+    ("kind", "payloads", "error", "message"),
+    [
+        (bytes, None, ValueError, "payloads are required: bytes"),
+        (bytes, [b"a", "b"], TypeError, "one bytes object for each key, got str at index 1"),
+        (bytes, [b"a", 5], TypeError, "got int at index 1"),
+        (bytes, b"ab", ValueError, "2 in all, got 1"),
+        (bytes, {b"a", b"b"}, TypeError, "got set"),
+        (str, ["a", b"b"], TypeError, "one str object for each key, got bytes at index 1"),
+        (str, "ab", ValueError, "2 in all, got 1"),
+        (str, ["a", "b", "c"], ValueError, "2 in all, got 3"),
+        ("uint8", [1, 300], ValueError, "payloads must fit uint8"),
+        (None, [1, 2], ValueError, "payloads must be None"),
+    ],
+)
+def test_bad_payloads_are_refused_whole(cls, kind, payloads, error, message):
+    memory = cls(9, 1, payload_dtype=kind)
+    with pytest.raises(error, match=message):
+        memory.write([[0], [1]], [0, 0], payloads=payloads)
+    assert len(memory) == 0
+
+
+@CLASSES
+def test_payloads_of_any_length_take_no_shape_and_objects_are_refused(cls):
+    with pytest.raises(ValueError, match="payload_shape must be None with payload_dtype=bytes"):
+        cls(9, 1, payload_shape=(3,), payload_dtype=bytes)
+    for dtype in object, "S5":
+        with pytest.raises(TypeError, match=r"payload_dtype must be.*may also be bytes or str"):
+            cls(9, 1, payload_dtype=dtype)
+
+
+def test_nbytes_follows_the_payloads_and_stays_flat_under_churn():
+    rng = np.random.default_rng(0)
+    memory, empty = (ecore.EpisodicMemory(50, 1, payload_dtype=bytes) for _ in range(2))
+    for _ in range(60):
+        keys, values = rng.integers(150, size=(40, 1)), rng.random(40)
+        memory.write(keys, values, payloads=[bytes(n) for n in rng.integers(9000, size=40)])
+        empty.write(keys, values, payloads=[b""] * 40)
+        for one in memory, empty:
+            one.remove(one.handles()[::7])
+        held = sum(map(len, memory.get(memory.handles())["payload"]))
+        assert 0 < held <= memory.nbytes - empty.nbytes <= held + 24 * len(memory)
+    memory.clear()
+    empty.clear()
+    assert memory.nbytes == empty.nbytes
+
+
+@pytest.mark.parametrize("capacity", [None, 4, 30])
+def test_payloads_longer_and_shorter_than_a_chunk_are_saved_as_plain_arrays(capacity, tmp_path):
+    rng = np.random.default_rng(0)
+    sizes = [0, 5, CHUNK_BYTES * 5 // 2, 0, CHUNK_BYTES // 2, CHUNK_BYTES, 3, 0]
+    memory = ecore.EpisodicMemory(9, 1, payload_dtype=bytes)
+    handles = memory.write(
+        np.arange(8)[:, None], np.zeros(8), payloads=[rng.bytes(n) for n in sizes]
+    )
+    memory.remove(handles[1])
+    memory.lookup([2])
+    pickle.loads(pickle.dumps(memory)).save(tmp_path / "file")
+    with np.load(tmp_path / "file", allow_pickle=False) as saved:
+        assert saved["payload_sizes"].tolist() == sizes[:1] + sizes[2:]
+        assert saved["payload_bytes"].dtype == np.uint8
+    loaded = ecore.load(tmp_path / "file", **({"capacity": capacity} if capacity else {}))
+    expected = memory.get(memory.handles()[-(capacity or 9) :])["payload"]
+    assert loaded.get(loaded.handles())["payload"].tolist() == expected.tolist()
+
+
+def test_a_memory_with_no_bytes_to_save_reopens():
+    memory = ecore.EpisodicMemory(9, 1, payload_dtype=str)
+    for _ in range(2):
+        assert_identical(contents(pickle.loads(pickle.dumps(memory))), contents(memory))
+        memory.write([0], 0, payloads="")
