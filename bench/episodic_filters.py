@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -39,7 +40,7 @@ def filters(report: Report, name: str, keys: sources.Keys, queries: sources.Keys
         return lambda: memory.query(queries[:BATCH], touch=False, **options)
 
     handles, plain = memory.handles(), ("unfiltered", query())
-    for words, share, at_most in ("half", 2, 2), ("1/30", 30, None), ("1/1000", 1000, 2):
+    for words, share, at_most in ("half", 2, 2), ("a tenth", 10, None), ("a thousandth", 1000, 2):
         among = handles[np.sort(rng.choice(len(handles), len(handles) // share, replace=False))]
         beside(report, f"{name}: among {words}", query(among=among), plain, at_most)
     radius = np.sqrt(np.median(memory.query(queries[:BATCH]).distances[:, 0]))
@@ -49,9 +50,10 @@ def filters(report: Report, name: str, keys: sources.Keys, queries: sources.Keys
 def cosine(report: Report, keys: sources.Keys, queries: sources.Keys) -> None:
     keys, queries = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (keys, queries))
     memories = filled(keys, metric="cosine"), filled(keys)
+    turns = {memory: itertools.cycle(list(queries[:64])) for memory in memories}
     works = {
         f"{BATCH} queries": (lambda memory: memory.query(queries[:BATCH], touch=False), 1.1),
-        "One query": (lambda memory: memory.query(queries[0], touch=False), 1.1),
+        "One query": (lambda memory: memory.query(next(turns[memory]), touch=False), 1.1),
         f"Look up {BATCH} stored keys, with no search": (lambda m: m.lookup(keys[:BATCH]), None),
     }
     for work, (call, at_most) in works.items():

@@ -116,6 +116,22 @@ def test_a_fast_gpu_takes_the_calls(gpus, clock):
     assert index.name == "faiss-gpu"
 
 
+def test_filters_and_removals_are_exact_on_the_gpu_and_few_keys_need_no_trip(gpus, clock):
+    memory, twin = (full_memory(name, SIZE, DIM) for name in ("auto", "kdtree"))
+
+    def check(**filters):
+        found = (each.query(BATCH, 0, 5, touch=False, **filters) for each in (memory, twin))
+        np.testing.assert_equal(*map(tuple, found))
+
+    handles = memory.handles()
+    start_gpu(memory._tables.backends[0], lambda: check(among=handles[::2]))
+    for each in memory, twin:
+        each.remove(handles[::5])
+    for filters in {"among": handles[::2]}, {"radius": 8.5}, {"among": handles[::2], "radius": 9}:
+        repeat_until(lambda f=filters: trips(gpus, lambda: check(**f), 1) >= 1, lambda: None)
+    assert trips(gpus, lambda: check(among=handles[::99]), 3) == 0
+
+
 def test_a_gpu_that_proves_slow_is_left_after_a_few_calls(gpus, clock):
     clock.cost = DEAR
     index = filled("auto", normal(SIZE, DIM))

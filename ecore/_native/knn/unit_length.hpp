@@ -44,6 +44,11 @@ inline double unit_factor(double squared_length) {
 inline bool scale_to_unit_length(const float* key, size_t dim, float* out) {
   const double squared = squared_length(key, dim);
   if (!(squared > 0)) return false;
+  // Embeddings often have length 1 already. unit_factor() would give them 1, after a square root.
+  if (std::abs(squared - 1) <= 0x1p-23) {
+    std::memmove(out, key, dim * sizeof(float));
+    return true;
+  }
   const double factor = unit_factor(squared);
   for (size_t i = 0; i < dim; ++i) out[i] = static_cast<float>(key[i] * factor);
   return true;

@@ -212,7 +212,10 @@ class Index final : public KeyIndex {
   // times that number. Comparing the query with all m may cost less, and more so in a product.
   bool allows_few(const Filter& filter, size_t k, bool by_product) const {
     const auto m = static_cast<double>(filter.count), n = static_cast<double>(store_.size());
-    return m * m <= (by_product ? 32 : 4) * static_cast<double>(k) * n && 4 * m <= n;
+    // The narrower the keys, the fewer the tree looks at. These factors are measured.
+    const size_t width = std::min<size_t>(shape_.dim, 8);
+    const size_t factor = by_product ? 8 * width * width : 4;
+    return m * m <= static_cast<double>(factor * k) * n && 4 * m <= n;
   }
 
   bool fits_product(size_t k) const {
