@@ -17,16 +17,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ecore._core.checks import as_flag, as_float, as_int
+from ecore._core.checks import as_float, as_int
 from ecore._core.convert import as_handle_array, as_handles, as_shaped
 from ecore._core.streams import Seed, as_seed
 from ecore._persistent.state import CheckpointError
 from ecore.integrations.ray._drawing import delivered, global_handles, merged, owners_of_draws
 from ecore.integrations.ray._folder import Manifest, saving_into
+from ecore.integrations.ray._refusals import refuse_restricted_draws, refuse_what_cannot_be_sharded
 from ecore.integrations.ray._replay_shard import ReplayShard, mask_bits
 from ecore.integrations.ray._shards import Shards
 from ecore.integrations.ray._writing import ShardWriter, share_maxima, split
-from ecore.replay import LinearSchedule, Prioritized, ReplayBuffer, Uniform
+from ecore.replay import LinearSchedule, Prioritized, ReplayBuffer
 from ecore.replay._adding import AddsSteps
 from ecore.replay._batching import repeat_warnings
 from ecore.replay._bindings.converter import StepConverter
@@ -41,45 +42,6 @@ from ecore.replay._nested import map_leaves
 Batch = dict[str, Any]
 
 _ADVICE = "restore_shard() brings it back"
-
-
-def _refuse_what_cannot_be_sharded(config: Config) -> None:
-    samplers = config.channels.values()
-    prioritized = [one for one in samplers if isinstance(one, Prioritized)]
-    reasons = {
-        "eviction and snapshots: they choose among all steps": config.eviction or config.snapshots,
-        "insert_limit: it would stall a shard": config.insert_limit,
-        "directory: its shards keep their steps in their machines' memory": config.directory,
-        **{
-            f"{type(one).__name__}: shards do not report the totals that it draws by": True
-            for one in samplers
-            if not isinstance(one, Uniform | Prioritized)
-        },
-        "Prioritized(draw='distinct'): each draw would change every shard's share": any(
-            one.draw == "distinct" for one in prioritized
-        ),
-        "Prioritized(initial='max_stored'): each add would have to ask every shard": any(
-            one.initial == "max_stored" for one in prioritized
-        ),
-        "Demonstrations(relative=True): a shard sees only its part of an update": (
-            config.demonstrations and config.demonstrations.relative
-        ),
-    }
-    for reason, applies in reasons.items():
-        if applies:
-            raise ValueError(f"a sharded buffer cannot have {reason}")
-
-
-def _refuse_restricted_draws(options: Mapping[str, Any]) -> None:
-    """A batch is split by the shards' totals, which count steps that these would leave out."""
-    given = {name: options.get(name) is not None for name in ("newest", "pinned_fraction")}
-    given["full"] = as_flag(options.get("full", False), "full")
-    for name, is_given in given.items():
-        if is_given:
-            raise ValueError(
-                f"a sharded buffer cannot take {name}=, as its shards know neither each other's "
-                "order nor how many of their steps qualify: leave it out, or use a local buffer"
-            )
 
 
 def _random(entropy: int, *purpose: int) -> np.random.Generator:
@@ -130,7 +92,7 @@ class ShardedReplayBuffer(AddsSteps):
         inspect.signature(ReplayBuffer).bind(capacity, **options)  # This names a mistyped option.
         config = Config(1, **options)  # The true capacity need not fit this machine's memory.
         self._converter, self._environments = StepConverter(config), RemoteEnvironments(config)
-        _refuse_what_cannot_be_sharded(config)
+        refuse_what_cannot_be_sharded(config)
         streams = config.num_envs or 1
         if streams < count:
             raise ValueError(
@@ -238,7 +200,7 @@ class ShardedReplayBuffer(AddsSteps):
         out: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Batch:
-        _refuse_restricted_draws(options)
+        refuse_restricted_draws(options)
         count = as_int(batch_size, "batch_size", 0, MAX_CAPACITY)
         name = list(self._config.channels)[self._converter.channel_number(options.get("channel"))]
         sampler: Any = self._config.channels[name]
@@ -350,7 +312,7 @@ class ShardedReplayBuffer(AddsSteps):
 
         Raises ValueError for `newest`, as steps on different shards have no order.
         """
-        _refuse_restricted_draws({"newest": newest})
+        refuse_restricted_draws({"newest": newest})
         parts = enumerate(self._shards.call_all("handles"))
         return np.concatenate([global_handles(own, shard, self._count) for shard, own in parts])
 
