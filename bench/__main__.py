@@ -19,6 +19,7 @@ BENCHMARKS: list[str] = [
     "replay_frames",
     "replay_images",
     "replay_draws",
+    "replay_nearest",
     "files",
     "collectors",
     "disk",

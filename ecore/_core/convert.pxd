@@ -1,5 +1,8 @@
 cimport numpy as cnp
 
+cdef enum:
+    MAX_HANDLE_AXES = 8
+
 cpdef str place_of(tuple index)
 cpdef dict as_mapping(object value)
 cpdef cnp.ndarray as_numbers(object value, str name)

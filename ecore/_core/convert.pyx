@@ -26,7 +26,6 @@ FLOAT64 = np.dtype(np.float64)
 
 # Squared distances between such keys stay finite even in float32, at moderate widths.
 cdef float KEY_LIMIT = 1e17
-cdef int MAX_HANDLE_AXES = 8  # The replay bindings have room for this many.
 
 
 cdef Py_ssize_t as_count(object value, str name, Py_ssize_t low) except -1:

@@ -116,8 +116,9 @@ class Persistent:
 def load(path: str | os.PathLike[str], *, progress: bool = False, **overrides: Any) -> Any:
     """Opens a file written by `save`, and returns a tree or memory that goes on exactly as it was.
 
-    `overrides` may name another `backend` and `backend_options` for an episodic memory. They also
-    give back the callbacks that a file cannot hold: a TypeError names any that is needed.
+    `overrides` may name another `backend` and `backend_options` for an episodic memory or a
+    buffer's index. They also give back the callbacks that a file cannot hold: a TypeError names any
+    that is needed.
     For an object that draws, `seed` replaces the saved random stream, as `reseed` would.
     For a buffer, `directory` is as in its constructor, so the file may be larger than memory.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +17,8 @@ from ecore._core.runtime import Lock
 from ecore._core.streams import Draws, RandomStream, Seed
 from ecore._persistent import Persistent
 from ecore._persistent.spool import reduce_through_file
-from ecore._persistent.state import Source, State
+from ecore._persistent.state import Source, State, UnusableArgumentError
+from ecore.backends._saving import Backend, loading_backend
 from ecore.replay import _saving
 from ecore.replay._adding import AddsSteps
 from ecore.replay._admission import EpisodeAdmission
@@ -31,10 +33,12 @@ from ecore.replay._environments import env_options
 from ecore.replay._exporting import read_runs, read_stretch
 from ecore.replay._fields import Field
 from ecore.replay._hindsight import Relabeler
+from ecore.replay._nearest import Nearest, StepSearch, as_search
 from ecore.replay._policies import (
     Demonstrations,
     Hindsight,
     InsertLimit,
+    KnnIndex,
     PrioritizedEviction,
     Sampler,
     WholeEpisodes,
@@ -120,18 +124,20 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         admission: WholeEpisodes | None = None,
         eviction: PrioritizedEviction | None = None,
         insert_limit: InsertLimit | None = None,
+        index: KnnIndex | None = None,
         directory: str | os.PathLike[str] | None = None,
         seed: Seed = None,
     ) -> None:
         self._config = config = Config(
             capacity, obs, action, extras, sampler, n_step, gamma, num_envs, autoreset, durations,
             snapshots, demonstrations, hindsight, admission, eviction, insert_limit, reward,
-            directory,
+            directory, index,
         )  # fmt: skip
         self._stream = RandomStream(seed)
         self._converter = StepConverter(config)
         self._layout = layout = self._converter.layout
         self._engine = Engine(config, layout, self._stream.seed)
+        self._search = None if index is None else StepSearch(config, layout, self._engine)
         gate = EpisodeAdmission(config, layout) if config.whole_episodes else None
         relabeler = None if hindsight is None else Relabeler(hindsight, layout)
         self._writer = Writer(self._engine, config, layout, gate)
@@ -190,6 +196,21 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
             receiver = self._receiver = Receiver(self)
         options = portable_options(self._config)
         return ProcessWriter(receiver.entrance, options, batch_size, max_pending)
+
+    def nearest(self, keys: ArrayLike, k: int, *, pinned_only: bool = False) -> Nearest:
+        """Finds the k stored steps that are nearest to each key, by the buffer's KnnIndex.
+
+        `keys` is (m, *the field's shape) or flattened to (m, dim); a lone key counts as m = 1.
+        Returns (m, k) float64 squared distances and (m, k) int64 handles, nearest first, and padded
+        with inf and -1. A stored key finds its own step. Steps that wait for their episode's end
+        are not found. `pinned_only` searches only the pinned steps.
+
+        Raises ValueError if the buffer has no index, for k < 1, and for a key that `add` would
+        refuse.
+        """
+        arguments = as_search(self._config, self._layout, keys, k, pinned_only)
+        assert self._search is not None
+        return self._search.nearest(*arguments)
 
     def update_priorities(
         self, handles: ArrayLike, priorities: Any, *, channel: str | None = None
@@ -298,7 +319,8 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
     @property
     def nbytes(self) -> int:
         """The bytes committed so far: in memory, and with a directory in its files too."""
-        return self._engine.nbytes
+        with self._lock:
+            return self._engine.nbytes + (self._search.backend.nbytes if self._search else 0)
 
     @property
     def num_pinned(self) -> int:
@@ -336,6 +358,7 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
     admission = _option("admission", "The WholeEpisodes option, or None.")
     eviction = _option("eviction", "The PrioritizedEviction option, or None.")
     insert_limit = _option("insert_limit", "The InsertLimit option, or None.")
+    index = _option("index", "The KnnIndex option, or None.")
     directory = _option("directory", "The absolute path of the scratch files' folder, or None.")
 
     @property
@@ -353,7 +376,10 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         copies.mark_as_copy(self)
 
     def _state(self) -> State:
-        return _saving.describe(self._config, self._layout, self._engine)
+        state = _saving.describe(self._config, self._layout, self._engine)
+        if self._search is not None:
+            self._search.describe(state)
+        return state
 
     @contextlib.contextmanager
     def _scanning(self) -> Iterator[None]:
@@ -375,6 +401,8 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         *,
         capacity: int | None = None,
         directory: str | os.PathLike[str] | None = None,
+        backend: Backend | None = None,
+        backend_options: Mapping[str, Any] | None = None,
         compute_reward: Callable[..., Any] | None = None,
         compute_terminated: Callable[..., Any] | None = None,
         score: Callable[..., Any] | None = None,
@@ -389,9 +417,17 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         options = _saving.saved_options(source, callbacks, directory)
         if capacity is not None:
             options["capacity"] = capacity
-        buffer = cls(**options)
+        if (index := options.pop("index", None)) is not None:
+            with loading_backend(source, backend, backend_options) as choice:
+                buffer = cls(**options, index=dataclasses.replace(index, **choice))
+        elif backend is None and backend_options is None:
+            buffer = cls(**options)
+        else:
+            raise UnusableArgumentError("this buffer has no index, so it takes no backend")
         if capacity is not None:
             source = resized(source, capacity)
         _saving.restore(source, buffer._config, buffer._layout, buffer._engine)
+        if buffer._search is not None:
+            buffer._search.index_loaded_steps()
         buffer._stream.seeded = True
         return buffer

@@ -18,6 +18,7 @@ from ecore.replay._policies import (
     EpisodePrioritized,
     Hindsight,
     InsertLimit,
+    KnnIndex,
     LinearSchedule,
     Prioritized,
     PrioritizedEviction,
@@ -38,6 +39,7 @@ _POLICIES = {
     "admission": WholeEpisodes,
     "eviction": PrioritizedEviction,
     "insert_limit": InsertLimit,
+    "index": KnnIndex,
 }
 _SAVED_CLASSES: dict[str, Any] = {
     cls.__name__: cls
@@ -115,6 +117,7 @@ class Config:
     insert_limit: InsertLimit | None = None
     reward: Field | None = None
     directory: Any = None
+    index: KnnIndex | None = None
 
     def __post_init__(self) -> None:
         self.capacity = as_int(self.capacity, "capacity", 1, MAX_CAPACITY)
@@ -275,7 +278,7 @@ def encode(value: Any, name: str, callbacks: dict[str, Any]) -> Any:
     # A user's subclass of a callable one is a function like any other.
     for cls in (type(value),) if callable(value) and name != "beta" else type(value).__mro__:
         if _SAVED_CLASSES.get(cls.__name__) is cls:
-            names = [field.name for field in dataclasses.fields(cls)]
+            names = [one.name for one in dataclasses.fields(cls) if not one.metadata.get("apart")]
             return {cls.__name__: {n: encode(getattr(value, n), n, callbacks) for n in names}}
     if callable(value):
         callbacks[name] = value

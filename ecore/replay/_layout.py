@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ from ecore.replay._bindings.batch import OUTPUTS, Nest
 from ecore.replay._config import Config, Spec
 from ecore.replay._fields import Field, Frames
 from ecore.replay._nested import Path, paths_in, pruned
+from ecore.replay._policies import KnnIndex, Settings
 
 _STEP_KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 _ONE_STEP_KEYS = ("reward", "next_obs", "terminated", "truncated", "discount")
@@ -19,6 +22,7 @@ _UNTIMED_KEYS = ("weight", "handle", "priority")
 _HEADER_BYTES = 32
 _FRAME_INDEX_BYTES = 12
 _MAX_ROW_BYTES = 1 << 30
+_MAX_KEY_DIM = 1 << 24
 _MAX_PLANS = 256
 
 
@@ -75,6 +79,10 @@ class Layout:
         self.num_outputs = len(OUTPUTS) + len(self.columns) + obs_leaves
         self._reward_shape = () if config.reward is None else config.reward.shape
         self.value_bytes = sum(column.value_bytes for column in self.columns)
+        self._key_column = -1 if config.index is None else self._find_keys(config.index.field)
+        #: The declared shape of the index's keys, and their width. That is 0 if there is no index.
+        self.key_shape = (0,) if config.index is None else self.columns[self._key_column].spec.shape
+        self.key_dim = math.prod(self.key_shape)
         self._require_fit(config)
 
         declared: list[str] = [key for key in ("extras", "duration") if key in self.groups]
@@ -96,6 +104,37 @@ class Layout:
         self.columns.append(Column(group, len(self.columns) - first, spec))
         return len(self.columns) - 1
 
+    def _find_keys(self, name: str) -> int:
+        """The column of the Field that a KnnIndex names."""
+        stored = {group: self.groups.get(group) for group in ("obs", "extras")}
+        parts = {
+            ".".join(map(str, path)): functools.reduce(operator.getitem, path, stored)
+            for path in paths_in(stored)
+        }
+        leaves = {key: part for key, part in parts.items() if isinstance(part, int)}
+        if name not in leaves:
+            raise ValueError(
+                f"the index's field must name one array of obs or extras, among {list(leaves)}, "
+                f"got {name!r}"
+            )
+        spec = self.columns[leaves[name]].spec
+        if isinstance(spec, Frames):
+            raise ValueError(
+                f"the index's field must be a Field, but {name!r} is {spec}: store a projection or "
+                "an embedding of it in extras, and index that"
+            )
+        if not 1 <= math.prod(spec.shape) <= _MAX_KEY_DIM:
+            raise ValueError(
+                f"the index's field must hold from 1 to {_MAX_KEY_DIM:,} numbers, got {spec}"
+            )
+        return leaves[name]
+
+    def index_settings(self, index: KnnIndex) -> Settings:
+        """What the native code needs, to read and check the index's keys."""
+        dtype = self.columns[self._key_column].spec.dtype.name
+        key: Settings = {"column": self._key_column, "dim": self.key_dim, "dtype": dtype}
+        return {"kind": "index", "field": index.field, "metric": index.metric, **key}
+
     def _require_fit(self, config: Config) -> None:
         waiting_row = _HEADER_BYTES + sum(column.row_bytes for column in self.columns)
         row = waiting_row - sum(column.row_bytes for column in self.columns if column.in_successor)
@@ -110,19 +149,20 @@ class Layout:
         waiting_step = waiting_row + sum(size for size, _ in stores)
         #: The most steps that may wait for episodes longer than the buffer.
         self.max_waiting = machine.memory_limit()[0] // 2 // waiting_step
-        priorities = 18 * len(config.prioritized_channels())
+        # Priorities, and the kNN index's copy of each key, are always in memory.
+        in_memory = 18 * len(config.prioritized_channels()) + 4 * self.key_dim
         #: The bytes of a full buffer's rows and uncompressed frames.
         self.full_bytes = config.capacity * (row + frames)
         what = f"a buffer of {config.capacity:,} such steps"
         if config.directory is None:
             require_fit(
-                self.full_bytes + config.capacity * priorities,
+                self.full_bytes + config.capacity * in_memory,
                 what,
                 "lower the capacity, declare images as Frames(..., compress=True), or keep the "
                 "steps on disk with directory=",
             )
         else:
-            indexes = priorities + _FRAME_INDEX_BYTES * len(stores)
+            indexes = in_memory + _FRAME_INDEX_BYTES * len(stores)
             require_fit(config.capacity * indexes, f"the indexes of {what}")
         if self.value_bytes > _MAX_ROW_BYTES:
             raise ValueError(f"one step must take at most 1 GiB, got {self.value_bytes:,} bytes")

@@ -6,11 +6,13 @@ names the float64 arrays, one value a step, that its native part saves.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 from ecore._core.checks import as_choice, as_flag, as_float, as_int
+from ecore.backends import KnnBackend
 
 #: A finished episode as callbacks get it: obs, action, reward, next_obs, terminated, truncated,
 #: and extras and duration if declared, each with a leading time axis.
@@ -274,3 +276,45 @@ class PrioritizedEviction:
 
 
 Sampler = Uniform | Prioritized | EpisodePrioritized
+
+
+@dataclass(frozen=True)
+class KnnIndex:
+    """Lets `ReplayBuffer.nearest` search the stored steps by one of their arrays.
+
+    That array, flattened and rounded to float32, is a step's key. The index follows every add,
+    eviction, `replace` and `set_extras`. It keeps a copy of the keys in memory, even for a buffer
+    with a directory. A write raises ValueError, and changes nothing, if a key is not finite and
+    within ±1e17, or under "cosine" is all zeros.
+
+    Args:
+        field: The dotted name of one Field of `obs` or `extras`, such as "obs", "obs.state" or
+            "extras.z". It may have any shape and dtype.
+        metric: "euclidean", or "cosine", under which keys and queries are scaled to length 1. The
+            steps themselves are stored as they come.
+        backend: A backend's name or class, as for an episodic memory.
+        backend_options: The backend's own options.
+    """
+
+    field: str
+    _: KW_ONLY
+    metric: str = "euclidean"
+    # A file keeps these two apart from the other options, as an episodic memory's file does.
+    backend: str | type[KnnBackend] = dataclasses.field(default="auto", metadata={"apart": True})
+    backend_options: Mapping[str, Any] | None = dataclasses.field(
+        default=None, hash=False, metadata={"apart": True}
+    )
+
+    def __post_init__(self) -> None:
+        _require_str(self.field, "field")
+        backend, options = self.backend, self.backend_options
+        is_class = isinstance(backend, type) and issubclass(backend, KnnBackend)
+        if not is_class and not isinstance(backend, str):
+            raise TypeError(f"backend must be a name or a KnnBackend subclass, got {backend!r}")
+        if not isinstance(options, Mapping | None):
+            raise TypeError(f"backend_options must be a dict or None, got {options!r}")
+        _settle(
+            self,
+            metric=as_choice(self.metric, "metric", ("euclidean", "cosine")),
+            backend_options=dict(options) if options else None,
+        )

@@ -30,6 +30,7 @@ Arrays = dict[str, NDArray[Any] | Chunks]
 _WAITING_HEADER = ("stream", "reward", "flags")
 _STORED_HEADER = (*_WAITING_HEADER, "serial", "generation", "next")
 _COUNTERS = ("cursor", "first_generation", "next_serial", "inserts", "samples", "cuts", "joins")
+_NOT_OPTIONS = ("counters", "backend", "backend_options")
 _SAVED_FLAGS = 0b1111  # The others are derived.
 
 
@@ -151,7 +152,7 @@ def saved_options(source: Source, callbacks: Mapping[str, Any], directory: Any) 
         asked.add(name)
         return source.argument(name, callbacks[name])
 
-    saved = {name: value for name, value in source.config.items() if name != "counters"}
+    saved = {name: value for name, value in source.config.items() if name not in _NOT_OPTIONS}
     options = {name: decode(value, callback) for name, value in saved.items()}
     if unused := [name for name in callbacks if callbacks[name] is not None and name not in asked]:
         raise TypeError(f"this buffer was saved with no function for {unused[0]}")

@@ -11,7 +11,8 @@ from ecore._core import checks
 from ecore._persistent import state
 from ecore._persistent.archive import write_archive
 from tests.support.graph_model import END, GraphModel, assert_agrees
-from tests.support.replay_driver import CALLBACKS, Player, options_for, pick, random_features
+from tests.support.replay_driver import Player
+from tests.support.replay_options import CALLBACKS, options_for, pick, random_features
 from tests.support.specimens import RESIZABLE, SPECIMENS, assert_identical, contents
 
 pytestmark = pytest.mark.filterwarnings(

@@ -10,15 +10,9 @@ import numpy as np
 import pytest
 
 import ecore
-from tests.support.replay_driver import (
-    CALLBACKS,
-    FEATURES,
-    REFUSED,
-    Player,
-    options_for,
-    random_features,
-)
+from tests.support.replay_driver import Player
 from tests.support.replay_model import same
+from tests.support.replay_options import CALLBACKS, FEATURES, REFUSED, options_for, random_features
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*did not follow the step before", "ignore:.*looks like a real step"

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import ecore
-from tests.support.replay_driver import Player, options_for, random_features
+from tests.support.replay_driver import Player
 from tests.support.replay_model import same, stack
+from tests.support.replay_options import options_for, random_features
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*did not follow the step before", "ignore:.*looks like a real step"

@@ -9,8 +9,9 @@ import pytest
 
 import ecore
 from ecore import Field, Prioritized, ReplayBuffer
-from tests.support.replay_driver import CALLBACKS, Player, goal_reward, options_for, pick
+from tests.support.replay_driver import Player
 from tests.support.replay_model import same
+from tests.support.replay_options import CALLBACKS, goal_reward, options_for, pick
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*did not follow the step before")
 

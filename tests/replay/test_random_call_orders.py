@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 import ecore
-from tests.support.replay_driver import FEATURES, REFUSED, Player, options_for
+from tests.support.replay_driver import Player
+from tests.support.replay_options import FEATURES, REFUSED, options_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*did not follow the step before")
 

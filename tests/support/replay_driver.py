@@ -1,6 +1,5 @@
 """Plays seeded random calls on a buffer and on the slow model, and compares what they hold."""
 
-import tempfile
 from functools import partial
 
 import numpy as np
@@ -8,128 +7,7 @@ import pytest
 
 import ecore
 from tests.support.replay_model import Model, Step, stack, tree_map
-
-GOAL = ecore.Field((2,))
-PICTURES = {
-    "plain": ecore.Field((3, 8, 8), "uint8"),
-    "frames": ecore.Frames((3, 8, 8), stack=3),
-    "compressed": ecore.Frames((3, 8, 8), stack=3, compress=True),
-}
-EXTRAS = {"cost": ecore.Field(), "more": (ecore.Field((3,), "bool"), ecore.Frames((2, 5), "int16"))}
-
-
-def goal_reward(achieved, desired, info):
-    return info.get("cost", 0) - np.abs(achieved - desired).sum(axis=1)
-
-
-def goal_reached(achieved, desired, info):
-    return achieved[:, 1] == desired[:, 1]
-
-
-def score_by_length(episode):
-    return float(len(episode["reward"]) % 3)
-
-
-def admit_odd(episode):
-    return episode["action"][-1] % 2 == 1
-
-
-CALLBACKS = {
-    "compute_reward": goal_reward,
-    "compute_terminated": goal_reached,
-    "score": score_by_length,
-    "admit": admit_odd,
-}
-
-
-def pick(rng, *choices):
-    return choices[rng.integers(len(choices))]
-
-
-def random_prioritized(rng):
-    return ecore.Prioritized(
-        alpha=pick(rng, 0.0, 0.6, 1.0, 2.0),
-        epsilon=pick(rng, 0.0, 0.0, 0.25),
-        initial=pick(rng, "max_seen", "max_stored"),
-        draw=pick(rng, "stratified", "independent", "distinct"),
-        normalize=pick(rng, "buffer", "batch"),
-    )
-
-
-#: Each feature, as the options that switch it on.
-FEATURES = {
-    "priorities": lambda rng: {"sampler": random_prioritized(rng)},
-    "channels": lambda rng: {
-        "sampler": {
-            "a": random_prioritized(rng),
-            "b": ecore.Uniform(),
-            "c": random_prioritized(rng),
-        }
-    },
-    "n-step": lambda rng: {"n_step": pick(rng, 2, 3, 5), "gamma": pick(rng, 0.0, 0.5, 0.9, 1.0)},
-    "durations": lambda rng: {"durations": True},
-    "extras": lambda rng: {"extras": EXTRAS},
-    "frames": lambda rng: {"picture": pick(rng, "frames", "compressed", "compressed")},
-    "vector": lambda rng: {
-        "num_envs": pick(rng, 1, 2, 3),
-        "autoreset": pick(rng, None, "next_step", "same_step", "disabled"),
-    },
-    "demonstrations": lambda rng: {"demonstrations": ecore.Demonstrations()},
-    "hindsight": lambda rng: {
-        "hindsight": ecore.Hindsight(
-            goal_reward,
-            compute_terminated=pick(rng, None, goal_reached),
-            strategy=pick(rng, "future", "final", "episode"),
-        )
-    },
-    "episode priorities": lambda rng: {"episodes": ecore.EpisodePrioritized(score_by_length)},
-    "whole episodes": lambda rng: {
-        "admission": ecore.WholeEpisodes(admit=pick(rng, "all", "positive_reward", admit_odd))
-    },
-    "eviction": lambda rng: {"eviction": True},
-    "snapshots": lambda rng: {"snapshots": True},
-    "insert limit": lambda rng: {"insert_limit": ecore.InsertLimit(1.0, head_start=10**9)},
-    "vector rewards": lambda rng: {"reward": ecore.Field((pick(rng, 1, 3),))},
-    "directory": lambda rng: {"directory": tempfile.gettempdir()},
-}
-REFUSED = [
-    {"hindsight", "whole episodes"},
-    {"snapshots", "whole episodes"},
-    {"snapshots", "episode priorities"},
-    {"vector rewards", "hindsight"},
-    {"vector rewards", "whole episodes"},
-]
-
-
-def random_features(rng):
-    while True:
-        features = {name for name in FEATURES if rng.random() < 0.35}
-        if not any(pair <= features for pair in REFUSED):
-            return features
-
-
-def options_for(features, rng):
-    """A buffer's options with these features, in some random form."""
-    options = {"capacity": pick(rng, 1, 2, 3, 5, 8, 13, 20)}
-    for name, choose in FEATURES.items():
-        if name in features:
-            options |= choose(rng)
-    if options.get("eviction"):
-        sampler = options.setdefault("sampler", random_prioritized(rng))
-        named = isinstance(sampler, dict)
-        options["eviction"] = ecore.PrioritizedEviction(channel="c" if named else None)
-    if "demonstrations" in options:
-        options["capacity"] += 4
-        if "sampler" in options:
-            options["demonstrations"] = ecore.Demonstrations(bonus=0.5, relative=rng.random() < 0.5)
-    if episodes := options.pop("episodes", None):
-        others = options.get("sampler")
-        if isinstance(others, ecore.Prioritized):
-            others = {"a": others}
-        options["sampler"] = {**others, "episodes": episodes} if others else episodes
-    picture = PICTURES[options.pop("picture", "plain")]
-    obs = {"achieved_goal": GOAL, "desired_goal": GOAL, "picture": picture}
-    return options | {"obs": obs, "action": ecore.Field((), "int64")}
+from tests.support.replay_options import pick
 
 
 def assert_matches(got, expected):
@@ -141,6 +19,20 @@ def assert_matches(got, expected):
             assert np.array_equal(mine, theirs), (mine, theirs)
 
     tree_map(check, got, {key: expected[key] for key in got})
+
+
+def check_nearest(buffer, model, queries, k, pinned_only):
+    """Searches for the keys of these steps, and returns the result once it is seen to be right."""
+    found = buffer.nearest([model.key(step) for step in queries], k, pinned_only=pinned_only)
+    steps = [step for step in model.steps if step.pinned or not pinned_only]
+    for query, distances, handles in zip(queries, *found, strict=True):
+        truth = {step.handle: model.distance(query, step) for step in steps}
+        expected = [*sorted(truth.values()), *[np.inf] * k][:k]
+        assert np.allclose(distances, expected, rtol=0, atol=1e-6)
+        assert np.allclose(
+            [truth.pop(h) if h != -1 else np.inf for h in handles], expected, 0, 1e-6
+        )
+    return found
 
 
 class Player:
@@ -443,6 +335,12 @@ class Player:
         ]
         assert_matches(batch, stack([{key: row[key] for key in fields} for row in rows]))
 
+    def nearest(self):
+        if "index" in self.options and (steps := self.some_steps()):
+            pinned_only = "demonstrations" in self.options and self.chance(0.3)
+            k = pick(self.rng, 1, 2, 4, 30)
+            self.log.append(check_nearest(self.buffer, self.model, steps, k, pinned_only))
+
     def check_contents(self):
         buffer, model = self.buffer, self.model
         counts = (len(model.steps), model.num_pinned, model.num_waiting, model.cuts)
@@ -460,12 +358,14 @@ class Player:
         for name in model.prioritized:
             expected = [step.priority[name] for step in model.steps]
             assert buffer.get_priorities(handles, channel=name).tolist() == expected
+        if buffer.index:
+            check_nearest(buffer, model, self.seen[-3:], len(handles), False)
         if buffer.snapshots:
             assert buffer.get_snapshots(handles) == [step.snapshot for step in model.steps]
 
     CALLS = (
         *[add] * 12,
-        *[extend, update_priorities, sample, sample_sequences] * 4,
+        *[extend, update_priorities, sample, sample_sequences, nearest] * 4,
         *[check_contents, replace] * 2,
         end_episodes,
         set_extras,

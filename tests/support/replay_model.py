@@ -97,6 +97,19 @@ class Model:
     def num_waiting(self):
         return sum(len(stream.waiting) for stream in self.streams.values())
 
+    def key(self, step):
+        value = vars(step)
+        for name in self.options["index"].field.split("."):
+            value = value[int(name) if name.isdigit() else name]
+        return value
+
+    def distance(self, first, second):
+        """The squared distance between two steps' keys, in float64."""
+        a, b = (np.ravel(self.key(step)).astype(float) for step in (first, second))
+        if self.options["index"].metric == "cosine":
+            return 2 - 2 * a @ b / np.sqrt((a @ a) * (b @ b))
+        return (a - b) @ (a - b)
+
     def bonus(self, priorities):
         policy = self.options.get("demonstrations", ecore.Demonstrations())
         return policy.bonus * (max(priorities, default=0) if policy.relative else 1)

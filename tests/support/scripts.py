@@ -258,6 +258,30 @@ def after_full_draws(**options):
     return script._replace(calls=[first_write, *draws, *later[:-2], *draws, *later[-2:], *draws])
 
 
+def indexed(backend, **options):
+    """Each write must reach the index too, and `contents` searches it."""
+    more = [whole("nearest", [0.2, 0.9], 2), whole("nearest", [0.5], 2, pinned_only=True)]
+    if "eviction" in options:
+        moved = {"extras": {"z": np.array([3.0, 4.0])}}
+        more.append(batch("replace", 2, newest(2), 0, np.ones(2), np.ones(2), False, **moved))
+    index = ecore.KnnIndex("extras.z", backend=backend)
+    return replay(more_calls=more, index=index, demonstrations=ecore.Demonstrations(), **options)
+
+
+def index_growing():
+    """The keys outgrow their pages, and the tree catches up in the middle of a write."""
+    keys = np.random.default_rng(0).random((260, 40))
+
+    def build():
+        index = ecore.KnnIndex("obs", backend="kdtree")
+        buffer = ecore.ReplayBuffer(300, obs=Field((40,)), action=Field(), index=index)
+        buffer.extend(keys[:254], 0, np.zeros(254), keys[1:255], False)
+        return buffer
+
+    steps = keys[254:258], 0, np.zeros(4), keys[255:259], False
+    return Script(build, [batch("extend", 4, *steps), whole("nearest", keys[:2], 3)])
+
+
 def adapter(build, method, make_arguments):
     rng = np.random.default_rng(0)
     return Script(build, [whole(method, *make_arguments(rng)) for _ in range(4)])
@@ -352,6 +376,11 @@ SCRIPTS = {
         admission=ecore.WholeEpisodes(),
         insert_limit=ecore.InsertLimit(1),
     ),
+    "index_recycling": indexed(
+        "kdtree", sampler=ecore.Prioritized(), eviction=ecore.PrioritizedEviction(candidates=3)
+    ),
+    "index_of_episodes": indexed("numpy", admission=ecore.WholeEpisodes()),
+    "index_growing": index_growing(),
     "compat_uniform": adapter(lambda: compat.ReplayBuffer(3, seed=0), "add", transition),
     "compat_prioritized": adapter(
         lambda: compat.PrioritizedReplayBuffer(3, 0.6, seed=0), "add", transition

@@ -57,6 +57,8 @@ def contents(thing):
         channels = thing.sampler if isinstance(thing.sampler, dict) else [None]
         found["priorities"] = [thing.get_priorities(handles, channel=name) for name in channels]
         found["episodes"] = thing.episodes()
+        if thing.index is not None:
+            found["nearest"] = thing.nearest(np.ones(thing._layout.key_dim), 30)
     return found
 
 
@@ -215,6 +217,30 @@ def step_recycling(buffer, rng):
     return added, buffer.get_snapshots(buffer.handles()[-1:]), learn(buffer, rng)
 
 
+def build_indexed():
+    return ecore.ReplayBuffer(
+        20,
+        obs=ecore.Field(),
+        action=ecore.Field((), "int64"),
+        extras={"z": ecore.Field((2, 2), "float16")},
+        num_envs=2,
+        demonstrations=ecore.Demonstrations(),
+        index=ecore.KnnIndex("extras.z", metric="cosine", backend="kdtree"),
+        seed=4,
+    )
+
+
+def step_indexed(buffer, rng):
+    pinned = bool(rng.random() < 0.2) and buffer.num_pinned < 2
+    added = [
+        buffer.add(*row, extras={"z": 0.1 + rng.random((2, 2, 2))}, pinned=pinned)
+        for row in walk(buffer, rng, np.asarray)
+    ]
+    moved = buffer.set_extras(added[0], {"z": 0.1 + rng.random((2, 2, 2))})
+    found = [buffer.nearest(rng.random((2, 4)), 3, pinned_only=only) for only in (False, True)]
+    return added, moved, found, buffer.sample(2)
+
+
 def reached(achieved, desired, info):
     return (achieved == desired).all(axis=-1) - 1.0
 
@@ -285,6 +311,7 @@ SPECIMENS = {
     "replay_frames": Specimen(build_atari_like, step_atari_like),
     "replay_cameras": Specimen(build_cameras, step_cameras),
     "replay_recycling": Specimen(build_recycling, step_recycling),
+    "replay_indexed": Specimen(build_indexed, step_indexed),
     "replay_hindsight": Specimen(
         lambda: build_goals(
             hindsight=ecore.Hindsight(reached),

@@ -9,6 +9,7 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -35,7 +36,8 @@ class Buffer {
   template <class Self, class Tell>
   static void for_each_policy(Self& self, Tell tell) {
     const auto all = [&](auto&... policies) { ((policies ? tell(*policies) : void()), ...); };
-    all(self.pinned, self.episodes, self.eviction, self.snapshots, self.waiting, self.full_starts);
+    all(self.pinned, self.episodes, self.eviction, self.snapshots, self.waiting, self.full_starts,
+        self.index);
   }
 
  public:
@@ -121,7 +123,7 @@ class Buffer {
     if (inserts > 0) successors.reserve(runs + (eviction ? inserts : 1));
     const Room room{inserts, std::min(size() + inserts, options.capacity),
                     std::min(num_pinned() + pinned_inserts, options.capacity)};
-    if (room.steps <= reserved_steps_ && pinned_inserts == 0 && !episodes) return;
+    if (room.steps <= reserved_steps_ && pinned_inserts == 0 && !episodes && !index) return;
     table.reserve(room.steps);
     const auto tell = [&](auto& part) { part.reserve(room); };
     for_each_policy(*this, tell);
@@ -230,6 +232,7 @@ class Buffer {
   std::optional<Snapshots> snapshots;
   std::optional<WaitingRoom> waiting;
   std::optional<RecentFullStarts> full_starts;  // From the first draw of full sequences on.
+  std::unique_ptr<IndexPolicy> index;
   std::vector<AnySampler> samplers;
   Random random;
   Counters counters;

@@ -108,6 +108,10 @@ inline void adopt_row(Buffer& buffer, const uint8_t* row) {
     const double score = buffer.columns[options.score_column].get<double>(row);
     require(std::isfinite(score) && score >= 0, "a score is negative or not finite");
   }
+  if (const KeyColumn* keys = buffer.checks.key_column()) {
+    require(keys->fault(row + buffer.columns[keys->column()].offset).empty(),
+            "a key of the index is out of range, or is a zero vector under the cosine metric");
+  }
   buffer.columns.adopt(row);
 }
 

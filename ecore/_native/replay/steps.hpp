@@ -7,9 +7,11 @@
 
 #include <cfloat>
 #include <cstdio>
+#include <optional>
 #include <string>
 #include <string_view>
 
+#include "replay/key_column.hpp"
 #include "replay/samplers/any_sampler.hpp"
 
 namespace ecore::replay {
@@ -101,9 +103,12 @@ class ValueChecks {
       bonus_ = demonstrations->number("bonus");
       bonus_is_relative_ = demonstrations->number("relative") != 0;
     }
+    if (const Settings* index = options.policy("index")) keys_.emplace(*index);
   }
 
   const PriorityRule& rule(size_t channel) const { return rules_[channel]; }
+  // Null if the buffer has no index.
+  const KeyColumn* key_column() const { return keys_ ? &*keys_ : nullptr; }
 
   void check(Steps& steps) const {
     require_within<float>(steps[kRewardInput], steps, -DBL_MAX, "reward");
@@ -117,11 +122,22 @@ class ValueChecks {
     if (return_column_ != kNoColumn && steps.columns()[return_column_]) {
       require_within<float>(steps.columns()[return_column_], steps, -DBL_MAX, "bootstrap");
     }
+    if (keys_) check_keys(steps);
     if (steps.pinned) steps.bonuses.resize(rules_.size());
     for (size_t c = 0; c < rules_.size(); ++c) {
       if (!steps.priority(c)) continue;
       const double bonus = check_priorities(c, steps.priority(c), steps, "priority");
       if (steps.pinned) steps.bonuses[c] = bonus;
+    }
+  }
+
+  void check_keys(const Steps& steps) const {
+    if (!keys_) return;
+    const Input& values = steps.columns()[keys_->column()];
+    for (size_t i = 0; values && i < steps.count; ++i) {
+      const std::string fault = keys_->fault(values.at(i));
+      if (fault.empty()) continue;
+      throw std::invalid_argument(keys_->name() + ", the index's key, " + fault + steps.place(i));
     }
   }
 
@@ -154,6 +170,7 @@ class ValueChecks {
  private:
   int reward_column_, duration_column_, return_column_;
   std::vector<PriorityRule> rules_;
+  std::optional<KeyColumn> keys_;
   double bonus_ = 0;
   bool bonus_is_relative_ = false;
 };

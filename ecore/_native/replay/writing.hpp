@@ -155,14 +155,18 @@ inline void replace(Buffer& buffer, const Steps& steps, int64_t* handles) {
   }
 }
 
-// Overwrites the given columns or reward of the live steps among the targets, and returns how many.
-inline size_t set_columns(Buffer& buffer, const Steps& steps) {
+// Overwrites the given columns or reward of the live steps among the targets in [begin, end), and
+// returns how many there were.
+inline size_t set_columns(Buffer& buffer, const Steps& steps, size_t begin, size_t end) {
+  const bool moves_keys = buffer.index && steps.columns()[buffer.checks.key_column()->column()];
   size_t live = 0;
-  for (size_t i = 0; i < steps.count; ++i) {
+  for (size_t i = begin; i < end; ++i) {
     const Slot slot = buffer.table.find(steps[kTargetInput].get<int64_t>(i));
     if (slot == kNoSlot) continue;
     buffer.columns.reserve_row();
+    if (moves_keys) buffer.index->reserve({1, buffer.size(), buffer.num_pinned()});
     buffer.columns.overwrite(steps.columns(), i, buffer.table.row(slot));
+    if (moves_keys) buffer.index->on_insert(slot);
     if (steps[kRewardInput]) buffer.table[slot].reward = steps[kRewardInput].get<float>(i);
     ++live;
   }

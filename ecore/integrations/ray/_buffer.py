@@ -21,7 +21,13 @@ from ecore._core.checks import as_float, as_int
 from ecore._core.convert import as_handle_array, as_handles, as_shaped
 from ecore._core.streams import Seed, as_seed
 from ecore._persistent.state import CheckpointError
-from ecore.integrations.ray._drawing import delivered, global_handles, merged, owners_of_draws
+from ecore.integrations.ray._drawing import (
+    delivered,
+    global_handles,
+    merged,
+    nearest_of_all,
+    owners_of_draws,
+)
 from ecore.integrations.ray._folder import Manifest, saving_into
 from ecore.integrations.ray._refusals import refuse_restricted_draws, refuse_what_cannot_be_sharded
 from ecore.integrations.ray._replay_shard import ReplayShard, mask_bits
@@ -37,6 +43,7 @@ from ecore.replay._config import MAX_CAPACITY, Config, encode
 from ecore.replay._environments import env_options
 from ecore.replay._exporting import Stretch, read_runs
 from ecore.replay._layout import Layout
+from ecore.replay._nearest import Nearest, as_search
 from ecore.replay._nested import map_leaves
 
 Batch = dict[str, Any]
@@ -254,6 +261,11 @@ class ShardedReplayBuffer(AddsSteps):
         batch: Batch = delivered(self._read("get", handles, options), out)
         return batch
 
+    def nearest(self, keys: ArrayLike, k: int, *, pinned_only: bool = False) -> Nearest:
+        """As `ReplayBuffer.nearest`. Every shard searches its own steps, with its own backend."""
+        keys, k, pinned_only = as_search(self._config, self._layout, keys, k, pinned_only)
+        return nearest_of_all(self._shards.call_all("nearest", keys, k, pinned_only), k)
+
     def get_priorities(self, handles: ArrayLike, *, channel: str | None = None) -> Any:
         """As `ReplayBuffer.get_priorities`."""
         return self._read("get_priorities", handles, {"channel": channel})
@@ -398,6 +410,9 @@ class ShardedReplayBuffer(AddsSteps):
         if folder is not None:
             folder, callbacks = Path(folder).absolute(), dict[str, Any]()
             encode(options, "", callbacks)
+            if index := self._config.index:
+                callbacks["backend"] = index.backend
+                callbacks["backend_options"] = index.backend_options or {}
             method, arguments = (
                 "load",
                 (Manifest.read(folder).path(folder, shard), callbacks, options),
@@ -455,3 +470,4 @@ class ShardedReplayBuffer(AddsSteps):
     demonstrations = ReplayBuffer.demonstrations
     hindsight = ReplayBuffer.hindsight
     admission = ReplayBuffer.admission
+    index = ReplayBuffer.index

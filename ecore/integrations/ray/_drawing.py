@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ecore._core.convert import as_mapping
 from ecore.integrations.ray._replay_shard import handle_keys
+from ecore.replay._nearest import Nearest
 from ecore.replay._nested import map_leaves
 
 
@@ -55,6 +56,14 @@ def merged(parts: dict[int, Any], owners: NDArray[np.int64], count: int) -> Any:
         return whole
 
     return map_leaves(merge, *parts.values())
+
+
+def nearest_of_all(parts: list[Nearest], k: int) -> Nearest:
+    """The k nearest of every shard's own k nearest. Ties go to the lower shard."""
+    distances = np.hstack([own for own, _ in parts])
+    handles = np.hstack([global_handles(own, s, len(parts)) for s, (_, own) in enumerate(parts)])
+    order = np.argsort(distances, axis=1, kind="stable")[:, :k]
+    return np.take_along_axis(distances, order, 1), np.take_along_axis(handles, order, 1)
 
 
 def _pad_step_rewards(parts: list[dict[str, Any]]) -> None:

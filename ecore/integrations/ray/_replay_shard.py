@@ -16,6 +16,7 @@ from ecore.integrations.ray._shards import ShardError
 from ecore.replay import ReplayBuffer
 from ecore.replay._config import encode
 from ecore.replay._exporting import Stretch, read_stretch
+from ecore.replay._nearest import Nearest
 from ecore.replay._packed import Call, Intake, PackedSteps
 
 #: The largest priority of each channel in which it has risen, for the other shards to adopt.
@@ -99,6 +100,10 @@ class ReplayShard:
 
     def handles(self) -> NDArray[np.int64]:
         return self._masked(self._buffer.handles())
+
+    def nearest(self, keys: NDArray[np.float32], k: int, pinned_only: bool) -> Nearest:
+        distances, handles = self._buffer.nearest(keys, k, pinned_only=pinned_only)
+        return distances, self._masked(handles)
 
     def runs(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         handles, ends = self._buffer._engine.runs()

@@ -50,6 +50,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
       kept as compressed frames, whose stacking is read from the first step.
     - `sampler` is an ecore.Uniform, or an ecore.Prioritized for a `train` that calls
       `sample_weighted` and `update_priorities`.
+    - `index` is an ecore.KnnIndex of "obs", or of a part such as "obs.state", for
+      `memory.nearest`. Its keys are the stored observations, which VecNormalize has not scaled.
     - `directory` keeps the steps in scratch files there. `save_replay_buffer` and
       `load_replay_buffer` then stream, and the loaded buffer uses the same folder.
     - `seed` gives the buffer a stream of its own. By default it follows the algorithm's `seed`
@@ -76,6 +78,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         gamma: float | None = None,
         obs: Declaration | None = None,
         sampler: replay.Uniform | replay.Prioritized | None = None,
+        index: replay.KnnIndex | None = None,
         directory: str | os.PathLike[str] | None = None,
         seed: Seed = None,
     ) -> None:
@@ -110,12 +113,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
         start = draw_seed() if seed is None else seed
         dtype = np.dtype(action_space.dtype)
         action = replay.Field(self.action_dim, np.float32 if dtype == np.float64 else dtype)
-        self.memory = self._new_memory(declare(observation_space, obs), action, sampler, directory)
+        declared = declare(observation_space, obs)
+        self.memory = self._new_memory(declared, action, sampler, index, directory)
         self.memory.reseed(start)
         self.memory._stream.seeded = seed is not None or self._algorithm_seed is not None
 
     def _new_memory(
-        self, obs: Declaration, action: Any, sampler: Any, directory: Any
+        self, obs: Declaration, action: Any, sampler: Any, index: Any, directory: Any
     ) -> replay.ReplayBuffer:
         return replay.ReplayBuffer(
             self.buffer_size * self.n_envs,
@@ -125,6 +129,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             n_step=self.n_steps,
             gamma=self.gamma,
             num_envs=self.n_envs,
+            index=index,
             directory=directory,
             **self._memory_options(),
         )
@@ -217,7 +222,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             field = replay.Field(field.shape, np.float32)
         if (declared, field) == (empty.obs_spec, empty.action_spec):
             return empty
-        memory = self._new_memory(declared, field, empty.sampler, empty.directory)
+        memory = self._new_memory(declared, field, empty.sampler, empty.index, empty.directory)
         memory._stream.take_over(empty._stream)
         return memory
 

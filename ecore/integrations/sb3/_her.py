@@ -62,8 +62,8 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
     steps' info dicts. Steps can be drawn before their episode ends; it then ends at its newest.
 
     `options` are those of this module's ReplayBuffer: `n_steps`, `gamma`, `obs`, `sampler`,
-    `directory` and `seed`. Raises as that class does, and TypeError for a subclass that overrides
-    the private steps of SB3's `sample`, which would never be called.
+    `index`, `directory` and `seed`. Raises as that class does, and TypeError for a subclass that
+    overrides the private steps of SB3's `sample`, which would never be called.
     """
 
     def __init__(

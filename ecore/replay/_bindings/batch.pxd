@@ -3,11 +3,11 @@ cimport numpy as cnp
 from libc.stdint cimport uint8_t
 from libcpp.vector cimport vector
 
+from ecore._core.convert cimport MAX_HANDLE_AXES
 from ecore.replay._bindings.native cimport Outputs
 
 cdef enum:
     MAX_AXES = 20  # Of one declared array.
-    MAX_HANDLE_AXES = 8
 
 
 @cython.final

@@ -84,6 +84,8 @@ cdef int fill_options(native.Options& options, object config, object layout) exc
     if config.whole_episodes:
         waiting = {"kind": "waiting", "max_steps": layout.max_waiting}
         add_settings(options.policies, waiting)
+    if config.index is not None:
+        add_settings(options.policies, layout.index_settings(config.index))
     return 0
 
 
@@ -217,6 +219,7 @@ cdef class StepConverter:
         needs(self.extras, "set_extras", "extras=")
         cdef StepRows rows = self.rows_on(handles)
         rows.take(self.extras, extras, 0, True)
+        self.checks.check_keys(rows.steps)
         return rows
 
     def set_rewards(self, handles, rewards):

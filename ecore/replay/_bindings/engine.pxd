@@ -15,10 +15,13 @@ cdef class Engine:
     cdef readonly Lock lock
     cdef object config
     cdef dict channels
+    cdef object backend  # The index's, if there is one. Every write goes to its keys too.
     cdef public object aliases  # The AliasWatch that sees this buffer's steps first.
     cdef bint warned_of_cuts, warned_of_overflow
     cdef bint watches_adds, watches_extends  # For rows that belie the autoreset mode.
-    cdef bint stores_every_episode, was_extended
+    cdef bint stores_every_episode
+    # After `extend`, or a collector's lost steps, the next row need not follow a stored step.
+    cdef bint may_have_gap
     cdef RawRolloutSigns raw_rollout
 
     cdef int warn_of_cuts(self) except -1

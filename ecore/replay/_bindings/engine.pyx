@@ -92,16 +92,15 @@ cdef class Engine:
         """For steps that are about to be written to a buffer with autoreset."""
         cdef bint suspect
         if not (self.watches_adds if steps.may_hold_resets else self.watches_extends):
-            self.was_extended = not steps.may_hold_resets
+            self.may_have_gap = not steps.may_hold_resets
             return 0
         self.lock.acquire()
         if steps.may_hold_resets:
-            # After `extend`, a stream's newest step is not the one that its reset row follows.
-            ends_are_stored = self.stores_every_episode and not self.was_extended
+            ends_are_stored = self.stores_every_episode and not self.may_have_gap
             suspect = native.drops_a_real_step(self.buffer[0], steps, ends_are_stored)
         else:
             suspect = self.raw_rollout.weigh(self.buffer[0], steps)
-        self.was_extended = not steps.may_hold_resets
+        self.may_have_gap = not steps.may_hold_resets
         self.lock.release()
         if suspect and steps.may_hold_resets:
             self.watches_adds = False

@@ -92,6 +92,7 @@ cdef extern from "replay/autoreset.hpp" namespace "ecore::replay" nogil:
     cdef cppclass ValueChecks:
         ValueChecks(const Options& options) except +
         void check(Steps& steps) except +
+        void check_keys(const Steps& steps) except +
         double check_priorities(size_t channel, const Input&, const Steps&, const char*) except +
 
     cdef cppclass Stream:
@@ -128,7 +129,7 @@ cdef extern from "replay/writing.hpp" namespace "ecore::replay" nogil:
     void skip(Buffer&, const Steps&)
     void end_episodes(Buffer&, const Steps&) except +
     void replace(Buffer&, const Steps&, int64_t* handles) except +
-    size_t set_columns(Buffer&, const Steps&) except +
+    size_t set_columns(Buffer&, const Steps&, size_t begin, size_t end) except +
     size_t update_priorities(
         Buffer&, size_t channel, const int64_t* handles, const double* given, double bonus,
         size_t begin, size_t end,

@@ -3,8 +3,9 @@ cimport numpy as cnp
 from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
+from ecore._core.convert cimport MAX_HANDLE_AXES
 from ecore.replay._bindings cimport native
-from ecore.replay._bindings.batch cimport MAX_HANDLE_AXES, Nest
+from ecore.replay._bindings.batch cimport Nest
 
 cdef enum:
     MAX_SCALARS = 12

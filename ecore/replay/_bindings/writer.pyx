@@ -31,6 +31,13 @@ cdef int write_rows(
     return 0
 
 
+cdef int overwrite_rows(
+    native.Buffer* buffer, native.Steps* steps, size_t* live, size_t begin, size_t end
+) except -1 nogil:
+    live[0] += native.set_columns(buffer[0], steps[0], begin, end)
+    return 0
+
+
 cdef int update_rows(
     native.Buffer* buffer, size_t channel, const int64_t* handles, const double* priorities,
     double bonus, size_t* live, size_t begin, size_t end,
@@ -47,7 +54,7 @@ cdef class Writer:
     cdef native.Buffer* buffer
     cdef Nest episode_plan
     cdef object admission, limit
-    cdef size_t num_outputs, row_work
+    cdef size_t num_outputs, row_work, key_work
     cdef public object owner  # A weak reference to the ReplayBuffer, once it has collectors.
     cdef bint uses_windows
     cdef size_t capacity, fixed_bytes, next_size_check
@@ -58,7 +65,9 @@ cdef class Writer:
         self.episode_plan = None if admission is None else admission.plan
         self.num_outputs = layout.num_outputs
         candidates = 0 if config.eviction is None else config.eviction.candidates
-        self.row_work = layout.value_bytes + 256 * (1 + candidates)
+        # Work is counted as the bytes that could be copied in the same time.
+        self.key_work = 0 if config.index is None else 4096 + 64 * layout.key_dim
+        self.row_work = layout.value_bytes + 256 * (1 + candidates) + self.key_work
         self.uses_windows = config.n_step > 1 or config.hindsight is not None or bool(admission)
         self.capacity = config.capacity
         # Each stream keeps its last observation, and its first is not compressed.
@@ -73,8 +82,13 @@ cdef class Writer:
         return renewed if rows.ndim else handles[0]
 
     def overwrite(self, StepRows rows not None):
+        cdef size_t live = 0, count = rows.steps.count
+        # Without an index it only copies a few columns, which is never worth giving up the GIL.
+        cdef bint brief = self.key_work == 0 or count * self.key_work <= BRIEF_BYTES
+        cdef size_t chunk = 1 + CHUNK_BYTES // self.row_work
         with self.engine.lock:
-            return native.set_columns(self.buffer[0], rows.steps)
+            run_in_chunks(count, chunk, brief, overwrite_rows, self.buffer, &rows.steps, &live)
+        return live
 
     def update_priorities(
         self, size_t channel, cnp.ndarray handles, cnp.ndarray priorities, double bonus
@@ -140,7 +154,7 @@ cdef class Writer:
     def skip(self, StepRows rows not None):
         with self.engine.lock:
             native.skip(self.buffer[0], rows.steps)
-            self.engine.was_extended = True  # The next row need not follow a stored step.
+            self.engine.may_have_gap = True
 
     cdef int check_size(self) except -1:
         """Only measuring tells how large compressed frames are. This warns if they will not fit."""

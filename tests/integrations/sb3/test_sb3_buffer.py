@@ -238,3 +238,18 @@ def test_an_option_that_cannot_be_honoured_is_refused_by_name(options, buffer_op
     }
     with pytest.raises((ValueError, TypeError), match=message):
         build(TD3, noise(), **options)
+
+
+def test_an_index_searches_the_steps_even_if_the_first_add_replaces_the_memory():
+    space = spaces.Dict(camera=image(6, 36, 36), joints=spaces.Box(-9, 9, (2,)))
+    index = ecore.KnnIndex("obs.joints", backend="kdtree")
+    buffer = ReplayBuffer(3, space, spaces.Box(0, 3, (1,), np.int64), "cpu", index=index)
+    guessed = buffer.memory
+    for t in range(5):
+        obs = {"camera": np.zeros((1, 6, 36, 36), np.uint8), "joints": np.array([[t, 0.0]])}
+        buffer.add(obs, obs, np.array([[0.5]]), np.array([t]), np.array([True]), [{}])
+    assert buffer.memory is not guessed
+    for memory in buffer.memory, copy.deepcopy(buffer).memory:
+        distances, handles = memory.nearest([0, 0], 2)
+        assert distances.tolist() == [[4, 9]]
+        assert memory.get(handles)["reward"].tolist() == [2, 3]

@@ -24,4 +24,13 @@ struct Policy {
   size_t nbytes() const { return 0; }
 };
 
+// A kNN index of the steps. Its hooks are virtual, so that only step_index.hpp needs to know of the
+// backends. It also hears on_insert() for a stored step whose key was overwritten.
+struct IndexPolicy : Policy {
+  virtual ~IndexPolicy() = default;
+  virtual void reserve(const Room&) = 0;
+  virtual void on_insert(Slot) = 0;
+  virtual void clear() = 0;
+};
+
 }  // namespace ecore::replay

@@ -1,0 +1,126 @@
+"""A sharded buffer's saves, and the return of shards that were lost."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import ecore
+from ecore.integrations.ray import ShardedReplayBuffer, ShardError
+from ecore.integrations.ray._folder import Manifest
+from tests.support.sharding import CHANNELS, EXACT, SCALARS, assert_same, put
+
+ray = pytest.importorskip("ray")
+pytestmark = [pytest.mark.ray, pytest.mark.heavy, pytest.mark.usefixtures("cluster")]
+
+
+def test_a_loaded_buffer_goes_on_as_one_that_never_stopped(buffer, tmp_path):
+    def go_on(buffer, seed):
+        put(buffer, np.arange(90) + seed, seed % 3)
+        batch = buffer.sample(16, channel="annealed")
+        buffer.update_priorities(batch["handle"], batch["obs"] + 1, channel="annealed")
+        return batch
+
+    for seed in range(5):
+        go_on(buffer, seed)
+        buffer.save(tmp_path)
+        if seed == 2:
+            buffer.restore_shard(1, tmp_path)
+    assert len(list(tmp_path.iterdir())) == 3
+    twin = ShardedReplayBuffer.load(tmp_path)
+    assert (twin.capacity, twin.shards, twin.num_envs, twin.sampler) == (300, 2, 3, CHANNELS)
+    for seed in range(5, 10):
+        assert_same(go_on(twin, seed), go_on(buffer, seed), but=())
+    twin.close()
+    with pytest.raises(ShardError):
+        len(twin)
+
+
+@pytest.mark.parametrize("from_file", [True, False])
+def test_a_restored_shard_never_gives_out_an_earlier_handle(buffer, tmp_path, from_file):
+    untouched = put(buffer, [1], 0)
+    earlier = put(buffer, [2], 1).tolist()
+    buffer.save(tmp_path)
+    for _ in range(3):
+        earlier += put(buffer, [3, 4], 1).tolist()
+        buffer.restore_shard(1, tmp_path if from_file else None)
+    new = put(buffer, [5, 6], 1)
+    assert buffer.update_priorities(earlier, np.full(7, 9), channel="stratified") == 0
+    assert buffer.set_extras(earlier, {"a": np.zeros(7)}) == 0
+    assert buffer.is_live([*untouched, *new, *earlier]).tolist() == [True] * 3 + [False] * 7
+
+    assert buffer.update_priorities(new, [7, 8], channel="stratified") == 2
+    assert buffer.get_priorities(new, channel="stratified").tolist() == [7, 8]
+    assert buffer.get(new[0], length=3)["step_handle"].tolist() == [*new, -1]
+    assert buffer.episodes()["handle"][-1] == new[0]
+    assert set(buffer.sample(200, channel="uniform")["handle"]) == set(buffer.handles())
+
+
+def test_a_failed_save_leaves_the_old_one_and_nothing_else(buffer, tmp_path, monkeypatch):
+    put(buffer, [1, 2], 1)
+    buffer.save(tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    (tmp_path / f"shard-0-{'a' * 16}.ecore").write_bytes(b"from a save that was killed")
+    path = Manifest.path
+    monkeypatch.setattr(
+        Manifest,
+        "path",
+        lambda self, folder, shard: path(
+            self, folder if shard or self.masks else folder / "x", shard
+        ),
+    )
+    with pytest.raises(FileNotFoundError):
+        buffer.save(tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_saves_to_one_folder_take_turns(buffer, tmp_path):
+    put(buffer, [1, 2], 1)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(buffer.save, [tmp_path] * 6))
+    assert len(list(tmp_path.iterdir())) == 3
+    buffer.restore_shard(1, tmp_path)
+    assert len(buffer) == 2
+
+
+def test_a_damaged_save_raises_and_leaves_the_shard_as_it_was(buffer, tmp_path):
+    put(buffer, [1, 2], 1)
+    buffer.save(tmp_path)
+    (first,), (second,) = (list(tmp_path.glob(f"shard-{shard}-*")) for shard in range(2))
+    for content, problem in [(first.read_bytes(), "other options"), (b"junk", second.name)]:
+        second.write_bytes(content)
+        with pytest.raises(ecore.CheckpointError, match=problem):
+            buffer.restore_shard(1, tmp_path)
+    assert len(buffer) == 2
+
+
+def test_a_shard_on_a_lost_node_is_named_and_restored_from_its_file(cluster, tmp_path):
+    doomed = cluster.add_node(resources={"TPU": 0, "memory_node": 1})
+    placed = {"resources": {"memory_node": 0.6}}  # One shard on each of the three such nodes.
+    options = {"sampler": ecore.Prioritized(**EXACT), "num_envs": 3, **SCALARS}
+    buffer = ShardedReplayBuffer(30, shards=3, actor_options=placed, **options)
+    handles = buffer.add([1, 2, 3], 0, [0, 0, 0], [2, 3, 4], False)
+    buffer.save(tmp_path)
+    collectors_copy = ray.get(ray.put(buffer))
+    nodes = buffer._shards.call_all(
+        "__ray_call__", lambda _: ray.get_runtime_context().get_node_id()
+    )
+    lost = nodes.index(doomed.node_id)
+    other = (lost + 1) % 3
+
+    cluster.remove_node(doomed)
+    with pytest.raises(ShardError, match=f"shard {lost} of 3 is dead.*restore_shard") as caught:
+        buffer.sample(4)
+    assert caught.value.shard == lost
+    with pytest.raises(ShardError, match=f"shard {lost} "), buffer.writer() as writer:
+        writer.add(0, 0, 0, 0, False, env_ids=lost)
+    assert buffer.update_priorities([handles[other]], [8]) == 1
+
+    cluster.add_node(resources={"TPU": 0, "memory_node": 1})
+    buffer.restore_shard(lost, tmp_path)
+    assert collectors_copy.get(collectors_copy.handles())["obs"].tolist() == [1, 2, 3]
+    assert collectors_copy.is_live(handles).tolist() == [shard != lost for shard in range(3)]
+    assert buffer.get_priorities(collectors_copy.add(9, 0, 0, 9, False, env_ids=lost)) == 8
+    buffer.restore_shard(lost)
+    assert len(buffer) == 2
+    buffer.close()  # It holds the nodes' resources.
