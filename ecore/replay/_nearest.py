@@ -13,7 +13,7 @@ from ecore._persistent.state import State
 from ecore.backends._registry import create_tables
 from ecore.backends._saving import backend_to_save, save_backend
 from ecore.replay._bindings.engine import Engine
-from ecore.replay._bindings.step_index import StepIndex
+from ecore.replay._bindings.step_index import StepIndex, unit_keys
 from ecore.replay._config import Config
 from ecore.replay._layout import Layout
 
@@ -34,7 +34,10 @@ def as_search(
     rows, dim = as_array(keys, _FLOAT32, "keys"), layout.key_dim
     if rows.shape[-1:] != (dim,) or rows.ndim > 2:  # They are not flattened yet.
         rows = as_rows(rows, _FLOAT32, layout.key_shape, "keys")[0].reshape(-1, dim)
-    return as_keys(rows, dim, "keys")[0], as_int(k, "k", 1, 2**31 - 1), pinned_only
+    rows = as_keys(rows, dim, "keys")[0]
+    if config.index.metric == "cosine":
+        rows = unit_keys(rows)
+    return rows, as_int(k, "k", 1, 2**31 - 1), pinned_only
 
 
 class StepSearch:
@@ -47,7 +50,6 @@ class StepSearch:
             config.index.backend, 1, config.capacity, layout.key_dim, self._options
         )
         self._saved_backend = backend_to_save(config.index.backend, self._options, self.backend)
-        self._is_cosine = config.index.metric == "cosine"
         self._steps = StepIndex(engine, self.backend)
 
     def nearest(self, keys: NDArray[np.float32], k: int, pinned_only: bool) -> Nearest:

@@ -4,7 +4,7 @@ cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint8_t
 
-from ecore._core.convert cimport FLOAT64, INT64, as_shaped
+from ecore._core.convert cimport FLOAT64, INT64, as_shaped, new_matrix
 from ecore._core.runtime cimport run_in_chunks, share_runtime
 from ecore.backends._key_store cimport Keys, KeyStore
 from ecore.replay._bindings cimport native
@@ -24,6 +24,9 @@ cdef extern from "replay/policies/step_index.hpp" namespace "ecore::replay" nogi
 
     NativeIndex* attach "ecore::replay::StepIndex::attach"(native.Buffer&, KeyStore&) except +
 
+cdef extern from "knn/unit_length.hpp" namespace "ecore::knn" nogil:
+    bint scale_to_unit_length(const float* key, size_t dim, float* out)
+
 cdef enum:
     COORDINATES_PER_CHUNK = 1 << 18
 
@@ -31,6 +34,19 @@ cdef enum:
 cdef int load_rows(NativeIndex* index, size_t begin, size_t end) except -1 nogil:
     index.load(begin, end)
     return 0
+
+
+def unit_keys(cnp.ndarray keys not None):
+    """A copy of the keys that `as_keys` gave, each at length 1."""
+    cdef size_t row, count = keys.shape[0], dim = keys.shape[1]
+    cdef cnp.ndarray scaled = new_matrix(count, dim, cnp.NPY_FLOAT32)
+    cdef const float* source = <const float*>keys.data
+    for row in range(count):
+        if not scale_to_unit_length(source + row * dim, dim, <float*>scaled.data + row * dim):
+            raise ValueError(
+                f"keys must not be all zeros under metric='cosine', got a zero vector in row {row}"
+            )
+    return scaled
 
 
 @cython.final

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "knn/key_store.hpp"
+#include "knn/unit_length.hpp"
 #include "replay/buffer.hpp"
 
 namespace ecore::replay {
@@ -36,6 +37,7 @@ class StepIndex final : public IndexPolicy {
       // Another thread wrote to the caller's array after it was checked. No tree may see this key.
       store_.remove(slot);
     } else {
+      if (keys_.is_cosine()) knn::scale_to_unit_length(key_.data(), key_.size(), key_.data());
       store_.set(slot, key_.data());
     }
     if (store_.change_count() >= kWritesPerFlush) store_.flush();
