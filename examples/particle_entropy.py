@@ -14,7 +14,7 @@ import numpy as np
 
 import ecore
 
-SIZE, CORRIDOR = 15, 5  # The side of the square, and the distance between its walls.
+SIZE, CORRIDOR = 12, 4  # The side of the square, and the distance between its walls.
 MOVES = np.array([[1, 0], [-1, 0], [0, 1], [0, -1]])
 ENVS, HORIZON = 8, 100
 GAMMA, EPSILON, LEARNING_RATE = 0.95, 0.2, 0.5
