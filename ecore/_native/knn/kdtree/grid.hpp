@@ -1,13 +1,10 @@
-// A leaf's grid, and how keys and queries are rounded onto it, one stage at a time.
-//
-// A grid is an origin and one scale for all axes: a point lies (point - origin) * scale steps out.
-// Both roundings measure the error that they make, since that is well under its worst case.
+// Chooses a leaf's grid, and finds the cells that a key lies in. layout.hpp defines the cells.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
-#include <cstring>
+#include <limits>
 #include <vector>
 
 #include "knn/kdtree/float4.hpp"
@@ -23,175 +20,135 @@ struct Entry {
   const float* point;
 };
 
-inline constexpr float kLargestCode = 127;
-
-struct RoundedKey {
-  uint8_t bytes[kStageAxes];
-  int16_t norm;
-  float squared_error;  // From the point, once clipped to +-127 steps, to the codes.
-  bool outlying;        // It was clipped, or its codes are longer than 362.
+// One stage of a key.
+struct KeyCodes {
+  uint8_t coarse[kStageAxes];
+  uint8_t fine[kStageAxes];
+  bool outlying;  // It lies beyond the fine cells.
 };
 
-ECORE_INLINE RoundedKey round_key(const float* point, const float* origin, float scale) {
-  Float4 farthest{}, squares{}, errors{};
-  float codes[kStageAxes];
+ECORE_INLINE KeyCodes codes_of(const float* point, const StageGrid& grid) {
+  Float4 farthest{};
+  float cells[kStageAxes];
   for (size_t axis = 0; axis < kStageAxes; axis += 4) {
-    const Float4 steps = (load4(point + axis) - load4(origin + axis)) * scale;
-    const Float4 clipped = clamp4(steps, kLargestCode), code = round4(clipped);
-    store4(codes + axis, code);
-    farthest = max4(farthest, max4(steps, -steps));
-    squares += code * code;
-    errors += (clipped - code) * (clipped - code);
+    const Float4 offset = load4(point + axis) - load4(grid.origin + axis);
+    const Float4 fine_steps = offset / load4(grid.step + axis) * kFineCellsInStep;
+    farthest = max4(farthest, max4(fine_steps, -fine_steps));
+    store4(cells + axis, clamp4(fine_steps, kMiddleFineCode) + 128);
   }
-  RoundedKey key;
+  KeyCodes key;
   for (size_t axis = 0; axis < kStageAxes; ++axis) {
-    key.bytes[axis] = static_cast<uint8_t>(static_cast<int32_t>(codes[axis]) + kCodeBias);
+    key.fine[axis] = static_cast<uint8_t>(static_cast<int32_t>(cells[axis]));
+    key.coarse[axis] =
+        static_cast<uint8_t>((std::clamp<uint8_t>(key.fine[axis], 64, 191) - 64) / 8);
   }
-  const int32_t norm = static_cast<int32_t>(sum4(squares)) / 4;
-  key.norm = static_cast<int16_t>(std::min(norm, INT16_MAX));
-  key.squared_error = sum4(errors);
-  key.outlying = largest4(farthest) > kLargestCode || norm > INT16_MAX;
+  key.outlying = largest4(farthest) > 128;
   return key;
 }
 
-// Four stages of a query, one in each lane, so that no sum runs across lanes.
-class RoundedQuery {
- public:
-  // Clipping a query to any cube around the keys only brings it closer to them. If keys were
-  // clipped too, it must be the same cube; and as their codes may then be 508 long, the query's are
-  // shorter. Rounding adds at most 2 to the length: 90 * 362 and 64 * 508 are both below 2^15.
-  void round(const Shape& shape, size_t first_stage, const float* point, const float* origin,
-             float scale, bool outliers) {
-    const float clip = outliers ? kLargestCode : 4096, longest = outliers ? 61.9f : 87.9f;
-    const size_t axes = 2 * shape.rows(first_stage);
-    Float4 steps[kStageAxes], squares{};
-    for (size_t axis = 0; axis < axes; axis += 4) {
-      Float4 four[4];
-      for (size_t lane = 0; lane < 4; ++lane) {
-        const size_t at = std::min(first_stage + lane, shape.stages - 1) * kStageAxes + axis;
-        four[lane] = clamp4((load4(point + at) - load4(origin + at)) * scale, clip);
-      }
-      transpose4(four);
-      std::copy_n(four, 4, steps + axis);
-      squares += (four[0] * four[0] + four[1] * four[1]) + (four[2] * four[2] + four[3] * four[3]);
-    }
-    const Float4 eighths = round4(sqrt4(squares) * (8 / longest) + 0.501f);
-    const Float4 per_step = 8 / eighths;
+// Any grid would be correct. A good one has small cells, yet few keys in the outer ones.
+inline constexpr float kStepInDeviations = 0.3f;
 
-    Float4 totals{}, lengths{}, errors{};
-    for (size_t axis = 0; axis < axes; axis += 2) {
-      const Float4 x = steps[axis] * per_step, y = steps[axis + 1] * per_step;
-      const Float4 even = round4(x), odd = round4(y);
-      const Int4 pairs = (truncate4(even) & 0xFF) | truncate4(odd * 256);
-      std::memcpy(pairs_[axis / 2], &pairs, sizeof pairs);
-      totals += even + odd;
-      lengths += even * even + odd * odd;
-      errors += (x - even) * (x - even) + (y - odd) * (y - odd);
-    }
-    eighths_ = truncate4(eighths);
-    biases_ = truncate4(totals * float{-kCodeBias});
-    lengths_ = lengths;
-    squared_steps_ = eighths * eighths / 64;
-    errors_ = errors * squared_steps_;
-  }
-
-  QueryCodes codes(size_t lane) const {
-    return {&pairs_[0][lane], static_cast<int16_t>(eighths_[lane]),
-            static_cast<int16_t>(biases_[lane])};
-  }
-
-  // Of codes * step / 8, exactly.
-  double squared_length(size_t lane) const { return double{lengths_[lane]} * squared_steps_[lane]; }
-
-  // From the clipped point to codes * step / 8.
-  float squared_error(size_t lane) const { return errors_[lane]; }
-
- private:
-  alignas(16) int32_t pairs_[kStageAxes / 2][kRoundedStages];
-  Int4 eighths_, biases_;
-  Float4 lengths_, squared_steps_, errors_;
-};
-
-// Chooses a grid. Any would be correct. A good one is fine, so that codes say much, yet leaves a
-// little room for keys to come. Far outliers are left to be clipped.
 class GridFit {
  public:
-  GridFit(const Shape& shape, float* origin) : width_(shape.width), origin_(origin) {}
+  // `grid` has one element for each stage.
+  GridFit(const Shape& shape, StageGrid* grid) : stages_(shape.stages), grid_(grid) {}
 
-  // Writes the origin and returns the scale.
+  // Writes the grid and returns its widest step.
   float operator()(const Entry* entries, size_t count) const {
     std::vector<Entry> typical(entries, entries + count);
     centre_on(typical);
-    const float whole = drop_farthest(typical);
-    float reach = farthest(typical);
-    if (whole <= 2 * reach || typical.size() == count) {
-      reach = std::max(whole / 120, reach / 96);
-    } else {
-      centre_on(typical);
-      reach = farthest(typical) / 80;
-      if (reach == 0) reach = whole / 120;
+    const float farthest = drop_outliers(typical);
+    if (typical.size() < count) centre_on(typical);
+    float widest = 0;
+    for (size_t stage = 0; stage < stages_; ++stage) {
+      widest = std::max(widest, choose_steps(typical, stage, farthest));
     }
-    // Keys that fill their cube evenly would be too long on a finer grid.
-    return 1 / std::max({reach, deviation(typical) / 50, 0x1p-100f});
+    if (widest == 0) widest = farthest / 8;
+    widest = std::max(widest, 0x1p-100f);
+    // An axis along which the keys agree today needs room for those to come.
+    for (StageGrid* stage = grid_; stage < grid_ + stages_; ++stage) {
+      for (float& step : stage->step) step = std::max(step, widest / 64);
+    }
+    return widest;
   }
 
  private:
   void centre_on(const std::vector<Entry>& entries) const {
-    const float* first = entries[0].point;
-    std::fill_n(origin_, width_, 0.0f);
-    for (const Entry& entry : entries) {
-      for (size_t axis = 0; axis < width_; ++axis) origin_[axis] += entry.point[axis] - first[axis];
-    }
     const auto count = static_cast<float>(entries.size());
-    for (size_t axis = 0; axis < width_; ++axis)
-      origin_[axis] = first[axis] + origin_[axis] / count;
-  }
-
-  // The root mean square offset from the origin along an axis of the first stage.
-  float deviation(const std::vector<Entry>& entries) const {
-    double squares[kStageAxes] = {}, total = 0;
-    for (const Entry& entry : entries) {
-      for (size_t axis = 0; axis < kStageAxes; ++axis) {
-        const double offset = entry.point[axis] - origin_[axis];
-        squares[axis] += offset * offset;
+    for (size_t stage = 0; stage < stages_; ++stage) {
+      const float* first = entries[0].point + stage * kStageAxes;
+      Float4 sums[4] = {};
+      for (const Entry& entry : entries) {
+        const float* point = entry.point + stage * kStageAxes;
+        for (size_t i = 0; i < 4; ++i) sums[i] += load4(point + 4 * i) - load4(first + 4 * i);
+      }
+      for (size_t i = 0; i < 4; ++i) {
+        store4(grid_[stage].origin + 4 * i, load4(first + 4 * i) + sums[i] / count);
       }
     }
-    for (const double sum : squares) total += sum;
-    return static_cast<float>(std::sqrt(total / static_cast<double>(kStageAxes * entries.size())));
+  }
+
+  // Each axis's cells span a few deviations about the mean, or the keys' range if that is less.
+  // Squares are taken in units of `size`, to stay within float32. Returns the widest step.
+  float choose_steps(const std::vector<Entry>& entries, size_t stage, float size) const {
+    StageGrid& grid = grid_[stage];
+    size = std::max(size, 0x1p-100f);
+    Float4 squares[4] = {}, lows[4] = {}, highs[4] = {};
+    for (const Entry& entry : entries) {
+      const float* point = entry.point + stage * kStageAxes;
+      for (size_t i = 0; i < 4; ++i) {
+        const Float4 offset = load4(point + 4 * i) - load4(grid.origin + 4 * i);
+        const Float4 scaled = offset * (1 / size);
+        squares[i] += scaled * scaled;
+        lows[i] = min4(lows[i], offset);
+        highs[i] = max4(highs[i], offset);
+      }
+    }
+    Float4 widest{};
+    for (size_t i = 0; i < 4; ++i) {
+      const Float4 deviation = sqrt4(squares[i] / static_cast<float>(entries.size())) * size;
+      const Float4 half_span = deviation * (8 * kStepInDeviations);
+      const Float4 low = max4(lows[i], -half_span), high = min4(highs[i], half_span);
+      store4(grid.origin + 4 * i, load4(grid.origin + 4 * i) + (low + high) / 2);
+      store4(grid.step + 4 * i, (high - low) / 16);
+      widest = max4(widest, (high - low) / 16);
+    }
+    return largest4(widest);
   }
 
   // The largest offset from the origin along any axis.
-  float farthest(const Entry& entry) const {
+  float offset_of(const Entry& entry) const {
     Float4 most{};
-    for (size_t axis = 0; axis < width_; axis += 4) {
-      const Float4 offset = load4(entry.point + axis) - load4(origin_ + axis);
-      most = max4(most, max4(offset, -offset));
+    for (size_t stage = 0; stage < stages_; ++stage) {
+      for (size_t axis = 0; axis < kStageAxes; axis += 4) {
+        const Float4 offset =
+            load4(entry.point + stage * kStageAxes + axis) - load4(grid_[stage].origin + axis);
+        most = max4(most, max4(offset, -offset));
+      }
     }
     return largest4(most);
   }
 
-  float farthest(const std::vector<Entry>& entries) const {
-    float most = 0;
-    for (const Entry& entry : entries) most = std::max(most, farthest(entry));
-    return most;
-  }
-
-  // Drops a sixteenth of the entries, and returns farthest() of all that there were.
-  float drop_farthest(std::vector<Entry>& entries) const {
+  // Drops the entries that lie far beyond fifteen sixteenths of them. Returns the offset of those.
+  float drop_outliers(std::vector<Entry>& entries) const {
     float offsets[kMaxLeafKeys], ranked[kMaxLeafKeys];
     const size_t count = entries.size(), last = count - count / 16 - 1;
-    for (size_t i = 0; i < count; ++i) ranked[i] = offsets[i] = farthest(entries[i]);
+    for (size_t i = 0; i < count; ++i) ranked[i] = offsets[i] = offset_of(entries[i]);
     std::nth_element(ranked, ranked + last, ranked + count);
+    // A far outlier moves the mean, and with it every offset, so the cut is made without slack.
+    const bool any_far = *std::max_element(ranked + last, ranked + count) > 3 * ranked[last];
+    if (!any_far) return ranked[last];
     size_t kept = 0;
     for (size_t i = 0; i < count; ++i) {
-      if (!(offsets[i] > ranked[last])) entries[kept++] = entries[i];
+      if (offsets[i] <= ranked[last]) entries[kept++] = entries[i];
     }
     entries.resize(kept);
-    return *std::max_element(ranked + last, ranked + count);
+    return ranked[last];
   }
 
-  size_t width_;
-  float* origin_;
+  size_t stages_;
+  StageGrid* grid_;
 };
 
 }  // namespace ecore::knn::kdtree

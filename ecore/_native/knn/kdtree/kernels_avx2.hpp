@@ -1,7 +1,6 @@
-// The kernels for AVX2. A vector is one row: 2 axes of 16 keys.
+// The kernels for AVX2. A vector is one row: 2 axes of 32 keys.
 //
-// A row costs one multiplication and one addition. A block's sums are kept in the order that
-// unpacking gives: keys 0-3 and 8-11, then 4-7 and 12-15.
+// A row costs two byte shuffles, each of which looks up one axis in its table.
 #pragma once
 
 #include <immintrin.h>
@@ -23,86 +22,197 @@ ECORE_TARGET_AVX2 ECORE_INLINE void store(void* to, __m256i value) {
   _mm256_storeu_si256(static_cast<__m256i*>(to), value);
 }
 
-// What madd multiplies each (norm, dot product) by.
-ECORE_TARGET_AVX2 ECORE_INLINE __m256i factors_of(const QueryCodes& query) {
-  return _mm256_set1_epi32(16 - query.step * 65536);
+// The edges of 8 cells, in the order that packing two such vectors to 16 bits puts right.
+template <float (*Edge)(size_t), size_t First>
+ECORE_TARGET_AVX2 ECORE_INLINE __m256 edges() {
+  return _mm256_setr_ps(Edge(First), Edge(First + 1), Edge(First + 2), Edge(First + 3),
+                        Edge(First + 8), Edge(First + 9), Edge(First + 10), Edge(First + 11));
 }
 
-// Each block's verdict: 0xFF if all its sums are over the limit. Kept as bytes and gathered once,
-// since bit arithmetic in the loop would wait for every block and clog the integer scheduler.
-struct Verdicts {
-  ECORE_TARGET_AVX2 ECORE_INLINE BlockSet alive_among(BlockSet blocks) const {
-    const __m256i far = _mm256_set1_epi8(-1);
-    const auto low =
-        static_cast<uint32_t>(_mm256_movemask_epi8(_mm256_cmpeq_epi8(load(bytes), far)));
-    const auto high =
-        static_cast<uint32_t>(_mm256_movemask_epi8(_mm256_cmpeq_epi8(load(bytes + 32), far)));
-    return blocks & ~(BlockSet{high} << 32 | low);
+// Negative inside a cell.
+template <size_t First>
+ECORE_TARGET_AVX2 ECORE_INLINE __m256i gaps_to_cells(__m256 offset, __m256 step) {
+  return _mm256_cvttps_epi32(
+      _mm256_max_ps(_mm256_fmsub_ps(edges<low_edge, First>(), step, offset),
+                    _mm256_fnmadd_ps(edges<high_edge, First>(), step, offset)));
+}
+
+ECORE_TARGET_AVX2 ECORE_INLINE __m256i squared_gaps(const StageQuery& query, size_t axis) {
+  const __m256 offset = _mm256_set1_ps(query.offset[axis]), step = _mm256_set1_ps(query.step[axis]);
+  __m256i gaps = _mm256_packs_epi32(gaps_to_cells<0>(offset, step), gaps_to_cells<4>(offset, step));
+  gaps = _mm256_max_epi16(gaps, _mm256_setzero_si256());
+  return _mm256_mulhi_epi16(gaps, gaps);
+}
+
+ECORE_TARGET_AVX2 inline void tabulate(const StageQuery& query, size_t rows, GapTables& tables) {
+  for (size_t axis = 0; axis < rows * kRowAxes; axis += 2) {
+    const __m256i both =
+        _mm256_packus_epi16(squared_gaps(query, axis), squared_gaps(query, axis + 1));
+    store(tables.gaps[axis], _mm256_permute4x64_epi64(both, 0x88));
+    store(tables.gaps[axis + 1], _mm256_permute4x64_epi64(both, 0xDD));
   }
-
-  alignas(32) uint8_t bytes[64] = {};
-};
-
-// Returns the block's verdict.
-ECORE_TARGET_AVX2 ECORE_INLINE uint8_t add_to_sums(const Stage& stage, size_t block, __m256i norms,
-                                                   __m256i dots, __m256i factors, __m256i limit) {
-  __m256i low = _mm256_madd_epi16(_mm256_unpacklo_epi16(norms, dots), factors);
-  __m256i high = _mm256_madd_epi16(_mm256_unpackhi_epi16(norms, dots), factors);
-  low = _mm256_add_epi32(low, load(stage.before + block * kBlockKeys));
-  high = _mm256_add_epi32(high, load(stage.before + block * kBlockKeys + 8));
-  store(stage.sums + block * kBlockKeys, low);
-  store(stage.sums + block * kBlockKeys + 8, high);
-  const __m256i far = _mm256_cmpgt_epi32(_mm256_min_epi32(low, high), limit);
-  return static_cast<uint8_t>(_mm256_movemask_ps(_mm256_castsi256_ps(far)));
 }
 
-template <size_t Rows>
-ECORE_TARGET_AVX2 ECORE_INLINE BlockSet add_rows(Stage stage, const QueryCodes& query,
-                                                 BlockSet blocks, int32_t limit) {
-  stage.rows = Rows;
-  __m256i pairs[Rows];
-  for (size_t row = 0; row < Rows; ++row) pairs[row] = _mm256_set1_epi16(query.pair(row));
-  const __m256i bias = _mm256_set1_epi16(query.bias), factors = factors_of(query);
-  const __m256i limits = _mm256_set1_epi32(limit);
-  Verdicts verdicts;
-  for (BlockSet left = blocks; left; left &= left - 1) {
-    stage.prefetch_next();
+ECORE_TARGET_AVX2 ECORE_INLINE KeySet within(__m256i sums, __m256i limits) {
+  return static_cast<KeySet>(
+      _mm256_movemask_epi8(_mm256_cmpeq_epi8(_mm256_min_epu8(sums, limits), sums)));
+}
+
+// Adds a block's totals over the even and the odd axes to its keys' sums, and counts the near.
+template <bool Finer>
+ECORE_TARGET_AVX2 ECORE_INLINE size_t add_totals(const Stage& stage, size_t block, __m256i even,
+                                                 __m256i odd, __m256i limits) {
+  __m256i total = _mm256_adds_epu8(even, odd);
+  if (Finer) {
+    // The instruction rounds the mean up, which is undone where the total is odd.
+    total = _mm256_sub_epi8(_mm256_avg_epu8(even, odd),
+                            _mm256_and_si256(_mm256_xor_si256(even, odd), _mm256_set1_epi8(1)));
+    total = _mm256_srl_epi16(total, _mm_cvtsi32_si128(static_cast<int>(stage.fineness - 1)));
+    total =
+        _mm256_and_si256(total, _mm256_set1_epi8(static_cast<char>(255 >> (stage.fineness - 1))));
+  }
+  const __m256i sums = _mm256_adds_epu8(total, load(stage.before + block * kBlockKeys));
+  store(stage.sums + block * kBlockKeys, sums);
+  return count_bits(stage.near[block] = within(sums, limits));
+}
+
+// Gathered after the loop, where bit arithmetic would wait for every block and clog the scheduler.
+ECORE_TARGET_AVX2 ECORE_INLINE BlockSet blocks_with_near_keys(const Stage& stage) {
+  BlockSet empty = 0;
+  for (size_t first = 0; first < kMaxLeafBlocks; first += 8) {
+    const __m256i none = _mm256_cmpeq_epi32(load(stage.near + first), _mm256_setzero_si256());
+    empty |= static_cast<BlockSet>(_mm256_movemask_ps(_mm256_castsi256_ps(none))) << first;
+  }
+  return stage.blocks.set & ~empty;
+}
+
+// Takes the codes in the bytes' low halves.
+ECORE_TARGET_AVX2 ECORE_INLINE __m256i look_up(const GapTables& tables, size_t axis,
+                                               __m256i codes) {
+  return _mm256_shuffle_epi8(load(tables.gaps[axis]),
+                             _mm256_and_si256(codes, _mm256_set1_epi8(15)));
+}
+
+template <bool Finer>
+ECORE_TARGET_AVX2 ECORE_INLINE Survivors add_rows(Stage stage, unsigned rows,
+                                                  const GapTables& tables, uint8_t limit,
+                                                  ReadAhead& given) {
+  stage.blocks.rows = rows;
+  const __m256i limits = _mm256_set1_epi8(static_cast<char>(limit));
+  ReadAhead ahead = given;
+  size_t keys = 0;
+  for (BlockSet left = stage.blocks.set; left; left &= left - 1) {
+    ahead.fetch_one();
     const size_t block = lowest_bit(left);
-    const uint8_t* bytes = stage.block(block);
-    __m256i dots = bias;
-    for (size_t row = 0; row < Rows; ++row) {
-      const __m256i codes = load(bytes + (1 + row) * kRowBytes);
-      dots = _mm256_add_epi16(dots, _mm256_maddubs_epi16(codes, pairs[row]));
+    const uint8_t* bytes = stage.blocks.codes(block);
+    __m256i codes = load(bytes);
+    __m256i even = look_up(tables, 0, codes);
+    __m256i odd = look_up(tables, 1, _mm256_srli_epi16(codes, 4));
+    for (size_t row = 1; row < rows; ++row) {
+      codes = load(bytes + row * kRowBytes);
+      asm("" : "+x"(codes));  // Or GCC loads it twice.
+      even = _mm256_adds_epu8(even, look_up(tables, 2 * row, codes));
+      odd = _mm256_adds_epu8(odd, look_up(tables, 2 * row + 1, _mm256_srli_epi16(codes, 4)));
     }
-    verdicts.bytes[block] = add_to_sums(stage, block, load(bytes), dots, factors, limits);
+    keys += add_totals<Finer>(stage, block, even, odd, limits);
   }
-  return verdicts.alive_among(blocks);
+  given = ahead;
+  return {blocks_with_near_keys(stage), keys};
 }
 
-ECORE_TARGET_AVX2 inline BlockSet add_stage(const Stage& stage, const QueryCodes& query,
-                                            BlockSet blocks, int32_t limit) {
-  if (stage.rows == 8) return add_rows<8>(stage, query, blocks, limit);
-  if (stage.rows == 2) return add_rows<2>(stage, query, blocks, limit);
-  if (stage.rows == 4) return add_rows<4>(stage, query, blocks, limit);
-  return add_rows<6>(stage, query, blocks, limit);
+ECORE_TARGET_AVX2 inline Survivors add_stage(const Stage& stage, const GapTables& tables,
+                                             uint8_t limit, ReadAhead& ahead) {
+  // The usual number of rows is a constant, so that their loop is unrolled.
+  if (stage.blocks.rows == kStageRows) {
+    return stage.fineness ? add_rows<true>(stage, kStageRows, tables, limit, ahead)
+                          : add_rows<false>(stage, kStageRows, tables, limit, ahead);
+  }
+  return stage.fineness ? add_rows<true>(stage, stage.blocks.rows, tables, limit, ahead)
+                        : add_rows<false>(stage, stage.blocks.rows, tables, limit, ahead);
 }
 
-ECORE_TARGET_AVX2 inline size_t select(const int32_t* sums, BlockSet blocks, int32_t limit,
+ECORE_TARGET_AVX2 inline size_t select(const uint8_t* sums, BlockSet blocks, uint8_t limit,
                                        KeySet* keys) {
-  const __m256i limits = _mm256_set1_epi32(limit);
+  const __m256i limits = _mm256_set1_epi8(static_cast<char>(limit));
   size_t count = 0;
   for (; blocks; blocks &= blocks - 1) {
     const size_t block = lowest_bit(blocks);
-    const __m256i low = _mm256_cmpgt_epi32(load(sums + block * kBlockKeys), limits);
-    const __m256i high = _mm256_cmpgt_epi32(load(sums + block * kBlockKeys + 8), limits);
-    const __m256i far = _mm256_packs_epi32(low, high);
-    const __m128i bytes =
-        _mm_packs_epi16(_mm256_castsi256_si128(far), _mm256_extracti128_si256(far, 1));
-    const auto near = static_cast<uint32_t>(_mm_movemask_epi8(bytes) ^ 0xFFFF);
-    keys[block] = static_cast<KeySet>(near);
-    count += count_bits(near);
+    count += count_bits(keys[block] = within(load(sums + block * kBlockKeys), limits));
   }
   return count;
+}
+
+ECORE_TARGET_AVX2 inline size_t list(const KeySet* keys, BlockSet blocks, Candidate* candidates) {
+  size_t count = 0;
+  for (; blocks; blocks &= blocks - 1) {
+    const size_t block = lowest_bit(blocks);
+    KeySet left = keys[block];
+    Candidate* next = candidates + count;
+    count += count_bits(left);
+    // Four at a time, since most blocks have no more, and so the branch is predictable.
+    while (left) {
+      for (size_t i = 0; i < 4; ++i, left &= left - 1) {
+        *next++ = {0, static_cast<uint32_t>(block * kBlockKeys) + _tzcnt_u32(left)};
+      }
+    }
+  }
+  return count;
+}
+
+ECORE_TARGET_AVX2 ECORE_INLINE float sum8(__m256 x) {
+  return sum4(_mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1)));
+}
+
+ECORE_TARGET_AVX2 inline float place_span(const float* point, const StageGrid* grid, size_t axes,
+                                          float factor, SpanQuery& query) {
+  __m256 squares[2] = {};
+  for (size_t first = 0; first < axes; first += kStageAxes, ++grid) {
+    for (size_t i = 0; i < 2; ++i) {
+      const size_t at = first + 8 * i;
+      const __m256 step = _mm256_load_ps(grid->step + 8 * i) * (factor / kFineCellsInStep);
+      const __m256 offset =
+          (_mm256_loadu_ps(point + at) - _mm256_load_ps(grid->origin + 8 * i)) * factor;
+      const __m256 middle = step * kMiddleFineCode;
+      _mm256_store_ps(query.step + at, step);
+      _mm256_store_ps(query.place + at,
+                      _mm256_min_ps(_mm256_max_ps(offset, -middle), middle) + middle);
+      squares[i] = _mm256_fmadd_ps(step, step, squares[i]);
+    }
+  }
+  return sum8(squares[0] + squares[1]);
+}
+
+ECORE_TARGET_AVX2 ECORE_INLINE size_t add_axes(Span span, size_t axes, const SpanQuery& query,
+                                               Candidate* candidates, size_t count, float limit) {
+  span.axes = axes;
+  size_t kept = 0;
+  for (size_t i = 0; i < count; ++i) {
+    if (i + kCandidatesAhead < count) span.fetch(candidates[i + kCandidatesAhead].key);
+    Candidate candidate = candidates[i];
+    const uint8_t* codes = span.codes(candidate.key);
+    __m256 sums[2] = {};
+    for (size_t first = 0; first < axes; first += 16) {
+      for (size_t j = 0; j < 2; ++j) {
+        const size_t at = first + 8 * j;
+        const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(codes + at));
+        const __m256 offset =
+            _mm256_fmsub_ps(_mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(bytes)),
+                            _mm256_load_ps(query.step + at), _mm256_load_ps(query.place + at));
+        sums[j] = _mm256_fmadd_ps(offset, offset, sums[j]);
+      }
+    }
+    candidate.sum += sum8(_mm256_add_ps(sums[0], sums[1]));
+    candidates[kept] = candidate;
+    kept += candidate.sum <= limit;
+  }
+  return kept;
+}
+
+ECORE_TARGET_AVX2 inline size_t add_span(const Span& span, const SpanQuery& query,
+                                         Candidate* candidates, size_t count, float limit) {
+  // The usual length is a constant, so that its loop is unrolled.
+  if (span.axes == kCacheLine) return add_axes(span, kCacheLine, query, candidates, count, limit);
+  return add_axes(span, span.axes, query, candidates, count, limit);
 }
 
 ECORE_TARGET_AVX2 inline float rough_distance(const float* a, const float* b, size_t size) {
@@ -114,9 +224,7 @@ ECORE_TARGET_AVX2 inline float rough_distance(const float* a, const float* b, si
       sums[i] = _mm256_fmadd_ps(difference, difference, sums[i]);
     }
   }
-  const __m256 sum =
-      _mm256_add_ps(_mm256_add_ps(sums[0], sums[1]), _mm256_add_ps(sums[2], sums[3]));
-  return sum4(_mm_add_ps(_mm256_castps256_ps128(sum), _mm256_extractf128_ps(sum, 1)));
+  return sum8(_mm256_add_ps(_mm256_add_ps(sums[0], sums[1]), _mm256_add_ps(sums[2], sums[3])));
 }
 
 template <size_t Vectors>
@@ -172,7 +280,7 @@ ECORE_TARGET_AVX2 inline void multiply(const int16_t* keys, size_t count, const 
   }
 }
 
-inline constexpr Kernels kKernels{add_stage, select,       rough_distance,
-                                  combine,   round_finely, multiply};
+inline constexpr Kernels kKernels{tabulate, add_stage,      select,  list,         place_span,
+                                  add_span, rough_distance, combine, round_finely, multiply};
 
 }  // namespace ecore::knn::kdtree::avx2

@@ -9,58 +9,108 @@
 
 namespace ecore::knn::kdtree::portable {
 
-inline BlockSet add_stage(const Stage& given, const QueryCodes& query, BlockSet blocks,
-                          int32_t limit) {
-  Stage stage = given;
-  // Shaped so that compilers can work on 16-bit lanes, one for each key.
-  int16_t even[kStageAxes / 2], odd[kStageAxes / 2];
-  for (size_t row = 0; row < stage.rows; ++row) {
-    even[row] = query.code(2 * row);
-    odd[row] = query.code(2 * row + 1);
+inline void tabulate(const StageQuery& query, size_t rows, GapTables& tables) {
+  for (size_t axis = 0; axis < rows * kRowAxes; ++axis) {
+    const float offset = query.offset[axis], step = query.step[axis];
+    for (size_t cell = 0; cell < kCells; ++cell) {
+      const float gap = std::max(low_edge(cell) * step - offset, offset - high_edge(cell) * step);
+      const auto whole = static_cast<int32_t>(std::clamp(gap, 0.0f, 4095.0f));
+      tables.gaps[axis][cell] = static_cast<uint8_t>(whole * whole >> 16);
+    }
   }
-  BlockSet alive = 0;
-  for (; blocks; blocks &= blocks - 1) {
-    stage.prefetch_next();
-    const size_t block = lowest_bit(blocks);
-    int16_t norms[kBlockKeys], dots[kBlockKeys];
-    std::memcpy(norms, stage.block(block), kRowBytes);
-    std::fill_n(dots, kBlockKeys, query.bias);
-    for (size_t row = 0; row < stage.rows; ++row) {
-      const uint8_t* bytes = stage.block(block) + (1 + row) * kRowBytes;
-#pragma GCC unroll 1
-      for (size_t key = 0; key < kBlockKeys; ++key) {
-        dots[key] = static_cast<int16_t>(dots[key] + bytes[2 * key] * even[row] +
-                                         bytes[2 * key + 1] * odd[row]);
-      }
-    }
-    int32_t sums[kBlockKeys];
-    uint32_t near = 0;
-#pragma GCC unroll 1
+}
+
+inline KeySet within(const uint8_t* sums, uint8_t limit) {
+  KeySet near = 0;
+  for (size_t key = 0; key < kBlockKeys; ++key) near |= KeySet{sums[key] <= limit} << key;
+  return near;
+}
+
+inline Survivors add_stage(const Stage& given, const GapTables& tables, uint8_t limit,
+                           ReadAhead& ahead) {
+  const Stage stage = given;
+  Survivors alive{};
+  for (BlockSet left = stage.blocks.set; left; left &= left - 1) {
+    ahead.fetch_one();
+    const size_t block = lowest_bit(left), first = block * kBlockKeys;
+    const uint8_t* codes = stage.blocks.codes(block);
     for (size_t key = 0; key < kBlockKeys; ++key) {
-      const auto before = static_cast<uint32_t>(stage.before[block * kBlockKeys + key]);
-      const auto added = static_cast<uint32_t>(16 * norms[key] - query.step * dots[key]);
-      sums[key] = static_cast<int32_t>(before + added);
-      near |= sums[key] <= limit;
+      int even = 0, odd = 0;
+      for (size_t row = 0; row < stage.blocks.rows; ++row) {
+        even += tables.gaps[2 * row][codes[row * kRowBytes + key] & 15];
+        odd += tables.gaps[2 * row + 1][codes[row * kRowBytes + key] >> 4];
+      }
+      const int added = (std::min(even, 255) + std::min(odd, 255)) >> stage.fineness;
+      stage.sums[first + key] =
+          static_cast<uint8_t>(std::min(stage.before[first + key] + added, 255));
     }
-    std::memcpy(stage.sums + block * kBlockKeys, sums, sizeof sums);
-    alive |= BlockSet{near} << block;
+    const KeySet near = stage.near[block] = within(stage.sums + first, limit);
+    alive.blocks |= BlockSet{near != 0} << block;
+    alive.keys += count_of(near);
   }
   return alive;
 }
 
-inline size_t select(const int32_t* sums, BlockSet blocks, int32_t limit, KeySet* keys) {
+inline size_t select(const uint8_t* sums, BlockSet blocks, uint8_t limit, KeySet* keys) {
   size_t count = 0;
   for (; blocks; blocks &= blocks - 1) {
     const size_t block = lowest_bit(blocks);
-    uint32_t set = 0;
-    for (size_t key = 0; key < kBlockKeys; ++key) {
-      const uint32_t near = sums[block * kBlockKeys + key] <= limit;
-      set |= near << key;
-      count += near;
-    }
-    keys[block] = static_cast<KeySet>(set);
+    count += count_of(keys[block] = within(sums + block * kBlockKeys, limit));
   }
   return count;
+}
+
+inline size_t list(const KeySet* keys, BlockSet blocks, Candidate* candidates) {
+  size_t count = 0;
+  for (; blocks; blocks &= blocks - 1) {
+    const size_t block = lowest_bit(blocks);
+    for (KeySet left = keys[block]; left; left &= left - 1) {
+      candidates[count++] = {0, static_cast<uint32_t>(block * kBlockKeys + lowest_bit(left))};
+    }
+  }
+  return count;
+}
+
+// Clamping the point to the grid, as the keys beyond it were, only brings it closer to them all.
+inline float place_span(const float* point, const StageGrid* grid, size_t axes, float factor,
+                        SpanQuery& query) {
+  Float4 squares{};
+  for (size_t first = 0; first < axes; first += kStageAxes, ++grid) {
+    for (size_t i = 0; i < kStageAxes; i += 4) {
+      const Float4 step = load4(grid->step + i) * (factor / kFineCellsInStep);
+      const Float4 offset = (load4(point + first + i) - load4(grid->origin + i)) * factor;
+      const Float4 middle = step * kMiddleFineCode;
+      store4(query.step + first + i, step);
+      store4(query.place + first + i, min4(max4(offset, -middle), middle) + middle);
+      squares += step * step;
+    }
+  }
+  return sum4(squares);
+}
+
+inline size_t add_span(const Span& span, const SpanQuery& query, Candidate* candidates,
+                       size_t count, float limit) {
+  size_t kept = 0;
+  for (size_t i = 0; i < count; ++i) {
+    if (i + kCandidatesAhead < count) span.fetch(candidates[i + kCandidatesAhead].key);
+    Candidate candidate = candidates[i];
+    const uint8_t* codes = span.codes(candidate.key);
+    Float4 sums[4] = {};
+    for (size_t first = 0; first < span.axes; first += 16) {
+      float cells[16];
+      std::copy_n(codes + first, 16, cells);
+      for (size_t j = 0; j < 4; ++j) {
+        const size_t at = first + 4 * j;
+        const Float4 offset =
+            load4(cells + 4 * j) * load4(query.step + at) - load4(query.place + at);
+        sums[j] += offset * offset;
+      }
+    }
+    candidate.sum += sum4((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    candidates[kept] = candidate;
+    kept += candidate.sum <= limit;
+  }
+  return kept;
 }
 
 inline float rough_distance(const float* a, const float* b, size_t size) {
@@ -125,7 +175,7 @@ inline void multiply(const int16_t* keys, size_t count, const PanelRow* panel, s
   }
 }
 
-inline constexpr Kernels kKernels{add_stage, select,       rough_distance,
-                                  combine,   round_finely, multiply};
+inline constexpr Kernels kKernels{tabulate, add_stage,      select,  list,         place_span,
+                                  add_span, rough_distance, combine, round_finely, multiply};
 
 }  // namespace ecore::knn::kdtree::portable

@@ -23,12 +23,19 @@ class Query {
   const float* point() const { return point_.data(); }
   Nearest& nearest() { return nearest_; }
   const Filter& filter() const { return filter_; }
-  bool bounded() const { return reach_ < kInfinity; }
+  double reach() const { return reach_; }
+
+  // Whether its reach comes from k keys that have been found, and not just from a filter.
+  bool bounded() const { return nearest_.full() || inherits_bound_; }
+
+  // Counts one more leaf, and returns how many it had been to.
+  size_t count_leaf() { return leaves_++; }
 
   void start(const float* key, size_t k, const Filter& filter) {
     key_ = key;
     filter_ = filter;
     nearest_.reset(k);
+    leaves_ = 0;
     ceiling_ = filter.ceiling;
   }
 
@@ -50,6 +57,7 @@ class Query {
   Query helper(size_t k) const {
     Query copy = *this;
     copy.ceiling_ = std::min(nearest_.bound(), ceiling_);
+    copy.inherits_bound_ = bounded();
     copy.nearest_.reset(k);
     return copy;
   }
@@ -64,22 +72,6 @@ class Query {
   // `gap` is a squared distance to a box. If it overflowed, so would any larger squared reach.
   bool excludes_box(float gap) const { return gap > squared_reach_; }
 
-  // `rough` is a float32 squared distance between the keys themselves, over `size` coordinates.
-  bool excludes_roughly(float rough, size_t size) const {
-    const double error = static_cast<double>(size + 64) * 0x1p-24;
-    const double bound = std::min(nearest_.bound(), ceiling_);
-    return std::min(rough, std::numeric_limits<float>::max()) >
-           bound * (1 + error) + kSquaredUnderflow;
-  }
-
-  bool excludes_ball(double squared_distance, double radius) const {
-    return std::sqrt(squared_distance) > (radius + reach_) * (1 + kSpare);
-  }
-
-  // The most steps of a grid that can lie between this query's codes and those of a key within
-  // reach, if rounding moved the two by `error` steps in all.
-  double steps_within_reach(float scale, double error) const { return reach_ * scale + error; }
-
  private:
   static constexpr double kInfinity = std::numeric_limits<double>::infinity();
   static constexpr double kSpare = 0x1p-15;
@@ -91,6 +83,8 @@ class Query {
   Filter filter_;
   Nearest nearest_;
   double ceiling_ = kInfinity;  // The filter's, or less if k nearer keys are known elsewhere.
+  bool inherits_bound_ = false;
+  size_t leaves_ = 0;
   double stretch_ = 1, slack_ = 0;
   double reach_ = kInfinity;
   float squared_reach_ = 0;

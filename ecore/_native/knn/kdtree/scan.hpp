@@ -1,20 +1,23 @@
-// Searches one leaf: filters its keys by their codes, and scores the few that remain exactly.
+// Searches leaves: filters their keys by coarse codes, then by fine ones, and scores the rest.
 //
-// Codes are compared 16 axes at a time, and a block of 16 keys is dropped as soon as all of them
-// are out of reach. With c a key's codes and q the rounded query, over the axes so far, a key's sum
-// is at most 4 (|c - q|^2 - |q|^2), in exact integer arithmetic.
-// Complexity: O(keys dim) at worst, and often only the first stage of that.
+// Coarse codes are read 16 axes at a time, and a block of 32 keys is dropped as soon as all of them
+// are out of reach. What a step reads depends on the step before, so one leaf alone would wait for
+// memory each time. Two visits take turns instead: each step ends by asking for the bytes of
+// the next, which arrive while the other visit works.
+// Complexity: O(keys dim) a leaf at worst, and often only the first stage of that.
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
-#include <cstring>
+#include <vector>
 
 #include "knn/distance.hpp"
 #include "knn/kdtree/kernels.hpp"
 #include "knn/kdtree/leaves.hpp"
 #include "knn/kdtree/query.hpp"
+#include "knn/kdtree/scale.hpp"
 #include "knn/key_store.hpp"
 
 namespace ecore::knn::kdtree {
@@ -22,152 +25,329 @@ namespace ecore::knn::kdtree {
 class LeafScan {
  public:
   LeafScan(const KeyStore& store, const Leaves& leaves, size_t k)
-      : store_(store), shape_(leaves.shape()), leaves_(leaves), k_(k) {}
+      : store_(store), shape_(leaves.shape()), leaves_(leaves), k_(k) {
+    for (size_t i = 0; i < kMaxVisits; ++i) turns_[i] = &visits_[i];
+  }
 
   size_t bytes_read() const { return bytes_read_; }
   size_t keys_scored() const { return keys_scored_; }
 
-  // A leaf is `cold` unless it is known to be in the cache.
-  void operator()(Query& query, LeafId id, bool cold) {
-    const Leaf& leaf = leaves_[id];
-    const BlockSet blocks = filter(query, id, cold);
-    if (blocks == 0) return;
-
-    Selection near{};
-    if (kernels_.select(sums_, blocks, limit(query, leaf), near.keys) > enough()) {
-      // Codes say little about a leaf that is tiny beside its distance, or that has outliers.
-      if (query.excludes_ball(distance_to_origin(query, id), leaf.radius)) return;
-      // The likeliest keys go first, and their distances rule out most of the others.
-      const Selection likeliest = select_likeliest(blocks, limit(query, leaf));
-      score(query, leaf, blocks, likeliest);
-      kernels_.select(sums_, blocks, limit(query, leaf), near.keys);
-      for (size_t i = 0; i < kMaxBlocks; ++i) near.keys[i] &= ~likeliest.keys[i];
+  // Starts a visit, which later calls finish. `gap` is the squared distance to the leaf's box. A
+  // leaf is `cold` unless its coarse codes have just been read.
+  void add(Query& query, LeafId id, float gap, bool cold) {
+    Visit& visit = turn(open_++);
+    visit.query = &query;
+    visit.leaf = &leaves_[id];
+    visit.grid = leaves_.grid(id);
+    visit.gap = gap;
+    visit.cold = cold;
+    visit.unfetched.set = 0;
+    visit.next = Step::begin;
+    if (cold) {
+      prefetch(visit.leaf);
+      fetch(visit.grid, sizeof(StageGrid));
+    } else if ((visit.next = begin(visit)) == Step::done) {
+      --open_;
     }
-    score(query, leaf, blocks, near);
+    // A query's first leaves tighten its bound the most, so the next ones wait for them.
+    const size_t leaves = query.count_leaf();
+    work_down_to(query.bounded() ? std::min(leaves / 2, kMaxVisits - 1) : 0);
   }
 
- private:
-  static constexpr size_t kMaxBlocks = kMaxLeafKeys / kBlockKeys;
-  static constexpr size_t kPrefetchedBlocks = 4;
-  static constexpr size_t kRoughFrom = 96;  // The width from which keep_roughly_near pays.
-  static constexpr int32_t kZeros[kMaxLeafKeys] = {};
-  // Sums are at least -8 |q|^2, less a little. Filtering stops before that could wrap around.
-  static constexpr double kLongestQuery = 1 << 27;
+  void finish() { work_down_to(0); }
 
-  struct Selection {
-    KeySet keys[kMaxBlocks];
+ private:
+  static constexpr size_t kMaxVisits = 2;        // More gained nothing.
+  static constexpr size_t kBlocksPerTables = 4;  // Making a stage's tables costs as much as these.
+  static constexpr size_t kMaxSkippedLeaves = 31;
+  static constexpr size_t kMinBlocksAhead = 6;
+
+  enum class Step { begin, stage, refine, score, done };
+
+  struct Visit {
+    Query* query;
+    const Leaf* leaf;
+    const StageGrid* grid;
+    float gap;
+    bool cold;
+    Step next;
+    Scale scale;
+    size_t stage;       // The next that it will read, of coarse codes and then of fine ones.
+    BlockSet blocks;    // Those within reach so far.
+    Blocks unfetched;   // Those of them that the memory has not been asked for.
+    unsigned fineness;  // Of the tables.
+    float error;        // Of the fine codes so far, as Scale takes it.
+    size_t span_axes;   // In the next span.
+    size_t count;       // Of candidates.
+    GapTables tables;
+    uint8_t sums[kMaxLeafKeys];
+    KeySet near[kMaxLeafBlocks];
+    Candidate candidates[kMaxLeafKeys + 3];
   };
+
+  // The sums that a leaf's keys start from: zeros, and then a block's worth of vacant columns.
+  static constexpr auto kStartingSums = [] {
+    std::array<uint8_t, kMaxLeafKeys + kBlockKeys> sums{};
+    for (size_t i = kMaxLeafKeys; i < sums.size(); ++i) sums[i] = 255;
+    return sums;
+  }();
+
+  static void fetch(const void* start, size_t bytes) {
+    for (size_t at = 0; at < bytes; at += kCacheLine)
+      prefetch(static_cast<const char*>(start) + at);
+  }
+
+  // The first lines only: the hardware follows a longer key by itself.
+  void fetch_key(Slot slot) const {
+    fetch(store_.key(slot), std::min<size_t>(shape_.dim, 64) * sizeof(float));
+  }
 
   size_t enough() const { return k_ + k_ / 4 + 2; }
 
-  double distance_to_origin(const Query& query, LeafId id) const {
-    return distance_(query.point(), leaves_.origin(id), shape_.width);
+  static uint8_t limit(const Visit& visit) { return visit.scale.limit(visit.query->reach()); }
+
+  float fine_limit(const Visit& visit) const {
+    return visit.scale.fine_limit(visit.query->reach(), visit.error, shape_.stride);
   }
 
-  // The largest sum that a key within reach can have.
-  int32_t limit(const Query& query, const Leaf& leaf) const {
-    const double steps = query.steps_within_reach(leaf.scale, error_);
-    return static_cast<int32_t>(std::min(double{INT32_MAX}, 4 * (steps * steps - length_) + 1));
-  }
+  Visit& turn(size_t ahead) { return *turns_[(first_ + ahead) % kMaxVisits]; }
 
-  // Returns the blocks that survive every stage, with their keys' sums in sums_.
-  BlockSet filter(const Query& query, LeafId id, bool cold) {
-    const Leaf& leaf = leaves_[id];
-    BlockSet blocks = UINT64_MAX >> (kMaxBlocks - (leaf.count + kBlockKeys - 1) / kBlockKeys);
-    Stage stage{};
-    stage.chunks = leaf.chunks;
-    stage.shift = shape_.chunk_shift - static_cast<unsigned>(lowest_bit(kBlockKeys));
-    stage.before = kZeros;
-    stage.sums = sums_;
-    RoundedQuery rounded;
-    double squared_error = 0;
-    length_ = 0;
-    for (size_t index = 0; index < shape_.stages && blocks; ++index) {
-      stage.offset = shape_.offset(index);
-      stage.rows = shape_.rows(index);
-      stage.cold = cold ? blocks : 0;
-      for (size_t i = 0; i < kPrefetchedBlocks && stage.cold; ++i) stage.prefetch_next();
-      const size_t lane = index % kRoundedStages;
-      if (lane == 0) {
-        rounded.round(shape_, index, query.point(), leaves_.origin(id), leaf.scale, leaf.outliers);
+  void work_down_to(size_t most) {
+    while (open_ > most) {
+      Visit*& turn = turns_[first_++ % kMaxVisits];
+      turn->next = take_step(*turn);
+      if (turn->next == Step::done) {
+        --open_;
+      } else {
+        std::swap(turn, turns_[(first_ + open_ - 1) % kMaxVisits]);
       }
-      if (length_ + rounded.squared_length(lane) > kLongestQuery && index > 0) break;
-      length_ += rounded.squared_length(lane);
-      squared_error += rounded.squared_error(lane);
-      error_ = rounding_error(leaf, index + 1, squared_error);
-      bytes_read_ += block_bytes(stage.rows) * count_of(blocks);
-      blocks = kernels_.add_stage(stage, rounded.codes(lane), blocks, limit(query, leaf));
-      stage.before = sums_;
     }
-    return blocks;
   }
 
-  // How far rounding can have moved the query and a key, together, over some stages. In float32,
-  // each of 16 axes is off by under 4096 * 2^-21 steps, and each measured error by under 2^-20 of
-  // itself, which is at most 2 * 187 steps a stage: 0.01 for each stage covers both.
-  static double rounding_error(const Leaf& leaf, size_t stages, double query_squared_error) {
-    const float root = std::sqrt(static_cast<float>(stages));
-    return std::sqrt(query_squared_error) + std::min(leaf.error, 2 * root) + 0.01f * root;
+  Step take_step(Visit& visit) {
+    if (visit.next == Step::stage) return read_stage(visit);
+    if (visit.next == Step::begin) return begin(visit);
+    return visit.next == Step::refine ? refine(visit) : score(visit);
   }
 
-  // Marks k keys or a few more, those with the least sums, by bisecting the limit.
-  Selection select_likeliest(BlockSet blocks, int32_t limit) const {
-    Selection chosen{};
-    const double farthest = std::sqrt(length_) + 100 * std::sqrt(static_cast<double>(shape_.dim));
-    auto low = static_cast<int64_t>(-4 * length_);
-    auto high = std::min<int64_t>(limit, static_cast<int64_t>(4 * (farthest * farthest - length_)));
+  Step begin(Visit& visit) {
+    const Query& query = *visit.query;
+    if (query.excludes_box(visit.gap)) return Step::done;
+    const double length =
+        query.bounded() ? query.reach() : std::min(query.reach(), typical_distance(visit));
+    visit.scale = Scale(length, visit.leaf->widest_step);
+    visit.stage = 0;
+    visit.error = 0;
+    const size_t blocks = (visit.leaf->count + kBlockKeys - 1) / kBlockKeys;
+    visit.blocks = UINT64_MAX >> (kMaxLeafBlocks - blocks);
+    if (leaves_to_skip_ > 0 && query.bounded()) {
+      --leaves_to_skip_;
+      visit.stage = shape_.stages;
+      std::fill_n(visit.near, blocks, ~KeySet{0});
+      return choose_candidates(visit, visit.leaf->count);
+    }
+    prepare_stage(visit);
+    return visit.cold ? Step::stage : read_stage(visit);
+  }
+
+  // From the query to the leaf's keys.
+  double typical_distance(const Visit& visit) const {
+    double squares = 0;
+    for (size_t stage = 0; stage < shape_.stages; ++stage) {
+      const StageGrid& grid = visit.grid[stage];
+      const float zeros[kStageAxes] = {};
+      squares += distance_(visit.query->point() + stage * kStageAxes, grid.origin, kStageAxes) +
+                 distance_(grid.step, zeros, kStageAxes) / (kStepInDeviations * kStepInDeviations);
+    }
+    return std::sqrt(squares);
+  }
+
+  void prepare_stage(Visit& visit) {
+    if (visit.cold) {
+      visit.unfetched = leaves_.blocks(*visit.leaf, visit.stage, visit.blocks);
+      fetch(visit.grid + visit.stage + 1, sizeof(StageGrid));
+      // Asking for each chunk now lets the CPU look up all their pages at once.
+      const size_t blocks_in_chunk = shape_.chunk_keys / kBlockKeys;
+      for (BlockSet left = visit.blocks; left;) {
+        const size_t block = lowest_bit(left);
+        prefetch(visit.unfetched.codes(block));
+        left &= ~(((BlockSet{1} << blocks_in_chunk) - 1) << (block & ~(blocks_in_chunk - 1)));
+      }
+    }
+    StageQuery placed;
+    const float* point = visit.query->point() + visit.stage * kStageAxes;
+    visit.fineness = visit.scale.place(point, visit.grid[visit.stage], placed);
+    kernels_.tabulate(placed, shape_.rows(visit.stage), visit.tables);
+  }
+
+  Step read_stage(Visit& visit) {
     for (;;) {
-      const auto middle = static_cast<int32_t>(low + (high - low) / 2);
-      const size_t count = kernels_.select(sums_, blocks, middle, chosen.keys);
-      if (low >= high || count - k_ <= enough() - k_) return chosen;
-      low = count < k_ ? middle + int64_t{1} : low;
+      const Survivors near = add_stage(visit);
+      visit.blocks = near.blocks;
+      if (near.keys == 0 || visit.stage == shape_.stages || suits_fine_codes(visit, near)) {
+        note_outcome(visit, near);
+        return near.keys ? choose_candidates(visit, near.keys) : Step::done;
+      }
+      prepare_stage(visit);
+      if (visit.cold) return Step::stage;
+    }
+  }
+
+  Survivors add_stage(Visit& visit) {
+    const size_t index = visit.stage++;
+    const uint8_t* before = index ? visit.sums : &kStartingSums[kMaxLeafKeys - visit.leaf->count];
+    const Stage stage{leaves_.blocks(*visit.leaf, index, visit.blocks), visit.fineness, before,
+                      visit.sums, visit.near};
+    const size_t count = count_of(visit.blocks);
+    bytes_read_ += count * stage.blocks.rows * kRowBytes + sizeof(StageGrid);
+    if (!visit.cold) {
+      ReadAhead none{};
+      return kernels_.add_stage(stage, visit.tables, limit(visit), none);
+    }
+    ReadAhead ahead{visit.unfetched, nullptr};
+    visit.unfetched.set = 0;
+    Blocks* next = nullptr;
+    for (size_t i = 0; i + 1 < open_ && !next; ++i) {
+      if (turn(i).unfetched.set) next = &turn(i).unfetched;
+    }
+    for (size_t i = count - count_of(ahead.blocks.set); i < kMinBlocksAhead && ahead.blocks.set;
+         ++i) {
+      ahead.blocks.fetch_first();
+    }
+    ahead.next = next;
+    const Survivors near = kernels_.add_stage(stage, visit.tables, limit(visit), ahead);
+    if (next && !ahead.next) *next = ahead.blocks;
+    return near;
+  }
+
+  // Whether so few keys are left in each block that reading them one by one costs less.
+  bool suits_fine_codes(const Visit& visit, const Survivors& near) const {
+    if (shape_.fine_bytes == 0 || !visit.query->bounded()) return false;
+    const size_t stages = std::min<size_t>(shape_.stages - visit.stage, 4);
+    return 2 * near.keys <= stages * (count_of(near.blocks) + kBlocksPerTables);
+  }
+
+  // Among wide keys with no structure, all distances are so alike that coarse codes rule out few.
+  // Each time that happens in a row, twice as many leaves go straight to their fine codes.
+  void note_outcome(const Visit& visit, const Survivors& near) {
+    if (shape_.fine_bytes == 0 || !visit.query->bounded()) return;
+    const bool wasted = 2 * near.keys > visit.leaf->count;
+    leaves_to_skip_ = wasted ? next_skip_ : 0;
+    next_skip_ = wasted ? std::min(2 * next_skip_ + 1, kMaxSkippedLeaves) : 0;
+  }
+
+  Step choose_candidates(Visit& visit, size_t count) {
+    const bool many = count > enough() && (!visit.query->bounded() || shape_.fine_bytes == 0);
+    if (many) score_likeliest(visit);
+    list(visit, visit.near);
+    if (visit.count == 0) return Step::done;
+    if (shape_.fine_bytes == 0) return take_slots(visit);
+    // The axes that the coarse codes have covered are unlikely to suffice.
+    visit.span_axes = round_up(visit.stage * kStageAxes, kCacheLine);
+    visit.stage = 0;
+    return fetch_span(visit);
+  }
+
+  // The keys with the least sums go first, and their distances rule out most of the others.
+  void score_likeliest(Visit& visit) {
+    if (visit.query->filter().mask) list(visit, visit.near);
+    KeySet likeliest[kMaxLeafBlocks];
+    for (int low = 0, high = limit(visit);;) {
+      const auto middle = static_cast<uint8_t>(low + (high - low) / 3);
+      const size_t count = kernels_.select(visit.sums, visit.blocks, middle, likeliest);
+      if (low >= high || count - k_ <= enough() - k_) break;
+      low = count < k_ ? middle + 1 : low;
       high = count < k_ ? high : middle;
     }
+    list(visit, likeliest);
+    take_slots(visit);
+    score(visit);
+    kernels_.select(visit.sums, visit.blocks, limit(visit), visit.near);
+    for (BlockSet left = visit.blocks; left; left &= left - 1) {
+      visit.near[lowest_bit(left)] &= ~likeliest[lowest_bit(left)];
+    }
   }
 
-  void score(Query& query, const Leaf& leaf, BlockSet blocks, const Selection& chosen) {
-    Slot slots[kMaxLeafKeys];
-    size_t count = 0;
-    while (blocks) {
-      // Four blocks at a time, for fewer unpredictable branches.
-      const size_t block = lowest_bit(blocks) / 4 * 4, first = block * kBlockKeys;
-      blocks &= ~(BlockSet{0xF} << block);
-      uint64_t set = 0;
-      for (size_t i = 0; i < 4; ++i) set |= uint64_t{chosen.keys[block + i]} << (i * kBlockKeys);
-      set &= UINT64_MAX >> (64 - std::min<size_t>(leaf.count - first, 64));
-      for (; set; set &= set - 1) {
-        slots[count] = leaves_.slot(leaf, first + lowest_bit(set));
-        if (query.filter().allows(slots[count])) prefetch_key(slots[count++]);
-      }
-    }
-    if (count == 0) return;
-    keys_scored_ += count;
-    bytes_read_ += count * shape_.dim * sizeof(float);
-    if (shape_.dim >= kRoughFrom && query.bounded()) count = keep_roughly_near(query, slots, count);
-    double distances[kMaxLeafKeys];
-    for (size_t i = 0; i < count; ++i) {
-      distances[i] = distance_(query.key(), store_.key(slots[i]), shape_.dim);
-    }
-    for (size_t i = 0; i < count; ++i) query.nearest().offer(distances[i], slots[i]);
-    query.tighten();
-  }
-
-  // For wide keys, float32 is several times cheaper than the exact distance.
-  size_t keep_roughly_near(const Query& query, Slot* slots, size_t count) const {
-    const size_t size = shape_.dim / 32 * 32;
+  // Makes the marked keys the candidates. One that the filter does not allow gets the largest sum.
+  void list(Visit& visit, const KeySet* keys) const {
+    Candidate* const candidates = visit.candidates;
+    size_t count = kernels_.list(keys, visit.blocks, candidates);
+    while (count > 0 && candidates[count - 1].key >= visit.leaf->count) --count;
+    visit.count = count;
+    const Filter& filter = visit.query->filter();
+    if (!filter.mask) return;
     size_t kept = 0;
     for (size_t i = 0; i < count; ++i) {
-      const float rough = kernels_.rough_distance(query.key(), store_.key(slots[i]), size);
-      slots[kept] = slots[i];
-      kept += !query.excludes_roughly(rough, size);
+      const uint32_t key = (candidates[kept] = candidates[i]).key;
+      const bool allowed = filter.allows(leaves_.slot(*visit.leaf, key));
+      visit.sums[key] |= allowed ? 0 : 255;
+      kept += allowed;
     }
-    return kept;
+    visit.count = kept;
   }
 
-  void prefetch_key(Slot slot) const {
-    const float* key = store_.key(slot);
-    const size_t floats = std::min<size_t>(shape_.dim, 64);
-    for (size_t i = 0; i < floats; i += kCacheLine / sizeof(float)) prefetch(key + i);
+  Span next_span(const Visit& visit) const {
+    return leaves_.span(*visit.leaf, visit.stage * kStageAxes, visit.span_axes);
+  }
+
+  Step fetch_span(const Visit& visit) const {
+    const Span span = next_span(visit);
+    fetch(visit.grid + visit.stage, span.axes / kStageAxes * sizeof(StageGrid));
+    for (size_t i = 0; i < std::min(visit.count, kCandidatesAhead); ++i)
+      span.fetch(visit.candidates[i].key);
+    return Step::refine;
+  }
+
+  Step refine(Visit& visit) {
+    const Span span = next_span(visit);
+    SpanQuery placed;
+    const float* point = visit.query->point() + visit.stage * kStageAxes;
+    visit.error += kernels_.place_span(point, visit.grid + visit.stage, span.axes,
+                                       visit.scale.factor(), placed);
+    visit.stage += span.axes / kStageAxes;
+    bytes_read_ += visit.count * span.axes;
+    visit.count = kernels_.add_span(span, placed, visit.candidates, visit.count, fine_limit(visit));
+    if (visit.count == 0) return Step::done;
+    if (visit.stage < shape_.stages) return fetch_span(visit);
+    if (visit.count > enough()) {
+      std::sort(visit.candidates, visit.candidates + visit.count,
+                [](const Candidate& a, const Candidate& b) { return a.sum < b.sum; });
+    }
+    return take_slots(visit);
+  }
+
+  Step take_slots(Visit& visit) const {
+    for (size_t i = 0; i < visit.count; ++i) {
+      const Slot slot = visit.candidates[i].key =
+          leaves_.slot(*visit.leaf, visit.candidates[i].key);
+      if (i < kCandidatesAhead) fetch_key(slot);
+    }
+    return Step::score;
+  }
+
+  Step score(Visit& visit) {
+    Query& query = *visit.query;
+    for (size_t first = 0; first < visit.count; first += kCandidatesAhead) {
+      const float most = fine_limit(visit);
+      const size_t end = std::min(first + kCandidatesAhead, visit.count);
+      Slot slots[kCandidatesAhead];
+      double distances[kCandidatesAhead];
+      size_t count = 0;
+      for (size_t i = first; i < end; ++i) {
+        if (visit.candidates[i].sum > most) continue;
+        const size_t ahead = i + kCandidatesAhead;
+        if (ahead < visit.count && visit.candidates[ahead].sum <= most)
+          fetch_key(visit.candidates[ahead].key);
+        slots[count] = visit.candidates[i].key;
+        distances[count] = distance_(query.key(), store_.key(slots[count]), shape_.dim);
+        ++count;
+      }
+      for (size_t i = 0; i < count; ++i) query.nearest().offer(distances[i], slots[i]);
+      query.tighten();
+      keys_scored_ += count;
+      bytes_read_ += count * shape_.dim * sizeof(float);
+    }
+    return Step::done;
   }
 
   const KeyStore& store_;
@@ -179,11 +359,12 @@ class LeafScan {
 
   size_t bytes_read_ = 0;
   size_t keys_scored_ = 0;
+  size_t leaves_to_skip_ = 0, next_skip_ = 0;
 
-  // Of the last leaf filtered, over the stages that were read.
-  double length_ = 0;  // |q|^2
-  double error_ = 0;
-  alignas(kCacheLine) int32_t sums_[kMaxLeafKeys];
+  // A ring of all the visits. The `open_` from `first_` on are under way, in the order of turns.
+  Visit* turns_[kMaxVisits];
+  size_t first_ = 0, open_ = 0;
+  Visit visits_[kMaxVisits];
 };
 
 }  // namespace ecore::knn::kdtree

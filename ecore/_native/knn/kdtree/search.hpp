@@ -43,7 +43,8 @@ class Search {
   void alone(const Tree& tree, Query& query) {
     query.enter(shape_, tree.basis(), scratch_);
     stack_.push_back({Nodes::kRoot, 0});
-    walk(tree.nodes(), query, true);
+    walk(tree.nodes(), query);
+    scan_.finish();
   }
 
   void together(const Tree& tree, Query* queries, size_t count) {
@@ -57,9 +58,11 @@ class Search {
               [](const Visitor& a, const Visitor& b) { return a.home < b.home; });
     for (const Visitor& visitor : visitors) {
       stack_.push_back({visitor.home, 0});
-      walk(nodes, *visitor.query, true);
+      walk(nodes, *visitor.query);
     }
+    scan_.finish();
     sweep(nodes, Nodes::kRoot, visitors.data(), visitors.data() + count);
+    scan_.finish();
   }
 
   void with_threads(const Tree& tree, Query& query) {
@@ -67,7 +70,8 @@ class Search {
     query.enter(shape_, tree.basis(), scratch_);
     const NodeId home = nodes.route(query.point(), cell_leaves());
     stack_.push_back({home, 0});
-    walk(nodes, query, true);
+    walk(nodes, query);
+    scan_.finish();
 
     std::vector<Pending> cells;
     collect(nodes, Nodes::kRoot, query, home, cells);
@@ -76,13 +80,15 @@ class Search {
     const size_t parts = std::min(num_threads(), cells.size() / kCellsPerThread);
     if (parts < 2) {
       stack_.assign(cells.begin(), cells.end());
-      return walk(nodes, query, true);
+      walk(nodes, query);
+      return scan_.finish();
     }
     std::vector<Query> helpers(parts, query.helper(k_));
     parallel_for(parts, [&](size_t part) {
       Search search(store_, leaves_, 1, k_, tally_);
       for (size_t i = part; i < cells.size(); i += parts) search.stack_.push_back(cells[i]);
-      search.walk(nodes, helpers[part], true);
+      search.walk(nodes, helpers[part]);
+      search.scan_.finish();
     });
     std::vector<double> distances(k_);
     std::vector<int64_t> slots(k_);
@@ -111,10 +117,11 @@ class Search {
     return std::max<size_t>(kCellBytes / (shape_.leaf_keys * 3 / 4 * shape_.code_bytes), 1);
   }
 
-  // Searches the subtrees on the stack. They are `cold` unless they have just been read.
-  void walk(const Nodes& nodes, Query& query, bool cold) {
+  // Searches the subtrees on the stack. They are `cold` unless they have just been read. The last
+  // few leaves wait for scan_.finish().
+  void walk(const Nodes& nodes, Query& query, bool cold = true) {
     for (Pending leaf; (leaf = next_leaf(nodes, query)).node != kNone;) {
-      scan_(query, nodes[leaf.node].link, cold);
+      scan_.add(query, nodes[leaf.node].link, leaf.gap, cold);
       if (scan_.keys_scored() > max_scored_) throw TooManyTies();
     }
   }

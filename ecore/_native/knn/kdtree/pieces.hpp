@@ -1,0 +1,50 @@
+// A pool of equal pieces of memory, from which leaves take their chunks or their sheets.
+//
+// Invariant: a piece never moves. Complexity: O(1) a piece. Freed pieces are reused, newest first.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "base/paged_array.hpp"
+
+namespace ecore::knn::kdtree {
+
+template <class T>
+size_t bytes_of(const std::vector<T>& values) {
+  return values.capacity() * sizeof(T);
+}
+
+class Pieces {
+ public:
+  Pieces(size_t piece_bytes, size_t most) : piece_bytes_(piece_bytes), bytes_(most * piece_bytes) {}
+
+  size_t nbytes() const { return bytes_.nbytes() + bytes_of(free_); }
+
+  uint8_t* take() {
+    if (free_.empty()) {
+      bytes_.grow(bytes_.size() + piece_bytes_);
+      return bytes_.end() - piece_bytes_;
+    }
+    uint8_t* piece = free_.back();
+    free_.pop_back();
+    return piece;
+  }
+
+  // In reverse, so that a refill takes them in their old order.
+  void give_back(uint8_t* const* pieces, size_t count) {
+    while (count > 0) free_.push_back(pieces[--count]);
+  }
+
+  void clear() {
+    bytes_.clear();
+    std::vector<uint8_t*>().swap(free_);
+  }
+
+ private:
+  size_t piece_bytes_;
+  PagedArray<uint8_t> bytes_;
+  std::vector<uint8_t*> free_;
+};
+
+}  // namespace ecore::knn::kdtree
