@@ -1,4 +1,4 @@
-// Checks one level's KD-tree kernels against plain 64-bit arithmetic, as it does the portable ones,
+// Checks one level's KD-tree kernels against plain arithmetic, as it does the portable ones,
 // and then whole searches against a scan. cross.sh runs it for the levels that a CPU may lack.
 #include "base/runtime.hpp"
 
@@ -18,7 +18,7 @@ using namespace ecore::knn;
 using namespace ecore::knn::kdtree;
 using check::require;
 
-// Many points lie in the corners of their cube, where the kernels come closest to overflowing.
+// Many points lie in the corners of their cube, where a product comes closest to overflowing.
 std::vector<float> point_within(Random& random, const Shape& shape, float reach) {
   std::vector<float> point(shape.stride);
   const uint64_t style = random.below(4);
@@ -29,57 +29,125 @@ std::vector<float> point_within(Random& random, const Shape& shape, float reach)
   return point;
 }
 
-void check_one_stage(Random& random, const Kernels& kernels) {
-  const Shape shape(kMaxLeafKeys, 4 * (1 + random.below(4)));
-  const size_t rows = shape.rows(0);
-  const std::vector<float> origin(shape.stride);
-  const float key_reach = random.below(2) ? 90 : 300;
+// The squared gap between a point and a coarse cell, in a table's units.
+double true_gap(const StageQuery& query, size_t axis, size_t cell) {
+  const double offset = query.offset[axis], step = query.step[axis];
+  const double low = (static_cast<double>(cell) - 8) * step;
+  const double below = cell == 0 ? 0 : low - offset;
+  const double above = cell == kCells - 1 ? 0 : offset - low - step;
+  const double gap = std::max({below, above, 0.0}) / 256;
+  return gap * gap;
+}
 
-  std::vector<RoundedKey> keys;
-  std::vector<uint8_t> bytes(kMaxLeafKeys / kBlockKeys * block_bytes(rows));
-  bool outliers = false;
-  for (size_t i = 0; i < kMaxLeafKeys; ++i) {
-    keys.push_back(round_key(point_within(random, shape, key_reach).data(), origin.data(), 1));
-    outliers |= keys[i].outlying;
-    uint8_t* column = &bytes[i / kBlockKeys * block_bytes(rows) + i % kBlockKeys * 2];
-    std::memcpy(column, &keys[i].norm, 2);
-    for (size_t row = 0; row < rows; ++row) {
-      std::memcpy(column + (1 + row) * kRowBytes, keys[i].bytes + 2 * row, 2);
-    }
+GapTables check_tables(Random& random, const Kernels& kernels, size_t rows) {
+  StageQuery query;
+  // Most cases are of the usual size, and some reach the limits.
+  const double size =
+      random.below(4) ? 100 + 200 * random.uniform() : std::exp2(66 * random.uniform() - 40);
+  for (size_t axis = 0; axis < kStageAxes; ++axis) {
+    query.step[axis] = static_cast<float>(size * (0.1 + 0.9 * random.uniform()));
+    query.offset[axis] =
+        static_cast<float>(size * (random.below(8) ? 8 : 32) * (random.uniform() - 0.5));
   }
-  RoundedQuery rounded;
-  const auto query_reach = static_cast<float>(std::pow(10, 5 * random.uniform() - 1));
-  rounded.round(shape, 0, point_within(random, shape, query_reach).data(), origin.data(), 1,
-                outliers);
-  const QueryCodes query = rounded.codes(0);
+  GapTables tables{};
+  kernels.tabulate(query, rows, tables);
+  for (size_t i = 0; i < rows * kRowAxes * kCells; ++i) {
+    const double gap = true_gap(query, i / kCells, i % kCells);
+    const uint8_t entry = tables.gaps[i / kCells][i % kCells];
+    require(entry <= gap, "a table's entry is a lower bound");
+    require(size > 4096 || entry > std::min(gap, 255.0) - 1.5, "a table's entry is tight");
+  }
+  return tables;
+}
 
-  std::vector<int64_t> expected;
-  for (const RoundedKey& key : keys) {
-    int64_t dot = 0;
-    for (size_t axis = 0; axis < shape.dim; ++axis) {
-      dot += (key.bytes[axis] - kCodeBias) * query.code(axis);
+void check_one_stage(Random& random, const Kernels& kernels) {
+  const auto rows = static_cast<unsigned>(2 * (1 + random.below(4)));
+  const auto fineness = static_cast<unsigned>(random.below(kMaxFineness + 1));
+  const GapTables tables = check_tables(random, kernels, rows);
+  std::vector<uint8_t> bytes(kMaxLeafKeys * rows), sums(kMaxLeafKeys), expected;
+  for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(random.next());
+  for (size_t i = 0; i < kMaxLeafKeys; ++i) {
+    int even = 0, odd = 0;
+    for (size_t row = 0; row < rows; ++row) {
+      const uint8_t byte = bytes[(i / kBlockKeys * rows + row) * kRowBytes + i % kBlockKeys];
+      even += tables.gaps[2 * row][byte % 16];
+      odd += tables.gaps[2 * row + 1][byte / 16];
     }
-    expected.push_back(2 * (16 * key.norm - query.step * dot));  // The stage is added twice.
+    sums[i] = static_cast<uint8_t>(random.next());
+    const int added = (std::min(even, 255) + std::min(odd, 255)) >> fineness;
+    expected.push_back(static_cast<uint8_t>(std::min(sums[i] + added, 255)));
   }
 
   const uint8_t* chunks[] = {bytes.data(), bytes.data() + bytes.size() / 2};
-  std::vector<int32_t> sums(kMaxLeafKeys);
-  const BlockSet blocks = random.next() | random.next();
-  const Stage stage{chunks, 5, 0, rows, blocks, sums.data(), sums.data()};
-  const auto limit = static_cast<int32_t>(expected[random.below(kMaxLeafKeys)] - random.below(2));
-  kernels.add_stage(stage, query, blocks, limit);
-  const BlockSet alive = kernels.add_stage(stage, query, blocks, limit);
-  KeySet marked[kMaxLeafKeys / kBlockKeys] = {};
-  size_t count = kernels.select(sums.data(), blocks, limit, marked);
+  const Blocks blocks{random.next() | random.next(), chunks, 0, 5, rows};
+  KeySet near[kMaxLeafBlocks] = {}, selected[kMaxLeafBlocks] = {};
+  const Stage stage{blocks, fineness, sums.data(), sums.data(), near};
+  const auto limit = static_cast<uint8_t>(random.below(2) ? random.below(256) : random.below(40));
+  ReadAhead ahead{blocks, nullptr};
+  const Survivors alive = kernels.add_stage(stage, tables, limit, ahead);
+  require(ahead.blocks.set == 0, "add_stage fetches one block for each that it reads");
+  require(kernels.select(sums.data(), blocks.set, limit, selected) == alive.keys, "select counts");
+  std::vector<Candidate> listed(kMaxLeafKeys + 3);
+  require(kernels.list(near, blocks.set, listed.data()) == alive.keys, "list counts");
+  size_t count = 0;
   for (size_t i = 0; i < kMaxLeafKeys; ++i) {
     const size_t block = i / kBlockKeys;
-    const bool near = (blocks >> block & 1) && expected[i] <= limit;
-    require((marked[block] >> i % kBlockKeys & 1) == near,
-            "select marks the keys within the limit");
-    require((alive >> block & 1) == (marked[block] != 0), "add_stage returns the live blocks");
-    count -= near;
+    const bool read = blocks.set >> block & 1, within = read && expected[i] <= limit;
+    require(!read || sums[i] == expected[i], "add_stage adds the gaps");
+    require((near[block] >> i % kBlockKeys & 1) == within, "add_stage marks the near keys");
+    require(selected[block] == near[block], "select marks the same");
+    require((alive.blocks >> block & 1) == (near[block] != 0), "add_stage returns the live blocks");
+    require(!within || listed[count++].key == i, "list gives the marked keys in order");
   }
-  require(count == 0, "select counts what it marks");
+  require(count == alive.keys, "add_stage counts the near keys");
+}
+
+// Some keys and queries lie beyond the grid, where both are clamped to it.
+void check_fine_codes(Random& random, const Kernels& kernels) {
+  const Shape shape(kSheetKeys, 16 * (1 + random.below(random.below(2) ? 4 : 32)));
+  std::vector<StageGrid> grid(shape.stages);
+  for (size_t axis = 0; axis < shape.dim; ++axis) {
+    grid[axis / kStageAxes].origin[axis % kStageAxes] = static_cast<float>(random.uniform());
+    grid[axis / kStageAxes].step[axis % kStageAxes] = static_cast<float>(0.5 + random.uniform());
+  }
+  const float reach = random.below(2) ? 6 : 40;
+  const std::vector<float> query = point_within(random, shape, reach);
+  std::vector<uint8_t> codes;
+  std::vector<double> distances;
+  std::vector<Candidate> candidates;
+  const size_t count = 1 + random.below(kSheetKeys);
+  for (uint32_t key = 0; key < count; ++key) {
+    const std::vector<float> point = point_within(random, shape, reach);
+    for (size_t stage = 0; stage < shape.stages; ++stage) {
+      const KeyCodes some = codes_of(&point[stage * kStageAxes], grid[stage]);
+      codes.insert(codes.end(), some.fine, some.fine + kStageAxes);
+    }
+    distances.push_back(std::sqrt(squared_distance(query.data(), point.data(), shape.dim)));
+    candidates.push_back({0, key});
+  }
+  candidates.emplace_back();
+  SpanQuery placed;
+  const float steps = kernels.place_span(query.data(), grid.data(), shape.dim, 2, placed);
+  const double error = kFineCellRadius * std::sqrt(steps);
+  const uint8_t* sheets[] = {codes.data()};
+  const Span span{sheets, 0, shape.dim, shape.dim};
+  std::vector<Candidate> all = candidates;
+  require(kernels.add_span(span, placed, all.data(), count, 1e30f) == count, "add_span counts");
+  const float limit = all[random.below(count)].sum;
+  const size_t kept = kernels.add_span(span, placed, candidates.data(), count, limit);
+  size_t near = 0;
+  for (size_t key = 0; key < count; ++key) {
+    const double excess = std::sqrt(all[key].sum) - 2 * distances[key];
+    require(excess <= error && (reach > 6 || excess >= -error),
+            "fine codes are within their error");
+    require(all[key].sum > limit || candidates[near++].key == key, "add_span keeps the near keys");
+  }
+  require(near == kept, "add_span counts the near keys");
+}
+
+void check_codes(Random& random, const Kernels& kernels) {
+  check_one_stage(random, kernels);
+  check_fine_codes(random, kernels);
 }
 
 void check_product(Random& random, const Kernels& kernels) {
@@ -117,7 +185,7 @@ void check_searches(Random& random) {
   using check::Kind;
   for (const Kind kind : {Kind::even, Kind::correlated, Kind::lattice, Kind::outliers}) {
     for (const size_t dim : {1, 7, 12, 41, 100}) {
-      constexpr size_t kSize = 2200;
+      constexpr size_t kSize = 4400;
       check::Twins twins(kSize, dim);
       twins.set(0, check::draw(random, kind, kSize, dim));
       for (size_t i = 0; i < kSize / 4; ++i) twins.remove(random.below(kSize));
@@ -145,10 +213,10 @@ int main() {
 #endif
   Random random;
   for (int i = 0; i < 400; ++i) {
-    check_one_stage(random, kernels());
-    check_one_stage(random, portable::kKernels);
+    check_codes(random, kernels());
+    check_codes(random, portable::kKernels);
 #ifdef ECORE_X86
-    if (use_avx2()) check_one_stage(random, avx2::kKernels);
+    if (use_avx2()) check_codes(random, avx2::kKernels);
 #endif
   }
   for (int i = 0; i < 20; ++i) {

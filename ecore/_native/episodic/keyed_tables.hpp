@@ -25,6 +25,7 @@
 #include "knn/distance.hpp"
 #include "knn/routing/routes.hpp"
 #include "knn/search.hpp"
+#include "knn/tables_on_threads.hpp"
 
 namespace ecore::episodic {
 
@@ -57,6 +58,7 @@ class KeyedTables {
     for (KeyStore* store : stores) {
       const auto prefix = static_cast<int64_t>(tables_.size() << bits_.slot);
       tables_.emplace_back(*store, prefix, bits_.slot + bits_.table);
+      store->share_basis_with(*stores[0]);
     }
   }
 
@@ -414,11 +416,13 @@ class KeyedTables {
     if (trip.searches.empty()) return;
     const knn::TableSearch* searches = trip.searches.data();
     const size_t count = trip.searches.size();
+    const auto store_of = [this](size_t table) -> KeyStore& { return tables_[table].store(); };
     const auto by_host = [&] {
       return call_host(
           [&] { return host_.search(host_.context, searches, count, trip.queries.data()); });
     };
     const auto natively = [&] {
+      if (knn::search_on_threads(trip.searches, trip.queries.data(), store_of)) return;
       const float* queries = trip.queries.data();
       for (const knn::TableSearch& search : trip.searches) {
         search_natively(search, queries);

@@ -34,6 +34,10 @@ struct TooManyTies {
   }
 };
 
+namespace kdtree {
+class SharedBasis;
+}
+
 // A search structure derived from a KeyStore.
 class KeyIndex {
  public:
@@ -48,6 +52,9 @@ class KeyIndex {
   // but need not look for them. It may throw TooManyTies.
   virtual void search(const float* queries, size_t count, size_t k, double* distances,
                       int64_t* slots, const Filter& filter) = 0;
+
+  // Where its tree looks for the axes of similar keys, and offers its own.
+  virtual std::shared_ptr<kdtree::SharedBasis>& shared_basis() = 0;
 
   virtual void clear() = 0;
   virtual size_t nbytes() const = 0;
@@ -141,6 +148,11 @@ class KeyStore {
   // Takes ownership of the index. The store must be empty.
   void attach(KeyIndex* index) { index_.reset(index); }
   bool indexed() const { return index_ != nullptr; }
+
+  // Says that the other store has similar keys of the same width.
+  void share_basis_with(KeyStore& other) {
+    if (index_ && other.index_) index_->shared_basis() = other.index_->shared_basis();
+  }
 
   // Brings a native index up to date. Writers call it after each batch, so that searches never
   // inherit their work. The keys are safe by now, so a lack of memory does not fail the write: the

@@ -10,6 +10,8 @@
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
+#include <memory>
+#include <mutex>
 #include <vector>
 
 #include "knn/kdtree/kernels.hpp"
@@ -94,6 +96,25 @@ class Basis {
   std::vector<double> centre_;
   std::vector<double> normals_;  // (kAxes, stride): the v_j.
   std::vector<double> readers_;  // (dim, kAxes): the -w_j, as columns.
+};
+
+// The latest basis that any of a memory's tables has fitted. A read of all the tables fetches each
+// one's rotation from main memory, unless they use the same.
+class SharedBasis {
+ public:
+  std::shared_ptr<const Basis> get() const {
+    const std::lock_guard<std::mutex> guard(mutex_);
+    return basis_;
+  }
+
+  void set(std::shared_ptr<const Basis> basis) {
+    const std::lock_guard<std::mutex> guard(mutex_);
+    basis_ = std::move(basis);
+  }
+
+ private:
+  mutable std::mutex mutex_;  // A search may complete a tree, and tables are searched on threads.
+  std::shared_ptr<const Basis> basis_;
 };
 
 }  // namespace ecore::knn::kdtree

@@ -76,6 +76,8 @@ class Index final : public KeyIndex {
     answer_by_product(call, probes, count, threads);
   }
 
+  std::shared_ptr<SharedBasis>& shared_basis() override { return shared_; }
+
   void clear() override {
     tree_.reset();
     old_.reset();
@@ -101,6 +103,7 @@ class Index final : public KeyIndex {
   static constexpr size_t kMinWritesBetweenReviews = 16384;
   static constexpr size_t kMaxReviewsOfATree = 8;
   static constexpr double kWorthwhileGain = 1.25;
+  static constexpr double kAsGood = 0.98;  // Another table's basis with this share of the score.
   static constexpr size_t kMaxInGroup = 256;
   // Up to this size, ranking the keys costs more than comparing them.
   static constexpr size_t kTinyTable = 256;
@@ -132,7 +135,7 @@ class Index final : public KeyIndex {
   void change(Step step) {
     try {
       if (tree_) return step();
-      tree_ = std::make_unique<Tree>(store_, leaves_, Basis(shape_), 0);
+      tree_ = std::make_unique<Tree>(store_, leaves_, std::make_shared<Basis>(shape_), 0);
       restore_all();
     } catch (...) {
       clear();
@@ -191,16 +194,19 @@ class Index final : public KeyIndex {
   }
 
   // The axes that suit the keys now, and how many times better they are than the tree's.
-  std::pair<Basis, double> best_basis() {
-    const Basis plain(shape_);
-    if (shape_.dim <= kBoxAxes) return {plain, 1};
+  std::pair<std::shared_ptr<const Basis>, double> best_basis() {
+    std::shared_ptr<const Basis> best = std::make_shared<Basis>(shape_);
+    if (shape_.dim <= kBoxAxes) return {best, 1};
     std::vector<const float*> keys(Sample::size_for(shape_, tree_->size()));
     for (const float*& key : keys) key = store_.key(tree_->any_key(random_));
     const Sample sample(shape_, keys);
-    const Basis fitted = sample.fit();
-    const bool rotate = sample.score(fitted) > kWorthwhileGain * sample.score(plain);
-    const Basis& best = rotate ? fitted : plain;
-    return {best, sample.score(best) / std::max(sample.score(tree_->basis()), 1e-300)};
+    auto fitted = std::make_shared<const Basis>(sample.fit());
+    const double score = sample.score(*fitted);
+    if (score > kWorthwhileGain * sample.score(*best)) {
+      best = shared_->get();
+      if (!best || sample.score(*best) < kAsGood * score) shared_->set(best = std::move(fitted));
+    }
+    return {best, sample.score(*best) / std::max(sample.score(tree_->basis()), 1e-300)};
   }
 
   // Whether a search may read more codes than a cache holds. Boxes prune narrow keys too well.
@@ -321,6 +327,7 @@ class Index final : public KeyIndex {
   const Shape shape_;
   Leaves leaves_;
   std::unique_ptr<Tree> tree_, old_;  // No tree_: the store has not been indexed yet.
+  std::shared_ptr<SharedBasis> shared_ = std::make_shared<SharedBasis>();
   Schedule schedule_;
   Random random_;
   size_t products_ahead_ = 0;  // The batches that may go to a product without a probe.

@@ -182,28 +182,39 @@ ECORE_TARGET_AVX2 inline float place_span(const float* point, const StageGrid* g
   return sum8(squares[0] + squares[1]);
 }
 
+// Two candidates at a time, which share the loads of the query.
 ECORE_TARGET_AVX2 ECORE_INLINE size_t add_axes(Span span, size_t axes, const SpanQuery& query,
                                                Candidate* candidates, size_t count, float limit) {
   span.axes = axes;
   size_t kept = 0;
-  for (size_t i = 0; i < count; ++i) {
-    if (i + kCandidatesAhead < count) span.fetch(candidates[i + kCandidatesAhead].key);
-    Candidate candidate = candidates[i];
-    const uint8_t* codes = span.codes(candidate.key);
-    __m256 sums[2] = {};
+  for (size_t i = 0; i < count; i += 2) {
+    Candidate pair[2];
+    const uint8_t *codes[2], *later[2];
+    for (size_t j = 0; j < 2; ++j) {
+      pair[j] = candidates[std::min(i + j, count - 1)];
+      codes[j] = span.codes(pair[j].key);
+      later[j] = span.codes(candidates[std::min(i + j + kCandidatesAhead, count - 1)].key);
+    }
+    __m256 sums[2][2] = {};
     for (size_t first = 0; first < axes; first += 16) {
-      for (size_t j = 0; j < 2; ++j) {
-        const size_t at = first + 8 * j;
-        const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(codes + at));
-        const __m256 offset =
-            _mm256_fmsub_ps(_mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(bytes)),
-                            _mm256_load_ps(query.step + at), _mm256_load_ps(query.place + at));
-        sums[j] = _mm256_fmadd_ps(offset, offset, sums[j]);
+      if (first % kCacheLine == 0) prefetch(later[0] + first), prefetch(later[1] + first);
+      for (size_t half = 0; half < 2; ++half) {
+        const size_t at = first + 8 * half;
+        const __m256 step = _mm256_load_ps(query.step + at),
+                     place = _mm256_load_ps(query.place + at);
+        for (size_t j = 0; j < 2; ++j) {
+          const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(codes[j] + at));
+          const __m256 offset =
+              _mm256_fmsub_ps(_mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(bytes)), step, place);
+          sums[j][half] = _mm256_fmadd_ps(offset, offset, sums[j][half]);
+        }
       }
     }
-    candidate.sum += sum8(_mm256_add_ps(sums[0], sums[1]));
-    candidates[kept] = candidate;
-    kept += candidate.sum <= limit;
+    for (size_t j = 0; j < 2; ++j) {
+      pair[j].sum += sum8(sums[j][0] + sums[j][1]);
+      candidates[kept] = pair[j];
+      kept += (pair[j].sum <= limit) & (i + j < count);
+    }
   }
   return kept;
 }

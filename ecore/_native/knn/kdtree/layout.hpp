@@ -245,7 +245,7 @@ struct Kernels {
                       SpanQuery& query);
 
   // Adds a span's squared offsets to each candidate's sum, in float32. Moves those whose sum is at
-  // most `limit` to the front, in order, and counts them.
+  // most `limit` to the front, in order, and counts them. It may write one more.
   size_t (*add_span)(const Span& span, const SpanQuery& query, Candidate* candidates, size_t count,
                      float limit);
 

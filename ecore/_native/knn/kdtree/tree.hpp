@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -20,7 +21,7 @@ namespace ecore::knn::kdtree {
 class Tree {
  public:
   // `tag` marks its leaves, which share a pool with another tree's.
-  Tree(const KeyStore& store, Leaves& leaves, Basis basis, uint8_t tag)
+  Tree(const KeyStore& store, Leaves& leaves, std::shared_ptr<const Basis> basis, uint8_t tag)
       : store_(store),
         shape_(leaves.shape()),
         leaves_(leaves),
@@ -31,15 +32,15 @@ class Tree {
 
   size_t size() const { return size_; }
   uint8_t tag() const { return tag_; }
-  const Basis& basis() const { return basis_; }
+  const Basis& basis() const { return *basis_; }
   const Nodes& nodes() const { return nodes_; }
   size_t nbytes() const {
-    return basis_.nbytes() + nodes_.nbytes() + bytes_of(point_) + bytes_of(scratch_);
+    return basis_->nbytes() + nodes_.nbytes() + bytes_of(point_) + bytes_of(scratch_);
   }
 
   // Needs a slot that no tree holds.
   void insert(Slot slot) {
-    basis_.place(store_.key(slot), point_.data(), scratch_);
+    basis_->place(store_.key(slot), point_.data(), scratch_);
     const Entry entry{slot, point_.data()};
     ++size_;
     if (nodes_.empty()) {
@@ -90,7 +91,7 @@ class Tree {
       prefetch(store_.key(entries[i].slot));
     }
     for (size_t i = 0; i < count; ++i) {
-      basis_.place(store_.key(entries[i].slot), &points[i * shape_.stride], scratch_);
+      basis_->place(store_.key(entries[i].slot), &points[i * shape_.stride], scratch_);
     }
     leaves_.empty(leaf);
     if (count == shape_.leaf_keys) return split(leaf, entries);
@@ -119,7 +120,7 @@ class Tree {
   }
 
   void fill(LeafId leaf, Entry* entries, size_t count) {
-    if (basis_.rotates()) gather_into_blocks(entries, count);
+    if (basis_->rotates()) gather_into_blocks(entries, count);
     leaves_.fill(leaf, entries, count);
   }
 
@@ -154,7 +155,7 @@ class Tree {
   const KeyStore& store_;
   Shape shape_;
   Leaves& leaves_;
-  Basis basis_;
+  std::shared_ptr<const Basis> basis_;
   Nodes nodes_;
   uint8_t tag_;
   size_t size_ = 0;

@@ -78,6 +78,8 @@ class RoutedIndex final : public KeyIndex {
     tree_->search(queries, count, k, distances, slots, filter);
   }
 
+  std::shared_ptr<kdtree::SharedBasis>& shared_basis() override { return tree_->shared_basis(); }
+
   void clear() override {
     tree_->clear();
     for_tree_ = Backlog();
