@@ -7,7 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 import ecore
 from ecore.testing import check_backend
-from tests.support.kdtree_model import KINDS, Mirrored
+from tests.support.kdtree_model import KINDS, Mirrored, squared_distances
 
 
 def churn(kind, capacity, dim, rounds=3):
@@ -48,7 +48,7 @@ def test_passes_the_conformance_suite():
 @pytest.mark.parametrize("dim", [3, 41, 100])
 @pytest.mark.parametrize("kind", KINDS)
 def test_is_exact_on_every_kind_of_keys(simd, kind, dim):
-    churn(kind, 3300, dim, rounds=2)
+    churn(kind, 5200, dim, rounds=2)
 
 
 @pytest.mark.parametrize("dim", [1, 2, 5, 8, 11, 16, 17, 31, 64, 65, 130, 515, 1024])
@@ -92,12 +92,12 @@ def test_keys_that_arrive_in_order_leave_the_tree_shallow_and_exact():
     assert share_read(index, keys[-1:]) * keys.nbytes < 4096
 
 
-@pytest.mark.parametrize("k", [700, 1024, 1025, 2999, 3000, 3500])
+@pytest.mark.parametrize("k", [700, 2048, 2049, 2999, 3000, 3500])
 def test_k_may_exceed_a_leaf_or_the_index(k):
     rng = np.random.default_rng(0)
-    mirror = Mirrored(3000, 12)
-    mirror.set(np.arange(3000), rng.standard_normal((3000, 12), np.float32))
-    mirror.check(rng.standard_normal((3, 12)), k)
+    mirror = Mirrored(3000, 13)
+    mirror.set(np.arange(3000), rng.standard_normal((3000, 13), np.float32))
+    mirror.check(rng.standard_normal((3, 13)), k)
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "lattice", "low rank"])
@@ -112,6 +112,43 @@ def test_results_do_not_depend_on_the_thread_count(kind):
         ecore.set_num_threads(threads)
         for got, want in zip(index.search(keys[:rows], 11), expected, strict=True):
             np.testing.assert_array_equal(got, want[:rows])
+
+
+@pytest.mark.parametrize(("size", "dim"), [(30_000, 48), (12_000, 150), (6000, 600)])
+@pytest.mark.parametrize("kind", ["gaussian", "low rank", "lattice", "heavy tails"])
+def test_is_exact_over_many_leaves(kind, size, dim):
+    mirror, keys = with_holes(np.random.default_rng(0), kind, size, dim, spare=3)
+    mirror.check(keys[-4:], 11)
+
+
+@pytest.mark.parametrize("dim", [2, 40])
+def test_keys_on_the_edges_of_cells_are_not_lost(simd, dim):
+    # Whole numbers from 0 to 16 fall on the edges of a grid that spans them, and tie everywhere.
+    rng = np.random.default_rng(0)
+    keys = np.zeros((5000, dim))
+    keys[:, -2:] = rng.integers(17, size=(5000, 2))
+    for scale in 1, 0.1, 3e-7:
+        mirror = Mirrored(len(keys), dim)
+        mirror.set(np.arange(len(keys)), scale * keys)
+        for k in 1, 40:
+            mirror.check(scale * (keys[:8] + np.eye(1, dim, dim - 1)), k)
+
+
+def test_a_memorys_tables_are_exact_on_threads_whether_or_not_their_axes_agree():
+    rng = np.random.default_rng(0)
+    size, dim = 9000, 128
+    tables = [KINDS["low rank"](rng, size, dim) for _ in range(4)]
+    tables[2] = np.roll(tables[2], 7, axis=1)
+    values = rng.random((4, size), np.float32)
+    memory = ecore.EpisodicMemory(size, dim, 4, k=5, backend="kdtree")
+    for action, keys in enumerate(tables):
+        memory.write(keys, values[action], action)
+    for threads in 1, 3:
+        ecore.set_num_threads(threads)
+        for query in KINDS["low rank"](rng, 4, dim):
+            nearest = [np.argsort(squared_distances(query, keys))[:5] for keys in tables]
+            expected = np.take_along_axis(values, np.array(nearest), 1).mean(1)
+            np.testing.assert_allclose(memory.estimate(query)[0], expected, rtol=1e-6)
 
 
 def test_a_distant_query_of_great_width_cannot_overflow_the_codes(simd):
@@ -205,7 +242,8 @@ def share_read(index, queries):
     ("kind", "dim", "most"),
     [
         ("gaussian", 3, 0.03),
-        ("gaussian", 64, 0.3),
+        ("gaussian", 64, 0.18),
+        ("gaussian", 512, 0.33),
         ("low rank", 64, 0.05),
         ("far clusters", 64, 0.3),  # At float32's resolution, its own cluster is read whole.
         ("tiny", 64, 0.1),
@@ -254,12 +292,12 @@ def test_memory_stays_flat_under_drifting_churn():
     assert sizes[-1] <= 1.1 * sizes[20]
 
 
-def test_an_index_of_width_64_takes_at_most_1_6_times_its_keys():
+def test_an_index_of_width_64_takes_at_most_1_5_times_its_keys():
     keys = KINDS["low rank"](np.random.default_rng(0), 40_000, 64)
     index = ecore.backends.create("kdtree", 1_000_000, 64)
     for slots in np.split(np.arange(len(keys)), 80):
         index.set(slots, keys[slots])
-    assert keys.nbytes < index.nbytes <= 1.6 * keys.nbytes
+    assert keys.nbytes < index.nbytes <= 1.5 * keys.nbytes
 
 
 def test_a_small_table_takes_little_memory():
@@ -269,9 +307,9 @@ def test_a_small_table_takes_little_memory():
 
 
 class KdTreeMachine(RuleBasedStateMachine):
-    CAPACITY = 3000
+    CAPACITY = 5000
     seeds = st.integers(0, 2**32)
-    counts = st.sampled_from([0, 1, 2, 50, 300, 2500])
+    counts = st.sampled_from([0, 1, 2, 50, 300, 2500, 4500])
 
     @initialize(dim=st.sampled_from([1, 4, 9, 18, 35]))
     def create(self, dim):
