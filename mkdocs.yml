@@ -58,6 +58,7 @@ nav:
       - guide/replay.md
       - Recipes: guide/replay-recipes.md
       - Batches for algorithms: guide/replay-algorithms.md
+      - guide/nearest.md
       - guide/datasets.md
       - guide/collectors.md
       - guide/disk.md

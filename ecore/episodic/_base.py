@@ -13,8 +13,9 @@ from ecore._core.checks import as_choice, as_float, as_int, require_fit
 from ecore._core.convert import as_handles
 from ecore._core.runtime import Lock
 from ecore._persistent import Persistent
-from ecore._persistent.state import Chunks, MissingArgumentError, Shape, Source, State, spans
-from ecore.backends._registry import auto_routes, create_tables
+from ecore._persistent.state import Chunks, Shape, Source, State, spans
+from ecore.backends._registry import create_tables
+from ecore.backends._saving import backend_to_save, loading_backend, save_backend
 from ecore.episodic._bindings.tables import Tables
 from ecore.episodic._holes import Ranks, hole_arrays, restore_holes
 from ecore.episodic._resizing import MAX_GENERATION, is_permutation, resized, within
@@ -60,10 +61,7 @@ class KeyedMemory(Persistent):
             "lower the capacity, or project the keys to a smaller width",
         )
         tables = create_tables(backend, num_tables, capacity, dim, options)
-        # Options suit only the backend that took them, so with any, "auto" is saved as its choice.
-        # A routed memory stays "auto", as that choice's name would mean the GPU for every call.
-        is_bound = backend == "auto" and options and tables[0]._router is None
-        self._backend = tables[0].name if is_bound else backend
+        self._backend = backend_to_save(backend, options, tables[0])
         self._tables = Tables(tables, self._threshold, is_cosine)
 
     @property
@@ -150,9 +148,7 @@ class KeyedMemory(Persistent):
             state.config["metric"] = "cosine"
         if tables.has_ids:
             state.arrays["ids"] = self._column(np.int64, (), lambda found: tables.locate(found)[3])
-        backend, chosen = self._backend, self._backend_options
-        (state.config if isinstance(backend, str) else state.unsaved)["backend"] = backend
-        (state.config if _are_plain(chosen) else state.unsaved)["backend_options"] = chosen
+        save_backend(state, self._backend, self._backend_options)
         return state
 
     def _lru_orders(self) -> Iterator[NDArray[np.int64]]:
@@ -176,28 +172,8 @@ class KeyedMemory(Persistent):
         config = dict(source.config)
         if capacity is not None:
             config["capacity"] = capacity
-        saved, saved_options = config.pop("backend", None), config.pop("backend_options", None)
-        chosen = source.argument("backend", saved) if backend is None else backend
-        is_as_saved = chosen == saved or (saved is None and not isinstance(chosen, str))
-        if backend_options is None and is_as_saved:
-            if saved_options is None:
-                raise MissingArgumentError(
-                    "files hold only backend options that are numbers, strings or None: "
-                    "call ecore.load(path, backend_options=...)"
-                )
-            source.require(_are_plain(saved_options), "backend_options must hold plain values")
-            # Those saved with "auto" choose a GPU, and there may be none here.
-            is_moot = saved == "auto" and saved_options and not auto_routes()
-            backend_options = None if is_moot else saved_options
-        try:
-            memory = cls(**config, backend=chosen, backend_options=backend_options)
-        except backends.BackendUnavailableError as error:
-            if backend is not None:
-                raise
-            raise backends.BackendUnavailableError(
-                f"{str(error).rstrip('.')}. The memory was saved with backend={saved!r}. "
-                "To open it on another, call ecore.load(path, backend='kdtree')."
-            ) from error
+        with loading_backend(source, backend, backend_options) as choice:
+            memory = cls(**config | choice)
         memory._load(source if capacity is None else resized(source, capacity))
         return memory
 
@@ -229,10 +205,3 @@ class KeyedMemory(Persistent):
             ranks = Ranks(tables, table)
             for start, stop in spans(np.int64, used.shape):
                 tables.touch(tables.handles_at(table, ranks.to_slots(used[start:stop])))
-
-
-def _are_plain(options: object) -> bool:
-    """Files hold no nested options: some, such as a Ray actor's, can name a program to run."""
-    return isinstance(options, dict) and all(
-        isinstance(value, str | int | float | None) for value in options.values()
-    )
