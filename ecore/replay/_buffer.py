@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,7 +17,8 @@ from ecore._core.runtime import Lock
 from ecore._core.streams import Draws, RandomStream, Seed
 from ecore._persistent import Persistent
 from ecore._persistent.spool import reduce_through_file
-from ecore._persistent.state import Source, State
+from ecore._persistent.state import Source, State, UnusableArgumentError
+from ecore.backends._saving import Backend, loading_backend
 from ecore.replay import _saving
 from ecore.replay._adding import AddsSteps
 from ecore.replay._admission import EpisodeAdmission
@@ -31,23 +33,23 @@ from ecore.replay._environments import env_options
 from ecore.replay._exporting import read_runs, read_stretch
 from ecore.replay._fields import Field
 from ecore.replay._hindsight import Relabeler
+from ecore.replay._nearest import Nearest, StepSearch, as_search
 from ecore.replay._policies import (
     Demonstrations,
     Hindsight,
     InsertLimit,
-    LinearSchedule,
+    KnnIndex,
     PrioritizedEviction,
     Sampler,
     WholeEpisodes,
 )
 from ecore.replay._processes import copies
+from ecore.replay._reading import ReadsSteps
 from ecore.replay._resizing import resized
 
 if TYPE_CHECKING:
     from ecore.replay._processes.receiving import Receiver
     from ecore.replay._processes.sending import ProcessWriter
-
-Batch = dict[str, Any]
 
 
 def _option(name: str, doc: str) -> Any:
@@ -73,7 +75,7 @@ def _evicting_store(writer: Writer, engine: Engine, stream: RandomStream, capaci
     return store
 
 
-class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
+class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"):
     """Stores steps, and draws n-step windows or sequences of them.
 
     Args:
@@ -97,6 +99,7 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
         admission: A WholeEpisodes, to store episodes only once they end.
         eviction: A PrioritizedEviction. By default the oldest step goes.
         insert_limit: An InsertLimit, to make collectors wait for the learner.
+        index: A KnnIndex, to let `nearest` search the steps by one of their arrays.
         directory: A folder, made if need be, for scratch files that let the steps outgrow memory.
             The files go when the buffer or its process does. A forked child cannot use them.
         seed: Starts the random stream, as `reseed` does.
@@ -131,18 +134,20 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
         admission: WholeEpisodes | None = None,
         eviction: PrioritizedEviction | None = None,
         insert_limit: InsertLimit | None = None,
+        index: KnnIndex | None = None,
         directory: str | os.PathLike[str] | None = None,
         seed: Seed = None,
     ) -> None:
         self._config = config = Config(
             capacity, obs, action, extras, sampler, n_step, gamma, num_envs, autoreset, durations,
             snapshots, demonstrations, hindsight, admission, eviction, insert_limit, reward,
-            directory,
+            directory, index,
         )  # fmt: skip
         self._stream = RandomStream(seed)
         self._converter = StepConverter(config)
         self._layout = layout = self._converter.layout
         self._engine = Engine(config, layout, self._stream.seed)
+        self._search = None if index is None else StepSearch(config, layout, self._engine)
         gate = EpisodeAdmission(config, layout) if config.whole_episodes else None
         relabeler = None if hindsight is None else Relabeler(hindsight, layout)
         self._writer = Writer(self._engine, config, layout, gate)
@@ -202,104 +207,20 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
         options = portable_options(self._config)
         return ProcessWriter(receiver.entrance, options, batch_size, max_pending)
 
-    def sample(
-        self,
-        batch_size: int,
-        *,
-        beta: float | LinearSchedule | None = None,
-        n_step: int | None = None,
-        gamma: float | None = None,
-        channel: str | None = None,
-        step: int | None = None,
-        pinned_only: bool = False,
-        pinned_fraction: float | None = None,
-        newest: int | None = None,
-        fields: Iterable[str] | None = None,
-        out: Mapping[str, Any] | None = None,
-    ) -> Batch:
-        """Draws n-step windows, as a dict of `batch_keys` with a leading axis of `batch_size`.
+    def nearest(self, keys: ArrayLike, k: int, *, pinned_only: bool = False) -> Nearest:
+        """Finds the k stored steps that are nearest to each key, by the buffer's KnnIndex.
 
-        The target is always `reward + discount * Q(next_obs)`: `reward` is the discounted sum over
-        the window's `steps`, and `discount` is gamma**steps, or 0 after termination. Those and
-        `weight` are float32. `n_step` and `gamma` override the buffer's for this call.
+        `keys` is (m, *the field's shape) or flattened to (m, dim); a lone key counts as m = 1.
+        Returns (m, k) float64 squared distances and (m, k) int64 handles, nearest first, and padded
+        with inf and -1. A stored key finds its own step. Steps that wait for their episode's end
+        are not found. `pinned_only` searches only the pinned steps.
 
-        `beta` defaults to the sampler's (0.4). A schedule is read at `step`, or else at the number
-        of batches drawn from the channel. `newest` draws among the newest so many steps only.
-        With `pinned_fraction`, the first round(batch_size × fraction) rows are pinned, and the
-        others are not.
-
-        `fields` picks keys, or parts of them such as "obs.front". It may also name "priority",
-        "env_id", "step_rewards" (B, n_step) and "one_step" (a dict of the same rows' one-step
-        targets). `out` holds arrays or CPU tensors to fill, nested like the batch; others are
-        fresh.
-
-        Raises ValueError if there is nothing to draw.
+        Raises ValueError if the buffer has no index, for k < 1, and for a key that `add` would
+        refuse.
         """
-        if self._stream.inherited:
-            self._stream.warn_if_inherited()
-        return self._reader.sample(
-            batch_size, beta, n_step, gamma, channel, step, pinned_only, pinned_fraction, newest,
-            fields, out,
-        )  # fmt: skip
-
-    def sample_sequences(
-        self,
-        batch_size: int,
-        length: int,
-        *,
-        burn_in: int = 0,
-        cross_episodes: bool = False,
-        full: bool = False,
-        pad: Literal["zero", "edge"] = "zero",
-        beta: float | LinearSchedule | None = None,
-        channel: str | None = None,
-        step: int | None = None,
-        pinned_only: bool = False,
-        pinned_fraction: float | None = None,
-        newest: int | None = None,
-        fields: Iterable[str] | None = None,
-        out: Mapping[str, Any] | None = None,
-    ) -> Batch:
-        """Draws steps as `sample` does, each with `burn_in` steps before it and length - 1 after.
-
-        Arrays are (B, burn_in + length, ...), but for `weight` and `handle`, which are (B,).
-        Rewards are per step. Beyond the episode, or the stored steps, `valid` is False, all fields
-        are zero and `step_handle` is -1. With `cross_episodes` a sequence runs on through its
-        stream's episodes, and `first` marks their opening steps.
-
-        `full` draws only sequences that need no padding, and raises ValueError if there is none.
-        `pad="edge"` pads with the nearest valid step's data. `fields` may also name "all_obs",
-        which has one position more: each `obs`, and then the last valid step's `next_obs`.
-        """
-        self._stream.warn_if_inherited()
-        return self._reader.sample_sequences(
-            batch_size, length, burn_in, cross_episodes, full, pad, beta, channel, step,
-            pinned_only, pinned_fraction, newest, fields, out,
-        )  # fmt: skip
-
-    def get(
-        self,
-        handles: ArrayLike,
-        *,
-        n_step: ArrayLike | None = None,
-        gamma: float | None = None,
-        length: int | None = None,
-        burn_in: int = 0,
-        cross_episodes: bool = False,
-        pad: Literal["zero", "edge"] = "zero",
-        channel: str | None = None,
-        fields: Iterable[str] | None = None,
-        out: Mapping[str, Any] | None = None,
-    ) -> Batch:
-        """The windows that start at these steps, or with `length` their sequences.
-
-        The arrays' leading axes are those of `handles`, of which a single row or column counts as
-        (m,). `n_step` may give one length for each handle. Weights are ones and no goal is
-        relabelled. Raises IndexError for a stale handle.
-        """
-        return self._reader.get(
-            handles, n_step, gamma, length, burn_in, cross_episodes, pad, channel, fields, out
-        )
+        arguments = as_search(self._config, self._layout, keys, k, pinned_only)
+        assert self._search is not None
+        return self._search.nearest(*arguments)
 
     def update_priorities(
         self, handles: ArrayLike, priorities: Any, *, channel: str | None = None
@@ -408,7 +329,8 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
     @property
     def nbytes(self) -> int:
         """The bytes committed so far: in memory, and with a directory in its files too."""
-        return self._engine.nbytes
+        with self._lock:
+            return self._engine.nbytes + (self._search.backend.nbytes if self._search else 0)
 
     @property
     def num_pinned(self) -> int:
@@ -446,6 +368,7 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
     admission = _option("admission", "The WholeEpisodes option, or None.")
     eviction = _option("eviction", "The PrioritizedEviction option, or None.")
     insert_limit = _option("insert_limit", "The InsertLimit option, or None.")
+    index = _option("index", "The KnnIndex option, or None.")
     directory = _option("directory", "The absolute path of the scratch files' folder, or None.")
 
     @property
@@ -463,7 +386,10 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
         copies.mark_as_copy(self)
 
     def _state(self) -> State:
-        return _saving.describe(self._config, self._layout, self._engine)
+        state = _saving.describe(self._config, self._layout, self._engine)
+        if self._search is not None:
+            self._search.describe(state)
+        return state
 
     @contextlib.contextmanager
     def _scanning(self) -> Iterator[None]:
@@ -485,6 +411,8 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
         *,
         capacity: int | None = None,
         directory: str | os.PathLike[str] | None = None,
+        backend: Backend | None = None,
+        backend_options: Mapping[str, Any] | None = None,
         compute_reward: Callable[..., Any] | None = None,
         compute_terminated: Callable[..., Any] | None = None,
         score: Callable[..., Any] | None = None,
@@ -499,9 +427,17 @@ class ReplayBuffer(AddsSteps, Draws, Persistent, kind="ReplayBuffer"):
         options = _saving.saved_options(source, callbacks, directory)
         if capacity is not None:
             options["capacity"] = capacity
-        buffer = cls(**options)
+        if (index := options.pop("index", None)) is not None:
+            with loading_backend(source, backend, backend_options) as choice:
+                buffer = cls(**options, index=dataclasses.replace(index, **choice))
+        elif backend is None and backend_options is None:
+            buffer = cls(**options)
+        else:
+            raise UnusableArgumentError("this buffer has no index, so it takes no backend")
         if capacity is not None:
             source = resized(source, capacity)
         _saving.restore(source, buffer._config, buffer._layout, buffer._engine)
+        if buffer._search is not None:
+            buffer._search.index_loaded_steps()
         buffer._stream.seeded = True
         return buffer
