@@ -57,8 +57,8 @@ def _frames(archive: Archive, prefix: str) -> str:
     whole, frame_bytes = archive.layouts[f"{prefix}.whole"][1]
     patches, residuals = 0, 0
     for _, part in archive.chunks(f"{prefix}.patches", np.uint32, (None, None)):
-        patches += np.count_nonzero(part[:, 1])  # A free slot has no pieces.
-        residuals += np.count_nonzero(part[:, 2:])  # Version 1 has no column of codecs.
+        patches += int(np.count_nonzero(part[:, 1]))  # A free slot has no pieces.
+        residuals += int(np.count_nonzero(part[:, 2:]))  # Version 1 has no column of codecs.
     stored = whole * frame_bytes + math.prod(archive.layouts[f"{prefix}.pieces"][1])
     return (
         f"{_size(stored)} of frames: {whole:,} whole, "

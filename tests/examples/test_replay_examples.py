@@ -58,9 +58,7 @@ def test_self_imitation_needs_fewer_episodes(figures):
 
 
 def test_a_particle_entropy_bonus_reaches_the_goal_that_random_actions_miss(figures):
-    plain_cells, plain_success, cells, success = figures(
-        "particle_entropy.py --seeds 1"
-    )
+    plain_cells, plain_success, cells, success = figures("particle_entropy.py --seeds 1")
     assert cells[0] > plain_cells[0] + 25
     assert success[0] > plain_success[0] + 50
 

@@ -91,6 +91,17 @@ def test_waiting_steps_and_the_callbacks_that_load_will_ask_for(contents):
     assert found["load needs"] == "admit="
 
 
+@pytest.mark.parametrize(("backend", "needs"), [("auto", None), (NumpyBackend, "backend=")])
+def test_a_buffer_s_index(contents, backend, needs):
+    index = ecore.KnnIndex("extras.z", metric="cosine", backend=backend)
+    buffer = ecore.ReplayBuffer(
+        10, obs=Field(), action=Field(), extras={"z": Field(2)}, index=index
+    )
+    found = contents(buffer)
+    assert found["index"] == "on extras.z, cosine, rebuilt at loading"
+    assert found.get("load needs") == needs
+
+
 def test_a_graph_on_a_backend_that_was_given_as_a_class(contents):
     graph = ecore.GraphMemory(10, 1, 2, backend=NumpyBackend)
     graph.add([[0], [1]], 0, [0, 0], [[1], [2]], ids=[0, 1], next_ids=[1, 2])

@@ -204,7 +204,7 @@ cdef class StateIo:
 
 @cython.internal
 cdef class FrameSaver:
-    """Gives the arrays of docs/formats/frames.md, as views and lazy chunks."""
+    """Gives the frames' arrays of the file format, as views and lazy chunks."""
 
     cdef FrameStore* store
     cdef StateIo io

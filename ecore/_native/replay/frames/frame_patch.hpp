@@ -4,8 +4,8 @@
 // Starting from position 0, each piece advances the position by its step and is written there.
 // Pieces have one size so that decoding has no branch: two loads and a store for each.
 //
-// This encoding is part of the file format (docs/formats/frames.md). Encoding is O(frame bytes),
-// decoding and checking O(pieces).
+// This encoding is part of the file format (docs/reference/file-format.md). Encoding is
+// O(frame bytes), decoding and checking O(pieces).
 #pragma once
 
 #include <algorithm>

@@ -9,7 +9,7 @@
 //           or 0 and 4 bits that count more groups, all of which are predicted exactly
 //
 // A record describes itself, so reading it needs only the frame's size. This encoding is part of
-// the file format (docs/formats/frames.md). Checking a record is O(groups).
+// the file format (docs/reference/file-format.md). Checking a record is O(groups).
 #pragma once
 
 #include <algorithm>
