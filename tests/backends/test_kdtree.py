@@ -148,7 +148,7 @@ def test_a_memorys_tables_are_exact_on_threads_whether_or_not_their_axes_agree()
         for query in KINDS["low rank"](rng, 4, dim):
             nearest = [np.argsort(squared_distances(query, keys))[:5] for keys in tables]
             expected = np.take_along_axis(values, np.array(nearest), 1).mean(1)
-            np.testing.assert_allclose(memory.estimate(query)[0], expected, rtol=1e-6)
+            np.testing.assert_allclose(memory.estimate(query), expected, rtol=1e-6)
 
 
 def test_a_distant_query_of_great_width_cannot_overflow_the_codes(simd):
