@@ -53,6 +53,15 @@ class Nodes {
     return sum4(sum);
   }
 
+  // Asks the memory for what a search reads when it opens this node.
+  void fetch_children(NodeId id) const {
+    if (nodes_[id].is_leaf()) return;
+    const NodeId first = nodes_[id].link;
+    prefetch(&nodes_[first]);
+    for (size_t at = 0; at < 4 * axes_; at += kCacheLine / sizeof(float))
+      prefetch(&boxes_[first * 2 * axes_ + at]);
+  }
+
   // The first node on the point's route that has at most this many leaves.
   NodeId route(const float* point, size_t most_leaves = 1) const {
     NodeId id = kRoot;

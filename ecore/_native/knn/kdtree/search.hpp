@@ -120,19 +120,23 @@ class Search {
   // Searches the subtrees on the stack. They are `cold` unless they have just been read. The last
   // few leaves wait for scan_.finish().
   void walk(const Nodes& nodes, Query& query, bool cold = true) {
-    for (Pending leaf; (leaf = next_leaf(nodes, query)).node != kNone;) {
+    for (Pending leaf; (leaf = next_leaf(nodes, query, cold)).node != kNone;) {
       scan_.add(query, nodes[leaf.node].link, leaf.gap, cold);
       if (scan_.keys_scored() > max_scored_) throw TooManyTies();
     }
   }
 
-  Pending next_leaf(const Nodes& nodes, const Query& query) {
+  Pending next_leaf(const Nodes& nodes, const Query& query, bool cold) {
     while (!stack_.empty()) {
       Pending near = stack_.back();
       stack_.pop_back();
       while (!query.excludes_box(near.gap)) {
         const Node& node = nodes[near.node];
         if (node.is_leaf()) return near;
+        if (cold) {
+          nodes.fetch_children(node.link);
+          nodes.fetch_children(node.link + 1);
+        }
         const float first = nodes.gap(node.link, query.point());
         const float second = nodes.gap(node.link + 1, query.point());
         boxes_read_ += 2;

@@ -44,7 +44,7 @@ class Visit {
     gap_ = gap;
     cold_ = cold;
     next_ = Step::begin;
-    prefetch(leaf_);
+    fetch(leaf_, cold ? sizeof(Leaf) : 1);
     fetch(grid_, sizeof(StageGrid));
   }
 
@@ -56,6 +56,8 @@ class Visit {
       next_ = begin(other);
     } else if (next_ == Step::refine) {
       next_ = refine();
+    } else if (next_ == Step::slots) {
+      next_ = take_slots();
     } else if (next_ == Step::score) {
       next_ = score();
     }
@@ -66,7 +68,7 @@ class Visit {
   static constexpr size_t kMaxSkippedLeaves = 31;
   static constexpr size_t kMinBlocksAhead = 6;
 
-  enum class Step { begin, stage, refine, score, done };
+  enum class Step { begin, stage, refine, slots, score, done };
 
   // The sums that a leaf's keys start from: zeros, and then a block's worth of vacant columns.
   static constexpr auto kStartingSums = [] {
@@ -265,7 +267,9 @@ class Visit {
       std::sort(candidates_, candidates_ + count_,
                 [](const Candidate& a, const Candidate& b) { return a.sum < b.sum; });
     }
-    return take_slots();
+    for (size_t i = 0; i < std::min(count_, kCandidatesAhead); ++i)
+      prefetch(&leaves_.slot(*leaf_, candidates_[i].key));
+    return Step::slots;
   }
 
   Step take_slots() {
