@@ -3,6 +3,10 @@
     python -m bench.mfec                   # plays each game in turn, for several minutes
     python -m bench.mfec --games qbert     # replays one, and redraws all that have been played
     python -m bench.mfec --games           # only redraws
+    python -m bench.mfec --protocols       # Q*bert over five seeds, under each protocol
+
+With --protocols it prints the tables of docs/experiments.md, and plays only the runs that its
+output folder lacks.
 
 It is too long for the default benchmark run.
 """
@@ -20,6 +24,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from bench.harness import Report
+from bench.page import markdown
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "mfec_atari.py"
 GAMES = {
@@ -30,9 +35,17 @@ GAMES = {
 }
 FRAMES_PER_STEP = 4
 
+PROTOCOLS = {
+    "default": [],
+    "logged": ["--noops", "0", "--screen", "plain", "--optimistic", "--legacy-random"],
+}
+# The public re-implementation logged this seed, in epochs of this many frames.
+LOGGED_SEED, EPOCH_FRAMES = 42, 100_000
 
-def play(game: str, steps: int, out: Path) -> None:
+
+def play(game: str, steps: int, out: Path, *protocol: str) -> None:
     flags = ["--game", game, "--steps", str(steps), "--backend", "kdtree", "--out", str(out)]
+    flags += protocol
     one_thread = {**os.environ, "ECORE_NUM_THREADS": "1"}
     subprocess.run([sys.executable, EXAMPLE, *flags], env=one_thread, check=True)
 
@@ -68,12 +81,56 @@ def summarize(runs: list[dict]) -> None:
         )
 
 
+def qbert_run(protocol: str, seed: int, steps: int, out: Path) -> dict:
+    path = out / f"{protocol}-{seed}" / "mfec_qbert.json"
+    if not path.exists() or json.loads(path.read_text())["frames"] != steps * FRAMES_PER_STEP:
+        play("qbert", steps, path.parent, "--seed", str(seed), *PROTOCOLS[protocol])
+    run = json.loads(path.read_text())
+    if not run["scores"]:
+        sys.exit("No episode finished: raise --steps.")
+    return run
+
+
+def epoch_means(run: dict) -> list[float]:
+    """The mean score of each whole epoch. An episode counts for the epoch in which it began."""
+    ends, scores = np.array(run["ends"]) * FRAMES_PER_STEP, np.array(run["scores"])
+    epochs = np.append(0, ends[:-1]) // EPOCH_FRAMES
+    return [
+        scores[epochs == epoch].mean()
+        for epoch in np.unique(epochs)
+        if (epoch + 1) * EPOCH_FRAMES <= ends[-1]
+    ]
+
+
+def compare_protocols(seeds: int, steps: int, out: Path) -> None:
+    lines = []
+    for protocol in PROTOCOLS:
+        runs = [qbert_run(protocol, seed, steps, out) for seed in range(seeds)]
+        scores = [run["running_mean"][-1] for run in runs]
+        spread = f" ± {np.std(scores, ddof=1):,.0f}" if seeds > 1 else ""
+        each = " / ".join(f"{score:,.0f}" for score in scores)
+        lines.append(
+            [protocol, each, f"{np.median(scores):,.0f}", f"{np.mean(scores):,.0f}{spread}"]
+        )
+    # The last epoch closes only when its last episode does, a little later.
+    means = epoch_means(qbert_run("logged", LOGGED_SEED, steps + steps // 250, out))
+    print(markdown(["Protocol", f"Seeds 0 to {seeds - 1}", "Median", "Mean ± s.d."], lines))
+    print(f"\nSeed {LOGGED_SEED}, by epoch:", " / ".join(f"{mean:,.0f}" for mean in means))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.mfec", description=__doc__)
     parser.add_argument("--games", nargs="*", choices=GAMES, default=list(GAMES))
     parser.add_argument("--steps", type=int, default=250_000, help="of four frames each")
     parser.add_argument("--out", type=Path, default=Path("results/mfec"))
+    parser.add_argument("--protocols", action="store_true", help="compare them on Q*bert")
+    parser.add_argument("--seeds", type=int, default=5, help="for --protocols")
     args = parser.parse_args()
+    if args.seeds < 1:
+        parser.error(f"--seeds must be at least 1, got {args.seeds}")
+    if args.protocols:
+        compare_protocols(args.seeds, args.steps, args.out)
+        return
     for game in args.games:
         play(game, args.steps, args.out)
 

@@ -6,6 +6,11 @@ action has earned there, and in a new state averages its 11 nearest memories.
     python examples/mfec_atari.py --game ms_pacman --steps 250000
 
 It writes the learning curve to results/mfec_<game>.png, and its data to results/mfec_<game>.json.
+
+Implementations differ in their protocol, and `--help` lists a flag for each difference. These flags
+replay the Q*bert run that is logged in github.com/astier/model-free-episodic-control:
+
+    --noops 0 --screen plain --optimistic --legacy-random --seed 42 --steps 250000
 """
 
 import argparse
@@ -15,15 +20,17 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-from ale_py.roms import get_all_rom_ids
+from ale_py import Action, ALEInterface, LoggerMode
+from ale_py.roms import get_all_rom_ids, get_rom_path
 from ale_py.vector_env import AtariVectorEnv
 from matplotlib.figure import Figure
+from PIL import Image
 from tqdm import tqdm
 
 import ecore
 
 KEY_WIDTH = 64
-EPSILON = 0.005
+FRAME_SHAPE = (84, 84)
 ACTION_REPEAT = 4
 WINDOW = 20  # scores are means over this many episodes
 
@@ -41,70 +48,142 @@ class Stopwatch:
         self.last = now
 
 
-def make_env(game):
-    # The paper's protocol: one grey frame, raw scores, up to 30 no-ops, no sticky actions.
-    return AtariVectorEnv(
-        game,
-        num_envs=1,
-        num_threads=1,
-        stack_num=1,
-        frameskip=ACTION_REPEAT,
-        noop_max=30,
-        reward_clipping=False,
-        repeat_action_probability=0.0,
-    )
+class PooledGame:
+    """DQN's screen: the brighter of a step's last two frames, in grey."""
+
+    def __init__(self, name, noops):
+        # As in the paper: one frame, raw scores and no sticky actions.
+        self.env = AtariVectorEnv(
+            name,
+            num_envs=1,
+            num_threads=1,
+            stack_num=1,
+            frameskip=ACTION_REPEAT,
+            noop_max=noops,
+            reward_clipping=False,
+            repeat_action_probability=0.0,
+        )
+        self.num_actions = self.env.single_action_space.n
+
+    def reset(self, seed=None):
+        frames, info = self.env.reset(seed=seed)
+        self.lives = info["lives"][0]
+        return frames[0, 0]
+
+    def step(self, action):
+        frames, reward, terminated, truncated, info = self.env.step(np.array([action]))
+        self.lives = info["lives"][0]
+        return frames[0, 0], float(reward[0]), terminated[0] or truncated[0]
 
 
-def random_score(env, rng, episodes):
+class PlainGame:
+    """Gym's screen: a step's last frame, with its colours averaged and stretched to 0..255."""
+
+    def __init__(self, name, noops):
+        ALEInterface.setLoggerMode(LoggerMode.Error)
+        self.ale, self.noops = ALEInterface(), noops
+        self.ale.setFloat("repeat_action_probability", 0.0)
+        self.ale.setInt("max_num_frames_per_episode", 108_000)
+        self.ale.loadROM(str(get_rom_path(name)))
+        self.actions = self.ale.getMinimalActionSet()
+        self.num_actions = len(self.actions)
+
+    @property
+    def lives(self):
+        return self.ale.lives()
+
+    def reset(self, seed=None):
+        if seed is not None:
+            self.rng = np.random.default_rng(seed)
+        self.ale.reset_game()
+        for _ in range(self.rng.integers(self.noops + 1)):
+            self.ale.act(Action.NOOP)
+        return self.screen()
+
+    def step(self, action):
+        reward = sum(self.ale.act(self.actions[action]) for _ in range(ACTION_REPEAT))
+        return self.screen(), float(reward), self.ale.game_over()
+
+    def screen(self):
+        red, green, blue = self.ale.getScreenRGB().transpose(2, 0, 1)
+        sums = red.astype(np.uint16) + green + blue
+        # Stretching each of the 766 possible means is faster than stretching every pixel.
+        means, low, high = np.arange(766) / 3, sums.min() / 3, sums.max() / 3
+        greys = (((means - low) * (255 / (high - low or 1))).clip(0, 255) + 0.5).astype(np.uint8)
+        image = Image.fromarray(greys.take(sums))
+        return np.asarray(image.resize(FRAME_SHAPE, Image.Resampling.BILINEAR))
+
+
+SCREENS = {"pooled": PooledGame, "plain": PlainGame}
+
+
+def random_score(game, rng, episodes):
     total = 0.0
     for _ in tqdm(range(episodes), desc="random play", unit="episode", leave=False):
-        env.reset(seed=int(rng.integers(2**31)))
+        game.reset(seed=int(rng.integers(2**31)))
         ended = False
         while not ended:
-            action = rng.integers(env.single_action_space.n, size=1)
-            _, reward, terminated, truncated, _ = env.step(action)
-            total += float(reward[0])
-            ended = terminated[0] or truncated[0]
+            _, reward, ended = game.step(rng.integers(game.num_actions))
+            total += reward
     return total / episodes
 
 
-def choose(values, rng):
-    if rng.random() < EPSILON:
-        return rng.integers(len(values))
+def action_values(memory, key, optimistic):
+    if optimistic and memory.sizes.min() <= memory.k:
+        reading = memory.read(key)
+        return np.where(reading.matched | (memory.sizes > memory.k), reading.values, np.inf)
+    return memory.estimate(key)
+
+
+def choose(values, epsilon, rng):
+    if rng.random() < epsilon:
+        return rng.choice(len(values))
     # Ties are common, and argmax alone would always break them towards the no-op.
     best = np.flatnonzero(values == values.max())
-    return best[rng.integers(len(best))]
+    return best[rng.choice(len(best))]
 
 
-def train(env, memory, steps, rng):
+def random_parts(args, rng):
+    """The projection, the game's seed, and the stream that actions are drawn from."""
+    if args.legacy_random:
+        rng = np.random.RandomState(args.seed)
+        matrix = rng.randn(KEY_WIDTH, np.prod(FRAME_SHAPE)).astype(np.float32)
+        return lambda frame: matrix @ frame.ravel().astype(np.float32), args.seed, rng
+    project = ecore.RandomProjection(FRAME_SHAPE, KEY_WIDTH, seed=int(rng.integers(2**31)))
+    return project, int(rng.integers(2**31)), rng
+
+
+def train(game, memory, args, rng):
     """Returns the step and score at each episode's end, and the seconds spent in each part."""
-    project = ecore.RandomProjection((84, 84), KEY_WIDTH, seed=int(rng.integers(2**31)))
-    ends, scores = [], []
+    project, game_seed, rng = random_parts(args, rng)
+    ends, scores, score = [], [], 0.0
     keys, actions, rewards = [], [], []
-    frames, _ = env.reset(seed=int(rng.integers(2**31)))
+    frame = game.reset(seed=game_seed)
     watch = Stopwatch()
-    progress = tqdm(range(1, steps + 1), desc="episodic control", unit="step", mininterval=0.5)
+    progress = tqdm(range(1, args.steps + 1), desc="episodic control", unit="step", mininterval=0.5)
     for step in progress:
-        key = project(frames[0, 0])
+        key = project(frame)
         watch.lap("projection")
-        values = memory.estimate(key)
+        values = action_values(memory, key, args.optimistic)
         watch.lap("memory")
-        action = choose(values, rng)
+        action, lives = choose(values, args.epsilon, rng), game.lives
         watch.lap("other")
-        frames, reward, terminated, truncated, _ = env.step(np.array([action]))
+        frame, reward, ended = game.step(action)
         watch.lap("emulator")
         keys.append(key)
         actions.append(action)
-        rewards.append(float(reward[0]))
-        if terminated[0] or truncated[0]:
+        rewards.append(reward)
+        score += reward
+        if ended or (args.cut_at_lives and game.lives < lives):
             returns = np.cumsum(rewards[::-1])[::-1]  # undiscounted, from each step to the end
             memory.write(keys, returns, actions)
-            watch.lap("memory")
-            ends.append(step)
-            scores.append(sum(rewards))
-            progress.set_postfix(score=f"{np.mean(scores[-WINDOW:]):.0f}", refresh=False)
             keys, actions, rewards = [], [], []
-            frames, _ = env.reset()
+            watch.lap("memory")
+        if ended:
+            ends.append(step)
+            scores.append(score)
+            progress.set_postfix(score=f"{np.mean(scores[-WINDOW:]):.0f}", refresh=False)
+            frame, score = game.reset(), 0.0
             watch.lap("emulator")
     return ends, scores, dict(watch.seconds)
 
@@ -145,7 +224,7 @@ def positive(text):
     return int(text)
 
 
-def main():
+def arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--game", default="qbert", help="an ale-py name, such as ms_pacman")
     parser.add_argument("--steps", type=positive, default=40_000, help="of four frames each")
@@ -154,18 +233,34 @@ def main():
     parser.add_argument("--capacity", type=positive, default=1_000_000, help="entries per action")
     parser.add_argument("--random-episodes", type=positive, default=WINDOW, help="for the baseline")
     parser.add_argument("--out", type=Path, default=Path("results"), help="the output folder")
+    flag = parser.add_argument_group("the protocol").add_argument
+    flag("--noops", type=int, default=30, help="the most idle frames that open an episode")
+    flag("--screen", choices=SCREENS, default="pooled", help="DQN's preprocessing, or Gym's frame")
+    flag("--epsilon", type=float, default=0.005, help="the chance of a random action")
+    flag("--optimistic", action="store_true", help="prefer an action until it has over k entries")
+    flag("--cut-at-lives", action="store_true", help="end returns at each lost life")
+    flag("--legacy-random", action="store_true", help="draw from numpy.random.RandomState(seed)")
     args = parser.parse_args()
     if args.game not in (games := get_all_rom_ids()):
         parser.error(f"unknown game {args.game!r}; choose from {', '.join(games)}")
+    if args.noops < 0:
+        parser.error(f"--noops must be at least 0, got {args.noops}")
+    if not 0 <= args.epsilon <= 1:
+        parser.error(f"--epsilon must be from 0 to 1, got {args.epsilon}")
+    return args
+
+
+def main():
+    args = arguments()
     args.out.mkdir(parents=True, exist_ok=True)
 
-    env = make_env(args.game)
+    game = SCREENS[args.screen](args.game, args.noops)
     memory = ecore.EpisodicMemory(
-        args.capacity, KEY_WIDTH, env.single_action_space.n, k=11, backend=args.backend
+        args.capacity, KEY_WIDTH, game.num_actions, k=11, backend=args.backend
     )
     baseline_rng, agent_rng = np.random.default_rng(args.seed).spawn(2)
-    baseline = random_score(env, baseline_rng, args.random_episodes)
-    ends, scores, seconds = train(env, memory, args.steps, agent_rng)
+    baseline = random_score(game, baseline_rng, args.random_episodes)
+    ends, scores, seconds = train(game, memory, args, agent_rng)
 
     run = {
         "game": args.game,
