@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -32,6 +33,7 @@ class Filled:
             action=ecore.Field(ACTION),
             extras={"z": ecore.Field(keys.shape[1:])},
             index=index,
+            seed=0,
         )
         self._obs, self._action = np.ones(OBS, np.float32), np.ones(ACTION, np.float32)
         obs, action = (np.tile(one, (capacity, 1)) for one in (self._obs, self._action))
@@ -54,12 +56,15 @@ def search(report: Report, name: str, filled: Filled, queries: Keys, seconds: fl
     slack = 1e-5 * np.square(stored).sum(axis=1).max()
     np.testing.assert_allclose(buffer.nearest(queries, K)[0], flat(queries)[0], atol=slack)
 
-    def ours() -> None:
+    def ours(batch: Keys) -> None:
         filled.add()
-        buffer.nearest(queries, K)
+        buffer.nearest(batch, K)
 
-    peers = {"FAISS": lambda: flat(queries)}
-    report.compare(f"{name}: an add, and {QUERIES} queries", ours, peers, target=5, seconds=seconds)
+    # An entropy bonus searches for a sampled batch's own keys, and retrieval for new ones.
+    sampled = buffer.sample(QUERIES, fields=["extras"])["extras"]["z"]
+    for kind, batch in ("new", queries), ("sampled", sampled):
+        work, peers = f"{name}: {QUERIES} {kind} keys", {"FAISS": partial(flat, batch)}
+        report.compare(work, partial(ours, batch), peers, target=5, seconds=seconds)
 
 
 def adding(report: Report, name: str, plain: Filled, indexed: Filled, query: Keys) -> None:
@@ -79,7 +84,7 @@ def adding(report: Report, name: str, plain: Filled, indexed: Filled, query: Key
 
 
 def run(report: Report, quick: bool) -> None:
-    capacity, seconds = (3_000, 0.02) if quick else (200_000, 1.5)
+    capacity, seconds = (3_000, 0.02) if quick else (200_000, 1.0)
     count = capacity + capacity // 10
     sets: dict[str, Callable[[], tuple[Keys, Keys]]] = {
         "Projected Atari frames, width 64": lambda: (

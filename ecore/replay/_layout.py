@@ -106,7 +106,7 @@ class Layout:
 
     def _find_keys(self, name: str) -> int:
         """The column of the Field that a KnnIndex names."""
-        stored = {group: self.groups.get(group) for group in ("obs", "extras")}
+        stored: Any = {group: self.groups.get(group) for group in ("obs", "extras")}
         parts = {
             ".".join(map(str, path)): functools.reduce(operator.getitem, path, stored)
             for path in paths_in(stored)

@@ -369,3 +369,33 @@ def test_the_environment_names_the_device_for_every_search(gpus, monkeypatch, ca
     assert main([]) == 0
     assert "routing: every call goes to faiss-gpu" in capsys.readouterr().out
     assert trips(gpus, lambda: assert_exact(filled("auto", normal(50, 4)), normal(1, 4), 1), 1) == 1
+
+
+def test_a_buffers_index_follows_its_evictions_on_the_gpu_and_in_the_tree(gpus, clock):
+    fields = {"obs": ecore.Field((DIM,)), "action": ecore.Field()}
+    routed, plain = buffers = [
+        ecore.ReplayBuffer(
+            SIZE,
+            **fields,
+            demonstrations=ecore.Demonstrations(),
+            index=ecore.KnnIndex("obs", backend=name),
+        )
+        for name in ("auto", "kdtree")
+    ]
+    seeds = iter(range(2, 10_000))
+
+    def add_and_search(count=100, pinned=False):
+        obs = normal(count, DIM, seed=next(seeds))
+        for buffer in buffers:
+            buffer.extend(obs, 0, np.zeros(count), obs, True, pinned=pinned)
+        for only in False, True:
+            found, expected = (one.nearest(BATCH, 5, pinned_only=only) for one in buffers)
+            np.testing.assert_array_equal(found, expected)
+
+    add_and_search(SIZE // 2, pinned=True)
+    add_and_search(SIZE)
+    repeat_until(lambda: trips(gpus, add_and_search, 1) > 0, add_and_search)
+    assert trips(gpus, add_and_search, 5) > 0
+    clock.cost = DEAR
+    repeat_until(lambda: trips(gpus, add_and_search, 3) == 0, add_and_search)
+    assert routed.handles().tolist() == plain.handles().tolist()
