@@ -9,7 +9,7 @@ CPP := $(shell find ecore tests bench -name '*.hpp' -o -name '*.cpp')
 BUILT := $(VENV)/.built
 OLD_GYMNASIUM := $(VENV)/old-gymnasium
 
-.PHONY: demo test test-ray test-long sanitize lint format bench clean
+.PHONY: demo test test-ray test-long sanitize portability lint format bench clean
 
 demo: $(VENV)/.demo-group $(BUILT)
 	$(BIN)/python examples/mfec_atari.py $(ARGS)
@@ -28,6 +28,10 @@ test-long: $(VENV)/.test-group $(BUILT)
 
 sanitize: $(VENV)/.test-group $(BUILT)
 	PATH="$(CURDIR)/$(BIN):$$PATH" scripts/sanitize $(ARGS)
+
+# Other compilers, Pythons and machines. ARGS may name parts: headers oldest newest arm macos.
+portability:
+	scripts/portability $(ARGS)
 
 lint: $(VENV)/.lint-group $(VENV)/.test-group $(BUILT)
 	$(BIN)/ruff check

@@ -1,11 +1,14 @@
 """Compiles each ecore/**/*.pyx into an extension. All other metadata is in pyproject.toml."""
 
 import os
+import sys
+import sysconfig
 from pathlib import Path
 
 import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 PACKAGE = Path("ecore")
 
@@ -16,6 +19,12 @@ if sanitizers := os.environ.get("ECORE_SANITIZE"):
     FLAGS += ["-fno-wrapv", "-UNDEBUG", "-D_GLIBCXX_ASSERTIONS", "-DECORE_FAIL_ALLOCATIONS"]
 else:
     FLAGS += ["-O3", "-g0", "-DNDEBUG"]
+
+if sys.platform == "darwin":
+    # Some Pythons build for versions of macOS whose libraries lack parts of C++17.
+    target = str(sysconfig.get_config_var("MACOSX_DEPLOYMENT_TARGET") or 0)
+    if int(target.partition(".")[0]) < 11:
+        os.environ.setdefault("MACOSX_DEPLOYMENT_TARGET", "11.0")
 
 
 def extension(source: Path) -> Extension:
@@ -31,11 +40,23 @@ def extension(source: Path) -> Extension:
     )
 
 
+class TranslateAndBuild(build_ext):
+    """Runs Cython only for a build, so that an sdist or the metadata need not wait for it."""
+
+    def build_extensions(self) -> None:
+        translated = cythonize(
+            self.extensions,
+            build_dir="build/cython",
+            compiler_directives={"language_level": 3, "auto_pickle": False, "cdivision": True},
+        )
+        sources = {one.name: one.sources for one in translated}
+        for one in self.extensions:
+            one.sources = sources[one.name]
+        super().build_extensions()
+
+
 setup(
-    ext_modules=cythonize(
-        [extension(source) for source in sorted(PACKAGE.rglob("*.pyx"))],
-        build_dir="build/cython",
-        compiler_directives={"language_level": 3, "auto_pickle": False, "cdivision": True},
-    ),
+    ext_modules=[extension(source) for source in sorted(PACKAGE.rglob("*.pyx"))],
+    cmdclass={"build_ext": TranslateAndBuild},
     options={"build_ext": {"parallel": os.cpu_count()}},
 )

@@ -38,7 +38,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             os.fchmod(file.fileno(), stat.S_IMODE(target.stat().st_mode))
         yield file
         file.flush()
-        os.fsync(file.fileno())
+        _sync(file.fileno())
         os.replace(file.name, target)
     _sync_folder(target.parent)
 
@@ -83,12 +83,25 @@ def _is_unlocked(file: BinaryIO, *, if_unknown: bool) -> bool:
     return True
 
 
+def _sync(descriptor: int) -> None:
+    """Waits until the disk has a file. On macOS, fsync would leave it in the drive's own cache."""
+    if (full_sync := getattr(fcntl, "F_FULLFSYNC", None)) is not None:
+        try:
+            fcntl.fcntl(descriptor, full_sync)
+            return
+        except OSError as error:
+            # Network disks and some others offer only fsync. Any other error means lost data.
+            if error.errno not in (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL):
+                raise
+    os.fsync(descriptor)
+
+
 def _sync_folder(folder: Path) -> None:
     """Makes the rename itself survive a power cut, on disks that can promise that."""
     try:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            _sync(descriptor)
         finally:
             os.close(descriptor)
     except OSError as error:

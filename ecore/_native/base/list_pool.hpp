@@ -117,7 +117,7 @@ class ListPool {
 
   Item* allocate(uint32_t room) {
     if (Item* const block = chain(room)) {
-      std::memcpy(&chain(room), block, sizeof block);
+      std::memcpy(&chain(room), block, sizeof(Item*));
       return block;
     }
     make_available(room);

@@ -14,6 +14,11 @@
 #include <exception>
 #include <new>
 
+// A test build leaves out Linux's own calls, to run the code that other systems get.
+#if defined(__linux__) && !defined(ECORE_WITHOUT_LINUX_CALLS)
+#define ECORE_LINUX 1
+#endif
+
 #if defined(__x86_64__)
 #define ECORE_X86 1
 #define ECORE_TARGET_AVX2 __attribute__((target("avx2,fma,bmi,bmi2,popcnt")))
@@ -58,7 +63,7 @@ inline char* reserve_pages(size_t bytes) {
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
   if (address == MAP_FAILED) throw std::bad_alloc();
-#ifdef __linux__
+#ifdef ECORE_LINUX
   madvise(address, bytes, MADV_NOHUGEPAGE);
 #endif
   return static_cast<char*>(address);
@@ -68,7 +73,7 @@ inline void release_pages(char* start, size_t bytes) { munmap(start, bytes); }
 
 // Makes a reservation larger. It keeps its contents, and may move.
 inline char* extend_pages(char* start, size_t bytes, size_t new_bytes) {
-#ifdef __linux__
+#ifdef ECORE_LINUX
   may_fail();
   void* address = mremap(start, bytes, new_bytes, MREMAP_MAYMOVE);
   if (address == MAP_FAILED) throw std::bad_alloc();
@@ -82,7 +87,7 @@ inline char* extend_pages(char* start, size_t bytes, size_t new_bytes) {
 // Puts memory behind reserved pages now, so that a refusal is an error here and not a signal at
 // the first write. Before Linux 5.14, and on other systems, that first write commits them.
 inline void commit_pages([[maybe_unused]] char* start, [[maybe_unused]] size_t bytes) {
-#ifdef __linux__
+#ifdef ECORE_LINUX
   constexpr int kPopulateWrite = 23;  // Older C libraries do not name MADV_POPULATE_WRITE.
   if (madvise(start, bytes, kPopulateWrite) != 0 && (errno == ENOMEM || errno == EFAULT)) {
     throw std::bad_alloc();
@@ -92,7 +97,7 @@ inline void commit_pages([[maybe_unused]] char* start, [[maybe_unused]] size_t b
 
 // Gives the memory behind some pages back to the system. They read as zeros again.
 inline void decommit_pages(char* start, size_t bytes) {
-#ifdef __linux__
+#ifdef ECORE_LINUX
   // Mapping fresh pages over them would, in a forked child, split the mapping for good.
   if (madvise(start, bytes, MADV_DONTNEED) == 0) return;
 #else
@@ -103,7 +108,7 @@ inline void decommit_pages(char* start, size_t bytes) {
 }
 
 inline void commit_in_small_pages([[maybe_unused]] char* start, [[maybe_unused]] size_t bytes) {
-#ifdef __linux__
+#ifdef ECORE_LINUX
   madvise(start, bytes, MADV_NOHUGEPAGE);
 #endif
 }
@@ -112,7 +117,7 @@ inline void commit_in_small_pages([[maybe_unused]] char* start, [[maybe_unused]]
 // system refuses, small pages stay.
 inline void commit_in_huge_pages([[maybe_unused]] char* start, [[maybe_unused]] size_t bytes,
                                  [[maybe_unused]] size_t used) {
-#ifdef __linux__
+#ifdef ECORE_LINUX
   constexpr int kCollapse = 25;  // This is MADV_COLLAPSE, which older C libraries do not name.
   madvise(start, bytes, MADV_HUGEPAGE);
   madvise(start, used, kCollapse);

@@ -12,8 +12,10 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-#ifdef __linux__
+#if defined(__linux__)
 #include <sys/ioctl.h>
+#elif defined(__APPLE__)
+#include <sys/mount.h>
 #endif
 
 #include <algorithm>
@@ -47,9 +49,15 @@ class ScratchFolder {
   // The size of its disk, or if that is not known a size beyond any disk's.
   size_t disk_bytes() const {
     constexpr size_t kVast = size_t{1} << 46;
+#ifdef __APPLE__
+    struct statfs disk;  // There, statvfs counts blocks in only 32 bits.
+    if (statfs(path_.c_str(), &disk) != 0 || disk.f_blocks == 0) return kVast;
+    return std::min<size_t>(kVast, size_t{disk.f_blocks} * disk.f_bsize);
+#else
     struct statvfs disk;
     if (statvfs(path_.c_str(), &disk) != 0 || disk.f_blocks == 0) return kVast;
     return std::min<size_t>(kVast, size_t{disk.f_blocks} * disk.f_frsize);
+#endif
   }
 
   // Tells the system whether the files are about to be read from start to end.
@@ -91,7 +99,7 @@ class ScratchFile {
   // Takes addresses for this many bytes in all. Those that it had may move.
   void map(size_t bytes) {
     may_fail();
-#ifdef __linux__
+#ifdef ECORE_LINUX
     if (start_) {
       start_ = extend_pages(start_, mapped_, bytes);
       mapped_ = bytes;
@@ -146,7 +154,7 @@ class ScratchFile {
   [[noreturn]] void fail(int error) const { throw DiskError(error, folder_.path_); }
 
   int open_unnamed() const {
-#ifdef O_TMPFILE
+#if defined(ECORE_LINUX) && defined(O_TMPFILE)
     const int flags = O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC;
     if (const int opened = open(folder_.path_.c_str(), flags, 0600); opened >= 0) return opened;
 #endif
@@ -161,7 +169,7 @@ class ScratchFile {
 
   // Btrfs would take new blocks for every write, unless it is told not to. Other disks refuse.
   void overwrite_in_place() const {
-#ifdef __linux__
+#ifdef ECORE_LINUX
     long flags = 0x00800000;  // This is FS_NOCOW_FL, and the request is FS_IOC_SETFLAGS.
     long present = 0;
     if (ioctl(descriptor_, _IOR('f', 1, long), &present) != 0) return;
@@ -187,7 +195,7 @@ class ScratchFile {
   }
 
   int set_aside([[maybe_unused]] size_t bytes) const {
-#if defined(__linux__)
+#if defined(ECORE_LINUX)
     return fallocate(descriptor_, 0, size_, bytes - size_) == 0 ? 0 : errno;
 #elif defined(F_PREALLOCATE)
     fstore_t request{F_ALLOCATEALL, F_PEOFPOSMODE, 0, static_cast<off_t>(bytes - size_), 0};

@@ -5,10 +5,14 @@ A message is its length in 8 bytes, and then a pickle.
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import os
 import pickle
 import select
 import socket
+import struct
+import sys
 import threading
 import weakref
 from multiprocessing import reduction
@@ -17,6 +21,12 @@ from typing import Any
 HEADER_BYTES = 8
 #: A program may have switched SIGPIPE back on, and a dead peer must not kill it.
 SEND_FLAGS: int = getattr(socket, "MSG_NOSIGNAL", 0)
+_SO_NOSIGPIPE = 0x1022  # The option that does so on macOS. Python has no name for it.
+
+#: macOS may shut a socket that is on its way to another process, unless the sender keeps it open.
+#: So there the receiver answers at once, and the sender waits for that.
+ANSWERS_ON_ARRIVAL = sys.platform == "darwin"
+_ARRIVAL_MILLISECONDS = 10_000  # A receiver with no descriptor to spare never answers.
 
 #: A fork waits for it, so that no child gets an end that is open but not yet listed.
 lock = threading.RLock()
@@ -30,6 +40,9 @@ class End(socket.socket):
         super().__init__(fileno=descriptor)
         self.set_inheritable(False)
         self.setblocking(True)  # Whatever socket.setdefaulttimeout says.
+        if sys.platform == "darwin":
+            with contextlib.suppress(OSError):  # It is refused once the peer has gone.
+                self.setsockopt(socket.SOL_SOCKET, _SO_NOSIGPIPE, 1)
         if private:
             _private_ends.add(self)
 
@@ -54,6 +67,39 @@ def new_pipe(*, share_second: bool = False) -> tuple[End, End]:
     with lock:
         first, second = socket.socketpair()
         return End(first.detach(), private=True), End(second.detach(), private=not share_second)
+
+
+# multiprocessing has functions that pass descriptors, but on some systems and versions they wait
+# for an answer through the entrance, where another collector could take it.
+
+
+def connect(entrance: End) -> End:
+    """Makes a pipe, sends one end through the entrance, and returns the other."""
+    ours, theirs = new_pipe()
+    with theirs:
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", theirs.fileno()))
+        entrance.sendmsg([b"\1"], [rights], SEND_FLAGS)
+        if ANSWERS_ON_ARRIVAL:
+            poll = select.poll()
+            poll.register(ours, select.POLLIN)
+            poll.register(entrance, select.POLLIN)  # It can be read only once the owner has gone.
+            poll.poll(_ARRIVAL_MILLISECONDS)
+    return ours
+
+
+def accept(inside: End) -> End:
+    """The next end that `connect` sent. Raises EOFError after the last."""
+    data, descriptors, _, _ = socket.recv_fds(inside, 1, 1)
+    if not data:
+        raise EOFError
+    if not descriptors:
+        raise OSError("this process has no descriptor to spare")
+    return End(descriptors[0], private=True)
+
+
+def has_gone(error: OSError) -> bool:
+    """Whether an error means that the peer has gone. macOS has two more ways to say so."""
+    return isinstance(error, ConnectionError) or error.errno in (errno.ENOTCONN, errno.EPROTOTYPE)
 
 
 def _after_fork_in_child() -> None:

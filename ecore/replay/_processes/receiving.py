@@ -9,7 +9,6 @@ import socket
 import threading
 import traceback
 import weakref
-from multiprocessing import reduction
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -80,7 +79,7 @@ class Receiver:
             while True:
                 inside.wait()
                 # With no descriptor or thread to spare, that collector finds its pipe closed.
-                with contextlib.suppress(RuntimeError):
+                with contextlib.suppress(OSError, RuntimeError):
                     self._admit_one(inside)
         with pipes.lock:
             inside.close()
@@ -90,7 +89,7 @@ class Receiver:
 
     def _admit_one(self, inside: End) -> None:
         with pipes.lock:
-            end = End(reduction.recvfds(inside, 1)[0], private=True)
+            end = pipes.accept(inside)
             threading.Thread(
                 target=self._serve, args=[end], name="ecore-store", daemon=True
             ).start()
@@ -99,12 +98,12 @@ class Receiver:
     def _serve(self, end: End) -> None:
         room, done = np.empty(_READ_BYTES, np.uint8).data, 0
         try:
+            if pipes.ANSWERS_ON_ARRIVAL:
+                _answer(end, Reply(done, [], None))
             while True:
                 messages = _receive(end, room)
                 done += len(messages)
-                reply = pipes.as_message(Reply(done, *self._store(messages)))
-                with contextlib.suppress(ConnectionError):  # A dead collector may have sent more.
-                    end.sendall(reply, pipes.SEND_FLAGS)
+                _answer(end, Reply(done, *self._store(messages)))
         except EOFError:
             pass
         finally:
@@ -122,6 +121,14 @@ class Receiver:
         if self._buffer() is None:
             raise EOFError
         return warnings, None if error is None else Failure.of(error)
+
+
+def _answer(end: End, reply: Reply) -> None:
+    try:
+        end.sendall(pipes.as_message(reply), pipes.SEND_FLAGS)
+    except OSError as error:
+        if not pipes.has_gone(error):  # A dead collector may have sent more.
+            raise
 
 
 def _receive(end: End, room: memoryview) -> list[memoryview]:
@@ -153,7 +160,10 @@ def _extended(end: End, start: memoryview, size: int) -> memoryview:
 
 
 def _read_into(end: End, room: memoryview, flags: int = 0) -> int:
-    with contextlib.suppress(ConnectionError):
+    try:
         if count := end.recv_into(room, 0, flags):
             return count
+    except OSError as error:
+        if not pipes.has_gone(error):
+            raise
     raise EOFError

@@ -8,7 +8,7 @@ import pickle
 import socket
 import weakref
 from collections.abc import Callable
-from multiprocessing import context, reduction, util
+from multiprocessing import context, util
 from typing import Any, NamedTuple, NoReturn
 
 from ecore.replay._batching import BatchingWriter, repeat_warnings
@@ -43,9 +43,7 @@ class Link:
     """
 
     def __init__(self, entrance: End) -> None:
-        self._end, theirs = pipes.new_pipe()
-        with theirs:
-            reduction.sendfds(entrance, [theirs.fileno()])
+        self._end = pipes.connect(entrance)
         self._end.setblocking(False)
         with contextlib.suppress(OSError):
             self._end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _PIPE_BYTES)
@@ -148,7 +146,9 @@ class ProcessWriter(BatchingWriter):
         try:
             self._link = self._link or Link(self._entrance)
             self._link.send(calls)
-        except ConnectionError:
+        except OSError as error:
+            if not pipes.has_gone(error):
+                raise
             raise BrokenPipeError(_GONE) from None
 
     def _wait_until(self, most_pending: int) -> None:
@@ -156,7 +156,9 @@ class ProcessWriter(BatchingWriter):
             return
         try:
             self._link.wait_until(most_pending)
-        except ConnectionError:
+        except OSError as error:
+            if not pipes.has_gone(error):
+                raise
             self._queue.take()
             raise BrokenPipeError(_GONE) from None
         news, self._link.news = self._link.news, []
