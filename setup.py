@@ -1,7 +1,7 @@
 """Compiles each ecore/**/*.pyx into an extension. All other metadata is in pyproject.toml."""
 
 import os
-import sys
+import platform
 import sysconfig
 from pathlib import Path
 
@@ -20,11 +20,16 @@ if sanitizers := os.environ.get("ECORE_SANITIZE"):
 else:
     FLAGS += ["-O3", "-g0", "-DNDEBUG"]
 
-if sys.platform == "darwin":
+LIBRARIES = []
+if sysconfig.get_platform().startswith("macosx"):
     # Some Pythons build for versions of macOS whose libraries lack parts of C++17.
     target = str(sysconfig.get_config_var("MACOSX_DEPLOYMENT_TARGET") or 0)
     if int(target.partition(".")[0]) < 11:
         os.environ.setdefault("MACOSX_DEPLOYMENT_TARGET", "11.0")
+elif platform.libc_ver()[0] == "glibc":
+    # At exit, glibc unwinds daemon threads with this library. It must come before the unwinder
+    # that libc++ brings, or the two would crash on each other's data.
+    LIBRARIES += ["gcc_s"]
 
 
 def extension(source: Path) -> Extension:
@@ -34,6 +39,7 @@ def extension(source: Path) -> Extension:
         depends=sorted(map(str, PACKAGE.rglob("*.hpp"))),
         include_dirs=[str(PACKAGE / "_native"), str(PACKAGE / "_core"), numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
+        libraries=LIBRARIES,
         extra_compile_args=FLAGS,
         extra_link_args=FLAGS,
         language="c++",

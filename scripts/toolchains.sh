@@ -7,6 +7,21 @@ newest_python=3.15
 oldest_numpy='numpy==1.26.*'
 test_packages=(gymnasium hypothesis pytest scipy)
 
+# These reach every extension and kernel, and open files that were saved on x86-64.
+core_tests=(
+  -m 'not heavy and not ray and not gpu'
+  tests/backends/test_knn_backend.py
+  tests/core/test_{as_on_macos,convert,runtime}.py
+  tests/episodic/test_{dictionary,episodic_memory,episodic_novelty,random_projection}.py
+  tests/episodic/test_graph_against_model.py
+  tests/persistence/test_{resume,saved_files}.py
+  tests/replay/test_{camera_frames,directory,frames,inputs,worked_examples}.py
+  tests/trees
+)
+# Threads at exit and child processes depend most on the Python and the C++ runtime. These tests
+# start so many Pythons that emulation would be too slow.
+process_tests=(tests/core/test_exit.py tests/replay/test_collector_processes.py)
+
 # This build is as like one for macOS as Linux allows: it also leaves out Linux's own system calls.
 like_macos='clang++ -stdlib=libc++ -DECORE_WITHOUT_LINUX_CALLS'
 like_macos_packages=(clang libc++-dev libc++abi-dev)

@@ -106,8 +106,11 @@ def test_the_entrance_outlives_a_lack_of_descriptors(monkeypatch):
     receive = socket.recv_fds
 
     def fail_once(*arguments):
+        _, descriptors, _, _ = received = receive(*arguments)
+        if not descriptors:  # The entrance of an earlier test's buffer is closing.
+            return received
         monkeypatch.undo()
-        os.close(*receive(*arguments)[1])
+        os.close(descriptors[0])
         raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
     buffer = ecore.ReplayBuffer(100, **SCALARS)
