@@ -1,4 +1,4 @@
-// One step of gradient descent on stored keys and values.
+// The gradients of the dictionary's keys, and one step of descent on stored keys and values.
 //
 // The gradients of a repeated handle are summed in float64, in the order given, and applied once.
 // Invariant: every result is computed and checked before the first is stored. Signals are handled
@@ -16,15 +16,36 @@
 
 #include "episodic/entries.hpp"
 #include "episodic/value_memory.hpp"
+#include "knn/unit_length.hpp"
 
 namespace ecore::episodic {
+
+// Writes on_keys[i][j] = pulls[i][j] * (queries[i] - keys[i][j]) for each of `count` queries and
+// its k neighbours, and on_queries[i] = minus their sum over j.
+inline void pull_gradients(const float* queries, const float* keys, const double* pulls,
+                           size_t count, size_t k, size_t dim, double* on_queries,
+                           double* on_keys) {
+  for (size_t row = 0; row < count; ++row, queries += dim, on_queries += dim) {
+    std::fill_n(on_queries, dim, 0.0);
+    for (size_t j = 0; j < k; ++j, keys += dim, on_keys += dim) {
+      const double pull = *pulls++;
+      for (size_t i = 0; i < dim; ++i) {
+        const double gradient = (double{queries[i]} - double{keys[i]}) * pull;
+        on_keys[i] = gradient;
+        on_queries[i] -= gradient;
+      }
+    }
+  }
+}
 
 class GradientStep {
  public:
   // Either kind of gradient may be null. Throws std::invalid_argument if a result is out of range.
+  // With `unit_keys`, a key turns but keeps its length of 1.
   GradientStep(ValueMemory& memory, const int64_t* handles, size_t count,
-               const double* key_gradients, const double* value_gradients, double rate)
-      : memory_(memory), tables_(memory.tables()), dim_(tables_.dim()) {
+               const double* key_gradients, const double* value_gradients, double rate,
+               bool unit_keys)
+      : memory_(memory), tables_(memory.tables()), dim_(tables_.dim()), unit_keys_(unit_keys) {
     for_each_live(tables_, handles, count,
                   [&](size_t i, Entry) { uses_.push_back({handles[i], i}); });
     std::sort(uses_.begin(), uses_.end());
@@ -55,22 +76,42 @@ class GradientStep {
 
   static constexpr float kKeyLimit = 1e17f;
 
-  void plan_key(Use first, Use last, const double* gradients, double rate) {
-    sum_.assign(dim_, 0.0);
-    for (Use use = first; use != last; ++use) {
-      for (size_t i = 0; i < dim_; ++i) sum_[i] += gradients[use->second * dim_ + i];
+  const double* summed(Use first, Use last, const double* gradients) {
+    const double* sum = gradients + first->second * dim_;
+    sum_.resize(dim_);
+    for (Use use = first + 1; use != last; ++use, sum = sum_.data()) {
+      const double* row = gradients + use->second * dim_;
+      for (size_t i = 0; i < dim_; ++i) sum_[i] = sum[i] + row[i];
     }
+    return sum;
+  }
+
+  // The gradient less its part along the key, which could only shrink the key or flip it over.
+  const double* across(const float* key, const double* gradient) {
+    double along = 0;
+    for (size_t i = 0; i < dim_; ++i) along += gradient[i] * key[i];
+    along /= knn::squared_length(key, dim_);
+    for (size_t i = 0; i < dim_; ++i) sum_[i] = gradient[i] - along * key[i];
+    return sum_.data();
+  }
+
+  void plan_key(Use first, Use last, const double* gradients, double rate) {
+    const double* sum = summed(first, last, gradients);
     const float* old = tables_.key(entries_.back());
+    if (unit_keys_) sum = across(old, sum);
     keys_.resize(keys_.size() + dim_);
     float* key = &keys_[keys_.size() - dim_];
+    // The compiler vectorises these two loops only while they are apart.
+    for (size_t i = 0; i < dim_; ++i) key[i] = static_cast<float>(old[i] - rate * sum[i]);
     int outside = 0;
-    for (size_t i = 0; i < dim_; ++i) {
-      key[i] = static_cast<float>(old[i] - rate * sum_[i]);
-      outside |= !(std::fabs(key[i]) <= kKeyLimit);
-    }
+    for (size_t i = 0; i < dim_; ++i) outside |= !(std::fabs(key[i]) <= kKeyLimit);
     if (outside) {
       throw std::invalid_argument(
           "key_gradients must keep keys within ±1e17, but this step would move one beyond");
+    }
+    if (unit_keys_ && !knn::scale_to_unit_length(key, dim_, key)) {
+      throw std::invalid_argument(
+          "key_gradients must leave keys a direction, but this step would make one zero");
     }
   }
 
@@ -87,6 +128,7 @@ class GradientStep {
   ValueMemory& memory_;
   KeyedTables& tables_;
   size_t dim_;
+  bool unit_keys_;
   Uses uses_;
   std::vector<Entry> entries_;
   std::vector<float> keys_;
@@ -95,8 +137,10 @@ class GradientStep {
 };
 
 inline size_t descend(ValueMemory& memory, const int64_t* handles, size_t count,
-                      const double* key_gradients, const double* value_gradients, double rate) {
-  return GradientStep(memory, handles, count, key_gradients, value_gradients, rate).apply();
+                      const double* key_gradients, const double* value_gradients, double rate,
+                      bool unit_keys) {
+  return GradientStep(memory, handles, count, key_gradients, value_gradients, rate, unit_keys)
+      .apply();
 }
 
 }  // namespace ecore::episodic

@@ -4,7 +4,10 @@
 // then the index reviews its tree. If the keys have multiplied or drifted, it starts an empty one
 // on fresh axes; each later write or search then moves a few keys across, in random order, which
 // makes the new tree balanced. Searches read both.
-// Invariant: after update(), each live slot is in exactly one leaf, with its present key.
+// A small table whose batches are answered by products has no use for its tree, so its written keys
+// stay out of the tree until a search needs them there.
+// Invariant: after update(), each live slot is in at most one leaf, with its present key. It is in
+// none only while `incomplete_`.
 // Complexity: a write's work is bounded by a few leaves, and by one fit to a sample of fixed size.
 #pragma once
 
@@ -35,21 +38,42 @@ class Index final : public KeyIndex {
       // Refitting a leaf reads its keys from the store, so all outdated ones must go first.
       std::vector<Slot> orphans;
       for (size_t i = 0; i < count; ++i) erase(static_cast<Slot>(slots[i]), orphans);
+      if (products_ahead_ > 0 && is_small()) {
+        incomplete_ = true;
+        return;
+      }
+      if (incomplete_) return restore_all();
       for (size_t i = 0; i < count; ++i) restore(static_cast<Slot>(slots[i]));
       for (const Slot slot : orphans) restore(slot);
     });
   }
 
-  void search(const float* queries, size_t count, size_t k, double* distances,
-              int64_t* slots) override {
+  void search(const float* queries, size_t count, size_t k, double* distances, int64_t* slots,
+              const Filter& filter) override {
     if (old_ || !tree_) change([&] { migrate(count * kMovesPerQuery); });
-    const Call call{queries, k, distances, slots};
+    const Call call{queries, k, distances, slots, filter};
     const size_t threads = worth_threads(count, k) ? num_threads() : 1;
+    if (filter.mask) {
+      const bool batch = count >= kPanelQueries && fits_product(k);
+      if (allows_few(filter, k, batch)) {
+        if (batch) return answer_by_product(call, 0, count, threads);
+        return store_.scan(queries, count, k, distances, slots, filter);
+      }
+    }
+    const bool may_multiply = count >= threads && suits_product(count / threads, k);
+    if (may_multiply && products_ahead_ > 0) {
+      --products_ahead_;
+      return answer_by_product(call, 0, count, threads);
+    }
+    products_ahead_ = 0;
+    if (incomplete_) change([&] { restore_all(); });
     if (count < threads) return answer_each(call, 0, count, true);
-    if (!suits_product(count / threads, k)) return answer_by_tree(call, 0, count, threads);
-    if (store_.size() <= shape_.leaf_keys) return answer_by_product(call, 0, count, threads);
-    if (share_read_for_first(call) < kPoorPruning) return answer_by_tree(call, 1, count, threads);
-    answer_by_product(call, 1, count, threads);
+    if (!may_multiply) return answer_by_tree(call, 0, count, threads);
+    const size_t probes = store_.size() > shape_.leaf_keys ? 1 : 0;
+    if (probes > 0 && share_read_for_first(call) < kPoorPruning)
+      return answer_by_tree(call, 1, count, threads);
+    if (is_small()) products_ahead_ = kProductsPerProbe;
+    answer_by_product(call, probes, count, threads);
   }
 
   void clear() override {
@@ -57,6 +81,8 @@ class Index final : public KeyIndex {
     old_.reset();
     leaves_.clear();
     schedule_ = {};
+    products_ahead_ = 0;
+    incomplete_ = false;
   }
 
   size_t nbytes() const override {
@@ -82,6 +108,10 @@ class Index final : public KeyIndex {
   static constexpr size_t kMaxSlotsPerKey = 16;
   // A tree that reads this share of its codes for a query prunes too little to beat a product.
   static constexpr double kPoorPruning = 0.9;
+  // Up to this many slots, a search can afford to insert them all: it takes a few milliseconds.
+  static constexpr size_t kSmallTable = 8192;
+  // A small table that prunes poorly is taken to go on doing so for this many batches.
+  static constexpr size_t kProductsPerProbe = 32;
 
   struct Schedule {
     size_t outgrown_at = kFirstReview;
@@ -94,6 +124,7 @@ class Index final : public KeyIndex {
     size_t k;
     double* distances;
     int64_t* slots;
+    Filter filter;
   };
 
   // Running out of memory halfway leaves no index, and the next call builds one from the store.
@@ -102,7 +133,7 @@ class Index final : public KeyIndex {
     try {
       if (tree_) return step();
       tree_ = std::make_unique<Tree>(store_, leaves_, Basis(shape_), 0);
-      for (size_t slot = 0; slot < store_.extent(); ++slot) restore(static_cast<Slot>(slot));
+      restore_all();
     } catch (...) {
       clear();
       throw;
@@ -126,6 +157,13 @@ class Index final : public KeyIndex {
     ++schedule_.writes;
     if (!old_ && review_is_due()) review();
   }
+
+  void restore_all() {
+    for (size_t slot = 0; slot < store_.extent(); ++slot) restore(static_cast<Slot>(slot));
+    incomplete_ = false;
+  }
+
+  bool is_small() const { return store_.extent() <= kSmallTable; }
 
   void migrate(size_t keys) {
     for (std::vector<Slot> none; old_ && keys > 0; --keys) {
@@ -170,12 +208,22 @@ class Index final : public KeyIndex {
     return shape_.width > 8 && store_.size() * shape_.code_bytes > Search::kCellBytes;
   }
 
+  // With m of n keys allowed, the tree passes k n / m keys to find k of them, and looks at many
+  // times that number. Comparing the query with all m may cost less, and more so in a product.
+  bool allows_few(const Filter& filter, size_t k, bool by_product) const {
+    const auto m = static_cast<double>(filter.count), n = static_cast<double>(store_.size());
+    return m * m <= (by_product ? 32 : 4) * static_cast<double>(k) * n && 4 * m <= n;
+  }
+
+  bool fits_product(size_t k) const {
+    return k <= Product::kMaxNeighbors && shape_.dim <= Product::kMaxWidth;
+  }
+
   // Whether a product would beat a tree that prunes nothing, with this many queries to a thread.
   // A tree that rotates has found structure to prune by.
   bool suits_product(size_t rows, size_t k) const {
     const size_t dim = shape_.dim;
-    if (rows < kPanelQueries || k > Product::kMaxNeighbors || dim > Product::kMaxWidth)
-      return false;
+    if (rows < kPanelQueries || !fits_product(k)) return false;
     if (tree_->basis().rotates() || store_.extent() > kMaxSlotsPerKey * store_.size()) return false;
     return store_.size() <= kTinyTable ? dim >= 32 : dim >= 64 && rows * dim >= 4096;
   }
@@ -205,7 +253,7 @@ class Index final : public KeyIndex {
   }
 
   void start(const Call& call, size_t row, Query& query) const {
-    query.start(call.queries + row * shape_.dim, call.k);
+    query.start(call.queries + row * shape_.dim, call.k, call.filter);
   }
 
   static void finish(const Call& call, size_t row, Query& query) {
@@ -242,7 +290,7 @@ class Index final : public KeyIndex {
     run(groups, threads, [&](size_t i) {
       const size_t first = begin + panels * i / groups * kPanelQueries;
       const size_t last = std::min(end, begin + panels * (i + 1) / groups * kPanelQueries);
-      Product product(store_, call.queries + first * shape_.dim, last - first, call.k);
+      Product product(store_, call.queries + first * shape_.dim, last - first, call.k, call.filter);
       bytes_read_ += product.run(call.distances + first * call.k, call.slots + first * call.k);
     });
   }
@@ -275,6 +323,8 @@ class Index final : public KeyIndex {
   std::unique_ptr<Tree> tree_, old_;  // No tree_: the store has not been indexed yet.
   Schedule schedule_;
   Random random_;
+  size_t products_ahead_ = 0;  // The batches that may go to a product without a probe.
+  bool incomplete_ = false;
   mutable std::atomic<uint64_t> bytes_read_{0};
 };
 
