@@ -95,3 +95,4 @@ nav:
   - Internals:
       - internals/architecture.md
       - internals/kdtree.md
+      - internals/portability.md
