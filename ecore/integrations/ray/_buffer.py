@@ -17,16 +17,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ecore._core.checks import as_flag, as_float, as_int
+from ecore._core.checks import as_float, as_int
 from ecore._core.convert import as_handle_array, as_handles, as_shaped
 from ecore._core.streams import Seed, as_seed
 from ecore._persistent.state import CheckpointError
-from ecore.integrations.ray._drawing import delivered, global_handles, merged, owners_of_draws
+from ecore.integrations.ray._drawing import (
+    delivered,
+    global_handles,
+    merged,
+    nearest_of_all,
+    owners_of_draws,
+)
 from ecore.integrations.ray._folder import Manifest, saving_into
+from ecore.integrations.ray._refusals import refuse_restricted_draws, refuse_what_cannot_be_sharded
 from ecore.integrations.ray._replay_shard import ReplayShard, mask_bits
 from ecore.integrations.ray._shards import Shards
 from ecore.integrations.ray._writing import ShardWriter, share_maxima, split
-from ecore.replay import LinearSchedule, Prioritized, ReplayBuffer, Uniform
+from ecore.replay import LinearSchedule, Prioritized, ReplayBuffer
 from ecore.replay._adding import AddsSteps
 from ecore.replay._batching import repeat_warnings
 from ecore.replay._bindings.converter import StepConverter
@@ -36,50 +43,12 @@ from ecore.replay._config import MAX_CAPACITY, Config, encode
 from ecore.replay._environments import env_options
 from ecore.replay._exporting import Stretch, read_runs
 from ecore.replay._layout import Layout
+from ecore.replay._nearest import Nearest, as_search
 from ecore.replay._nested import map_leaves
 
 Batch = dict[str, Any]
 
 _ADVICE = "restore_shard() brings it back"
-
-
-def _refuse_what_cannot_be_sharded(config: Config) -> None:
-    samplers = config.channels.values()
-    prioritized = [one for one in samplers if isinstance(one, Prioritized)]
-    reasons = {
-        "eviction and snapshots: they choose among all steps": config.eviction or config.snapshots,
-        "insert_limit: it would stall a shard": config.insert_limit,
-        "directory: its shards keep their steps in their machines' memory": config.directory,
-        **{
-            f"{type(one).__name__}: shards do not report the totals that it draws by": True
-            for one in samplers
-            if not isinstance(one, Uniform | Prioritized)
-        },
-        "Prioritized(draw='distinct'): each draw would change every shard's share": any(
-            one.draw == "distinct" for one in prioritized
-        ),
-        "Prioritized(initial='max_stored'): each add would have to ask every shard": any(
-            one.initial == "max_stored" for one in prioritized
-        ),
-        "Demonstrations(relative=True): a shard sees only its part of an update": (
-            config.demonstrations and config.demonstrations.relative
-        ),
-    }
-    for reason, applies in reasons.items():
-        if applies:
-            raise ValueError(f"a sharded buffer cannot have {reason}")
-
-
-def _refuse_restricted_draws(options: Mapping[str, Any]) -> None:
-    """A batch is split by the shards' totals, which count steps that these would leave out."""
-    given = {name: options.get(name) is not None for name in ("newest", "pinned_fraction")}
-    given["full"] = as_flag(options.get("full", False), "full")
-    for name, is_given in given.items():
-        if is_given:
-            raise ValueError(
-                f"a sharded buffer cannot take {name}=, as its shards know neither each other's "
-                "order nor how many of their steps qualify: leave it out, or use a local buffer"
-            )
 
 
 def _random(entropy: int, *purpose: int) -> np.random.Generator:
@@ -137,7 +106,7 @@ class ShardedReplayBuffer(AddsSteps):
         inspect.signature(ReplayBuffer).bind(capacity, **options)  # This names a mistyped option.
         config = Config(1, **options)  # The true capacity need not fit this machine's memory.
         self._converter, self._environments = StepConverter(config), RemoteEnvironments(config)
-        _refuse_what_cannot_be_sharded(config)
+        refuse_what_cannot_be_sharded(config)
         streams = config.num_envs or 1
         if streams < count:
             raise ValueError(
@@ -245,7 +214,7 @@ class ShardedReplayBuffer(AddsSteps):
         out: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Batch:
-        _refuse_restricted_draws(options)
+        refuse_restricted_draws(options)
         count = as_int(batch_size, "batch_size", 0, MAX_CAPACITY)
         name = list(self._config.channels)[self._converter.channel_number(options.get("channel"))]
         sampler: Any = self._config.channels[name]
@@ -298,6 +267,11 @@ class ShardedReplayBuffer(AddsSteps):
         """As `ReplayBuffer.get`."""
         batch: Batch = delivered(self._read("get", handles, options), out)
         return batch
+
+    def nearest(self, keys: ArrayLike, k: int, *, pinned_only: bool = False) -> Nearest:
+        """As `ReplayBuffer.nearest`. Every shard searches its own steps, with its own backend."""
+        keys, k, pinned_only = as_search(self._config, self._layout, keys, k, pinned_only)
+        return nearest_of_all(self._shards.call_all("nearest", keys, k, pinned_only), k)
 
     def get_priorities(self, handles: ArrayLike, *, channel: str | None = None) -> Any:
         """As `ReplayBuffer.get_priorities`."""
@@ -357,7 +331,7 @@ class ShardedReplayBuffer(AddsSteps):
 
         Raises ValueError for `newest`, as steps on different shards have no order.
         """
-        _refuse_restricted_draws({"newest": newest})
+        refuse_restricted_draws({"newest": newest})
         parts = enumerate(self._shards.call_all("handles"))
         return np.concatenate([global_handles(own, shard, self._count) for shard, own in parts])
 
@@ -443,6 +417,9 @@ class ShardedReplayBuffer(AddsSteps):
         if folder is not None:
             folder, callbacks = Path(folder).absolute(), dict[str, Any]()
             encode(options, "", callbacks)
+            if index := self._config.index:
+                callbacks["backend"] = index.backend
+                callbacks["backend_options"] = index.backend_options or {}
             method, arguments = (
                 "load",
                 (Manifest.read(folder).path(folder, shard), callbacks, options),
@@ -500,3 +477,4 @@ class ShardedReplayBuffer(AddsSteps):
     demonstrations = ReplayBuffer.demonstrations
     hindsight = ReplayBuffer.hindsight
     admission = ReplayBuffer.admission
+    index = ReplayBuffer.index
