@@ -11,11 +11,15 @@ import sys
 #: Modules of this package, each with a `run(report, quick)`.
 BENCHMARKS: list[str] = [
     "knn",
+    "knn_synthetic",
+    "knn_writes",
     "knn_sweep",
+    "estimate",
     "episodic",
     "backends",
     "replay",
     "replay_wide",
+    "replay_bytes",
     "replay_frames",
     "replay_images",
     "replay_draws",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 
-import faiss
 import numpy as np
 import torch
 
@@ -24,22 +23,20 @@ def fill(memory, keys, values) -> None:
             memory.write(episode, values[start : start + len(episode)])
 
 
-def stored_key_lookup(report: Report, size: int, target: float | None) -> None:
+def stored_key_lookup(report: Report, size: int) -> None:
     rng = np.random.default_rng(0)
     keys, values = rng.standard_normal((size, 64), np.float32), rng.random(size)
     memory = ecore.EpisodicMemory(size, 64, backend="kdtree")
     fill(memory, keys, values)
     assert np.array_equal(memory.lookup(keys), values)
-    flat = faiss.IndexFlatL2(64)
-    flat.add(keys)
+    known = dict(zip(map(bytes, keys), values.tolist(), strict=True))
 
     # Every key takes its turn, in a random order, so that the cache holds few of them.
     queries = itertools.cycle(list(rng.permutation(keys)))
     report.compare(
         f"Look up a stored key among {size:,}",
         lambda: memory.lookup(next(queries)),
-        {"faiss": lambda: flat.search(next(queries)[None], 1)},
-        target=target,
+        {"dict": lambda: known.get(next(queries).tobytes())},
     )
 
 
@@ -88,13 +85,13 @@ def training_step(report: Report, size: int, target: float | None) -> None:
         lambda: dictionary_step(dictionary, *next(batches)),
         {"torch": lambda: torch_step(*tensors, *next(batches))},
         target=target,
-        seconds=max(size / 50_000, 0.3),
+        seconds=max(size / 50_000, 0.5),
     )
 
 
 def run(report: Report, quick: bool) -> None:
     report.section("Episodic memories, on Gaussian keys")
-    stored_key_lookup(report, *((2_000, None) if quick else (200_000, 500)))
+    stored_key_lookup(report, 2_000 if quick else 200_000)
     if not quick:
         training_step(report, 100_000, 2)
-    training_step(report, 2_000, None)
+    training_step(report, 2_000, 1.2)

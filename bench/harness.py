@@ -80,7 +80,10 @@ def number(value: float) -> str:
 
 @dataclass
 class Row:
-    """One result. `met` is None where it has no target, and `speedup` where it is no race."""
+    """One result. `met` is None where it has no target, and `speedup` where it is no race.
+
+    The page gives a section that is `by_peer` one line for each work, and a column for each peer.
+    """
 
     section: str
     work: str
@@ -91,6 +94,8 @@ class Row:
     met: bool | None
     floor: str = ""
     speedup: float | None = None
+    recall: float | None = None
+    by_peer: bool = False
 
 
 class Report:
@@ -103,11 +108,11 @@ class Report:
         self.path = RESULTS / f"{name}{'-quick' * quick}.json"
         self._quick = quick
         self.rows: list[Row] = []
-        self._section = name
+        self._section, self._by_peer = name, False
         RESULTS.mkdir(parents=True, exist_ok=True)
 
-    def section(self, title: str) -> None:
-        self._section = title
+    def section(self, title: str, *, by_peer: bool = False) -> None:
+        self._section, self._by_peer = title, by_peer
         print(f"\n{title}", flush=True)
 
     def compare(
@@ -132,10 +137,12 @@ class Report:
         *,
         target: float | None = None,
         floor: float | None = None,
+        recall: float | None = None,
     ) -> float:
         """Reports and returns how many times faster we are than the fastest peer.
 
         `ours`, `peers` and `floor` are in seconds, and `target` is the least ratio wanted.
+        `recall` is the peer's, if it may miss neighbours.
         """
         peer = min(peers, key=peers.__getitem__)
         ratio = peers[peer] / ours
@@ -148,6 +155,7 @@ class Report:
             met=None if target is None else bool(ratio >= target),
             floor="" if floor is None else duration(floor),
             speedup=ratio,
+            recall=recall,
         )
         return ratio
 
@@ -172,12 +180,13 @@ class Report:
         self._add(work=work, ours=ours, peer=peer, result=result, target=target, met=met)
 
     def _add(self, **fields: Any) -> None:
-        row = Row(self._section, **fields)
+        row = Row(self._section, by_peer=self._by_peer, **fields)
         if self._quick:
             row.target, row.met = "", None
         self.rows.append(row)
         self.path.write_text(json.dumps([asdict(row) for row in self.rows], indent=1))
         verdict = {None: "", True: f"met {row.target}", False: f"MISSED {row.target}"}[row.met]
-        floor = row.floor and f"(floor {row.floor})"
-        line = f"  {row.work:<58} {row.ours:>9}  {row.peer:<24} {row.result:>9}  {verdict} {floor}"
+        recall = "" if row.recall is None else f"(recall {row.recall:.4f})"
+        notes = " ".join(filter(None, [verdict, recall, row.floor and f"(floor {row.floor})"]))
+        line = f"  {row.work:<58} {row.ours:>9}  {row.peer:<24} {row.result:>9}  {notes}"
         print(line.rstrip(), flush=True)

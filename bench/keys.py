@@ -17,6 +17,12 @@ from bench.atari import CACHE, FRAME_SHAPE, recording
 Keys = NDArray[np.float32]
 
 DIM = 64
+GAMES = {
+    "qbert": "Q*bert",
+    "ms_pacman": "Ms. Pac-Man",
+    "frostbite": "Frostbite",
+    "space_invaders": "Space Invaders",
+}
 #: Frames of play that give 140,000 distinct keys for the first two games, and 120,000 for the rest.
 STORED_FRAMES = {
     "qbert": 292_000,

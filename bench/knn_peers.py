@@ -10,15 +10,14 @@ from typing import Any
 import faiss
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from scipy.spatial import cKDTree
 from sklearn.neighbors import KDTree
 
 import ecore
 from bench.harness import timings
+from bench.keys import Keys
 from ecore.backends import _key_store
 
-Keys = NDArray[np.float32]
 Search = Callable[[Keys], Any]
 
 EPISODE = 500

@@ -10,7 +10,8 @@ import itertools
 import numpy as np
 
 from bench.harness import Report
-from bench.knn_peers import PEERS, Keys, filled, race, verify
+from bench.keys import Keys
+from bench.knn_peers import PEERS, filled, race, verify
 
 K = 11
 SIZES = 100, 1000, 10_000, 100_000, 1_000_000, 5_000_000

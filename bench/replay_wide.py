@@ -1,4 +1,4 @@
-"""Replay for simulators that step thousands of environments at once, and the bytes of a step."""
+"""Replay for simulators that step thousands of environments at once."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 import ecore
-from bench import replay
-from bench.harness import Report, in_fresh_process, resident_bytes, timings
+from bench.harness import Report, in_fresh_process, timings
 from bench.replay_peers import Calls, Steps
 
 OBS, ACTION = 48, 12
@@ -100,13 +99,6 @@ def race(threads: int, envs: int, length: int, seconds: float) -> dict[str, dict
     }
 
 
-def bytes_of_a_step(count: int) -> float:
-    steps = replay.random_steps(count // 100)  # Short calls leave no large temporary arrays.
-    before = resident_bytes()
-    buffer = replay.filled(steps, 100)
-    return (resident_bytes() - before) / len(buffer)
-
-
 def run(report: Report, quick: bool) -> None:
     envs, length, seconds = (64, 8, 0.02) if quick else (4096, 256, 1.0)
     report.section(f"Replay: {envs * length:,} steps of {OBS} floats and {ACTION}-float actions")
@@ -121,8 +113,3 @@ def run(report: Report, quick: bool) -> None:
             target = {1: 1.4, 2: 2.2}[threads] if name == "Flashbax" else None
             work = f"Sample {8 * envs:,}{' on two threads' * (threads == 2)}, against {name}"
             report.speedup(work, ours[1], {name: sample[name]}, target=target)
-    count = 10_000 if quick else 1_000_000
-    report.section(
-        f"Replay: {count:,} steps of {replay.OBS} floats and {replay.ACTION}-float actions"
-    )
-    report.figure("Bytes a step", in_fresh_process(bytes_of_a_step, count), " B", at_most=135)
