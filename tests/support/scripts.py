@@ -102,7 +102,16 @@ def values(build, ids=False, **write_options):
         calls.append(batch("write", count, *rows, merge=merge, **options, **write_options))
         calls.append(whole("estimate", grid_keys(rng, 2) + 0.3))
         calls.append(whole("query", grid_keys(rng, 2), 1))
-    calls += [whole("set_values", newest(2), [1, 2]), whole("clear"), calls[0]]
+    calls += [
+        whole("query", grid_keys(rng, 2), 1, radius=2, among=np.arange(20)),
+        batch("remove", 3, newest(3)),
+        whole("find", grid_keys(rng, 2), 1),
+        calls[3],
+        batch("remove", 2, newest(2)),
+        whole("set_values", newest(2), [1, 2]),
+        whole("clear"),
+        calls[0],
+    ]
     return Script(build, calls)
 
 
@@ -153,13 +162,14 @@ def graph(capacity, **options):
         steps = keys[:-1], rng.integers(2, size=count), rng.random(count), keys[1:]
         calls.append(batch("add", count, *steps, rng.random(count) < 0.2))
         calls += [whole("sweep", 2), whole("read", grid_keys(rng, 2) + 0.3)]
+        calls.append(batch("remove", 2, newest(2)))
     return Script(
         lambda: ecore.GraphMemory(capacity, 2, 2, budget=2, k=2, backend="kdtree", **options),
         [*calls, whole("clear"), calls[0]],
     )
 
 
-def hub():
+def hub(remove=False):
     """The oldest state has so many predecessors that evicting it takes a new slab of endings."""
     spokes = np.arange(1.0, 400)[:, None]
 
@@ -169,6 +179,8 @@ def hub():
         memory.read(spokes)
         return memory
 
+    if remove:
+        return Script(build, [batch("remove", 2, lambda memory: memory.find([[0], [1]]))])
     keys = np.array([[-1.0], [-2], [-3]])
     return Script(build, [batch("add", 2, keys[:-1], 1, np.ones(2), keys[1:])])
 
@@ -258,6 +270,30 @@ def after_full_draws(**options):
     return script._replace(calls=[first_write, *draws, *later[:-2], *draws, *later[-2:], *draws])
 
 
+def indexed(backend, **options):
+    """Each write must reach the index too, and `contents` searches it."""
+    more = [whole("nearest", [0.2, 0.9], 2), whole("nearest", [0.5], 2, pinned_only=True)]
+    if "eviction" in options:
+        moved = {"extras": {"z": np.array([3.0, 4.0])}}
+        more.append(batch("replace", 2, newest(2), 0, np.ones(2), np.ones(2), False, **moved))
+    index = ecore.KnnIndex("extras.z", backend=backend)
+    return replay(more_calls=more, index=index, demonstrations=ecore.Demonstrations(), **options)
+
+
+def index_growing():
+    """The keys outgrow their pages, and the tree catches up in the middle of a write."""
+    keys = np.random.default_rng(0).random((260, 40))
+
+    def build():
+        index = ecore.KnnIndex("obs", backend="kdtree")
+        buffer = ecore.ReplayBuffer(300, obs=Field((40,)), action=Field(), index=index)
+        buffer.extend(keys[:254], 0, np.zeros(254), keys[1:255], False)
+        return buffer
+
+    steps = keys[254:258], 0, np.zeros(4), keys[255:259], False
+    return Script(build, [batch("extend", 4, *steps), whole("nearest", keys[:2], 3)])
+
+
 def adapter(build, method, make_arguments):
     rng = np.random.default_rng(0)
     return Script(build, [whole(method, *make_arguments(rng)) for _ in range(4)])
@@ -322,6 +358,10 @@ SCRIPTS = {
     "episodic_threshold": values(
         lambda: ecore.EpisodicMemory(2, 2, 2, k=2, threshold=1, backend="kdtree")
     ),
+    "episodic_bytes": values(
+        lambda: ecore.EpisodicMemory(3, 2, 2, k=2, payload_dtype=bytes, backend="kdtree"),
+        payloads=[b"x" * length for length in (40, 0, 3, 100, 1, 7)],
+    ),
     "episodic_recalled": recalled(),
     "counts": counts(),
     "dictionary": dictionary(),
@@ -329,6 +369,7 @@ SCRIPTS = {
     "graph_expected": graph(7, backup="expected"),
     "graph_threshold": graph(2, threshold=1),
     "graph_hub": hub(),
+    "graph_hub_removed": hub(remove=True),
     "novelty": novelty(),
     "uniform": replay(more_calls=[whole("sample_sequences", 2, 3)], n_step=2, gamma=0.5),
     "channels": replay(sampler=CHANNELS, demonstrations=ecore.Demonstrations()),
@@ -352,6 +393,11 @@ SCRIPTS = {
         admission=ecore.WholeEpisodes(),
         insert_limit=ecore.InsertLimit(1),
     ),
+    "index_recycling": indexed(
+        "kdtree", sampler=ecore.Prioritized(), eviction=ecore.PrioritizedEviction(candidates=3)
+    ),
+    "index_of_episodes": indexed("numpy", admission=ecore.WholeEpisodes()),
+    "index_growing": index_growing(),
     "compat_uniform": adapter(lambda: compat.ReplayBuffer(3, seed=0), "add", transition),
     "compat_prioritized": adapter(
         lambda: compat.PrioritizedReplayBuffer(3, 0.6, seed=0), "add", transition

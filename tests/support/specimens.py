@@ -29,6 +29,8 @@ def flattened(value, name="x"):
     if isinstance(value, dict | tuple | list):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         return {k: v for key, item in items for k, v in flattened(item, f"{name}.{key}").items()}
+    if isinstance(value, np.ndarray) and value.dtype == object:  # Payloads of any length.
+        value = np.frombuffer(ascii(value.tolist()).encode(), np.uint8)
     return {} if value is None else {name: np.asarray(value)}
 
 
@@ -57,6 +59,8 @@ def contents(thing):
         channels = thing.sampler if isinstance(thing.sampler, dict) else [None]
         found["priorities"] = [thing.get_priorities(handles, channel=name) for name in channels]
         found["episodes"] = thing.episodes()
+        if thing.index is not None:
+            found["nearest"] = thing.nearest(np.ones(thing._layout.key_dim), 30)
     return found
 
 
@@ -94,6 +98,24 @@ def step_graph(memory, rng):
     actions, ends = rng.integers(2, size=3), rng.random(3) < 0.2
     added = memory.add(keys[:-1], actions, rng.random(3), keys[1:], ends)
     return added, memory.sweep(1), memory.pending, memory.read(some_keys(rng))
+
+
+def step_archive(memory, rng):
+    """It ends with a removal, so that what is saved has holes."""
+    keys, actions = some_keys(rng, 4) + 1, rng.integers(2, size=4)
+    texts = ["é" * length for length in rng.integers(5, size=4)]
+    written = memory.write(keys, rng.random(4), actions, payloads=texts)
+    found = memory.query(keys, actions, radius=0.3, among=memory.handles()[::2])
+    return (
+        written,
+        found,
+        memory.find(keys, 0),
+        memory.remove([*written[:1], *found.handles[:2, 1]]),
+    )
+
+
+def step_pruned_graph(memory, rng):
+    return step_graph(memory, rng), memory.remove(memory.find(some_keys(rng, 5)))
 
 
 def step_novelty(memory, rng):
@@ -215,6 +237,30 @@ def step_recycling(buffer, rng):
     return added, buffer.get_snapshots(buffer.handles()[-1:]), learn(buffer, rng)
 
 
+def build_indexed():
+    return ecore.ReplayBuffer(
+        20,
+        obs=ecore.Field(),
+        action=ecore.Field((), "int64"),
+        extras={"z": ecore.Field((2, 2), "float16")},
+        num_envs=2,
+        demonstrations=ecore.Demonstrations(),
+        index=ecore.KnnIndex("extras.z", metric="cosine", backend="kdtree"),
+        seed=4,
+    )
+
+
+def step_indexed(buffer, rng):
+    pinned = bool(rng.random() < 0.2) and buffer.num_pinned < 2
+    added = [
+        buffer.add(*row, extras={"z": 0.1 + rng.random((2, 2, 2))}, pinned=pinned)
+        for row in walk(buffer, rng, np.asarray)
+    ]
+    moved = buffer.set_extras(added[0], {"z": 0.1 + rng.random((2, 2, 2))})
+    found = [buffer.nearest(rng.random((2, 4)), 3, pinned_only=only) for only in (False, True)]
+    return added, moved, found, buffer.sample(2)
+
+
 def reached(achieved, desired, info):
     return (achieved == desired).all(axis=-1) - 1.0
 
@@ -281,10 +327,18 @@ SPECIMENS = {
     "graph_expected": Specimen(
         lambda: ecore.GraphMemory(24, 3, 2, backup="expected", budget=1, **KDTREE), step_graph
     ),
+    "archive": Specimen(
+        lambda: ecore.EpisodicMemory(12, 3, 2, k=3, payload_dtype=str, metric="cosine", **KDTREE),
+        step_archive,
+    ),
+    "graph_pruned": Specimen(
+        lambda: ecore.GraphMemory(24, 3, 2, budget=1, **KDTREE), step_pruned_graph
+    ),
     "novelty": Specimen(lambda: ecore.EpisodicNovelty(8, 3, 2, k=3, **KDTREE), step_novelty),
     "replay_frames": Specimen(build_atari_like, step_atari_like),
     "replay_cameras": Specimen(build_cameras, step_cameras),
     "replay_recycling": Specimen(build_recycling, step_recycling),
+    "replay_indexed": Specimen(build_indexed, step_indexed),
     "replay_hindsight": Specimen(
         lambda: build_goals(
             hindsight=ecore.Hindsight(reached),

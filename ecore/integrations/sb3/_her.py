@@ -73,7 +73,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
         goal_selection_strategy: "future", "final" or "episode", or SB3's constant for one.
         copy_info_dict: Keeps the steps' info dicts, and gives them to `compute_reward`.
         **options: Those of this module's ReplayBuffer: `n_steps`, `gamma`, `obs`, `sampler`,
-            `directory` and `seed`.
+            `index`, `directory` and `seed`.
 
     Raises:
         ValueError: As for this module's ReplayBuffer.
