@@ -30,7 +30,7 @@ STORED_FRAMES = {
     "frostbite": 174_000,
     "space_invaders": 152_000,
 }
-#: Frames of Ms. Pac-Man that give 218,000 distinct keys.
+#: Frames of Ms. Pac-Man that give 217,000 distinct keys.
 LONG_PLAY = 292_000
 QUERY_FRAMES = 8_000
 QUERIES = 1024
