@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from bench.plot import REFERENCE
@@ -38,7 +39,7 @@ def headlines(page: Sequence[Line]) -> list[tuple[str, str]]:
     def searches(block: str, section: str, work: str = "") -> str:
         where = block, section, work
         flat, best = against("IndexFlatL2", *where), strongest(*where)
-        return f"{flat} as fast as `IndexFlatL2`; {best} the fastest FAISS at recall 0.999"
+        return f"{flat} as fast as `IndexFlatL2`; {best} FAISS's best scan at recall 0.999"
 
     atari = "replay_frames", "1,000,000 Atari steps"
     stored = [size / 1e9 for size in results(*atari, ", compressed: resident")]
@@ -69,7 +70,7 @@ def headlines(page: Sequence[Line]) -> list[tuple[str, str]]:
         ),
         (
             "1M Atari steps, compressed without loss",
-            f"{min(stored):.2f} to {max(stored):.2f} GB, sampled {sampled} as fast",
+            f"{min(stored):.2f} to {math.ceil(100 * max(stored)) / 100:.2f} GB, sampled {sampled} as fast",
         ),
         (
             "Frames from a moving camera, without loss: dm_control's walker; Crafter; real video",
