@@ -43,6 +43,7 @@ def headlines(page: Sequence[Line]) -> list[tuple[str, str]]:
 
     atari = "replay_frames", "1,000,000 Atari steps"
     stored = [size / 1e9 for size in results(*atari, ", compressed: resident")]
+    largest = math.ceil(100 * max(stored)) / 100
     sampled = times(*results(*atari, ", compressed: sample"))
     cameras = [
         results("replay_images", "Raw size", scene)[0] for scene in ("Walker, ", "Crafter", "car ")
@@ -70,7 +71,7 @@ def headlines(page: Sequence[Line]) -> list[tuple[str, str]]:
         ),
         (
             "1M Atari steps, compressed without loss",
-            f"{min(stored):.2f} to {math.ceil(100 * max(stored)) / 100:.2f} GB, sampled {sampled} as fast",
+            f"{min(stored):.2f} to {largest:.2f} GB, sampled {sampled} as fast",
         ),
         (
             "Frames from a moving camera, without loss: dm_control's walker; Crafter; real video",
