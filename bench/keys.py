@@ -17,6 +17,12 @@ from bench.atari import CACHE, FRAME_SHAPE, recording
 Keys = NDArray[np.float32]
 
 DIM = 64
+GAMES = {
+    "qbert": "Q*bert",
+    "ms_pacman": "Ms. Pac-Man",
+    "frostbite": "Frostbite",
+    "space_invaders": "Space Invaders",
+}
 #: Frames of play that give 140,000 distinct keys for the first two games, and 120,000 for the rest.
 STORED_FRAMES = {
     "qbert": 292_000,
@@ -24,7 +30,7 @@ STORED_FRAMES = {
     "frostbite": 174_000,
     "space_invaders": 152_000,
 }
-#: Frames of Ms. Pac-Man that give 218,000 distinct keys.
+#: Frames of Ms. Pac-Man that give 217,000 distinct keys.
 LONG_PLAY = 292_000
 QUERY_FRAMES = 8_000
 QUERIES = 1024
