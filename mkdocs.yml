@@ -96,3 +96,4 @@ nav:
   - Internals:
       - internals/architecture.md
       - internals/kdtree.md
+      - internals/portability.md
