@@ -41,16 +41,18 @@ def _shapes(value: Any) -> list[tuple[int, ...]]:
 
 def _repeated(value: Any, field: Any, count: int) -> Any:
     """`count` rows of whatever holds one step of its field. The rest is left for the checks."""
+    if isinstance(field, replay.Field) and isinstance(value, np.ndarray):
+        return _repeated_array(value, field.shape, count)
     if isinstance(value, dict) and isinstance(field, Mapping):
         return {key: _repeated(part, field.get(key), count) for key, part in value.items()}
-    if isinstance(value, np.ndarray) and isinstance(field, replay.Field):
-        wanted, one_step = (
-            (count, *field.shape),
-            (1,) * (value.ndim - len(field.shape)) + field.shape,
-        )
-        if value.shape != wanted and value.shape == one_step:
-            return np.broadcast_to(value.reshape(field.shape), wanted)
     return value
+
+
+def _repeated_array(array: NDArray[Any], shape: tuple[int, ...], count: int) -> NDArray[Any]:
+    wanted = (count, *shape)
+    if array.shape == wanted or array.shape != (1,) * (array.ndim - len(shape)) + shape:
+        return array
+    return array.reshape(wanted) if count == 1 else np.broadcast_to(array.reshape(shape), wanted)
 
 
 def _guessed_fields(steps: Arrays, count: int) -> Arrays:
@@ -114,9 +116,10 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
         self._keys += ("ims",) * self.visual_data
         if initial_data is not None and as_mapping(initial_data) != {}:
             example = self._arrays(initial_data, [key for key in self._keys if key != "first"])
-            if np.array_equal(initial_data.get("n", 0), 1):
-                example = self._broadcast(example, 1)
             lengths = {shape[:1] for shape in _shapes(example)}
+            # If every array starts with an axis of length 1, that is the axis of steps.
+            if np.array_equal(initial_data.get("n", 0), 1) and not lengths <= {(), (1,)}:
+                example = self._broadcast(example, 1)
             batched = "n" in initial_data or (len(lengths) == 1 and lengths != {()})
             self._engine = self._build(example, batched=batched)
 
@@ -203,14 +206,15 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
 
     def _broadcast(self, steps: Arrays, count: int) -> Arrays:
         """Repeats the fields that hold a single step, as an assignment to NumPy arrays would."""
-        if (engine := self._engine) is None:
+        if self._engine is None:
             fields = _guessed_fields(steps, count)
         else:
-            obs, extras = engine.obs_spec["obs"], engine.extras_spec or {}
-            fields = {"obs": obs, "nobs": obs, "act": engine.action_spec, **extras}
+            config = self._engine._config  # The public attributes would copy it for every step.
+            obs, extras = config.obs["obs"], config.extras or {}
+            fields = {"obs": obs, "nobs": obs, "act": config.action, **extras}
             if self.visual_data:
-                image = engine.obs_spec["ims"].shape[:-1]
-                fields["ims"] = replay.Field((*image, *steps["ims"].shape[-1:]))
+                shape = (*config.obs["ims"].shape[:-1], *steps["ims"].shape[-1:])
+                steps = steps | {"ims": _repeated_array(steps["ims"], shape, count)}
         repeated: Arrays = _repeated(steps, fields | _NUMBERS, count)
         return repeated
 

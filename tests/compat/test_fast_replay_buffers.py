@@ -151,6 +151,15 @@ def test_the_first_step_needs_no_leading_axis(kind, with_axis, declared):
     assert_same_steps(buffer, spelled_out)
 
 
+@pytest.mark.parametrize("kind", MAKERS)
+def test_initial_data_keep_their_axis_of_steps_beside_plain_numbers(kind):
+    data = random_steps(np.random.default_rng(0), 1) | {"obs": [4], "nobs": [5], "n": 1}
+    buffer, undeclared = MAKERS[kind](data | {"rew": 0, "don": 0}), MAKERS[kind]()
+    buffer.add(data)
+    undeclared.add(data)
+    assert_same_steps(buffer, undeclared)
+
+
 def test_the_parts_of_a_dict_observation_broadcast_separately():
     buffer, obs = MAKERS["plain"](), {"goal": np.ones(2), "state": np.zeros(3)}
     step = {"obs": obs, "nobs": obs, "act": 0, "rew": 0, "don": False, "first": False}
