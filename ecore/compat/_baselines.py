@@ -11,7 +11,7 @@ from ecore import replay
 from ecore._core.checks import as_float, as_int
 from ecore._core.streams import Seed
 from ecore._persistent.state import Source, State
-from ecore.compat._replay_adapter import TRANSITION, ReplayAdapter, like_first
+from ecore.compat._replay_adapter import TRANSITION, PrivateName, ReplayAdapter, like_first
 from ecore.replay._gymnasium import observation_field
 
 
@@ -46,7 +46,7 @@ class ReplayBuffer(ReplayAdapter, kind="compat.ReplayBuffer"):
         self._done_dtype = np.dtype(np.bool_)
         self._maxsize = size
 
-    @property
+    @PrivateName
     def _next_idx(self) -> int:
         """The ring position of the next step. Programs read it, although the name is private."""
         return 0 if self._engine is None else self._engine._engine.next_position()
@@ -106,7 +106,7 @@ class PrioritizedReplayBuffer(ReplayBuffer, kind="compat.PrioritizedReplayBuffer
         self._arguments["alpha"] = self._alpha = alpha = as_float(alpha, "alpha", 0)
         self._sampler = replay.Prioritized(alpha=alpha, epsilon=0.0)
 
-    @property
+    @PrivateName
     def _max_priority(self) -> float:
         """The largest priority so far, which training loops log under this name."""
         return self._largest_priority()

@@ -12,7 +12,7 @@ from ecore._core.checks import as_flag, as_float, as_int
 from ecore._core.convert import as_array, as_shaped, require_finite
 from ecore._core.streams import Seed
 from ecore._persistent.state import Source, State
-from ecore.compat._replay_adapter import TRANSITION, ReplayAdapter, like_first
+from ecore.compat._replay_adapter import TRANSITION, PrivateName, ReplayAdapter, like_first
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -62,7 +62,7 @@ class FrameHistoryBuffer(ReplayAdapter, kind="compat.FrameHistoryBuffer"):
         """The number of frames stored, up to `size`. `len` counts the steps that can be sampled."""
         return min(self._num_frames, self.size)
 
-    @property
+    @PrivateName
     def _max_priority(self) -> float:
         """The largest priority so far, which training loops log under this name."""
         return self._largest_priority()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from numpy.typing import NDArray
 
@@ -17,6 +17,18 @@ from ecore._persistent.state import Source, State
 from ecore.replay import ReplayBuffer
 
 TRANSITION = ("obs", "action", "reward", "next_obs", "terminated")
+
+T = TypeVar("T")
+
+
+class PrivateName(Generic[T]):
+    """A property that gives way to an assignment, as a subclass may keep its own by that name."""
+
+    def __init__(self, read: Callable[[Any], T]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, buffer: Any, owner: type | None = None) -> T:
+        return self if buffer is None else self._read(buffer)  # type: ignore[return-value]
 
 
 def like_first(value: Any, name: str) -> NDArray[Any]:

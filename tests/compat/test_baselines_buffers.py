@@ -8,7 +8,13 @@ import pytest
 from scipy.stats import chisquare
 
 import ecore
-from ecore.compat import MinSegmentTree, PrioritizedReplayBuffer, ReplayBuffer, SumSegmentTree
+from ecore.compat import (
+    FrameHistoryBuffer,
+    MinSegmentTree,
+    PrioritizedReplayBuffer,
+    ReplayBuffer,
+    SumSegmentTree,
+)
 
 
 def step(i):
@@ -121,6 +127,15 @@ def test_the_private_names_that_programs_read_follow_the_buffer():
         assert buffer._max_priority == largest
     assert (buffer._next_idx, buffer._maxsize, buffer._alpha) == (1, 3, 0.5)
     assert_rows(buffer._encode_sample([2, 0]), [2, 3])
+
+
+def test_a_program_may_keep_its_own_values_under_those_names():
+    buffer, frames = PrioritizedReplayBuffer(3, 0.5), FrameHistoryBuffer(3, 2)
+    buffer._next_idx, buffer._max_priority, frames._max_priority = 0, 5.0, 7.0
+    buffer.add(*step(0))
+    buffer._next_idx += 2
+    assert (buffer._next_idx, buffer._max_priority, frames._max_priority) == (2, 5, 7)
+    assert PrioritizedReplayBuffer(3, 0.5)._max_priority == 1
 
 
 def test_the_trees_come_from_the_same_module_as_the_buffers():
