@@ -1,7 +1,7 @@
 // The one engine under every episodic memory: keyed LRU tables, one per action, over any backend.
 //
-// A call matches its rows by hash, searches for the misses of all its tables in one trip, and
-// finishes natively. A native index is called directly, and any other backend through the Host.
+// A call matches its rows by hash, searches for the misses of all its tables in one Trip, and
+// finishes natively.
 // Invariants: a batch has the effect of its rows taken one by one. The Host is called only while
 // the state is whole, so it may fail, or run a signal handler that saves the memory.
 // Complexity: O(dim) a row, plus its search. A write with a threshold also compares each miss with
@@ -9,7 +9,6 @@
 #pragma once
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -18,27 +17,14 @@
 #include <utility>
 #include <vector>
 
-#include "base/call_python.hpp"
+#include "episodic/host.hpp"
 #include "episodic/keyed_table.hpp"
 #include "episodic/recent_searches.hpp"
 #include "episodic/rows.hpp"
+#include "episodic/trip.hpp"
 #include "knn/distance.hpp"
-#include "knn/routing/routes.hpp"
-#include "knn/search.hpp"
-#include "knn/tables_on_threads.hpp"
 
 namespace ecore::episodic {
-
-// What the engine needs from the program around it. Each function returns -1 once it has recorded
-// an error of its own, and the engine then unwinds with an exception.
-struct Host {
-  void* context;
-  // Returns 1 if it answered. With `routes`, it may return 0 to leave the searches to the trees.
-  int (*search)(void* context, const knn::TableSearch* searches, size_t count,
-                const float* queries);
-  int (*check_signals)();
-  knn::routing::Routes* routes = nullptr;  // Set if each trip may take a device or the trees.
-};
 
 enum class Seek { match, match_or_neighbors, neighbors };
 
@@ -170,14 +156,14 @@ class KeyedTables {
   // It needs a reservation. The next search sees the move.
   // Call flush() after a batch, or that search does its work.
   void move_key(Entry entry, const float* key) {
-    ++version_;
+    host_.note_change();
     tables_[entry.table].move_key(entry.slot, key);
   }
 
   // If it throws, nothing has changed. Call flush() after a batch, as for moves.
   void remove(Entry entry) {
     tables_[entry.table].remove(entry.slot);
-    ++version_;
+    host_.note_change();
     --size_;
   }
 
@@ -186,7 +172,7 @@ class KeyedTables {
   }
 
   void clear(size_t table) {
-    ++version_;
+    host_.note_change();
     size_ -= tables_[table].size();
     tables_[table].clear();
     recent_.reset();
@@ -196,31 +182,14 @@ class KeyedTables {
     for (size_t table = 0; table < num_tables(); ++table) clear(table);
   }
 
-  // Lets the host handle signals. That may wait for another thread, so it is rationed.
-  void poll() {
-    if (Clock::now() - last_poll_ < std::chrono::milliseconds(40)) return;
-    call_host([&] { return host_.check_signals(); });
-    last_poll_ = Clock::now();
-  }
+  // Lets the host handle signals.
+  void poll() { host_.poll(); }
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   static constexpr size_t kReadRows = 1024;
   static constexpr size_t kReadNeighbors = 1 << 20;
   static constexpr size_t kHashedWriteRows = 4096;
   static constexpr size_t kSearchedWriteRows = 256;
-  // In coordinates that a flat scan would compare: a search between two polls covers about
-  // kSearchWork of them, and one below kBriefSearchWork is not worth a poll.
-  static constexpr size_t kSearchWork = size_t{1} << 33;
-  static constexpr size_t kBriefSearchWork = size_t{1} << 28;
-  static constexpr size_t kTripCoordinates = 1 << 22;  // Of queries. More take another trip.
-
-  // The searches that have been gathered but not yet made.
-  struct Trip {
-    std::vector<knn::TableSearch> searches;
-    std::vector<float> queries;
-  };
 
   // A row that its hash did not settle.
   struct OpenRow {
@@ -236,18 +205,6 @@ class KeyedTables {
   }
 
   bool within_threshold(double squared) const { return squared <= match_ceiling_; }
-
-  // Foreign code runs here. Had it changed the tables, the slots in hand would be wrong.
-  template <class Call>
-  int call_host(Call call) {
-    const uint64_t version = version_;
-    const int status = call_python(call);
-    if (status < 0) throw std::runtime_error("the host reported an error");
-    if (version != version_) {
-      throw std::runtime_error("a signal handler or backend changed the memory during this call");
-    }
-    return status;
-  }
 
   Slot hashed_match(const Rows& rows, size_t row) const {
     const KeyedTable& table = tables_[rows.table_of(row)];
@@ -281,7 +238,7 @@ class KeyedTables {
   }
 
   std::pair<Entry, Placement> place(const Rows& rows, size_t row, Slot match) {
-    ++version_;
+    host_.note_change();
     const size_t index = rows.table_of(row);
     KeyedTable& table = tables_[index];
     const float* key = rows.keys + row * dim_;
@@ -310,7 +267,7 @@ class KeyedTables {
 
     std::vector<OpenRow> open;
     std::vector<size_t> unknown;
-    Trip trip;
+    Trip trip(tables_, host_);
     Rows here = rows;
     for (size_t pass = 0; pass < passes; ++pass, ++here.table) {
       Found& result = found[pass];
@@ -327,7 +284,7 @@ class KeyedTables {
       }
       gather(here, unknown, seek, k, result, trip);
     }
-    make(trip);
+    trip.make();
 
     for (const auto [pass, row, searched] : open) {
       here.table = rows.table + pass;
@@ -399,72 +356,24 @@ class KeyedTables {
     found.resize(end);
     for (const size_t row : listed) {
       const size_t table = rows.table_of(row), start = found.rows_[row].start;
-      if (trip.searches.empty() || trip.searches.back().table != table) {
-        if (trip.queries.size() >= kTripCoordinates) make(trip);
+      if (!trip.is_at(table)) {
         knn::Filter filter = rows.filters ? rows.filters[table] : knn::Filter();
         if (seek == Seek::match) filter.ceiling = match_ceiling_;
-        trip.searches.push_back(
+        trip.start(
             {table, 0, found.count(row), &found.distances_[start], &found.slots_[start], filter});
       }
-      ++trip.searches.back().count;
-      trip.queries.insert(trip.queries.end(), rows.keys + row * dim_, rows.keys + (row + 1) * dim_);
-    }
-  }
-
-  // Answers the trip's searches, and empties it.
-  void make(Trip& trip) {
-    if (trip.searches.empty()) return;
-    const knn::TableSearch* searches = trip.searches.data();
-    const size_t count = trip.searches.size();
-    const auto store_of = [this](size_t table) -> KeyStore& { return tables_[table].store(); };
-    const auto by_host = [&] {
-      return call_host(
-          [&] { return host_.search(host_.context, searches, count, trip.queries.data()); });
-    };
-    const auto natively = [&] {
-      if (knn::search_on_threads(trip.searches, trip.queries.data(), store_of)) return;
-      const float* queries = trip.queries.data();
-      for (const knn::TableSearch& search : trip.searches) {
-        search_natively(search, queries);
-        queries += search.count * dim_;
-      }
-    };
-    if (host_.routes && searches->filter.mask) {
-      by_host();  // A device takes no mask, so the backend routes a wider search by itself.
-    } else if (knn::routing::Routes* routes = host_.routes) {
-      const bool answered = routes->prefers_device(searches, count) && by_host();
-      if (!answered) routes->by_trees(searches, count, natively);
-    } else if (tables_[searches->table].store().indexed()) {
-      natively();
-    } else {
-      by_host();
-    }
-    trip.searches.clear();
-    trip.queries.clear();
-  }
-
-  void search_natively(const knn::TableSearch& search, const float* queries) {
-    const auto [table, count, k, distances, slots, filter] = search;
-    KeyStore& store = tables_[table].store();
-    const size_t work = store.size() * dim_, step = std::max<size_t>(kSearchWork / work, 16);
-    for (size_t start = 0; start < count; start += step) {
-      const size_t length = std::min(step, count - start);
-      store.search(queries + start * dim_, length, k, distances + start * k, slots + start * k,
-                   filter, [this] { return poll(), 0; });
-      if (length > 1 && length * work > kBriefSearchWork) poll();
+      trip.add(rows.keys + row * dim_);
     }
   }
 
   size_t dim_;
   double threshold_, match_ceiling_;  // A plain distance, and the same as a squared one.
-  Host host_;
+  GuardedHost host_;
   HandleBits bits_;
   std::vector<KeyedTable> tables_;
   std::unique_ptr<RecentSearches> recent_;
   size_t size_ = 0;
   bool has_ids_ = false;
-  uint64_t version_ = 0;
-  Clock::time_point last_poll_;
 };
 
 }  // namespace ecore::episodic
