@@ -39,6 +39,36 @@ def test_bytes_are_copied_from_any_container_and_come_back_as_objects(cls):
     assert (found.dtype, found.tolist()) == (object, [b"ef", b"d", b""])
 
 
+def test_an_array_gives_its_items_and_not_what_iterating_over_it_gives():
+    class Frame:
+        """As in pandas, iterating gives the names of the columns."""
+
+        def __init__(self, **columns):
+            self.columns = columns
+
+        def __iter__(self):
+            return iter(self.columns)
+
+        def __array__(self, dtype=None, copy=None):
+            return np.array([*self.columns.values()], object).T
+
+    memory = ecore.EpisodicMemory(9, 1, payload_dtype=str)
+    for texts in ["a\0"], ["\0b", "\ud83d\ude00"]:
+        keys = np.arange(len(texts))[:, None]
+        handles = memory.write(keys, keys, payloads=Frame(text=texts), merge=False)
+        assert memory.get(handles)["payload"].tolist() == texts
+    with pytest.raises(ValueError, match=r"got object of shape \(2, 2\)"):
+        memory.write([[5], [6]], [0, 0], payloads=Frame(x=["a", "b"], y=["c", "d"]))
+    assert len(memory) == 3
+
+
+def test_trailing_zeros_survive_in_the_arrays_that_the_manual_advises():
+    memory, snapshots = ecore.EpisodicMemory(9, 1, payload_dtype=bytes), [b"a\0", b"\0\0"]
+    for payloads in np.array(snapshots, object), np.array(snapshots, "V2"):
+        handles = memory.write([[0], [1]], [0, 0], payloads=payloads, merge=False)
+        assert memory.get(handles)["payload"].tolist() == snapshots
+
+
 @CLASSES
 @pytest.mark.parametrize(
     ("kind", "payloads", "error", "message"),
@@ -51,6 +81,10 @@ def test_bytes_are_copied_from_any_container_and_come_back_as_objects(cls):
         (str, ["a", b"b"], TypeError, "one str object for each key, got bytes at index 1"),
         (str, "ab", ValueError, "2 in all, got 1"),
         (str, ["a", "b", "c"], ValueError, "2 in all, got 3"),
+        (str, np.array([["a", "b"], ["c", "d"]]), ValueError, r"got .U1 of shape \(2, 2\)"),
+        (bytes, np.zeros((2, 3), np.uint8), ValueError, r"got uint8 of shape \(2, 3\)"),
+        (str, np.ma.array(["a", "b"], mask=[0, 1]), TypeError, "got NoneType at index 1"),
+        (str, np.float32(1), TypeError, "one str object for each key, got float"),
         ("uint8", [1, 300], ValueError, "payloads must fit uint8"),
         (None, [1, 2], ValueError, "payloads must be None"),
     ],

@@ -126,9 +126,13 @@ cdef list as_blobs(object payloads, type kind, Py_ssize_t count):
     wanted = f"payloads must be one {kind.__name__} object for each key"
     if isinstance(payloads, (str, bytes, bytearray, memoryview)):
         payloads = [payloads]
-    elif isinstance(payloads, np.ndarray):
+    elif hasattr(payloads, "__array__"):
+        # Iterating need not give an array's items: a data frame gives its columns' names.
+        payloads = np.asanyarray(payloads)
+        if sum([length != 1 for length in payloads.shape]) > 1:
+            raise ValueError(f"{wanted}, got {payloads.dtype} of shape {payloads.shape}")
         payloads = payloads.reshape(-1).tolist()
-    elif not (isinstance(payloads, Sequence) or hasattr(payloads, "__array__")):
+    elif not isinstance(payloads, Sequence):
         raise TypeError(f"{wanted}, got {type(payloads).__name__}")
     cdef list blobs = []
     for row, payload in enumerate(payloads):

@@ -47,7 +47,7 @@ class DictionaryModule(torch.nn.Module):
     ) -> torch.Tensor:
         """Q of (m, dim) embeddings: (m,) for their actions, in the embeddings' dtype.
 
-        Without `actions`, a dictionary that has several gives (m, num_actions). SearchResult count
+        Without `actions`, a dictionary that has several gives (m, num_actions). Neighbours count
         as used if `touch` is true; it defaults to the module's training mode.
         """
         if not (isinstance(embeddings, torch.Tensor) and embeddings.is_floating_point()):
