@@ -103,14 +103,13 @@ def test_every_error_for_a_lost_peer_says_that_the_buffer_is_gone(monkeypatch, c
 
 def test_the_entrance_outlives_a_lack_of_descriptors(monkeypatch):
     """Linux drops the descriptor in silence, whereas macOS raises an error."""
-    receive = socket.recv_fds
+    receive, earlier_threads = socket.recv_fds, threading.enumerate()
 
     def fail_once(*arguments):
-        _, descriptors, _, _ = received = receive(*arguments)
-        if not descriptors:  # The entrance of an earlier test's buffer is closing.
-            return received
+        if threading.current_thread() in earlier_threads:  # It serves another test's buffer.
+            return receive(*arguments)
         monkeypatch.undo()
-        os.close(descriptors[0])
+        os.close(*receive(*arguments)[1])
         raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
     buffer = ecore.ReplayBuffer(100, **SCALARS)
