@@ -81,6 +81,17 @@ def test_is_exact_while_one_tree_replaces_another():
         mirror.check(keys[rng.integers(slot, size=2)], 7)
 
 
+@pytest.mark.parametrize("dim", [13, 64])
+def test_a_table_of_one_full_leaf_has_room_for_a_second_tree(dim):
+    rng = np.random.default_rng(0)
+    keys = KINDS["low rank"](rng, 2060, dim)
+    mirror = Mirrored(2048, dim)
+    mirror.set(np.arange(2048), keys[:2048])
+    mirror.check(keys[-4:], 7)
+    mirror.set(np.arange(8), keys[2048:2056])
+    mirror.check(keys[-8:], 7)
+
+
 def test_keys_that_arrive_in_order_leave_the_tree_shallow_and_exact():
     keys = np.arange(60_000, dtype=np.float32)[:, None]
     index = ecore.backends.create("kdtree", len(keys), 1)
@@ -244,6 +255,8 @@ def share_read(index, queries):
         ("gaussian", 3, 0.03),
         ("gaussian", 64, 0.18),
         ("gaussian", 512, 0.33),
+        ("binary", 256, 0.2),
+        ("sparse", 256, 0.2),
         ("low rank", 64, 0.05),
         ("far clusters", 64, 0.3),  # At float32's resolution, its own cluster is read whole.
         ("tiny", 64, 0.1),
@@ -268,6 +281,17 @@ def test_pruning_recovers_after_the_principal_axes_turn():
             index.set(slots, keys[slots])
         shares.append(share_read(index, keys[-20:]))
     assert shares[-1] < 1.5 * shares[0] < 0.1
+
+
+def test_a_rotation_that_was_centred_on_distant_keys_is_not_reused():
+    keys = KINDS["low rank"](np.random.default_rng(0), 6020, 64)
+    index = ecore.backends.create("kdtree", 6000, 64)
+    shares = []
+    for scale in 1e12, 1:
+        index.clear()
+        index.set(np.arange(6000), scale * keys[20:])
+        shares.append(share_read(index, scale * keys[:20]))
+    assert shares[1] < 1.5 * shares[0] < 0.2
 
 
 def test_cancellation_cannot_blur_distances():

@@ -86,6 +86,8 @@ KINDS = {
     "duplicates": lambda rng, n, d: _any_of(_fixed(40, d), rng, n),
     "all equal": lambda rng, n, d: np.full((n, d), 3.25),
     "lattice": lambda rng, n, d: rng.integers(3, size=(n, d)),
+    "binary": lambda rng, n, d: rng.integers(2, size=(n, d)),
+    "sparse": lambda rng, n, d: (rng.random((n, d)) < 0.02) * rng.uniform(0.5, 1, (n, d)),
     "rotated lattice": lambda rng, n, d: rng.integers(6, size=(n, 4)) @ np.sign(_fixed(4, d)),
     "far clusters": lambda rng, n, d: (
         _any_of(1e4 * _fixed(5, d), rng, n) + 2e-3 * _normal(rng, n, d)

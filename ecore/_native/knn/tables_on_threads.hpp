@@ -13,8 +13,7 @@
 namespace ecore::knn {
 
 // Returns false, having searched nothing, if the call is too short to gain or too long to go
-// without a poll. Needs stores with native
-// indexes.
+// without a poll. Needs stores with native indexes.
 template <class StoreOf>
 bool search_on_threads(const std::vector<TableSearch>& searches, const float* queries,
                        StoreOf store_of) {
@@ -26,7 +25,7 @@ bool search_on_threads(const std::vector<TableSearch>& searches, const float* qu
   std::vector<const float*> starts;
   for (const TableSearch& search : searches) {
     const KeyStore& store = store_of(search.table);
-    // Catching up on writes touches what the tables share. Boxes prune narrow keys to little work.
+    // Catching up on writes is work of unknown length. Boxes prune narrow keys to little work.
     if (search.count > kMaxQueries || store.change_count() > 0 || store.dim() <= 8) return false;
     // No two threads may search one table.
     if (!starts.empty() && search.table <= last_table) return false;

@@ -56,6 +56,7 @@ class Basis {
   }
 
   bool rotates() const { return !normals_.empty(); }
+  const std::vector<double>& centre() const { return centre_; }  // Empty unless it rotates.
 
   size_t nbytes() const {
     return (centre_.size() + normals_.size() + readers_.size()) * sizeof(double);

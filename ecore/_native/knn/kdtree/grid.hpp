@@ -89,30 +89,46 @@ class GridFit {
     }
   }
 
+  // The mean fourth power over the variance is 3 variances on a Gaussian axis. On one that is
+  // mostly zero, it is the square of the rare other values. This share of it makes the cells span
+  // those.
+  static constexpr float kTailShare = 0.2f;
+  // Keys that take only two values along an axis go just inside the outer cells, whose gaps are
+  // then nearly the true ones. Their range is this many steps.
+  static constexpr float kStepsBetweenTwoValues = 14.1f;
+
   // Each axis's cells span a few deviations about the mean, or the keys' range if that is less.
-  // Squares are taken in units of `size`, to stay within float32. Returns the widest step.
+  // Powers are taken in units of `size`, to stay within float32. Returns the widest step.
   float choose_steps(const std::vector<Entry>& entries, size_t stage, float size) const {
     StageGrid& grid = grid_[stage];
     size = std::max(size, 0x1p-100f);
-    Float4 squares[4] = {}, lows[4] = {}, highs[4] = {};
+    Float4 squares[4] = {}, fourths[4] = {}, lows[4] = {}, highs[4] = {};
     for (const Entry& entry : entries) {
       const float* point = entry.point + stage * kStageAxes;
       for (size_t i = 0; i < 4; ++i) {
         const Float4 offset = load4(point + 4 * i) - load4(grid.origin + 4 * i);
-        const Float4 scaled = offset * (1 / size);
-        squares[i] += scaled * scaled;
+        const Float4 scaled = offset * (1 / size), square = scaled * scaled;
+        squares[i] += square;
+        fourths[i] += square * square;
         lows[i] = min4(lows[i], offset);
         highs[i] = max4(highs[i], offset);
       }
     }
     Float4 widest{};
     for (size_t i = 0; i < 4; ++i) {
-      const Float4 deviation = sqrt4(squares[i] / static_cast<float>(entries.size())) * size;
-      const Float4 half_span = deviation * (8 * kStepInDeviations);
+      const Float4 variance = squares[i] / static_cast<float>(entries.size());
+      const Float4 tail = fourths[i] / (squares[i] + 0x1p-100f) * kTailShare;
+      const Float4 half_span = sqrt4(max4(variance, tail)) * size * (8 * kStepInDeviations);
       const Float4 low = max4(lows[i], -half_span), high = min4(highs[i], half_span);
       store4(grid.origin + 4 * i, load4(grid.origin + 4 * i) + (low + high) / 2);
-      store4(grid.step + 4 * i, (high - low) / 16);
-      widest = max4(widest, (high - low) / 16);
+      // The variance is this large only if every key is at one end of the range.
+      const Float4 largest_variance = (-lows[i] / size) * (highs[i] / size);
+      Float4 step = high - low;
+      for (size_t lane = 0; lane < 4; ++lane) {
+        step[lane] /= variance[lane] > 0.95f * largest_variance[lane] ? kStepsBetweenTwoValues : 16;
+      }
+      store4(grid.step + 4 * i, step);
+      widest = max4(widest, step);
     }
     return largest4(widest);
   }

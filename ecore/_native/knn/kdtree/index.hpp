@@ -97,13 +97,12 @@ class Index final : public KeyIndex {
  private:
   static constexpr size_t kMovesPerWrite = 24;
   static constexpr size_t kMovesPerQuery = 8;
-  // Below this size, scanning the keys costs less than rotating the query.
-  static constexpr size_t kFirstReview = 2048;
   static constexpr size_t kGrowth = 4;
   static constexpr size_t kMinWritesBetweenReviews = 16384;
   static constexpr size_t kMaxReviewsOfATree = 8;
   static constexpr double kWorthwhileGain = 1.25;
-  static constexpr double kAsGood = 0.98;  // Another table's basis with this share of the score.
+  // The shared basis is used if it has this share of a freshly fitted one's score.
+  static constexpr double kAsGood = 0.98;
   static constexpr size_t kMaxInGroup = 256;
   // Up to this size, ranking the keys costs more than comparing them.
   static constexpr size_t kTinyTable = 256;
@@ -204,7 +203,8 @@ class Index final : public KeyIndex {
     const double score = sample.score(*fitted);
     if (score > kWorthwhileGain * sample.score(*best)) {
       best = shared_->get();
-      if (!best || sample.score(*best) < kAsGood * score) shared_->set(best = std::move(fitted));
+      const bool suits = best && sample.is_near(*best) && sample.score(*best) >= kAsGood * score;
+      if (!suits) shared_->set(best = std::move(fitted));
     }
     return {best, sample.score(*best) / std::max(sample.score(tree_->basis()), 1e-300)};
   }

@@ -110,7 +110,7 @@ struct alignas(kCacheLine) StageQuery {
 };
 
 // For each axis and coarse code, the squared gap between a query and that cell: in whole units,
-// rounded down, and at most 255. A level may repeat a table after itself, to fill a vector.
+// rounded down, and at most 255. The x86 kernels store each table twice, to fill a vector.
 struct alignas(kCacheLine) GapTables {
   uint8_t gaps[kStageAxes][2 * kCells];
 };

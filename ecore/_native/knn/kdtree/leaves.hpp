@@ -19,6 +19,10 @@ namespace ecore::knn::kdtree {
 using LeafId = uint32_t;
 using NodeId = uint32_t;
 
+// The size at which an index first replaces its tree. Below it, scanning the keys costs less than
+// rotating the query.
+inline constexpr size_t kFirstReview = 2048;
+
 // A leaf with fewer keys is dissolved, unless its tree has no other or is being emptied.
 inline size_t fewest_keys(const Shape& shape) { return shape.leaf_keys * 3 / 16; }
 
@@ -161,10 +165,12 @@ class Leaves {
     return (keys + piece_keys - 1) / piece_keys;
   }
 
-  // The full ones, and one more for each leaf of two trees.
+  // The full ones, and one more for each leaf of two trees. A table that fits one leaf needs no
+  // more than the full ones, unless it is large enough for the index to start a second tree.
   size_t most_pieces(size_t capacity, size_t piece_keys) const {
     const size_t full = pieces_for(capacity, piece_keys);
-    return capacity <= shape_.leaf_keys ? full : full + 2 * (capacity / fewest_keys(shape_) + 2);
+    if (capacity <= shape_.leaf_keys && capacity < kFirstReview) return full;
+    return full + 2 * (capacity / fewest_keys(shape_) + 2);
   }
 
   uint8_t* fine_codes(const Leaf& leaf, size_t index) const {

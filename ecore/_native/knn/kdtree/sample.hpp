@@ -47,6 +47,19 @@ class Sample {
     return total;
   }
 
+  // Whether a rotation is centred near these keys. Points are rounded by a share of their distance
+  // from its centre, so a far one blurs them, however well its axes suit.
+  bool is_near(const Basis& basis) const {
+    double apart = 0;
+    for (size_t axis = 0; axis < shape_.dim; ++axis) {
+      const double offset = basis.centre()[axis] - centre_[axis];
+      apart += offset * offset;
+    }
+    const double variance =
+        dot(rows_.data(), rows_.data(), rows_.size()) / static_cast<double>(count_);
+    return apart <= kMaxDeviationsApart * kMaxDeviationsApart * variance;
+  }
+
   // The principal axes, by orthogonal iteration from some of the rows.
   Basis fit() const {
     std::vector<double> axes(rows_.begin(), rows_.begin() + kAxes * shape_.stride);
@@ -58,6 +71,7 @@ class Sample {
   static constexpr size_t kAxes = Basis::kAxes;
   static constexpr size_t kHeldOut = 256;
   static constexpr size_t kIterations = 6;
+  static constexpr double kMaxDeviationsApart = 16;
 
   double* row(size_t i) { return &rows_[i * shape_.stride]; }
 

@@ -87,6 +87,7 @@ class Visit {
     fetch(store_.key(slot), std::min<size_t>(shape_.dim, 64) * sizeof(float));
   }
 
+  // This many candidates are few enough to score without ranking them first.
   size_t enough() const { return k_ + k_ / 4 + 2; }
 
   uint8_t limit() const { return scale_.limit(query_->reach()); }
@@ -113,7 +114,7 @@ class Visit {
     return cold_ ? Step::stage : read_stage(other);
   }
 
-  // From the query to the leaf's keys.
+  // From the query to the leaf's keys. It sets the scale while the query has no bound to set it.
   double typical_distance() const {
     double squares = 0;
     for (size_t stage = 0; stage < shape_.stages; ++stage) {
@@ -210,6 +211,7 @@ class Visit {
   void score_likeliest() {
     if (query_->filter().mask) list(near_keys_);
     KeySet likeliest[kMaxLeafBlocks];
+    // This searches for a sum that admits from k to enough() keys. A count below k wraps around.
     for (int low = 0, high = limit();;) {
       const auto middle = static_cast<uint8_t>(low + (high - low) / 3);
       const size_t count = kernels_.select(sums_, blocks_, middle, likeliest);
