@@ -125,10 +125,9 @@ void check_fine_codes(Random& random, const Kernels& kernels) {
     distances.push_back(std::sqrt(squared_distance(query.data(), point.data(), shape.dim)));
     candidates.push_back({0, key});
   }
-  candidates.emplace_back();
   SpanQuery placed;
-  const float steps = kernels.place_span(query.data(), grid.data(), shape.dim, 2, placed);
-  const double error = kFineCellRadius * std::sqrt(steps);
+  const double error =
+      std::sqrt(kernels.place_span(query.data(), grid.data(), shape.dim, 2, placed));
   const uint8_t* sheets[] = {codes.data()};
   const Span span{sheets, 0, shape.dim, shape.dim};
   std::vector<Candidate> all = candidates;
@@ -138,7 +137,7 @@ void check_fine_codes(Random& random, const Kernels& kernels) {
   size_t near = 0;
   for (size_t key = 0; key < count; ++key) {
     const double excess = std::sqrt(all[key].sum) - 2 * distances[key];
-    require(excess <= error && (reach > 6 || excess >= -error),
+    require(excess <= error && (reach > 6 || excess >= -1.1 * error),
             "fine codes are within their error");
     require(all[key].sum > limit || candidates[near++].key == key, "add_span keeps the near keys");
   }

@@ -163,58 +163,42 @@ ECORE_TARGET_AVX2 ECORE_INLINE float sum8(__m256 x) {
   return sum4(_mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1)));
 }
 
+// The portable code, compiled with AVX2's shorter forms.
 ECORE_TARGET_AVX2 inline float place_span(const float* point, const StageGrid* grid, size_t axes,
                                           float factor, SpanQuery& query) {
-  __m256 squares[2] = {};
-  for (size_t first = 0; first < axes; first += kStageAxes, ++grid) {
-    for (size_t i = 0; i < 2; ++i) {
-      const size_t at = first + 8 * i;
-      const __m256 step = _mm256_load_ps(grid->step + 8 * i) * (factor / kFineCellsInStep);
-      const __m256 offset =
-          (_mm256_loadu_ps(point + at) - _mm256_load_ps(grid->origin + 8 * i)) * factor;
-      const __m256 middle = step * kMiddleFineCode;
-      _mm256_store_ps(query.step + at, step);
-      _mm256_store_ps(query.place + at,
-                      _mm256_min_ps(_mm256_max_ps(offset, -middle), middle) + middle);
-      squares[i] = _mm256_fmadd_ps(step, step, squares[i]);
-    }
-  }
-  return sum8(squares[0] + squares[1]);
+  return portable::place_span(point, grid, axes, factor, query);
 }
 
-// Two candidates at a time, which share the loads of the query.
+ECORE_TARGET_AVX2 ECORE_INLINE __m256i squared_offsets(const uint8_t* codes, const SpanQuery& query,
+                                                       size_t first) {
+  const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(codes + first));
+  const __m256i raised = _mm256_slli_epi16(_mm256_cvtepu8_epi16(bytes), 8);
+  const __m256i offsets = _mm256_sub_epi16(_mm256_mulhi_epu16(raised, load(query.weight + first)),
+                                           load(query.place + first));
+  return _mm256_madd_epi16(offsets, offsets);
+}
+
 ECORE_TARGET_AVX2 ECORE_INLINE size_t add_axes(Span span, size_t axes, const SpanQuery& query,
                                                Candidate* candidates, size_t count, float limit) {
-  span.axes = axes;
+  const float squared_unit = query.squared_unit;
   size_t kept = 0;
-  for (size_t i = 0; i < count; i += 2) {
-    Candidate pair[2];
-    const uint8_t *codes[2], *later[2];
-    for (size_t j = 0; j < 2; ++j) {
-      pair[j] = candidates[std::min(i + j, count - 1)];
-      codes[j] = span.codes(pair[j].key);
-      later[j] = span.codes(candidates[std::min(i + j + kCandidatesAhead, count - 1)].key);
+  for (size_t i = 0; i < count; ++i) {
+    Candidate candidate = candidates[i];
+    const uint8_t* codes = span.codes(candidate.key);
+    const uint8_t* later = span.codes(candidates[std::min(i + kCandidatesAhead, count - 1)].key);
+    __m256i sums = _mm256_setzero_si256();
+    size_t first = 0;
+    for (; first + kCacheLine <= axes; first += kCacheLine) {
+      prefetch(later + first);
+      for (size_t at = first; at < first + kCacheLine; at += 16)
+        sums = _mm256_add_epi32(sums, squared_offsets(codes, query, at));
     }
-    __m256 sums[2][2] = {};
-    for (size_t first = 0; first < axes; first += 16) {
-      if (first % kCacheLine == 0) prefetch(later[0] + first), prefetch(later[1] + first);
-      for (size_t half = 0; half < 2; ++half) {
-        const size_t at = first + 8 * half;
-        const __m256 step = _mm256_load_ps(query.step + at),
-                     place = _mm256_load_ps(query.place + at);
-        for (size_t j = 0; j < 2; ++j) {
-          const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(codes[j] + at));
-          const __m256 offset =
-              _mm256_fmsub_ps(_mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(bytes)), step, place);
-          sums[j][half] = _mm256_fmadd_ps(offset, offset, sums[j][half]);
-        }
-      }
-    }
-    for (size_t j = 0; j < 2; ++j) {
-      pair[j].sum += sum8(sums[j][0] + sums[j][1]);
-      candidates[kept] = pair[j];
-      kept += (pair[j].sum <= limit) & (i + j < count);
-    }
+    if (first < axes) prefetch(later + first);
+    for (; first < axes; first += 16)
+      sums = _mm256_add_epi32(sums, squared_offsets(codes, query, first));
+    candidate.sum += sum8(_mm256_cvtepi32_ps(sums)) * squared_unit;
+    candidates[kept] = candidate;
+    kept += candidate.sum <= limit;
   }
   return kept;
 }

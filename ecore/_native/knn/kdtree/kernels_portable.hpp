@@ -72,20 +72,44 @@ inline size_t list(const KeySet* keys, BlockSet blocks, Candidate* candidates) {
 }
 
 // Clamping the point to the grid, as the keys beyond it were, only brings it closer to them all.
-inline float place_span(const float* point, const StageGrid* grid, size_t axes, float factor,
-                        SpanQuery& query) {
+// Weights are rounded down, which only shrinks distances.
+ECORE_INLINE float place_span(const float* point, const StageGrid* grid, size_t axes, float factor,
+                              SpanQuery& query) {
+  const size_t stages = axes / kStageAxes;
+  Float4 widths{};
+  for (size_t stage = 0; stage < stages; ++stage) {
+    const float* step = grid[stage].step;
+    widths = max4(
+        widths, max4(max4(load4(step), load4(step + 4)), max4(load4(step + 8), load4(step + 12))));
+  }
+  const float widest = largest4(widths), to_weight = kLargestWeight / widest;
   Float4 squares{};
-  for (size_t first = 0; first < axes; first += kStageAxes, ++grid) {
+  for (size_t stage = 0; stage < stages; ++stage) {
+    const size_t first = stage * kStageAxes;
+    int32_t weights[kStageAxes], places[kStageAxes];
     for (size_t i = 0; i < kStageAxes; i += 4) {
-      const Float4 step = load4(grid->step + i) * (factor / kFineCellsInStep);
-      const Float4 offset = (load4(point + first + i) - load4(grid->origin + i)) * factor;
-      const Float4 middle = step * kMiddleFineCode;
-      store4(query.step + first + i, step);
-      store4(query.place + first + i, min4(max4(offset, -middle), middle) + middle);
-      squares += step * step;
+      const Float4 step = load4(grid[stage].step + i);
+      const Float4 offset = load4(point + first + i) - load4(grid[stage].origin + i);
+      const Float4 code =
+          clamp4(offset / step * kFineCellsInStep, kMiddleFineCode) + kMiddleFineCode;
+      const Int4 whole = truncate4(step * to_weight);
+      const Float4 weight = __builtin_convertvector(whole, Float4);
+      const Int4 place = truncate4(code * weight / 256);
+      std::memcpy(weights + i, &whole, sizeof whole);
+      std::memcpy(places + i, &place, sizeof place);
+      squares += weight * weight;
+    }
+    for (size_t i = 0; i < kStageAxes; ++i) {
+      query.weight[first + i] = static_cast<uint16_t>(weights[i]);
+      query.place[first + i] = static_cast<int16_t>(places[i]);
     }
   }
-  return sum4(squares);
+  const float unit = widest * factor * (256 / kFineCellsInStep / kLargestWeight);
+  query.squared_unit = unit * unit;
+  // A key is within its cell, and rounding both it and the place down moves an offset by under 1.
+  const float error = kFineCellRadius * std::sqrt(sum4(squares)) / 256 +
+                      1.01f * std::sqrt(static_cast<float>(axes));
+  return error * error * query.squared_unit;
 }
 
 inline size_t add_span(const Span& span, const SpanQuery& query, Candidate* candidates,
@@ -95,18 +119,18 @@ inline size_t add_span(const Span& span, const SpanQuery& query, Candidate* cand
     if (i + kCandidatesAhead < count) span.fetch(candidates[i + kCandidatesAhead].key);
     Candidate candidate = candidates[i];
     const uint8_t* codes = span.codes(candidate.key);
-    Float4 sums[4] = {};
-    for (size_t first = 0; first < span.axes; first += 16) {
-      float cells[16];
-      std::copy_n(codes + first, 16, cells);
-      for (size_t j = 0; j < 4; ++j) {
-        const size_t at = first + 4 * j;
-        const Float4 offset =
-            load4(cells + 4 * j) * load4(query.step + at) - load4(query.place + at);
-        sums[j] += offset * offset;
+    uint64_t sum = 0;
+    for (size_t first = 0; first < span.axes; first += kStageAxes) {
+      int32_t part = 0;
+#pragma GCC unroll 1
+      for (size_t at = first; at < first + kStageAxes; ++at) {
+        const auto offset =
+            static_cast<int16_t>((codes[at] * query.weight[at] >> 8) - query.place[at]);
+        part += offset * offset;
       }
+      sum += static_cast<uint32_t>(part);
     }
-    candidate.sum += sum4((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    candidate.sum += static_cast<float>(sum) * query.squared_unit;
     candidates[kept] = candidate;
     kept += candidate.sum <= limit;
   }

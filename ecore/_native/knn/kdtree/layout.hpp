@@ -198,10 +198,15 @@ struct Candidate {
 // Fine codes are compared a span of axes at a time: whole cache lines, up to this many axes.
 inline constexpr size_t kMaxSpanAxes = 512;
 
-// A span of a query on a leaf's fine grid. Code f lies `f * step - place` from it.
+// The weight of a span's widest axis. An offset is then under 5700 units, and a 32-bit lane holds
+// the squares of an eighth of a span's offsets.
+inline constexpr float kLargestWeight = 5700;
+
+// A span of a query on a leaf's fine grid. Code f lies (f * weight >> 8) - place units from it.
 struct alignas(kCacheLine) SpanQuery {
-  float step[kMaxSpanAxes];
-  float place[kMaxSpanAxes];
+  uint16_t weight[kMaxSpanAxes];
+  int16_t place[kMaxSpanAxes];
+  float squared_unit;
 };
 
 // A span of a leaf's fine codes.
@@ -240,12 +245,12 @@ struct Kernels {
   size_t (*list)(const KeySet* keys, BlockSet blocks, Candidate* candidates);
 
   // Puts `axes` coordinates of a point on a fine grid, with all lengths times `factor`. Returns the
-  // sum of the squared steps.
+  // square of the most by which a key's offsets, as one vector, can exceed its true distance.
   float (*place_span)(const float* point, const StageGrid* grid, size_t axes, float factor,
                       SpanQuery& query);
 
   // Adds a span's squared offsets to each candidate's sum, in float32. Moves those whose sum is at
-  // most `limit` to the front, in order, and counts them. It may write one more.
+  // most `limit` to the front, in order, and counts them.
   size_t (*add_span)(const Span& span, const SpanQuery& query, Candidate* candidates, size_t count,
                      float limit);
 

@@ -32,7 +32,7 @@ class Scale {
   // The same for a sum of fine codes over some axes. `error` is the sum of what place_span()
   // returned.
   float fine_limit(double reach, float error, size_t axes) const {
-    const double scaled = reach * factor_ + kFineCellRadius * std::sqrt(error);
+    const double scaled = reach * factor_ + std::sqrt(error);
     const double rounding = 1 + static_cast<double>(axes + 64) * 0x1p-23;
     return static_cast<float>(std::min(scaled * scaled * rounding + 1, 0x1p127));
   }

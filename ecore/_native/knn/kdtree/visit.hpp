@@ -220,12 +220,16 @@ class Visit {
       high = count < k_ ? high : middle;
     }
     list(likeliest);
+    // Where many sums tie, any k keys give a bound, and the fine codes sort out the rest.
+    if (shape_.fine_bytes > 0) count_ = std::min(count_, 2 * enough());
+    KeySet scored[kMaxLeafBlocks] = {};
+    for (size_t i = 0; i < count_; ++i) {
+      scored[candidates_[i].key / kBlockKeys] |= KeySet{1} << candidates_[i].key % kBlockKeys;
+    }
     take_slots();
     score();
     kernels_.select(sums_, blocks_, limit(), near_keys_);
-    for (BlockSet left = blocks_; left; left &= left - 1) {
-      near_keys_[lowest_bit(left)] &= ~likeliest[lowest_bit(left)];
-    }
+    for (size_t block = 0; block < kMaxLeafBlocks; ++block) near_keys_[block] &= ~scored[block];
   }
 
   // Makes the marked keys the candidates. One that the filter does not allow gets the largest sum.
