@@ -14,9 +14,6 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.footer, navigation.sections, toc.follow]
-  palette:
-    - {media: "(prefers-color-scheme: light)", scheme: default, primary: indigo}
-    - {media: "(prefers-color-scheme: dark)", scheme: slate, primary: indigo}
 extra_css: [site.css]
 
 markdown_extensions:
