@@ -22,7 +22,7 @@ core_tests=(
 # start so many Pythons that emulation would be too slow.
 process_tests=(tests/core/test_exit.py tests/replay/test_collector_processes.py)
 # These fill and reopen every kind of storage, so they run again with another size of page.
-page_tests=(tests/persistence/test_saved_files.py tests/replay/test_frames.py)
+page_tests=(tests/persistence/test_saved_files.py tests/replay/test_worked_examples.py)
 
 # This build is as like one for macOS as Linux allows: it also leaves out Linux's own system calls.
 like_macos='clang++ -stdlib=libc++ -DECORE_WITHOUT_LINUX_CALLS'
