@@ -5,8 +5,8 @@
     python -m bench.mfec --games           # only redraws
     python -m bench.mfec --protocols       # Q*bert over five seeds, under each protocol
 
-With --protocols it prints the tables of docs/experiments.md, and plays only the runs that its
-output folder lacks.
+With --protocols it plays the runs that docs/experiments.md compares, except those that its output
+folder already has.
 
 It is too long for the default benchmark run.
 """
