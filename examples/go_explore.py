@@ -1,4 +1,4 @@
-"""Go-Explore's first phase (Ecoffet et al. 2019) on MountainCar, which pays nothing until its flag.
+"""Go-Explore's first phase (Ecoffet et al. 2019) on MountainCar, with no use of its rewards.
 
 The archive is an EpisodicMemory. A key is a cell of position and speed. Its value ranks the best
 route to that cell, and its payload is the simulator's snapshot at the route's end. The agent

@@ -85,6 +85,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=40, help=f"each is {ENVS} episodes")
     parser.add_argument("--seeds", type=int, default=5)
     args = parser.parse_args()
+    if min(args.rounds, args.seeds) < 1:
+        parser.error("the rounds and the seeds must be at least 1")
     for name, explore in (("ε-greedy", False), ("with the bonus", True)):
         visited, success = np.transpose([run(explore, args.rounds, s) for s in range(args.seeds)])
         print(f"{name}, cells visited: {', '.join(f'{share:.0%}' for share in visited)}")
