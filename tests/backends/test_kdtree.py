@@ -169,12 +169,12 @@ def test_a_distant_query_of_great_width_cannot_overflow_the_codes(simd):
     mirror.check(mirror.keys[:5] * [[1], [3], [30], [100], [1e6]], 3)
 
 
-@pytest.mark.parametrize(("size", "dim"), [(250, 33), (700, 131)])
+@pytest.mark.parametrize(("size", "dim"), [(250, 3), (250, 33), (700, 131)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_wide_batches_are_exact_on_every_kind_of_keys(simd, kind, size, dim):
+def test_products_are_exact_on_every_kind_of_keys(simd, kind, size, dim):
     rng = np.random.default_rng(0)
     mirror, keys = with_holes(rng, kind, size, dim, spare=30)
-    mirror.check(keys[-37:], int(rng.choice([1, 11, 64])) if dim == 33 else 11)
+    mirror.check(keys[-37:], int(rng.choice([1, 11, 64])) if size == 250 else 11)
 
 
 @pytest.mark.parametrize(("size", "k"), [(1, 1), (5, 11), (129, 64), (129, 65), (1500, 3)])
@@ -222,7 +222,7 @@ def test_narrow_batches_find_the_one_nearest_key(simd, kind, size, dim):
     mirror.check(keys[-75:], 1)
 
 
-@pytest.mark.parametrize(("size", "dim"), [(400, 1), (400, 2), (800, 2), (800, 7)])
+@pytest.mark.parametrize(("size", "dim"), [(200, 1), (200, 2), (400, 1), (800, 2), (800, 7)])
 def test_a_narrow_batch_allows_for_rounding_between_two_keys(simd, size, dim):
     rng = np.random.default_rng(0)
     keys = rng.standard_normal((size // 2, dim))

@@ -150,7 +150,7 @@ void check_codes(Random& random, const Kernels& kernels) {
 }
 
 void check_product(Random& random, const Kernels& kernels) {
-  constexpr size_t kKeys = 2 * kProductKeys;
+  constexpr size_t kKeys = 3 * kProductKeys;
   const size_t pairs = 1 + random.below(300), dim = 2 * pairs;
   const Shape shape(1, dim);
   const std::vector<float> centre = point_within(random, shape, 1);
@@ -178,6 +178,36 @@ void check_product(Random& random, const Kernels& kernels) {
     }
     require(dots[i] == dot, "multiply gives the dot products");
   }
+}
+
+// Small whole numbers keep the arithmetic exact, and put some bounds right on a limit.
+void check_screen(Random& random, const Kernels& kernels) {
+  const auto small = [&](uint64_t end) { return static_cast<float>(random.below(end)); };
+  const size_t count = 1 + random.below(256), queries = 1 + random.below(kPanelQueries);
+  Panel panel;
+  Lanes limit = panel.low;
+  for (size_t lane = 0; lane < queries; ++lane) {
+    panel.twice_step.values[lane] = small(3);
+    panel.low.values[lane] = 10 + small(20);
+    panel.used |= 1u << lane;
+    limit.values[lane] = small(10);
+  }
+  std::vector<Rounded> keys;
+  std::vector<int32_t> dots;
+  std::vector<uint8_t> expected, near(count);
+  for (size_t i = 0; i < count; ++i) {
+    keys.push_back({small(3), small(20), 0});
+    bool within = false;
+    for (size_t lane = 0; lane < kPanelQueries; ++lane) {
+      dots.push_back(static_cast<int32_t>(random.below(16)) - 8);
+      const double twice_dot = panel.twice_step.values[lane] * keys[i].step * dots.back();
+      const double lower = panel.low.values[lane] + keys[i].low - twice_dot;
+      within |= lane < queries && lower <= limit.values[lane];
+    }
+    if (within) expected.push_back(static_cast<uint8_t>(i));
+  }
+  near.resize(kernels.screen(keys.data(), dots.data(), count, panel, limit, near.data()));
+  require(near == expected, "screen lists the keys within some query's limit");
 }
 
 void check_searches(Random& random) {
@@ -221,6 +251,8 @@ int main() {
   for (int i = 0; i < 20; ++i) {
     check_product(random, kernels());
     check_product(random, portable::kKernels);
+    check_screen(random, kernels());
+    check_screen(random, portable::kKernels);
   }
   check_searches(random);
   std::puts("the kernels agree with plain arithmetic, and searches with a scan");

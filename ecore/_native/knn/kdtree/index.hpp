@@ -104,7 +104,7 @@ class Index final : public KeyIndex {
   // The shared basis is used if it has this share of a freshly fitted one's score.
   static constexpr double kAsGood = 0.98;
   static constexpr size_t kMaxInGroup = 256;
-  // Up to this size, ranking the keys costs more than comparing them.
+  // Up to this size, ranking the keys costs more than comparing them, whatever their width.
   static constexpr size_t kTinyTable = 256;
   // A product visits the empty slots too, so it does not suit a sparser table.
   static constexpr size_t kMaxSlotsPerKey = 16;
@@ -234,7 +234,7 @@ class Index final : public KeyIndex {
     const size_t dim = shape_.dim;
     if (rows < kPanelQueries || !fits_product(k)) return false;
     if (tree_->basis().rotates() || store_.extent() > kMaxSlotsPerKey * store_.size()) return false;
-    return store_.size() <= kTinyTable ? dim >= 32 : dim >= 64 && rows * dim >= 4096;
+    return store_.size() <= kTinyTable || (dim >= 32 && rows * dim >= 2048);
   }
 
   // Answers the first query, which shows how well the tree prunes these keys.

@@ -275,7 +275,26 @@ ECORE_TARGET_AVX2 inline void multiply(const int16_t* keys, size_t count, const 
   }
 }
 
-inline constexpr Kernels kKernels{tabulate, add_stage,      select,  list,         place_span,
-                                  add_span, rough_distance, combine, round_finely, multiply};
+ECORE_TARGET_AVX2 inline size_t screen(const Rounded* keys, const int32_t* dots, size_t count,
+                                       const Panel& given, const Lanes& limit, uint8_t* near) {
+  const Panel panel = given;
+  const __m256 limits[] = {_mm256_load_ps(limit.values), _mm256_load_ps(limit.values + 8)};
+  size_t kept = 0;
+  for (size_t i = 0; i < count; ++i, dots += kPanelQueries) {
+    uint32_t lanes = 0;
+    for (size_t first = 0; first < kPanelQueries; first += 8) {
+      const __m256 steps = _mm256_load_ps(panel.twice_step.values + first) * keys[i].step;
+      const __m256 lows = _mm256_load_ps(panel.low.values + first) + keys[i].low;
+      const __m256 lower = lows - _mm256_cvtepi32_ps(load(dots + first)) * steps;
+      lanes |= _mm256_movemask_ps(_mm256_cmp_ps(lower, limits[first / 8], _CMP_LE_OQ)) << first;
+    }
+    if (lanes & panel.used) near[kept++] = static_cast<uint8_t>(i);
+  }
+  return kept;
+}
+
+inline constexpr Kernels kKernels{tabulate,     add_stage, select,         list,
+                                  place_span,   add_span,  rough_distance, combine,
+                                  round_finely, multiply,  screen};
 
 }  // namespace ecore::knn::kdtree::avx2

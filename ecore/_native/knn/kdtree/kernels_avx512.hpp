@@ -1,6 +1,6 @@
 // The kernels for AVX-512. A vector is two rows of codes.
 //
-// Only the lookups are wider than in the AVX2 kernels, which do the rest.
+// Only the lookups and the product are wider than in the AVX2 kernels, which do the rest.
 #pragma once
 
 #include "knn/kdtree/kernels_avx2.hpp"
@@ -49,10 +49,41 @@ ECORE_TARGET_AVX512 inline Survivors add_stage(const Stage& given, const GapTabl
   return {avx2::blocks_with_near_keys(stage), keys};
 }
 
-inline constexpr Kernels kKernels{avx2::tabulate,       add_stage,        avx2::select,
-                                  avx2::list,           avx2::place_span, avx2::add_span,
-                                  avx2::rough_distance, avx2::combine,    avx2::round_finely,
-                                  avx2::multiply};
+using Int16 = int32_t __attribute__((vector_size(64)));  // GCC copies __m512i sums at each step.
+
+template <size_t Keys>
+ECORE_TARGET_AVX512 ECORE_INLINE void multiply_keys(const int16_t* keys, const PanelRow* panel,
+                                                    size_t pairs, int32_t* dots) {
+  Int16 sums[Keys] = {};
+  size_t pair = 0;
+  do {
+    const __m512i queries = _mm512_loadu_si512(panel[pair].codes);
+    for (size_t i = 0; i < Keys; ++i) {
+      int32_t both;
+      std::memcpy(&both, keys + 2 * (i * pairs + pair), sizeof both);
+      sums[i] = reinterpret_cast<Int16>(_mm512_dpwssd_epi32(reinterpret_cast<__m512i>(sums[i]),
+                                                            queries, _mm512_set1_epi32(both)));
+    }
+  } while (++pair < pairs);
+  for (size_t i = 0; i < Keys; ++i)
+    _mm512_storeu_si512(dots + i * kPanelQueries, reinterpret_cast<__m512i>(sums[i]));
+}
+
+// Each step of a sum waits for the one before, so it takes eight sums to keep the multiplier busy.
+ECORE_TARGET_AVX512 inline void multiply(const int16_t* keys, size_t count, const PanelRow* panel,
+                                         size_t pairs, int32_t* dots) {
+  size_t first = 0;
+  for (; first + 8 <= count; first += 8)
+    multiply_keys<8>(keys + 2 * first * pairs, panel, pairs, dots + first * kPanelQueries);
+  if (first < count)
+    multiply_keys<kProductKeys>(keys + 2 * first * pairs, panel, pairs,
+                                dots + first * kPanelQueries);
+}
+
+inline constexpr Kernels kKernels{
+    avx2::tabulate,     add_stage,      avx2::select,         avx2::list,
+    avx2::place_span,   avx2::add_span, avx2::rough_distance, avx2::combine,
+    avx2::round_finely, multiply,       avx2::screen};
 
 }  // namespace ecore::knn::kdtree::avx512
 

@@ -96,6 +96,7 @@ inline constexpr Kernels kKernels{tabulate,
                                   portable::rough_distance,
                                   portable::combine,
                                   portable::round_finely,
-                                  portable::multiply};
+                                  portable::multiply,
+                                  portable::screen};
 
 }  // namespace ecore::knn::kdtree::neon

@@ -199,7 +199,20 @@ inline void multiply(const int16_t* keys, size_t count, const PanelRow* panel, s
   }
 }
 
-inline constexpr Kernels kKernels{tabulate, add_stage,      select,  list,         place_span,
-                                  add_span, rough_distance, combine, round_finely, multiply};
+inline size_t screen(const Rounded* keys, const int32_t* dots, size_t count, const Panel& panel,
+                     const Lanes& limit, uint8_t* near) {
+  size_t kept = 0;
+  for (size_t i = 0; i < count; ++i, dots += kPanelQueries) {
+    Lanes lower;
+    for (size_t v = 0; v < kPanelQueries / 4; ++v)
+      store4(lower.values + 4 * v, panel.lower(keys[i], dots, v));
+    if (lower.at_most(limit) & panel.used) near[kept++] = static_cast<uint8_t>(i);
+  }
+  return kept;
+}
+
+inline constexpr Kernels kKernels{tabulate,     add_stage, select,         list,
+                                  place_span,   add_span,  rough_distance, combine,
+                                  round_finely, multiply,  screen};
 
 }  // namespace ecore::knn::kdtree::portable

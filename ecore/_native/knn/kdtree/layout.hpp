@@ -25,6 +25,7 @@
 
 #include "base/paged_array.hpp"
 #include "base/runtime.hpp"
+#include "knn/kdtree/panel.hpp"
 
 namespace ecore::knn::kdtree {
 
@@ -174,15 +175,6 @@ struct Stage {
   KeySet* near;           // For each block, the keys whose sum is within the limit.
 };
 
-// A product takes this many queries and keys at a time: see product.hpp.
-inline constexpr size_t kPanelQueries = 16;
-inline constexpr size_t kProductKeys = 4;
-
-// Two axes of each query in a panel.
-struct alignas(kCacheLine) PanelRow {
-  int16_t codes[kPanelQueries][2];
-};
-
 // What is still within a limit.
 struct Survivors {
   BlockSet blocks;
@@ -269,6 +261,11 @@ struct Kernels {
   // is a multiple of kProductKeys, and every vector is under 2^15 long.
   void (*multiply)(const int16_t* keys, size_t count, const PanelRow* panel, size_t pairs,
                    int32_t* dots);
+
+  // Lists in order the keys, of at most 256, whose lower bound is within some query's limit, and
+  // counts them.
+  size_t (*screen)(const Rounded* keys, const int32_t* dots, size_t count, const Panel& panel,
+                   const Lanes& limit, uint8_t* near);
 };
 
 }  // namespace ecore::knn::kdtree

@@ -70,38 +70,6 @@ class Product {
   static constexpr float kUnderflow = 0x1p-80f;
   static constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-  // A number for each query of a panel.
-  struct Lanes {
-    static Lanes filled(float value) {
-      Lanes lanes;
-      std::fill_n(lanes.values, kPanelQueries, value);
-      return lanes;
-    }
-
-    Float4 four(size_t index) const { return load4(values + 4 * index); }
-
-    // One bit for each lane that is at most the other's.
-    uint32_t at_most(const Lanes& other) const {
-      uint32_t set = 0;
-      for (size_t i = 0; i < kVectors; ++i) set |= bits4(four(i) <= other.four(i)) << 4 * i;
-      return set;
-    }
-
-    alignas(16) float values[kPanelQueries];
-  };
-
-  // A vector lies near centre + step * codes. Two vectors' squared distance, plus twice the dot
-  // product of their step * codes, is between the sum of their `low` and the sum of their `high`.
-  struct Rounded {
-    float step, low, high;
-  };
-
-  // A lane without a query is infinitely far from every key.
-  struct Panel {
-    Lanes twice_step{}, low = Lanes::filled(kInfinity), high = low;
-    uint32_t used = 0;
-  };
-
   struct Candidate {
     float lower;
     Slot slot;
@@ -175,16 +143,19 @@ class Product {
     int32_t dots[kTileKeys][kPanelQueries];
     kernels_.multiply(tile_codes_.data(), round_up(tile_size_, kProductKeys),
                       &panel_codes_[index * pairs_], pairs_, dots[0]);
+    uint8_t screened[kTileKeys];
+    const size_t count = kernels_.screen(tile_, dots[0], tile_size_, panel, limit(index), screened);
     near_count_ = 0;
-    for (size_t i = 0; i < tile_size_; ++i) {
+    for (size_t j = 0; j < count; ++j) {
+      const size_t i = screened[j];
       const Rounded key = tile_[i];
       Lanes& lower = lower_[near_count_];
       Float4 upper[kVectors];
       for (size_t v = 0; v < kVectors; ++v) {
-        const Float4 twice_dot = convert4(dots[i] + 4 * v) * (panel.twice_step.four(v) * key.step);
-        store4(lower.values + 4 * v, (panel.low.four(v) + key.low) - twice_dot);
-        upper[v] = (panel.high.four(v) + key.high) - twice_dot;
+        store4(lower.values + 4 * v, panel.lower(key, dots[i], v));
+        upper[v] = panel.upper(key, dots[i], v);
       }
+      // The limits may have fallen since the screening.
       if ((lower.at_most(limit(index)) & panel.used) == 0) continue;
       near_slots_[near_count_++] = tile_slots_[i];
       keep_least(&least_[index * k_], upper);
