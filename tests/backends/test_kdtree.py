@@ -241,6 +241,31 @@ def test_a_narrow_batch_tells_apart_distances_that_float32_cannot(simd):
         mirror.check(1e-8 * keys[:150], 1)
 
 
+@pytest.mark.parametrize("dim", [2, 40])
+@pytest.mark.parametrize("scale", [1, 0.1, 1e-23, 3e16])
+def test_a_product_keeps_the_keys_on_its_radius(simd, scale, dim):
+    keys = (scale * KINDS["lattice"](np.random.default_rng(0), 240, dim)).astype(np.float32)
+    memory = ecore.EpisodicMemory(200, dim, backend="kdtree")
+    stored = np.unique(keys[:200], axis=0)
+    memory.write(stored, np.zeros(len(stored)))
+    distances = np.sort(np.sqrt(squared_distances(keys[180:, None], stored)))[:, :8]
+    for radius in np.unique(distances)[:4]:
+        found = memory.query(keys[180:], k=8, radius=radius)
+        np.testing.assert_array_equal(found.handles >= 0, distances <= radius)
+
+
+def test_a_table_that_outgrows_its_products_returns_to_the_tree():
+    keys = np.random.default_rng(0).standard_normal((8000, 32)) * np.r_[1, 1, np.full(30, 1e-3)]
+    index = ecore.backends.create("kdtree", len(keys), 32)
+    shares = []
+    for start, end in (0, 100), (100, len(keys)):
+        index.set(np.arange(start, end), keys[start:end])
+        before = index._tree.bytes_read
+        index.search(keys[:256], 11)
+        shares.append((index._tree.bytes_read - before) / 256 / (4 * end * 32))
+    assert shares[0] > 0.5 and shares[1] < 0.1
+
+
 def share_read(index, queries):
     """The bytes that a query reads, over those of all keys."""
     before = index._tree.bytes_read

@@ -61,7 +61,7 @@ class Index final : public KeyIndex {
       }
     }
     const bool may_multiply = count >= threads && suits_product(count / threads, k);
-    if (may_multiply && products_ahead_ > 0) {
+    if (may_multiply && products_ahead_ > 0 && store_.size() <= 2 * probed_size_) {
       --products_ahead_;
       return answer_by_product(call, 0, count, threads);
     }
@@ -73,6 +73,7 @@ class Index final : public KeyIndex {
     if (probes > 0 && share_read_for_first(call) < kPoorPruning)
       return answer_by_tree(call, 1, count, threads);
     if (is_small()) products_ahead_ = kProductsPerProbe;
+    probed_size_ = store_.size();
     answer_by_product(call, probes, count, threads);
   }
 
@@ -104,7 +105,7 @@ class Index final : public KeyIndex {
   // The shared basis is used if it has this share of a freshly fitted one's score.
   static constexpr double kAsGood = 0.98;
   static constexpr size_t kMaxInGroup = 256;
-  // Up to this size, ranking the keys costs more than comparing them, whatever their width.
+  // Up to this size, ranking the keys costs more than comparing them.
   static constexpr size_t kTinyTable = 256;
   // A product visits the empty slots too, so it does not suit a sparser table.
   static constexpr size_t kMaxSlotsPerKey = 16;
@@ -234,7 +235,8 @@ class Index final : public KeyIndex {
     const size_t dim = shape_.dim;
     if (rows < kPanelQueries || !fits_product(k)) return false;
     if (tree_->basis().rotates() || store_.extent() > kMaxSlotsPerKey * store_.size()) return false;
-    return store_.size() <= kTinyTable || (dim >= 32 && rows * dim >= 2048);
+    if (store_.size() <= kTinyTable) return dim >= 32 || k <= 16;
+    return dim >= 32 && rows * dim >= 2048;
   }
 
   // Answers the first query, which shows how well the tree prunes these keys.
@@ -334,6 +336,7 @@ class Index final : public KeyIndex {
   Schedule schedule_;
   Random random_;
   size_t products_ahead_ = 0;  // The batches that may go to a product without a probe.
+  size_t probed_size_ = 0;     // They end sooner if the table grows to twice this size.
   bool incomplete_ = false;
   mutable std::atomic<uint64_t> bytes_read_{0};
 };

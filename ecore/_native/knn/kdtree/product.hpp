@@ -38,7 +38,7 @@ class Product {
         tile_codes_(kTileKeys * 2 * pairs_),
         panels_((count + kPanelQueries - 1) / kPanelQueries),
         panel_codes_(panels_.size() * pairs_),
-        least_(panels_.size() * k, Lanes::filled(kInfinity)),
+        least_(panels_.size() * k, Lanes::filled(rounded_up(filter.ceiling))),
         room_(room_for(k)),
         candidates_(count * room_),
         candidate_counts_(count) {
@@ -76,6 +76,11 @@ class Product {
   };
 
   static constexpr size_t room_for(size_t k) { return 4 * k + 32; }
+
+  static float rounded_up(double value) {
+    const double largest = std::numeric_limits<float>::max();
+    return std::nextafter(static_cast<float>(std::min(value, largest)), kInfinity);
+  }
 
   const float* query(size_t row) const { return queries_ + row * dim_; }
 
@@ -134,7 +139,7 @@ class Product {
     return slot;
   }
 
-  // No query's k-th distance is above this.
+  // No query's k-th distance within the filter's ceiling is above this.
   const Lanes& limit(size_t panel) const { return least_[panel * k_ + k_ - 1]; }
 
   // Lists the tile's keys that are within some query's limit, and lowers the limits by them.
