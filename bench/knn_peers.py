@@ -169,14 +169,17 @@ def bandwidth(megabytes: float) -> float:
     return words.nbytes / min(elapsed(read) for read in reads for _ in range(repeats))
 
 
-def floor(index: Any, batches: Sequence[Keys], k: int) -> float:
+def floor(index: Any, batches: Sequence[Keys], k: int) -> float | None:
     """Seconds per batch to do nothing but make the call and stream the bytes that it reads.
 
-    Lone queries read from wherever the codes fit, and a batch from the core's own cache.
+    Lone queries read from wherever the codes fit, and a batch from the core's own cache. A matrix
+    product, which takes 16 bits of every coordinate, has no such floor: its queries share reads.
     """
     before = index._tree.bytes_read
     run_all(functools.partial(index.search, k=k), batches)
     read = (index._tree.bytes_read - before) / len(batches)
+    if len(batches[0]) > 1 and read > 1.9 * len(batches[0]) * len(index) * index.dim:
+        return None
     megabytes = 0.25 if len(batches[0]) > 1 else max(0.25, len(index) * index.dim // 2**20)
     empty = ecore.backends.create("kdtree", 1, index.dim)
     call = timings({"call": lambda: empty.search(batches[0], k)}, seconds=0.02)["call"]

@@ -263,7 +263,8 @@ def test_a_table_that_outgrows_its_products_returns_to_the_tree():
         before = index._tree.bytes_read
         index.search(keys[:256], 11)
         shares.append((index._tree.bytes_read - before) / 256 / (4 * end * 32))
-    assert shares[0] > 0.5 and shares[1] < 0.1
+    assert shares[0] > 0.5
+    assert shares[1] < 0.1
 
 
 def share_read(index, queries):

@@ -7,6 +7,13 @@
 #include <simde/x86/avx512.h>
 #undef ECORE_TARGET_AVX512
 #define ECORE_TARGET_AVX512 ECORE_TARGET_AVX2
+#ifndef _mm512_mulhi_epu16  // SIMDe 0.7 lacks it.
+#define _mm512_mulhi_epu16(a, b)                                                     \
+  _mm512_inserti64x4(                                                                \
+      _mm512_castsi256_si512(                                                        \
+          _mm256_mulhi_epu16(_mm512_castsi512_si256(a), _mm512_castsi512_si256(b))), \
+      _mm256_mulhi_epu16(_mm512_extracti64x4_epi64(a, 1), _mm512_extracti64x4_epi64(b, 1)), 1)
+#endif
 #endif
 
 #include "kdtree_check.hpp"

@@ -129,6 +129,12 @@ inline void prefetch(const void* address) {
   asm volatile("");  // Without this, GCC drops the calls to a function that only prefetches.
 }
 
+// The same, but only as far as the second-level cache, which can wait for many more lines at once.
+inline void prefetch_far(const void* address) {
+  __builtin_prefetch(address, 0, 2);
+  asm volatile("");
+}
+
 // Brings a cache line in by reading it. A tight loop of these overlaps all their misses, whereas
 // some CPUs drop most of a burst of prefetches.
 inline void load_line(const void* address) {

@@ -189,11 +189,11 @@ ECORE_TARGET_AVX2 ECORE_INLINE size_t add_axes(Span span, size_t axes, const Spa
     __m256i sums = _mm256_setzero_si256();
     size_t first = 0;
     for (; first + kCacheLine <= axes; first += kCacheLine) {
-      prefetch(later + first);
+      prefetch_far(later + first);
       for (size_t at = first; at < first + kCacheLine; at += 16)
         sums = _mm256_add_epi32(sums, squared_offsets(codes, query, at));
     }
-    if (first < axes) prefetch(later + first);
+    if (first < axes) prefetch_far(later + first);
     for (; first < axes; first += 16)
       sums = _mm256_add_epi32(sums, squared_offsets(codes, query, first));
     candidate.sum += sum8(_mm256_cvtepi32_ps(sums)) * squared_unit;

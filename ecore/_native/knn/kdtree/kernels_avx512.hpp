@@ -1,6 +1,6 @@
 // The kernels for AVX-512. A vector is two rows of codes.
 //
-// Only the lookups and the product are wider than in the AVX2 kernels, which do the rest.
+// Only the lookups, the fine codes and the product are wider here. The AVX2 kernels do the rest.
 #pragma once
 
 #include "knn/kdtree/kernels_avx2.hpp"
@@ -49,6 +49,43 @@ ECORE_TARGET_AVX512 inline Survivors add_stage(const Stage& given, const GapTabl
   return {avx2::blocks_with_near_keys(stage), keys};
 }
 
+ECORE_TARGET_AVX512 ECORE_INLINE __m512i add_squared_offsets(__m512i sums, __m512i raised,
+                                                             const SpanQuery& query, size_t first) {
+  const __m512i offsets =
+      _mm512_sub_epi16(_mm512_mulhi_epu16(raised, _mm512_loadu_si512(query.weight + first)),
+                       _mm512_loadu_si512(query.place + first));
+  return _mm512_dpwssd_epi32(sums, offsets, offsets);
+}
+
+ECORE_TARGET_AVX512 inline size_t add_span(const Span& given, const SpanQuery& query,
+                                           Candidate* candidates, size_t count, float limit) {
+  if (given.axes % kCacheLine) return avx2::add_span(given, query, candidates, count, limit);
+  const Span span = given;
+  const float squared_unit = query.squared_unit;
+  // Unpacking takes 8 bytes from each 16, so this order of the eights leaves the axes in order.
+  const __m512i order = _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7), zero = _mm512_setzero_si512();
+  size_t kept = 0;
+  for (size_t i = 0; i < count; ++i) {
+    Candidate candidate = candidates[i];
+    const uint8_t* codes = span.codes(candidate.key);
+    const uint8_t* later = span.codes(candidates[std::min(i + kCandidatesAhead, count - 1)].key);
+    __m512i low = zero, high = zero;
+    for (size_t first = 0; first < span.axes; first += kCacheLine) {
+      prefetch_far(later + first);
+      const __m512i bytes = _mm512_permutexvar_epi64(order, _mm512_loadu_si512(codes + first));
+      low = add_squared_offsets(low, _mm512_unpacklo_epi8(zero, bytes), query, first);
+      high = add_squared_offsets(high, _mm512_unpackhi_epi8(zero, bytes), query, first + 32);
+    }
+    const __m512i both = _mm512_add_epi32(low, high);
+    const __m256i sums =
+        _mm256_add_epi32(_mm512_castsi512_si256(both), _mm512_extracti64x4_epi64(both, 1));
+    candidate.sum += avx2::sum8(_mm256_cvtepi32_ps(sums)) * squared_unit;
+    candidates[kept] = candidate;
+    kept += candidate.sum <= limit;
+  }
+  return kept;
+}
+
 using Int16 = int32_t __attribute__((vector_size(64)));  // GCC copies __m512i sums at each step.
 
 template <size_t Keys>
@@ -81,9 +118,8 @@ ECORE_TARGET_AVX512 inline void multiply(const int16_t* keys, size_t count, cons
 }
 
 inline constexpr Kernels kKernels{
-    avx2::tabulate,     add_stage,      avx2::select,         avx2::list,
-    avx2::place_span,   avx2::add_span, avx2::rough_distance, avx2::combine,
-    avx2::round_finely, multiply,       avx2::screen};
+    avx2::tabulate,       add_stage,     avx2::select,       avx2::list, avx2::place_span, add_span,
+    avx2::rough_distance, avx2::combine, avx2::round_finely, multiply,   avx2::screen};
 
 }  // namespace ecore::knn::kdtree::avx512
 

@@ -140,7 +140,7 @@ struct Blocks {
   ECORE_INLINE void fetch_first() {
     const uint8_t* bytes = codes(lowest_bit(set));
     // A short block's lines run on into the next block, which is likely to be wanted too.
-    for (size_t at = 0; at < kStageRows * kRowBytes; at += kCacheLine) prefetch(bytes + at);
+    for (size_t at = 0; at < kStageRows * kRowBytes; at += kCacheLine) prefetch_far(bytes + at);
     set &= set - 1;
   }
 
@@ -209,7 +209,7 @@ struct Span {
 
   ECORE_INLINE void fetch(size_t key) const {
     const uint8_t* bytes = codes(key);
-    for (size_t at = 0; at < axes; at += kCacheLine) prefetch(bytes + at);
+    for (size_t at = 0; at < axes; at += kCacheLine) prefetch_far(bytes + at);
   }
 
   const uint8_t* const* sheets;

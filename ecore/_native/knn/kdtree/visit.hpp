@@ -66,7 +66,7 @@ class Visit {
  private:
   static constexpr size_t kBlocksPerTables = 4;  // Making a stage's tables costs as much as these.
   static constexpr size_t kMaxSkippedLeaves = 31;
-  static constexpr size_t kMinBlocksAhead = 6;
+  static constexpr size_t kMinBlocksAhead = 24;
 
   enum class Step { begin, stage, refine, slots, score, done };
 
@@ -134,7 +134,7 @@ class Visit {
       const size_t blocks_in_chunk = shape_.chunk_keys / kBlockKeys;
       for (BlockSet left = blocks_; left;) {
         const size_t block = lowest_bit(left);
-        prefetch(unfetched_.codes(block));
+        prefetch_far(unfetched_.codes(block));
         left &= ~(((BlockSet{1} << blocks_in_chunk) - 1) << (block & ~(blocks_in_chunk - 1)));
       }
     }
