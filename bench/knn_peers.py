@@ -172,8 +172,8 @@ def bandwidth(megabytes: float) -> float:
 def floor(index: Any, batches: Sequence[Keys], k: int) -> float | None:
     """Seconds per batch to do nothing but make the call and stream the bytes that it reads.
 
-    Lone queries read from wherever the codes fit, and a batch from the core's own cache. A matrix
-    product, which takes 16 bits of every coordinate, has no such floor: its queries share reads.
+    Lone queries read from wherever the codes fit, and a batch from the core's own cache. A batch
+    that takes 16 bits of every coordinate, as a product does, has none: its queries share reads.
     """
     before = index._tree.bytes_read
     run_all(functools.partial(index.search, k=k), batches)

@@ -174,7 +174,7 @@ def test_a_distant_query_of_great_width_cannot_overflow_the_codes(simd):
 def test_products_are_exact_on_every_kind_of_keys(simd, kind, size, dim):
     rng = np.random.default_rng(0)
     mirror, keys = with_holes(rng, kind, size, dim, spare=30)
-    mirror.check(keys[-37:], int(rng.choice([1, 11, 64])) if size == 250 else 11)
+    mirror.check(keys[-37:], int(rng.choice({3: [1, 16], 33: [1, 11, 64], 131: [11]}[dim])))
 
 
 @pytest.mark.parametrize(("size", "k"), [(1, 1), (5, 11), (129, 64), (129, 65), (1500, 3)])

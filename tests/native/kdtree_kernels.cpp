@@ -113,9 +113,11 @@ void check_one_stage(Random& random, const Kernels& kernels) {
 void check_fine_codes(Random& random, const Kernels& kernels) {
   const Shape shape(kSheetKeys, 16 * (1 + random.below(random.below(2) ? 4 : 32)));
   std::vector<StageGrid> grid(shape.stages);
+  const bool equal_steps = random.below(4) == 0;  // These bring the sums closest to overflowing.
   for (size_t axis = 0; axis < shape.dim; ++axis) {
     grid[axis / kStageAxes].origin[axis % kStageAxes] = static_cast<float>(random.uniform());
-    grid[axis / kStageAxes].step[axis % kStageAxes] = static_cast<float>(0.5 + random.uniform());
+    grid[axis / kStageAxes].step[axis % kStageAxes] =
+        equal_steps ? 1 : static_cast<float>(0.5 + random.uniform());
   }
   const float reach = random.below(2) ? 6 : 40;
   const std::vector<float> query = point_within(random, shape, reach);

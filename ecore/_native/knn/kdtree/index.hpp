@@ -61,7 +61,7 @@ class Index final : public KeyIndex {
       }
     }
     const bool may_multiply = count >= threads && suits_product(count / threads, k);
-    if (may_multiply && products_ahead_ > 0 && store_.size() <= 2 * probed_size_) {
+    if (may_multiply && products_ahead_ > 0 && store_.size() < 2 * probed_size_) {
       --products_ahead_;
       return answer_by_product(call, 0, count, threads);
     }

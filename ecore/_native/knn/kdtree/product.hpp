@@ -2,8 +2,8 @@
 // that leave nothing to prune: 16-bit codes rank them so finely that little more than k are scored.
 //
 // Layout: queries lie in panels, one in each vector lane. Keys are rounded a tile at a time, and
-// nothing is kept between calls. Each query keeps the k least upper bounds on its distances, and
-// the keys whose lower bound is not above them all.
+// nothing is kept between calls. Each query keeps the k least upper bounds on its distances,
+// which start at the filter's ceiling, and the keys whose lower bound is not above them all.
 // Complexity: O(keys dim) for a query, and as much again for the batch.
 #pragma once
 
