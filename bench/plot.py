@@ -50,7 +50,7 @@ def panel(axes: Axes, rows: Sequence[str | Race], height: int, colour: str) -> N
     for row, label in zip(rows, axes.get_yticklabels(), strict=True):
         label.set_fontweight("normal" if isinstance(row, Race) else "bold")
     axes.tick_params(axis="y", length=0)
-    axes.set(xscale="log", xlabel="the peer's time or size over ecore's", ylim=(height, -1))
+    axes.set(xscale="log", xlabel="peer's time or size over ours", ylim=(height, -1))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.margins(x=0.3)
 
