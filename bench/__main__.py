@@ -1,4 +1,7 @@
-"""Runs the benchmarks, each in its own process: python -m bench [--quick] [NAME ...]."""
+"""Runs the benchmarks, each in its own process: python -m bench [--quick] [NAME ...].
+
+`python -m bench.report NAME` then keeps a run in bench/results/, and renders the manual from it.
+"""
 
 from __future__ import annotations
 
@@ -8,53 +11,53 @@ import os
 import subprocess
 import sys
 
-#: Modules of this package, each with a `run(report, quick)`.
-BENCHMARKS: list[str] = [
-    "knn",
-    "knn_synthetic",
-    "knn_writes",
-    "knn_sweep",
-    "estimate",
-    "episodic",
-    "episodic_filters",
-    "backends",
-    "replay",
-    "replay_wide",
-    "replay_bytes",
-    "replay_frames",
-    "replay_images",
-    "replay_draws",
-    "replay_nearest",
-    "files",
-    "collectors",
-    "disk",
-    "ray_replay",
-    "graph",
-    "sb3",
-]
+#: Each part's name, and its module in this package, which has a `run(report, quick)`.
+PARTS = {
+    "knn": "knn.atari",
+    "knn_synthetic": "knn.synthetic",
+    "knn_writes": "knn.writes",
+    "knn_sweep": "knn.sweep",
+    "estimate": "episodic.estimate",
+    "episodic": "episodic.memories",
+    "episodic_filters": "episodic.filters",
+    "backends": "knn.backends",
+    "replay": "replay.small_steps",
+    "replay_wide": "replay.wide",
+    "replay_bytes": "replay.bytes_per_step",
+    "replay_frames": "replay.frames",
+    "replay_images": "replay.images",
+    "replay_draws": "replay.draws",
+    "replay_nearest": "replay.nearest",
+    "files": "replay.files",
+    "collectors": "replay.collectors",
+    "disk": "replay.disk",
+    "ray_replay": "replay.sharded",
+    "graph": "episodic.graph",
+    "sb3": "replay.sb3",
+}
 
 ONE_THREAD = ["ECORE", "OMP", "OPENBLAS", "MKL", "NUMBA"]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(PARTS)}")
     parser.add_argument("--quick", action="store_true", help="tiny sizes: checks only that it runs")
     options = parser.parse_args()
-    if unknown := set(options.names) - set(BENCHMARKS):
+    if unknown := set(options.names) - set(PARTS):
         parser.error(f"no benchmark is named {', '.join(sorted(unknown))}")
 
     if len(options.names) != 1:
         command = [sys.executable, "-m", "bench", *["--quick"] * options.quick]
-        return max(abs(subprocess.call([*command, name])) for name in options.names or BENCHMARKS)
+        return max(abs(subprocess.call([*command, name])) for name in options.names or PARTS)
 
     # Libraries read these as they load, so nothing numeric may be imported before.
     os.environ.update({f"{library}_NUM_THREADS": "1" for library in ONE_THREAD})
     from bench.harness import Report
 
     (name,) = options.names
-    report = Report(name, quick=options.quick)
-    importlib.import_module(f"bench.{name}").run(report, options.quick)
+    with Report(name, quick=options.quick) as report:
+        importlib.import_module(f"bench.{PARTS[name]}").run(report, options.quick)
     return 0
 
 

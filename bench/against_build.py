@@ -28,7 +28,7 @@ def small_steps() -> Calls:
     import numpy as np
 
     import ecore
-    from bench import replay
+    from bench.replay import small_steps as replay
 
     steps = replay.random_steps(1_000_000)
     calls, plain = replay.our_calls(steps), replay.filled(steps, 1)
@@ -58,7 +58,7 @@ def atari() -> Calls:
     import numpy as np
 
     import ecore
-    from bench.atari import FRAME_SHAPE, recording
+    from bench.data.atari import FRAME_SHAPE, recording
 
     frames = np.array(recording("ms_pacman", 40_000).frames)
     stacks = np.lib.stride_tricks.sliding_window_view(frames, 4, axis=0).transpose(0, 3, 1, 2)
@@ -143,18 +143,18 @@ def main() -> None:
     folders = Path(__file__).parents[1], parser.parse_args().folder
     spawn = multiprocessing.get_context("spawn")
     builds = [ProcessPoolExecutor(1, spawn, start, (str(path.resolve()),)) for path in folders]
-    report = Report("against_build")
-    for group in small_steps, atari, gaussian_keys:
-        names, _ = (build.submit(prepare, group).result() for build in builds)
-        for name in names:
-            rounds = [
-                [build.submit(time_one_round, name).result() for build in builds]
-                for _ in range(ROUNDS)
-            ]
-            ours = statistics.median(one for one, _ in rounds)
-            # Noise comes in spells, so each round is compared with its own twin.
-            theirs = ours * statistics.median(other / one for one, other in rounds)
-            report.speedup(name, ours, {"the other build": theirs}, target=0.9)
+    with Report("against_build") as report:
+        for group in small_steps, atari, gaussian_keys:
+            names, _ = (build.submit(prepare, group).result() for build in builds)
+            for name in names:
+                rounds = [
+                    [build.submit(time_one_round, name).result() for build in builds]
+                    for _ in range(ROUNDS)
+                ]
+                ours = statistics.median(one for one, _ in rounds)
+                # Noise comes in spells, so each round is compared with its own twin.
+                theirs = ours * statistics.median(other / one for one, other in rounds)
+                report.speedup(name, ours, {"the other build": theirs}, target=0.9)
 
 
 if __name__ == "__main__":

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import gc
-import json
 import math
 import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
-RESULTS = Path("results/bench")
+from bench.report.machine import this_machine
+from bench.report.results import RUNS, Amount, Results, Row, Section
 
 T = TypeVar("T")
 
@@ -67,53 +65,38 @@ def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
         return pool.submit(function, *arguments).result()
 
 
-def duration(seconds: float) -> str:
-    for unit, size in (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)):
-        if seconds >= size:
-            return f"{number(seconds / size)} {unit}"
-    return f"{number(seconds / 1e-9)} ns"
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-@dataclass
-class Row:
-    """One result. `met` is None where it has no target, and `speedup` where it is no race.
-
-    The page gives a section that is `by_peer` one line for each work, and a column for each peer.
-    """
-
-    section: str
-    work: str
-    ours: str
-    peer: str
-    result: str
-    target: str
-    met: bool | None
-    floor: str = ""
-    speedup: float | None = None
-    recall: float | None = None
-    by_peer: bool = False
-
-
 class Report:
     """Prints rows as they are measured, and keeps them in results/bench/<name>.json.
 
-    A quick run's sizes are not those that the targets speak of, so it gives no verdicts.
+    Use it in a `with` block. Until that ends without an error, the rows are in a file of another
+    name, so that half a run is never published. A quick run has its own name too, and gives no
+    verdicts, since its sizes are not those that the targets speak of.
     """
 
     def __init__(self, name: str, *, quick: bool = False) -> None:
-        self.path = RESULTS / f"{name}{'-quick' * quick}.json"
-        self._quick = quick
-        self.rows: list[Row] = []
-        self._section, self._by_peer = name, False
-        RESULTS.mkdir(parents=True, exist_ok=True)
+        self._name, self._quick = name, quick
+        self._path = RUNS / f"{name}{'-quick' * quick}.json"
+        self._unfinished = self._path.with_suffix(".unfinished.json")
+        self._results = Results(this_machine())
 
-    def section(self, title: str, *, by_peer: bool = False) -> None:
-        self._section, self._by_peer = title, by_peer
+    def __enter__(self) -> Report:
+        RUNS.mkdir(parents=True, exist_ok=True)
+        self._path.unlink(missing_ok=True)
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        self._results.save(self._unfinished)
+        if error is None:
+            self._unfinished.replace(self._path)
+
+    def section(self, title: str, *, by_peer: bool = False, grid: str = "") -> None:
+        """Starts a table. `Section` describes the options."""
+        self._results.sections.append(Section(title, by_peer, grid))
         print(f"\n{title}", flush=True)
+
+    def keep(self, name: str, data: Any) -> None:
+        """Keeps numbers that no table shows, such as the points of a plot."""
+        self._results.data[name] = data
 
     def compare(
         self,
@@ -138,55 +121,54 @@ class Report:
         target: float | None = None,
         floor: float | None = None,
         recall: float | None = None,
+        cell: tuple[str, str] | None = None,
     ) -> float:
         """Reports and returns how many times faster we are than the fastest peer.
 
         `ours`, `peers` and `floor` are in seconds, and `target` is the least ratio wanted.
-        `recall` is the peer's, if it may miss neighbours.
+        `recall` is the peer's, if it may miss neighbours. `cell` places the row in a grid.
         """
-        peer = min(peers, key=peers.__getitem__)
-        ratio = peers[peer] / ours
-        self._add(
-            work=work,
-            ours=duration(ours),
-            peer=f"{peer} {duration(peers[peer])}",
-            result=f"{number(ratio)}×",
-            target="" if target is None else f"≥ {number(target)}×",
-            met=None if target is None else bool(ratio >= target),
-            floor="" if floor is None else duration(floor),
-            speedup=ratio,
+        ratio = min(peers.values()) / ours
+        row = Row(
+            work,
+            Amount(ratio, "×"),
+            is_speedup=True,
+            ours=Amount(ours),
+            peers={name: Amount(seconds) for name, seconds in peers.items()},
+            floor=None if floor is None else Amount(floor),
             recall=recall,
+            cell=cell,
+            at_least=target,
         )
+        self._add(row)
         return ratio
 
-    def figure(
-        self,
-        work: str,
-        value: float,
-        unit: str,
-        *,
-        at_most: float | None = None,
-        at_least: float | None = None,
-        ours: str = "",
-        peer: str = "",
-    ) -> None:
-        """Reports any other figure, such as a size. `unit` follows the number: " GB", "×", "%"."""
-        target, met = "", None
-        if at_most is not None:
-            target, met = f"≤ {number(at_most)}{unit}", bool(value <= at_most)
-        elif at_least is not None:
-            target, met = f"≥ {number(at_least)}{unit}", bool(value >= at_least)
-        result = f"{number(value)}{unit}"
-        self._add(work=work, ours=ours, peer=peer, result=result, target=target, met=met)
+    def figure(self, work: str, value: float, unit: str, **details: Any) -> None:
+        """Reports any other figure, such as a size in "GB" or a share in "%".
 
-    def _add(self, **fields: Any) -> None:
-        row = Row(self._section, by_peer=self._by_peer, **fields)
+        The details are fields of `Row`: `ours`, `peers`, `baselines`, `at_least` and `at_most`.
+        """
+        self._add(Row(work, Amount(value, unit), **details))
+
+    def _add(self, row: Row) -> None:
         if self._quick:
-            row.target, row.met = "", None
-        self.rows.append(row)
-        self.path.write_text(json.dumps([asdict(row) for row in self.rows], indent=1))
-        verdict = {None: "", True: f"met {row.target}", False: f"MISSED {row.target}"}[row.met]
+            row.at_least = row.at_most = None
+        if not self._results.sections:
+            self.section(self._name)
+        self._results.sections[-1].rows.append(row)
+        self._results.save(self._unfinished)
         recall = "" if row.recall is None else f"(recall {row.recall:.4f})"
-        notes = " ".join(filter(None, [verdict, recall, row.floor and f"(floor {row.floor})"]))
-        line = f"  {row.work:<58} {row.ours:>9}  {row.peer:<24} {row.result:>9}  {notes}"
-        print(line.rstrip(), flush=True)
+        notes = " ".join(
+            filter(None, [_verdict(row), recall, row.floor and f"(floor {row.floor})"])
+        )
+        line = f"  {row.work:<58} {row.ours or ''!s:>9}  {row.beside:<24} {row.result!s:>9}"
+        print(f"{line}  {notes}".rstrip(), flush=True)
+
+
+def _verdict(row: Row) -> str:
+    value, unit = row.result
+    if row.at_most is not None:
+        return f"{'met' if value <= row.at_most else 'MISSED'} ≤ {Amount(row.at_most, unit)}"
+    if row.at_least is not None:
+        return f"{'met' if value >= row.at_least else 'MISSED'} ≥ {Amount(row.at_least, unit)}"
+    return ""

@@ -1,71 +1,116 @@
-"""The benchmarks' page keeps what was not measured again, and the README and plot follow it."""
+"""The benchmarks' page and the README are what the stored results render."""
 
-import json
-from dataclasses import asdict
+import importlib.util
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from bench.harness import Row
-from bench.published import lines_of, races_in
-
-pytestmark = pytest.mark.heavy
-page, plot = pytest.importorskip("bench.page"), pytest.importorskip("bench.plot")
+from bench.__main__ import PARTS
+from bench.harness import Report
+from bench.report import page, races
+from bench.report.machine import this_machine
+from bench.report.results import RUNS, Amount, published
 
 ROOT = Path(__file__).parent.parent
 PAGE = (ROOT / "docs/benchmarks.md").read_text("utf-8")
 
 
-def written(text, folder, **results):
-    for name, rows in results.items():
-        (folder / f"{name}.json").write_text(json.dumps([asdict(row) for row in rows]))
-    return page.refreshed_page(text, folder)
+@pytest.fixture(autouse=True)
+def _runs_in_a_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
-def race(work, ours, peer, ratio, **others):
-    return Row("Q*bert", work, ours, peer, f"{ratio}×", "≥ 2×", False, speedup=ratio, **others)
+def blocks(*names):
+    return "".join(f"<!-- {name} -->\n<!-- end -->\n" for name in names)
 
 
-def test_the_readme_quotes_the_page():
-    readme = (ROOT / "README.md").read_text("utf-8")
-    assert page.refreshed_readme(readme, PAGE) == readme, "run python -m bench.page"
+@pytest.mark.parametrize("name", ["docs/benchmarks.md", "README.md"])
+def test_the_committed_text_is_what_the_results_render(name):
+    text = (ROOT / name).read_text("utf-8")
+    emptied = page.BLOCK.sub(r"<!-- \1 --><!-- end -->", text)
+    assert emptied != text
+    assert page.rendered(emptied, published()) == text, "run python -m bench.report"
 
 
-def test_the_page_names_no_target():
-    assert not any("Target" in line.cells for line in lines_of(PAGE))
+def test_every_part_has_a_module_and_all_results_are_shown():
+    assert all(importlib.util.find_spec(f"bench.{module}") for module in PARTS.values())
+    assert sorted(page.shown_parts(PAGE)) == sorted(published())
 
 
-def test_only_the_lines_that_were_measured_change(tmp_path):
-    share = "Ms. Pac-Man, 1,000,000 frames: the memory's share"
-    row = Row("Episodic control on Atari", share, "1 s", "wall time 100 s", "1%", "≤ 10%", True)
-    after = written(PAGE, tmp_path, mfec=[row])
-    pairs = zip(PAGE.splitlines(), after.splitlines(), strict=True)
-    assert [new for old, new in pairs if old != new] == [
-        f"| {share} | 1 s | wall time 100 s | 1% |"
+def test_a_target_is_printed_but_not_shown_on_the_page(capsys):
+    with Report("part") as report:
+        report.speedup("slow", 2e-3, {"peer": 3e-3}, target=7)
+        report.figure("small", np.float32(0.5), "GB", at_most=9)
+    printed = capsys.readouterr().out
+    assert "MISSED ≥ 7×" in printed
+    assert "met ≤ 9 GB" in printed
+    assert page.tables(published(RUNS).values()).splitlines()[2:] == [
+        "| Work | ecore | Peer | Result |",
+        "| --- | --- | --- | --- |",
+        "| slow | 2 ms | peer 3 ms | 1.5× |",
+        "| small |  |  | 0.5 GB |",
     ]
 
 
-def test_losses_are_found_in_every_form_of_table(tmp_path):
-    text = written(
-        "".join(f"<!-- {name} -->\n<!-- end -->\n" for name in ("plain", "knn", "sweep")),
-        tmp_path,
-        plain=[
-            race("slower", "2 ms", "a peer 500 µs", 0.25),
-            race("faster", "2 ms", "a peer 1,000 ms", 500),
-            race("an option's cost", "2 ms", "plain 1 ms", 2),
-            Row("Q*bert", "larger", "", "one 300 B, another 100 B", "200 B", "", None),
-        ],
-        knn=[
-            race("keys", "2 ms", "exact 6 ms", 3, by_peer=True, floor="1 ms"),
-            race("keys", "2 ms", "rough 1.5 ms", 0.75, by_peer=True, floor="1 ms", recall=0.99999),
-        ],
-        sweep=[race(f"100×8, batch {n}", "", "", r) for n, r in [(1, 2), (32, 0.9), ("1,024", 3)]],
-    )
+def test_only_the_lines_that_were_measured_change_and_they_name_their_machine():
+    stored = published()
+    score, share = stored["mfec_ms_pacman"].sections[0].rows
+    with Report("mfec_ms_pacman") as report:
+        report.section("Episodic control on Atari")
+        report.figure(score.work, *score.result, baselines=score.baselines)
+        report.figure(share.work, 1, "%", ours=Amount(1), baselines={"wall time": Amount(100)})
+    parts = stored | published(RUNS)
+    text = page.rendered(blocks(*page.shown_parts(PAGE)), stored)
+    pairs = zip(text.splitlines(), page.rendered(text, parts).splitlines(), strict=True)
+    assert [new for old, new in pairs if old != new] == [
+        f"| {share.work} | 1 s | wall time 100 s | 1% |"
+    ]
+    assert parts["mfec_ms_pacman"].machine == this_machine()
+    parts["mfec_ms_pacman"].machine.cpu = "an abacus"
+    lines = page.rendered(blocks("machines"), parts).splitlines()
+    assert [x.split(" | ")[-1] for x in lines if "an abacus" in x] == ["`mfec_ms_pacman` |"]
+
+
+def test_a_quick_or_failed_run_leaves_nothing_to_publish():
+    with Report("part") as report:
+        report.figure("earlier", 1, "B")
+    assert (RUNS / "part.json").exists()
+    with pytest.raises(ValueError, match="in 'MB'"), Report("part") as report:
+        report.figure("mixed units", 1, "MB", peers={"peer": Amount(1, "GB")})
+    with Report("part", quick=True) as report:
+        report.figure("tiny", 1, "B")
+    assert not (RUNS / "part.json").exists()
+    with pytest.raises(LookupError, match="part, which has no results"):
+        page.rendered(blocks("part"), published(RUNS))
+
+
+def test_losses_are_found_in_every_form_of_table():
+    with Report("part") as report:
+        report.section("Plain")
+        report.speedup("slower", 2e-3, {"a slow peer": 1, "a peer": 5e-4})
+        report.speedup("faster", 2e-3, {"a peer": 1})
+        report.figure("an option", 2, "×", ours=Amount(2e-3), baselines={"plain": Amount(1e-3)})
+        report.figure(
+            "larger", 200, "B", peers={"another": Amount(100, "B"), "one": Amount(300, "B")}
+        )
+        report.figure("fewer", 10, "/s", peers={"a peer": Amount(50, "/s")})
+        report.section("By peer", by_peer=True)
+        report.speedup("keys", 2e-3, {"exact": 6e-3}, floor=1e-3)
+        report.speedup("keys", 2e-3, {"rough": 1.5e-3}, floor=1e-3, recall=0.99999)
+        report.section("Grid", grid="Width")
+        for batch, ratio in (1, 2), (32, 0.9), (1024, 3):
+            report.speedup(f"batch {batch}", 1, {"scan": ratio}, cell=("8", "100 keys"))
+    parts = published(RUNS)
+    text = page.rendered(blocks("part"), parts)
+    assert "| slower | 2 ms | a peer 500 µs | 0.25× |" in text
     assert "| keys | 2 ms | 3× | **0.75×** (0.9999) | 1 ms |" in text
-    lost = plot.losses([race for line in lines_of(text) for race in races_in(line)])
-    assert [(race.section, race.work, race.peer, race.ratio) for race in lost] == [
-        ("Q*bert", "slower", "a peer", 0.25),
-        ("Q*bert", "larger", "another", 0.5),
-        ("Q*bert", "keys", "rough", 0.75),
-        ("Q*bert", "100 keys of width 8, batch 32", "the fastest peer", 0.9),
+    assert "| 8 | 2.0 / **0.90** / 3.0 |" in text
+    lost = races.losses(parts)
+    assert [(title, row.work, *row.race) for title in lost for row in lost[title]] == [
+        ("Plain", "slower", "a peer", 0.25),
+        ("Plain", "larger", "another", 0.5),
+        ("Plain", "fewer", "a peer", 0.2),
+        ("By peer", "keys", "rough", 0.75),
+        ("Grid", "batch 32", "scan", 0.9),
     ]

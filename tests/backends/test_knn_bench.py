@@ -7,7 +7,7 @@ pytestmark = pytest.mark.heavy
 
 
 def test_the_benchmarks_notice_right_distances_with_wrong_slots():
-    peers = pytest.importorskip("bench.knn_peers")
+    peers = pytest.importorskip("bench.knn.peers")
     keys = np.random.default_rng(0).standard_normal((600, 8), np.float32)
     index = peers.filled(keys)
     peers.verify(index, keys, keys[:20], 3)
@@ -16,7 +16,7 @@ def test_the_benchmarks_notice_right_distances_with_wrong_slots():
 
 
 def test_a_tuned_peer_reaches_its_recall_and_is_not_tuned_again(tmp_path, monkeypatch):
-    peers, tuned = pytest.importorskip("bench.knn_peers"), pytest.importorskip("bench.knn_tuned")
+    peers, tuned = pytest.importorskip("bench.knn.peers"), pytest.importorskip("bench.knn.tuned")
     monkeypatch.setattr(tuned, "CACHE", tmp_path)
     keys, queries = np.split(
         np.random.default_rng(0).standard_normal((1100, 16), np.float32), [1000]

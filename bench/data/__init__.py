@@ -1,0 +1,1 @@
+"""The recordings and keys that the benchmarks run on."""

@@ -1,0 +1,89 @@
+"""The sharded replay buffer's inserts and samples per second, beside the local buffer's."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import ecore
+from bench.harness import Report, timings
+from ecore.integrations.ray import ShardedReplayBuffer
+
+NUM_ENVS = 16
+ADDS_PER_CALL = 256
+OPTIONS = {
+    "obs": ecore.Field((17,)),
+    "action": ecore.Field((6,)),
+    "sampler": ecore.Prioritized(),
+    "num_envs": NUM_ENVS,
+    "seed": 0,
+}
+
+
+def rollout(length: int) -> tuple[np.ndarray, ...]:
+    """The arguments of `extend`."""
+    random = np.random.default_rng(0)
+    obs = random.standard_normal((length + 1, NUM_ENVS, 17), np.float32)
+    action = random.standard_normal((length, NUM_ENVS, 6), np.float32)
+    reward = random.standard_normal((length, NUM_ENVS), np.float32)
+    return obs[:-1], action, reward, obs[1:], random.random(reward.shape) < 0.01
+
+
+def workloads(buffer) -> dict:
+    """By name: the number of steps that one call moves, and the call."""
+    chunk = rollout(ADDS_PER_CALL)
+    steps = list(zip(*chunk, strict=True))
+    priorities = np.random.default_rng(1).random(4096)
+    writer = buffer.writer() if isinstance(buffer, ShardedReplayBuffer) else buffer
+
+    def add_many():
+        for step in steps:
+            writer.add(*step)
+        if writer is not buffer:
+            writer.flush()
+
+    def sample_and_update(size):
+        buffer.update_priorities(buffer.sample(size)["handle"], priorities[:size])
+
+    size = ADDS_PER_CALL * NUM_ENVS
+    return {
+        f"inserts: add, {NUM_ENVS} environments, with handles": (
+            NUM_ENVS,
+            lambda: buffer.add(*steps[0]),
+        ),
+        "inserts: the same through a writer": (size, add_many),
+        f"inserts: extend by {size:,} steps": (size, lambda: buffer.extend(*chunk)),
+        "samples: draw 256, update priorities": (256, lambda: sample_and_update(256)),
+        "samples: draw 4,096, update priorities": (4096, lambda: sample_and_update(4096)),
+    }
+
+
+def run(report: Report, quick: bool) -> None:
+    if "ECORE_LOOPBACK_ONLY" not in os.environ:
+        # Ray contacts outside addresses as it starts, so this part starts again where it cannot.
+        wrapper = Path(__file__).parents[2] / "scripts" / "loopback-only"
+        command = [sys.executable, "-m", "bench", *["--quick"] * quick, "ray_replay"]
+        os.execv(sys.executable, [sys.executable, wrapper, *command])
+
+    capacity = 8192 if quick else 1_000_000
+    buffers = {
+        "local": ecore.ReplayBuffer(capacity, **OPTIONS),
+        "1 shard": ShardedReplayBuffer(capacity, shards=1, **OPTIONS),
+        "2 shards": ShardedReplayBuffer(capacity, shards=2, **OPTIONS),
+    }
+    filling = rollout(512)
+    for buffer in buffers.values():
+        while len(buffer) < capacity:
+            buffer.extend(*filling)
+    time.sleep(0 if quick else 3)  # Ray's agents are still starting, and would take a core.
+
+    report.section(f"Sharded prioritized replay, full at {capacity:,} steps, from one process")
+    work = {name: workloads(buffer) for name, buffer in buffers.items()}
+    for title, (steps, _) in work["local"].items():
+        calls = {name: each[title][1] for name, each in work.items()}
+        for name, seconds in timings(calls, seconds=0.02 if quick else 1.0).items():
+            report.figure(f"{title} ({name})", steps / seconds / 1e3, "k/s")
