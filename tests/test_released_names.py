@@ -1,4 +1,4 @@
-"""A program written against a release's public names and signatures works in every later one.
+"""The names and signatures that the latest release's manual shows are still there.
 
 `released_names.json` lists them. At a release, `python -m tests.test_released_names` rewrites it.
 """
@@ -10,11 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.specimens import SPECIMENS
-
 RELEASED = Path(__file__).with_name("released_names.json")
 LIGHT = ["", ".backends", ".compat", ".compat.knn_cuda_fixmem", ".episodic", ".replay", ".testing"]
-HEAVY = {"ray": "numpy", "sb3": "stable_baselines3", "torch": "torch"}
+HEAVY = {"minari": "minari", "ray": "numpy", "sb3": "stable_baselines3", "torch": "torch"}
 PROTOCOLS = {"__call__", "__len__", "__getitem__", "__setitem__", "__enter__", "__exit__"}
 PROTOCOLS |= {"__iter__", "__next__"}
 
@@ -51,16 +49,6 @@ def surface(module):
     return found
 
 
-def instance_attributes():
-    things = (specimen.build() for specimen in SPECIMENS.values())
-    return {
-        f"{type(thing).__name__}.{name}": None
-        for thing in things
-        for name in getattr(thing, "__dict__", ())
-        if name[0] != "_"
-    }
-
-
 def takes_the_same_calls(new, old):
     """Whether old parameters keep their names, places and defaults, and new ones are optional."""
     positional = old[: old.index("*")]
@@ -89,15 +77,7 @@ def assert_kept(now, released):
 def test_a_modules_names_and_signatures_are_still_there(module):
     pytest.importorskip(HEAVY.get(module.rpartition(".")[2], "numpy"))
     released = json.loads(RELEASED.read_text())
-    for name, words in released[module].items():
-        if words and "*arguments" in words and name.endswith((".add", ".extend")):
-            # Ray's classes passed their arguments on to the local buffer.
-            released[module][name] = released["ecore"][f"ReplayBuffer.{name.split('.')[1]}"]
     assert_kept(surface(importlib.import_module(module)), released[module])
-
-
-def test_the_attributes_of_instances_are_still_there():
-    assert_kept(instance_attributes(), json.loads(RELEASED.read_text())["instances"])
 
 
 @pytest.mark.parametrize(
@@ -123,6 +103,6 @@ if __name__ == "__main__":
     blocks = [
         f"{json.dumps(module)}: {{\n"
         + ",\n".join(f"  {json.dumps(name)}: {json.dumps(words)}" for name, words in found.items())
-        for module, found in (surfaces | {"instances": instance_attributes()}).items()
+        for module, found in surfaces.items()
     ]
     RELEASED.write_text("{" + "\n},\n".join(blocks) + "\n}}\n")

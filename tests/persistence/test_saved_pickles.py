@@ -57,6 +57,10 @@ def options():
     ]
 
 
+def index_option():
+    return ecore.KnnIndex("obs.state", metric="cosine", backend="numpy")
+
+
 def results():
     kinds = (getattr(episodic, name) for name in sorted(episodic.__all__))
     tuples = [kind for kind in kinds if issubclass(kind, tuple)]
@@ -71,6 +75,22 @@ def index_on(name):
     index = backends.create(name, 20, 3)
     index.set(np.arange(0, 16, 2), KEYS)
     return index
+
+
+def routed_index():
+    """What "auto" builds beside a GPU. Without one, its tree answers."""
+    from ecore.backends._routed import RoutedBackend
+
+    index = RoutedBackend(20, 3)
+    index.set(np.arange(0, 16, 2), KEYS)
+    return index
+
+
+def buffer_with_steps(directory="/tmp"):
+    fields = {"obs": ecore.Field(3), "action": ecore.Frames(3, "float32", compress=True)}
+    buffer = ecore.ReplayBuffer(5, **fields, directory=directory, seed=0)
+    buffer.extend(KEYS[:-1], -KEYS[1:], np.arange(7), KEYS[1:], False)
+    return buffer
 
 
 def lru_knn():
@@ -111,7 +131,25 @@ def sb3_buffer():
     return buffer
 
 
+def her_buffer():
+    from gymnasium import spaces
+
+    from ecore.integrations.sb3 import HerReplayBuffer
+
+    names = "observation", "achieved_goal", "desired_goal"
+    goals = spaces.Dict(dict.fromkeys(names, spaces.Box(-9, 9, (3,))))
+    buffer = HerReplayBuffer(
+        20, goals, spaces.Discrete(2), None, "cpu", copy_info_dict=True, seed=0
+    )
+    for t in range(7):
+        obs, next_obs = (dict.fromkeys(names, KEYS[[row]]) for row in (t, t + 1))
+        buffer.add(obs, next_obs, np.array([t % 2]), np.array([t]), [t == 3], [{"time": t}])
+    return buffer
+
+
 BUILDERS = {
+    "disk_buffer": buffer_with_steps,
+    **{one.__name__: one for one in (index_option, routed_index, her_buffer)},
     **{one.__name__: one for one in (options, results, errors, lru_knn, qdnd)},
     **{one.__name__: one for one in (dictionary_module, sb3_buffer)},
     **{f"backend-{n}": partial(index_on, n) for n in ("kdtree", "numpy", "faiss-cpu", "torch")},
@@ -139,6 +177,24 @@ def test_a_memory_holds_what_its_file_holds_and_goes_on(path):
 @stored("options.*")
 def test_options_are_equal_to_new_ones(path):
     assert load(path) == options()
+
+
+@stored("index_option.*")
+def test_an_index_option_is_equal_to_a_new_one(path):
+    assert load(path) == index_option()
+
+
+@stored("disk_buffer.*")
+def test_a_buffer_on_disk_returns_to_its_folder_and_draws_the_same_batches(path):
+    buffer, twin = load(path), buffer_with_steps(directory=None)
+    assert buffer.directory == "/tmp"
+    assert_identical(buffer.get(buffer.handles()), twin.get(twin.handles()))
+    assert_identical(buffer.sample(16), twin.sample(16))
+
+
+@stored("routed_index.*")
+def test_an_index_that_was_beside_a_gpu_finds_its_keys(path):
+    assert_identical(load(path).search(KEYS + 0.1, 3), index_on("numpy").search(KEYS + 0.1, 3))
 
 
 @stored("results.*")
@@ -190,6 +246,23 @@ def test_the_torch_module_gives_the_same_values(path):
 def test_an_sb3_buffer_draws_the_same_samples(path):
     pytest.importorskip("stable_baselines3")
     assert_identical(load(path).sample(16), sb3_buffer().sample(16))
+
+
+@stored("her_buffer.*")
+@pytest.mark.heavy
+def test_a_hindsight_buffer_relabels_the_same_samples_with_their_infos(path):
+    pytest.importorskip("stable_baselines3")
+
+    class Environments:
+        def env_method(self, name, achieved, desired, infos, indices):
+            return [np.array([100 + info["time"] for info in infos])]
+
+    buffers = load(path), her_buffer()
+    for buffer in buffers:
+        buffer.set_env(Environments())
+    samples = [buffer.sample(16) for buffer in buffers]
+    assert samples[0].rewards.max() >= 100
+    assert_identical(*samples)
 
 
 @stored("sb3_model.*")

@@ -8,6 +8,7 @@ import pytest
 import ecore
 from ecore.integrations.ray import ShardedReplayBuffer, ShardError
 from ecore.integrations.ray._folder import Manifest
+from tests.persistence.test_saved_shards import FOLDERS, used_buffer
 from tests.support.sharding import CHANNELS, EXACT, SCALARS, assert_same, put
 
 ray = pytest.importorskip("ray")
@@ -34,6 +35,14 @@ def test_a_loaded_buffer_goes_on_as_one_that_never_stopped(buffer, tmp_path):
     twin.close()
     with pytest.raises(ShardError):
         len(twin)
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: f"{path.parts[-3]}-{path.name}")
+def test_a_folder_from_any_release_holds_its_steps_and_goes_on(folder):
+    loaded, twin = ShardedReplayBuffer.load(folder), used_buffer(folder.name == "reseeded")
+    fields = [*twin.batch_keys, "priority"]
+    assert_same(*(one.get(one.handles(), fields=fields) for one in (loaded, twin)), but=())
+    assert_same(loaded.sample(8), twin.sample(8), but=())
 
 
 @pytest.mark.parametrize("from_file", [True, False])
