@@ -11,7 +11,7 @@ from typing import Any
 
 import ecore
 from ecore._core import runtime
-from ecore._persistent.description import describe
+from ecore._info import describe
 from ecore.backends import _registry, _routed
 
 

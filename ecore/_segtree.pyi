@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from typing_extensions import disjoint_base
 
-from ecore._core.runtime import Lock
+from ecore._core.locks import Lock
 
 @disjoint_base
 class Tree:

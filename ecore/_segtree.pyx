@@ -5,7 +5,8 @@ from libc.math cimport INFINITY, isnan
 from libc.stdint cimport int64_t
 
 from ecore._core.convert cimport FLOAT64, as_column, as_indices, as_rows, new_vector
-from ecore._core.runtime cimport Lock, run_in_chunks, share_runtime
+from ecore._core.locks cimport Lock
+from ecore._core.runtime cimport run_in_chunks, share_runtime
 
 from ecore._core.checks import as_int, require_fit
 

@@ -122,7 +122,7 @@ class _Pair:
         self, queries: ArrayLike, k: int, *, every: int = 1, allow: NDArray[Any] | None = None
     ) -> None:
         """Search, and compare every so many rows of the result with a brute force."""
-        distances, slots = self.search(queries, k, allow)
+        distances, slots = self.index.search(queries, k, allow=allow)
         wanted = self.live if allow is None else self.live & allow
         rows = np.atleast_2d(np.asarray(queries, np.float32))
         shapes, dtypes = (distances.shape, slots.shape), (distances.dtype, slots.dtype)
@@ -134,12 +134,6 @@ class _Pair:
         for row in range(0, len(rows), every):
             truth = np.where(wanted, np.square(keys - rows[row]).sum(axis=1), np.inf)
             self._check_row(distances[row], slots[row], truth)
-
-    def search(self, queries: ArrayLike, k: int, allow: Any) -> tuple[NDArray[Any], NDArray[Any]]:
-        if allow is None:
-            return self.index.search(queries, k)
-        # A subclass may wrap `search` without taking `allow`. Memories reach it in this way too.
-        return KnnBackend.search(self.index, queries, k, allow=allow)
 
     def _check_row(self, distances: NDArray[Any], slots: NDArray[Any], truth: NDArray[Any]) -> None:
         count = np.count_nonzero(slots != -1)
@@ -336,7 +330,7 @@ def _filters(trial: _Trial) -> None:
         pair.check_search(trial.normal(1, 6), 10, allow=allow)
     for bad in (masks[0][:-1], masks[0].reshape(2, -1), np.arange(1500)):
         with _refused(f"allow with {bad.dtype} values in the shape {bad.shape}, for 1500 slots"):
-            pair.search(trial.normal(1, 6), 1, bad)
+            pair.index.search(trial.normal(1, 6), 1, allow=bad)
 
 
 def _ties(trial: _Trial) -> None:
@@ -347,7 +341,7 @@ def _ties(trial: _Trial) -> None:
         truth = np.square(pair.keys - queries[:, None]).sum(axis=2)  # Whole numbers, so exact.
         half = trial.random.random(len(keys)) < 0.5
         for k, allow in ((1, None), (40, None), (3, half)):
-            found = pair.search(queries, k, allow)[1]
+            found = pair.index.search(queries, k, allow=allow)[1]
             ranked = truth if allow is None else np.where(allow, truth, np.inf)
             lowest = np.argsort(ranked, axis=1, kind="stable")[:, :k]
             _require(np.array_equal(found, lowest), f"it found {found[0]}, not {lowest[0]}, say")

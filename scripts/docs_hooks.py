@@ -22,10 +22,10 @@ log = logging.getLogger("mkdocs.hooks")
 
 
 def source_of(page: File, link: str) -> Path | None:
-    """The Python file outside the manual that a link names, relative to the repository."""
+    """The source file outside the manual that a link names, relative to the repository."""
     target = (DOCS / page.src_uri).parent.joinpath(link).resolve()
-    outside = target.suffix == ".py" and target.is_file() and not target.is_relative_to(DOCS)
-    return target.relative_to(ROOT) if outside else None
+    outside = target.is_file() and not target.is_relative_to(DOCS)
+    return target.relative_to(ROOT) if outside and target.suffix in (".py", ".md") else None
 
 
 def on_files(files: Files, config: MkDocsConfig) -> None:
@@ -35,6 +35,7 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
     for source in sorted(set(filter(None, links))):
         code = (ROOT / source).read_text("utf-8")
         text = f"---\nsearch: {{exclude: true}}\n---\n# `{source}`\n\n````python\n{code}````\n"
+        text = code if source.suffix == ".md" else text
         uri, unlisted = f"source/{source}.md", InclusionLevel.NOT_IN_NAV
         files.append(File.generated(config, uri, content=text, inclusion=unlisted))
 

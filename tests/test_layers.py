@@ -1,5 +1,6 @@
 """Imports and includes point one way, as docs/internals/architecture.md says, in every language."""
 
+import graphlib
 import re
 from pathlib import Path
 
@@ -12,10 +13,11 @@ PACKAGE = Path(ecore.__file__).parent
 PYTHON_LAYERS = [
     {"__main__"},
     {"__init__"},
-    {"compat", "integrations", "testing"},
+    {"compat", "integrations", "testing", "_info"},
     {"episodic", "replay", "_trees"},
     {"backends", "_segtree"},
     {"_persistent"},
+    {"_fields"},
     {"_core", "_version"},
 ]
 NATIVE_LAYERS = [{"episodic", "replay"}, {"knn", "trees"}, {"base"}]
@@ -52,3 +54,39 @@ def test_a_part_uses_only_the_parts_below_it(root, suffixes, layers, parts_used)
         used = set(parts_used(path.read_text("utf-8"))) - {own}
         upward += [(str(path), part) for part in used if depth[part] <= depth[own]]
     assert upward == []
+
+
+def modules_imported(path):
+    """The package's own modules that a file imports, at any depth and for its types too."""
+    text = path.read_text("utf-8")
+    found = re.findall(r"(?m)^\s*from (ecore[\w.]*) c?import (\([^)]*|.*)", text)
+    for module, names in found:
+        for name in re.findall(r"\w+", re.sub(r" as \w+|#.*", "", names)):
+            yield f"{module}.{name}" if f"{module}.{name}" in MODULES else module
+
+
+def module_of(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+        ".__init__"
+    )
+
+
+SOURCES = [path for path in PACKAGE.rglob("*") if path.suffix in {".py", ".pyi", ".pyx", ".pxd"}]
+MODULES = set(map(module_of, SOURCES))
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    order = graphlib.TopologicalSorter()
+    for path in SOURCES:
+        order.add(module_of(path), *set(modules_imported(path)) - {module_of(path)})
+    assert set(order.static_order()) == MODULES
+
+
+def test_no_headers_include_each_other_in_a_circle():
+    headers = {
+        str(path.relative_to(PACKAGE / "_native")): re.findall(
+            r'#include "(.*)"', path.read_text("utf-8")
+        )
+        for path in (PACKAGE / "_native").rglob("*.hpp")
+    }
+    assert set(graphlib.TopologicalSorter(headers).static_order()) == set(headers)

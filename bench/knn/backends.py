@@ -84,7 +84,7 @@ def latencies(index: backends.KnnBackend, case: Case, seconds: float) -> list[fl
 
 def recall(index: backends.KnnBackend) -> float:
     """The share of the true neighbours found, against a float64 scan of the keys held now."""
-    scan = _key_store.Keys(index.capacity, index.dim)
+    scan = _key_store.LockedKeyStore(index.capacity, index.dim)
     scan.set(index.slots(), index.get(index.slots()))
     queries = embeddings(RECALL_QUERIES if len(index) < 500_000 else 8, index.dim, seed=4)
     found, true = index.search(queries, K)[1], scan.search(queries, K)[1]

@@ -43,7 +43,7 @@ def verify(index: Any, keys: Keys, queries: Keys, k: int) -> None:
 
     They are asked alone and within the whole batch, since those take different routes.
     """
-    scan = _key_store.Keys(*keys.shape)
+    scan = _key_store.LockedKeyStore(*keys.shape)
     scan.set(np.arange(len(keys)), keys)
     rows = np.linspace(0, len(queries) - 1, 3 if keys.size > 2e7 else 8).astype(int)
     together = [part[rows] for part in index.search(queries, k)]

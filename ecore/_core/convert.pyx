@@ -25,8 +25,8 @@ INT64 = np.dtype(np.int64)
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
 
-# Squared distances between such keys stay finite even in float32, at moderate widths.
-cdef float KEY_LIMIT = 1e17
+cdef extern from "knn/key_limit.hpp":
+    const float KEY_LIMIT "ecore::knn::kKeyLimit"
 
 
 cdef Py_ssize_t as_count(object value, str name, Py_ssize_t low) except -1:
@@ -327,16 +327,11 @@ cpdef cnp.ndarray as_handle_array(object value, object largest_issued, str name)
 
 
 cpdef tuple as_handles(object value, object largest_issued, str name):
-    """A clean (m,) int64 array, and the shape that results for these handles have.
-
-    That is their own shape, but a single row or column counts as (m,). See `as_handle_array`.
-    """
+    """A clean (m,) int64 array, and the shape that the handles came in. See `as_handle_array`."""
     cdef cnp.ndarray array = as_handle_array(value, largest_issued, name)
     cdef tuple shape = shape_of(array)
     if array.ndim == 1:
         return array, shape
-    if array.ndim > 1 and len(squeezed(shape)) < 2:
-        shape = (cnp.PyArray_SIZE(array),)
     if len(shape) > MAX_HANDLE_AXES:
         raise ValueError(f"{name} must have at most {MAX_HANDLE_AXES} axes, got {len(shape)}")
     return array.reshape(-1), shape

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -12,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ecore._core.checks import as_int
+from ecore._core.forks import call_in_forked_children
 from ecore._core.warning import warn
 
 if TYPE_CHECKING:
-    from ecore._core.runtime import Lock
+    from ecore._core.locks import Lock
 
 Seed: TypeAlias = (
     "int | Sequence[int] | NDArray[np.integer[Any]] | np.random.SeedSequence"
@@ -77,7 +77,7 @@ class RandomStream:
     def __init__(self, seed: Seed) -> None:
         self.words = np.empty(4, np.uint64)
         self.reseed(seed)
-        _streams.add(self)
+        call_in_forked_children(RandomStream.enter_child, self)
 
     def reseed(self, seed: Seed) -> None:
         self.seed = as_seed(seed)
@@ -104,17 +104,6 @@ class RandomStream:
                 "makes the same random draws from it. Call its reseed() in each child, with a seed "
                 "of that child's own if runs must repeat"
             )
-
-
-_streams: weakref.WeakSet[RandomStream] = weakref.WeakSet()
-
-
-def _after_fork_in_child() -> None:
-    for stream in list(_streams):
-        stream.enter_child()
-
-
-os.register_at_fork(after_in_child=_after_fork_in_child)
 
 
 class Draws:

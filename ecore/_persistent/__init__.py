@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ecore._core.checks import TooLargeError, as_int
 from ecore._core.streams import Draws
+from ecore._persistent import upgrade
 from ecore._persistent.archive import open_archive, write_archive
 from ecore._persistent.atomic_file import replacing
 from ecore._persistent.state import (
@@ -28,7 +29,7 @@ from ecore._persistent.state import (
 from ecore._persistent.undisturbed import collector_paused, handlers_deferred
 
 if TYPE_CHECKING:
-    from ecore._core.runtime import Lock
+    from ecore._core.locks import Lock
 
 _KINDS: dict[str, type[Persistent]] = {}
 
@@ -101,7 +102,7 @@ class Persistent:
         return None if type(self) is _KINDS[self._kind] else type(self)
 
     def _added_attributes(self) -> dict[str, Any]:
-        """What a user's subclass has set on the object. Private names may be ours, so they stay."""
+        """What a user's subclass has set on the object, but for names with a leading underscore."""
         attributes = getattr(self, "__dict__", {})
         return {name: value for name, value in attributes.items() if not name.startswith("_")}
 
@@ -149,10 +150,10 @@ def _unpickle(
     unsaved: dict[str, Any],
     subclass: type | None,
 ) -> Any:
-    """Pickles name this function, so its place and its arguments never change."""
+    """Builds an object from its pickle."""
     if version > FORMAT_VERSION:
         raise CheckpointError(f"this pickle has format version {version}: upgrade ecore to load it")
-    restored = _restore(kind, MemorySource(json.loads(config), arrays), unsaved)
+    restored = _restore(kind, MemorySource(json.loads(config), arrays, version), unsaved)
     if subclass is not None:
         restored.__class__ = subclass
     return restored
@@ -167,7 +168,7 @@ def _restore(kind: str, source: Source, overrides: dict[str, Any]) -> Any:
     except TypeError as error:
         raise TypeError(f"loading a {kind}: {error}") from None
     try:
-        return restore(source, **overrides)
+        return restore(upgrade.saved_state(source), **overrides)
     except (CheckpointError, MissingArgumentError, UnusableArgumentError):
         raise
     except TooLargeError as error:

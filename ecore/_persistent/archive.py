@@ -21,6 +21,7 @@ from ecore._persistent.state import (
     CHUNK_BYTES,
     FORMAT_VERSION,
     CheckpointError,
+    Layout,
     Shape,
     Source,
     State,
@@ -31,8 +32,6 @@ from ecore._version import __version__
 _HEADER = "header.json"
 _MAX_HEADER_BYTES = 16 << 20
 _DTYPE = re.compile(r"\|[biu]1|<[iuf][248]")
-
-Layout = tuple[np.dtype[Any], Shape]
 
 
 def _nbytes(layout: Layout) -> int:
@@ -99,11 +98,10 @@ class Archive(Source):
         self._zip = self._open_zip(file)
         header = self._read_header()
         with blaming_the_file(f"{_HEADER} is malformed"):
-            self.version: int = header["version"]
             self.written_by = str(header["written_by"])
             self.kind = str(header["kind"])
-            self.layouts = {name: self._layout(*pair) for name, pair in header["arrays"].items()}
-            super().__init__(dict(header["config"]), self.layouts)
+            layouts = {name: self._layout(*pair) for name, pair in header["arrays"].items()}
+            super().__init__(dict(header["config"]), layouts, header["version"])
         self._check_sizes()
         self._unverified = set(self.layouts)
         self._begun: set[str] = set()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ecore._persistent.state import Shape, Source
+from ecore._persistent.state import Layout, Shape, Source
 
 Indices = NDArray[np.int64]
 Parts = Iterable[NDArray[Any]]
@@ -23,13 +23,13 @@ class EditedSource(Source):
 
     def __init__(self, original: Source) -> None:
         self.original = original
-        self._edited_layouts = dict(original._layouts)
+        self._edited_layouts = dict(original.layouts)
         self._makers: dict[str, Callable[[], Parts]] = {}
         super().__init__(dict(original.config), self._edited_layouts)
 
     def names(self, prefix: str) -> list[str]:
         """The arrays whose names start so."""
-        return [name for name in self._layouts if name.startswith(prefix)]
+        return [name for name in self.layouts if name.startswith(prefix)]
 
     def put(self, name: str, array: NDArray[Any]) -> None:
         """Replaces an array by this one."""
@@ -46,7 +46,7 @@ class EditedSource(Source):
         """Passes each part of an array through a function that keeps its layout."""
 
         def as_saved() -> Parts:
-            return (part for _, part in self.original.chunks(name, *self._layouts[name]))
+            return (part for _, part in self.original.chunks(name, *self.layouts[name]))
 
         make = self._makers.get(name, as_saved)
         self._makers[name] = lambda: map(function, make())
@@ -80,13 +80,13 @@ class EditedSource(Source):
         total = sum(int((stops - starts).sum()) for starts, stops in runs)
         self.put_parts(name, dtype, (total, *shape[1:]), make)
 
-    def _saved_layout(self, name: str, count: int) -> tuple[np.dtype[Any], Shape]:
+    def _saved_layout(self, name: str, count: int) -> Layout:
         self.require(name in self, f"the array {name!r} is missing")
-        dtype, shape = self.original._layouts[name]
+        dtype, shape = self.original.layouts[name]
         return dtype, self.original.shape(name, dtype, (count, *shape[1:]))
 
     def _chunks_before(self, name: str, stop: int) -> Iterator[tuple[int, NDArray[Any]]]:
-        for first, part in self.original.chunks(name, *self.original._layouts[name]):
+        for first, part in self.original.chunks(name, *self.original.layouts[name]):
             yield first, part
             if first + len(part) >= stop:
                 return
@@ -94,7 +94,7 @@ class EditedSource(Source):
     def _stream(self, name: str, shape: Shape, rows: int) -> Iterator[tuple[int, NDArray[Any]]]:
         if name not in self._makers:
             return self.original._stream(name, shape, rows)
-        return _in_even_chunks(self._makers[name](), self._layouts[name][0], shape, rows)
+        return _in_even_chunks(self._makers[name](), self.layouts[name][0], shape, rows)
 
 
 def _in_even_chunks(

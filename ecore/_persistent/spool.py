@@ -1,7 +1,6 @@
 """Pickles and copies of an object that may be larger than memory.
 
-The object is saved to a file without a name, which then streams through the pickle. Pickles name
-`Spool` and `from_spool`, so their places and their arguments never change.
+The object is saved to a file without a name, which then streams through the pickle.
 """
 
 from __future__ import annotations

@@ -15,6 +15,7 @@ FORMAT_VERSION = 2
 CHUNK_BYTES = 1 << 20
 
 Shape = tuple[int, ...]
+Layout = tuple[np.dtype[Any], Shape]
 #: An expected shape, in which None stands for any length.
 ShapePattern = tuple[int | None, ...]
 
@@ -99,13 +100,13 @@ class Source(ABC):
     """
 
     def __init__(
-        self, config: dict[str, Any], layouts: Mapping[str, tuple[np.dtype[Any], Shape]]
+        self, config: dict[str, Any], layouts: Mapping[str, Layout], version: int = FORMAT_VERSION
     ) -> None:
-        self.config = config
-        self._layouts = layouts
+        self.config, self.version = config, version
+        self.layouts = layouts
 
     def __contains__(self, name: str) -> bool:
-        return name in self._layouts
+        return name in self.layouts
 
     def require(self, condition: object, problem: str) -> None:
         """Raises CheckpointError, naming the problem, unless the condition holds."""
@@ -123,7 +124,7 @@ class Source(ABC):
     def shape(self, name: str, dtype: DTypeLike, expected: ShapePattern) -> Shape:
         """An array's shape, once its dtype and shape are seen to be as expected."""
         self.require(name in self, f"the array {name!r} is missing")
-        found, shape = self._layouts[name]
+        found, shape = self.layouts[name]
         self.require(found == dtype, f"{name!r} must be {np.dtype(dtype)}, but is {found}")
         self.require(
             len(shape) == len(expected)
@@ -169,8 +170,13 @@ class Source(ABC):
 class MemorySource(Source):
     """State that is already in memory, as pickle and deepcopy have it."""
 
-    def __init__(self, config: dict[str, Any], arrays: Mapping[str, NDArray[Any]]) -> None:
-        super().__init__(config, {name: (a.dtype, a.shape) for name, a in arrays.items()})
+    def __init__(
+        self,
+        config: dict[str, Any],
+        arrays: Mapping[str, NDArray[Any]],
+        version: int = FORMAT_VERSION,
+    ) -> None:
+        super().__init__(config, {name: (a.dtype, a.shape) for name, a in arrays.items()}, version)
         self._arrays = arrays
 
     def _stream(self, name: str, shape: Shape, rows: int) -> Iterator[tuple[int, NDArray[Any]]]:

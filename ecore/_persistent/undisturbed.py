@@ -14,7 +14,8 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
-from ecore._core.runtime import Lock, swap_signal_handler
+from ecore._core.locks import Lock
+from ecore._core.runtime import swap_signal_handler
 
 _pausing = Lock()
 _pauses = 0

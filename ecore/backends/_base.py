@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_int, require_fit
 from ecore._core.convert import as_array
-from ecore._core.runtime import call_plugin
+from ecore._core.locks import call_plugin
 from ecore.backends import _filtering, _key_store
 from ecore.backends._router import Router
 
@@ -91,7 +91,7 @@ class KnnBackend:
             f"{self._capacity:,} keys of width {self._dim}",
             "lower the capacity, or project the keys to a smaller width",
         )
-        self._keys = _key_store.Keys(self._capacity, self._dim)
+        self._keys = _key_store.LockedKeyStore(self._capacity, self._dim)
         # Which slots the hooks hold keys for, as of this many clears; None if that is in doubt.
         self._known = np.zeros(self._capacity, np.bool_)
         self._clears_seen: int | None = 0
@@ -270,7 +270,7 @@ def _rebuild(
     slots: Slots,
     keys: Keys,
 ) -> KnnBackend:
-    """Pickles name this function, so its place and its arguments never change."""
+    """Builds an index from its pickle."""
     index = cls(*arguments, **options)
     index.name = name
     index.set(slots, keys)

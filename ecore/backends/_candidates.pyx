@@ -10,7 +10,7 @@ from libcpp.algorithm cimport sort
 
 from ecore._core.convert cimport new_matrix, new_vector
 from ecore._core.runtime cimport run_in_chunks, share_runtime
-from ecore.backends._key_store cimport Keys, KeyStore
+from ecore.backends._key_store cimport LockedKeyStore, KeyStore
 
 cnp.import_array()
 share_runtime()
@@ -71,7 +71,7 @@ def overwritten_rows(slots, live, row_after):
     return found
 
 
-def centre_keys(Keys keys not None, slots, centre):
+def centre_keys(LockedKeyStore keys not None, slots, centre):
     """These slots' keys less the centre, their float32 squared norms, and the largest norm."""
     cdef size_t i, count = len(slots), dim = keys.store.dim()
     cdef const int64_t* listed = <const int64_t*>data_of(slots, cnp.NPY_INT64, count)
@@ -136,7 +136,7 @@ def settle_trip(list trip, queries, norms, found, double product_roundoff, resul
     cdef const float* source
     cdef KeyStore* store
     for table, start, stop in trip:
-        store, count = (<Keys?>table._keys).store, stop - start
+        store, count = (<LockedKeyStore?>table._keys).store, stop - start
         if not start <= stop <= all_rows or at + count > total:
             raise ValueError("the trip must list the queries that were searched for")
         dim, slot_of_row = store.dim(), table._rows.slots

@@ -21,12 +21,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ecore._core.checks import as_int
-from ecore.backends import _cuda, _gpu_trial
 from ecore.backends._base import BackendUnavailableError, Keys, Slots
 from ecore.backends._candidates import address_of
 from ecore.backends._flat import Device, FlatBackend, Piece
-from ecore.backends._gpu import Gpu, libraries
-from ecore.backends._gpu_choice import GpuChoice
+from ecore.backends._gpu import cuda as cuda_api
+from ecore.backends._gpu import trial as gpu_trial
+from ecore.backends._gpu.choice import GpuChoice
+from ecore.backends._gpu.shared import Gpu, libraries
 
 _ROWS_PER_COPY = 32  # A rough count of the rows that could be sent in the time to start one copy.
 _MOST_WAITING_BYTES = (
@@ -110,7 +111,7 @@ class FaissGpuDevice(Device):
                 rows += 8 * count * k
                 distances += 4 * count * k
             _queue_searches(gpu, searches)
-            gpu.cuda.copy(address_of(results), base, results.nbytes, _cuda.DOWNLOAD, gpu.stream)
+            gpu.cuda.copy(address_of(results), base, results.nbytes, cuda_api.DOWNLOAD, gpu.stream)
             gpu.cuda.wait(gpu.stream)
         for device in changed:
             device._waiting.clear()
@@ -157,9 +158,9 @@ def _send(
     sent = np.concatenate(parts, axis=None) if moves else queries
     base = gpu.staging(_aligned(result_bytes) + offset)
     staged = base + _aligned(result_bytes)
-    gpu.cuda.copy(staged, address_of(sent), offset, _cuda.UPLOAD, gpu.stream)
+    gpu.cuda.copy(staged, address_of(sent), offset, cuda_api.UPLOAD, gpu.stream)
     for target, source, nbytes in moves:
-        gpu.cuda.copy(target, staged + source, nbytes, _cuda.WITHIN_DEVICE, gpu.stream)
+        gpu.cuda.copy(target, staged + source, nbytes, cuda_api.WITHIN_DEVICE, gpu.stream)
     return sent, base, staged
 
 
@@ -172,7 +173,7 @@ def _queue_searches(gpu: Gpu, searches: list[Any]) -> None:
         gpu.cuda.clear_error()
         if "alloc fail" in str(error):
             raise MemoryError(f"GPU {gpu.number} ran out of memory: {error}") from error
-        raise _cuda.DeviceError(f"FAISS's search on GPU {gpu.number} failed: {error}") from error
+        raise cuda_api.DeviceError(f"FAISS's search on GPU {gpu.number} failed: {error}") from error
 
 
 def _run_bounds(rows: Slots) -> list[int]:
@@ -195,7 +196,7 @@ def try_search(number: int) -> None:
     distances, rows = device.search(keys, 64, 2)
     device.release()
     if not (np.array_equal(rows[:, 0], np.arange(64)) and np.allclose(distances, [0, 2])):
-        raise _cuda.DeviceError("a trial search gave a wrong answer")
+        raise cuda_api.DeviceError("a trial search gave a wrong answer")
 
 
 def require_a_gpu() -> None:
@@ -203,11 +204,11 @@ def require_a_gpu() -> None:
     # The cheap checks come first, so that "auto" costs nothing on a machine without a GPU.
     if importlib.util.find_spec("faiss") is None:
         raise ImportError("FAISS is not installed")
-    if not _cuda.has_driver():
+    if not cuda_api.has_driver():
         raise RuntimeError("no NVIDIA driver was found (libcuda.so.1)")
     if not Gpu.is_reachable():
         raise RuntimeError("CUDA cannot be used after a fork; start processes with 'spawn'")
-    _gpu_trial.cards()
+    gpu_trial.cards()
 
 
 class FaissGpuBackend(FlatBackend):
@@ -233,10 +234,10 @@ class FaissGpuBackend(FlatBackend):
         choice = GpuChoice(None if device is None else as_int(device, "device", 0, 1023))
         try:
             self._check_choice(choice)
-        except (MemoryError, _cuda.DeviceError) as error:
+        except (MemoryError, cuda_api.DeviceError) as error:
             raise BackendUnavailableError(
                 f"backend 'faiss-gpu' is unusable: {error}. To fix it: choose another `device` "
-                f"of the {_gpu_trial.count()} here"
+                f"of the {gpu_trial.count()} here"
             ) from error
         self._device = FaissGpuDevice(self.dim, choice)
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from ecore.backends._key_store import Keys
+from ecore.backends._key_store import LockedKeyStore
 
 Result = tuple[NDArray[np.float64], NDArray[np.int64]]
 
@@ -21,7 +21,7 @@ _RESULTS_AT_ONCE = 1 << 20
 
 
 def search_allowed(
-    keys: Keys,
+    keys: LockedKeyStore,
     search: Callable[[NDArray[np.float32], int], Result],
     queries: NDArray[np.float32],
     k: int,

@@ -1,6 +1,7 @@
+cimport numpy as cnp
 from libc.stdint cimport int64_t, uint8_t, uint64_t
 
-from ecore._core.runtime cimport Lock
+from ecore._core.locks cimport Lock
 
 cdef extern from "knn/filter.hpp" namespace "ecore::knn" nogil:
     cdef cppclass Filter:
@@ -53,7 +54,7 @@ cdef extern from "knn/key_store.hpp" namespace "ecore::knn" nogil:
         ) except +
 
 
-cdef class Keys:
+cdef class LockedKeyStore:
     cdef KeyStore* store
     cdef readonly Lock lock
 
@@ -63,3 +64,4 @@ cdef tuple empty_results(size_t count, size_t k)
 cdef tuple listed_changes(KeyStore* store, const int64_t* slots, size_t count)
 cdef bint is_brief(KeyStore* store, size_t count, size_t k) noexcept
 cdef size_t queries_per_chunk(KeyStore* store) noexcept
+cpdef cnp.ndarray unit_keys(cnp.ndarray keys, str name, bint single, cnp.ndarray unused=*)

@@ -4,10 +4,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from typing_extensions import Self, disjoint_base
 
-from ecore._core.runtime import Lock
+from ecore._core.locks import Lock
 
 @disjoint_base
-class Keys:
+class LockedKeyStore:
     def __new__(cls, capacity: int, dim: int) -> Self: ...
     def __len__(self) -> int: ...
     lock: Lock
@@ -32,5 +32,9 @@ class Keys:
 
 @final
 class KdTree:
-    def __new__(cls, keys: Keys) -> KdTree: ...
+    def __new__(cls, keys: LockedKeyStore) -> KdTree: ...
     bytes_read: int
+
+def unit_keys(
+    keys: NDArray[np.float32], name: str, single: bool, unused: NDArray[np.bool_] | None = None
+) -> NDArray[np.float32]: ...

@@ -5,7 +5,8 @@ cimport numpy as cnp
 from libc.string cimport memcpy
 
 from ecore._core.convert cimport (
-    BOOL, as_array, as_count, as_indices, as_keys, as_numbers, is_clean, new_matrix, new_vector
+    BOOL, as_array, as_count, as_indices, as_keys, as_numbers, is_clean, new_matrix, new_vector,
+    place_of,
 )
 from ecore._core.runtime cimport check_signals, num_threads, run_in_chunks, share_runtime
 
@@ -18,6 +19,9 @@ cdef extern from "knn/kdtree/index.hpp" namespace "ecore::knn::kdtree" nogil:
     cdef cppclass Index(KeyIndex):
         Index(const KeyStore& store) except +
         uint64_t bytes_read()
+
+cdef extern from "knn/unit_length.hpp" namespace "ecore::knn" nogil:
+    bint scale_to_unit_length(const float* key, size_t dim, float* out)
 
 cdef enum:
     # Work is counted in coordinates. Below this much, the GIL is not worth giving up.
@@ -36,6 +40,22 @@ cdef tuple empty_results(size_t count, size_t k):
     if <double>count * k > 1e8:
         require_fit(16 * int(count) * int(k), "the results", "lower k, or search in batches")
     return new_matrix(count, k, cnp.NPY_FLOAT64), new_matrix(count, k, cnp.NPY_INT64)
+
+
+cpdef cnp.ndarray unit_keys(cnp.ndarray keys, str name, bint single, cnp.ndarray unused=None):
+    """A copy of the keys that `as_keys` gave, each at length 1. `unused` rows may be zero."""
+    cdef Py_ssize_t row, count = keys.shape[0], dim = keys.shape[1]
+    cdef cnp.ndarray scaled = new_matrix(count, dim, cnp.NPY_FLOAT32)
+    for row in range(count):
+        if scale_to_unit_length(<float*>keys.data + row * dim, dim, <float*>scaled.data + row * dim):
+            continue
+        if unused is None or row >= unused.shape[0] or not unused.data[row]:
+            raise ValueError(
+                f"{name} must not be all zeros under metric='cosine', got a zero vector"
+                f"{'' if single else place_of((row,))}"
+            )
+        scaled[row] = 0
+    return scaled
 
 
 cdef int write_rows(
@@ -58,7 +78,7 @@ cdef int search_rows(
     )
 
 
-cdef class Keys:
+cdef class LockedKeyStore:
     """Owns a native KeyStore and the lock that guards it. Every method checks its input."""
 
     def __cinit__(self, size_t capacity, size_t dim):
@@ -226,10 +246,10 @@ cdef class Keys:
 cdef class KdTree:
     """Gives keys a KD-tree, which they own and keep up to date from then on."""
 
-    cdef Keys keys
+    cdef LockedKeyStore keys
     cdef Index* index
 
-    def __cinit__(self, Keys keys not None):
+    def __cinit__(self, LockedKeyStore keys not None):
         with keys.lock:
             if keys.store.indexed():
                 raise ValueError("keys must not have an index yet")

@@ -8,7 +8,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from ecore._core.runtime import Lock
+from ecore._core.locks import Lock
 from ecore.backends._base import API_VERSION, BackendUnavailableError, KnnBackend
 from ecore.backends._routed import RoutedBackend
 

@@ -18,12 +18,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ecore.backends import _faiss_gpu, _gpu_trial
+from ecore.backends import _faiss_gpu
 from ecore.backends._base import Keys, SearchResult, Slots, Span
-from ecore.backends._cuda import DeviceError
 from ecore.backends._faiss_gpu import FaissGpuBackend
-from ecore.backends._gpu import Gpu
-from ecore.backends._gpu_choice import GpuChoice
+from ecore.backends._gpu import trial as gpu_trial
+from ecore.backends._gpu.choice import GpuChoice
+from ecore.backends._gpu.cuda import DeviceError
+from ecore.backends._gpu.shared import Gpu
 from ecore.backends._router import Router
 
 #: The GPU is started once it would have saved this long.
@@ -35,7 +36,7 @@ def describe() -> str:
     """Say how calls are routed on this machine."""
     return (
         "each call goes to the GPU or to the native tree, whichever has been faster for calls of "
-        f"its size. The GPU (the current one, else the first that works, of {_gpu_trial.count()}) "
+        f"its size. The GPU (the current one, else the first that works, of {gpu_trial.count()}) "
         f"is left alone until it would have saved {START_SECONDS} s. If it fails, the tree "
         'answers. backend="faiss-gpu" sends every search to the GPU.'
     )
@@ -51,7 +52,7 @@ class _Start(threading.Thread):
 
     def run(self) -> None:
         try:
-            _gpu_trial.forget_full_gpus()
+            gpu_trial.forget_full_gpus()
             number = self.choice.first_working(warn=False, start=_faiss_gpu.try_search)
             _faiss_gpu.try_search(number)
             self.choice.settle(Gpu.shared(number))
@@ -64,13 +65,13 @@ class _Start(threading.Thread):
 @atexit.register
 def _finish_starts() -> None:
     """A thread that is still inside CUDA as its libraries unload would crash the process."""
-    _gpu_trial.exiting.set()
+    gpu_trial.exiting.set()
     for thread in threading.enumerate():
         if isinstance(thread, _Start):
             thread.join()
 
 
-class _Team:
+class RoutedTables:
     """What the tables that are routed together share."""
 
     def __init__(self, tables: Sequence[RoutedBackend]) -> None:
@@ -96,19 +97,19 @@ class _Team:
                 raise MemoryError(f"no thread could be made to start it ({error})") from error
             self.start = start
         if self.start.is_alive():
-            if perf_counter() - self.start.began > _gpu_trial.SLOW_SECONDS:
-                self._warn(f"until its GPU has started. {_gpu_trial.SLOW_ADVICE}")
+            if perf_counter() - self.start.began > gpu_trial.SLOW_SECONDS:
+                self._warn(f"until its GPU has started. {gpu_trial.SLOW_ADVICE}")
             return False
         if failure := self.start.error:
             self.start = None
             raise failure
         return True
 
-    def stand_down(self, error: Exception) -> None:
+    def fall_back_to_cpu(self, error: Exception) -> None:
         """Give back the tables' device memory. Only a GPU that was full is tried again."""
         is_full = isinstance(error, MemoryError)
         self._start_seconds = self._start_seconds * _BACK_OFF if is_full else math.inf
-        # Each copy is put in doubt before the router stops listing its changes.
+        # Mark each GPU copy as outdated first, since changes are no longer tracked after this.
         for reference in self._tables:
             if (table := reference()) is not None:
                 table._drop_device_copy()
@@ -123,13 +124,13 @@ class _Team:
 
 
 class RoutedBackend(FaissGpuBackend):
-    """Pickles name this class, so its place never changes. It takes `faiss-gpu`'s options."""
+    """A `faiss-gpu` index, with the same options, whose tree answers when that is faster."""
 
     name = "faiss-gpu"
 
-    _team: _Team
+    _group: RoutedTables
     _router: Router
-    _number: int  # Among the team's tables.
+    _number: int  # Among the group's tables.
 
     def __init__(self, capacity: int, dim: int, *, device: int | None = None) -> None:
         super().__init__(capacity, dim, device=device)
@@ -148,13 +149,13 @@ class RoutedBackend(FaissGpuBackend):
     @classmethod
     def _join(cls, tables: Sequence[Any]) -> None:
         super()._join(tables)
-        team = _Team(tables)
+        group = RoutedTables(tables)
         for number, table in enumerate(tables):
-            table._team, table._router, table._number = team, team.router, number
+            table._group, table._router, table._number = group, group.router, number
 
     def _check_choice(self, choice: GpuChoice) -> None:
         # A trial would make a context. With no GPU at all, as for a pickle, the tree answers.
-        if choice.number and 0 < _gpu_trial.count() <= choice.number:
+        if choice.number and 0 < gpu_trial.count() <= choice.number:
             raise DeviceError(f"there is no GPU {choice.number}")
 
     def _take_changes(self) -> tuple[Slots, NDArray[np.bool_]] | None:
@@ -162,12 +163,12 @@ class RoutedBackend(FaissGpuBackend):
 
     def _search_tables(self, spans: Sequence[Span], queries: Keys, k: int) -> SearchResult | None:
         try:
-            if not self._team.is_ready():
+            if not self._group.is_ready():
                 return None
             began = perf_counter()
             found = super()._search_tables(spans, queries, k)
         except (MemoryError, DeviceError) as error:
-            self._team.stand_down(error)
+            self._group.fall_back_to_cpu(error)
             return None
         self._router.device_took(perf_counter() - began)
         return found

@@ -4,14 +4,13 @@ from typing import final
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ecore.backends._base import KnnBackend
-from ecore.backends._key_store import Keys
+from ecore.backends._key_store import LockedKeyStore
 
 @final
 class Router:
-    def __new__(cls, tables: Iterable[Keys], max_k: int) -> Router: ...
+    def __new__(cls, tables: Iterable[LockedKeyStore], max_k: int) -> Router: ...
     def search(
-        self, table: int, backend: KnnBackend, queries: ArrayLike, k: int
+        self, table: int, backend: object, queries: ArrayLike, k: int
     ) -> tuple[NDArray[np.float64], NDArray[np.int64]]: ...
     def take_changes(self, table: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]] | None: ...
     def backlogs(self, table: int) -> tuple[int, int]: ...

@@ -7,7 +7,7 @@ from libc.string cimport memcpy
 from ecore._core.convert cimport FLOAT64, INT64, as_count, as_keys, as_shaped, new_matrix
 from ecore._core.runtime cimport check_signals, run_in_chunks, share_runtime
 from ecore.backends._key_store cimport (
-    Keys, empty_results, is_brief, listed_changes, new_tree, queries_per_chunk
+    LockedKeyStore, empty_results, is_brief, listed_changes, new_tree, queries_per_chunk
 )
 
 cnp.import_array()
@@ -68,7 +68,7 @@ cdef class Router:
     """
 
     def __cinit__(self, tables, size_t max_k):
-        cdef Keys keys
+        cdef LockedKeyStore keys
         self.keys = tuple(tables)
         self.routes = new Routes(max_k)
         for keys in self.keys:
@@ -85,8 +85,8 @@ cdef class Router:
         return &self.routes.index(table)
 
     def search(self, size_t table, backend, queries, k):
-        """As `Keys.search` on one table. Its `backend` makes the trips to the device."""
-        cdef Keys keys = self.keys[table]
+        """As `LockedKeyStore.search` on one table. Its `backend` makes the trips to the device."""
+        cdef LockedKeyStore keys = self.keys[table]
         cdef size_t dim = keys.store.dim()
         cdef TableSearch whole
         whole.table, whole.k = table, as_count(k, "k", 1)
@@ -107,10 +107,10 @@ cdef class Router:
         return results
 
     def take_changes(self, Py_ssize_t table):
-        """As `Keys.take_changes`, for the device. A table's changes are listed from then on."""
+        """As `LockedKeyStore.take_changes`, for the device. A table's changes are listed from then on."""
         cdef RoutedIndex* index = self.index(table)
         changes = listed_changes(
-            (<Keys>self.keys[table]).store,
+            (<LockedKeyStore>self.keys[table]).store,
             index.device_backlog().slots(),
             index.device_backlog().size(),
         )

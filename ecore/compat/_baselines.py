@@ -9,10 +9,11 @@ import numpy as np
 
 from ecore import replay
 from ecore._core.checks import as_float, as_int
+from ecore._core.global_streams import fill_from_python
 from ecore._core.streams import Seed
 from ecore._persistent.state import Source, State
-from ecore.compat._replay_adapter import TRANSITION, PrivateName, ReplayAdapter, like_first
-from ecore.replay._gymnasium import observation_field
+from ecore.compat._replay_adapter import TRANSITION, ReplayAdapter, like_first
+from ecore.replay._gymnasium.spaces import observation_field
 
 
 def _declare(value: Any, name: str) -> Any:
@@ -36,20 +37,25 @@ class ReplayBuffer(ReplayAdapter, kind="compat.ReplayBuffer"):
 
     Args:
         size: The most steps.
-        seed: Starts the random stream, as `reseed` does.
+        seed: Gives the buffer a random stream of its own. By default it follows Python's `random`.
     """
+
+    _fill_words = staticmethod(fill_from_python)
 
     def __init__(self, size: int, *, seed: Seed = None) -> None:
         size = as_int(size, "size", 1)
         super().__init__(size, seed, {"size": size})
         self._sampler: replay.Uniform | replay.Prioritized = replay.Uniform()
         self._done_dtype = np.dtype(np.bool_)
-        self._maxsize = size
 
-    @PrivateName
+    @property
+    def _maxsize(self) -> int:
+        return self._capacity
+
+    @property
     def _next_idx(self) -> int:
         """The ring position of the next step. Programs read it, although the name is private."""
-        return 0 if self._engine is None else self._engine._engine.next_position()
+        return 0 if self._buffer is None else self._buffer._engine.next_position()
 
     def add(self, obs_t: Any, action: Any, reward: Any, obs_tp1: Any, done: Any) -> None:
         """Stores one step, over the oldest if the buffer is full."""
@@ -57,21 +63,21 @@ class ReplayBuffer(ReplayAdapter, kind="compat.ReplayBuffer"):
         def build() -> replay.ReplayBuffer:
             self._done_dtype = like_first(done, "done").dtype
             fields = {"obs": _declare(obs_t, "obs_t"), "action": _declare(action, "action")}
-            return self._new_engine(**fields, sampler=self._sampler)
+            return self._new_buffer(**fields, sampler=self._sampler)
 
-        self._write(build, lambda engine: engine.add(obs_t, action, reward, obs_tp1, done))
+        self._write(build, lambda buffer: buffer.add(obs_t, action, reward, obs_tp1, done))
 
     def sample(self, batch_size: int) -> tuple[Any, ...]:
         """Returns (obs, actions, rewards, next_obs, dones). Rewards are float32."""
         with self._lock:
-            return self._transitions(self._filled().sample(batch_size, fields=TRANSITION))
+            return self._transitions(self._draw_batch(batch_size, fields=TRANSITION))
 
     def _encode_sample(self, idxes: Any) -> tuple[Any, ...]:
         """As `sample`, at these ring positions, for programs that draw their own."""
         with self._lock:
-            engine = self._filled()
-            handles = np.atleast_1d(engine._engine.handles_at(idxes))
-            return self._transitions(engine.get(handles, fields=TRANSITION))
+            buffer = self._filled()
+            handles = np.atleast_1d(buffer._engine.handles_at(idxes))
+            return self._transitions(buffer.get(handles, fields=TRANSITION))
 
     def _transitions(self, batch: dict[str, Any]) -> tuple[Any, ...]:
         dones = batch["terminated"].astype(self._done_dtype, copy=False)
@@ -84,10 +90,10 @@ class ReplayBuffer(ReplayAdapter, kind="compat.ReplayBuffer"):
 
     @classmethod
     def _restore(cls, source: Source) -> Any:
-        buffer = super()._restore(source)
-        buffer._done_dtype = np.dtype(source.config["done_dtype"])
-        source.require(buffer._done_dtype.kind in "biuf", "dones must be numbers")
-        return buffer
+        adapter = super()._restore(source)
+        adapter._done_dtype = np.dtype(source.config["done_dtype"])
+        source.require(adapter._done_dtype.kind in "biuf", "dones must be numbers")
+        return adapter
 
 
 class PrioritizedReplayBuffer(ReplayBuffer, kind="compat.PrioritizedReplayBuffer"):
@@ -98,18 +104,19 @@ class PrioritizedReplayBuffer(ReplayBuffer, kind="compat.PrioritizedReplayBuffer
     Args:
         size: The most steps.
         alpha: The priorities' exponent. With 0, all steps are drawn equally often.
-        seed: Starts the random stream, as `reseed` does.
+        seed: Gives the buffer a random stream of its own. By default it follows Python's `random`.
     """
 
     def __init__(self, size: int, alpha: float, *, seed: Seed = None) -> None:
         super().__init__(size, seed=seed)
-        self._arguments["alpha"] = self._alpha = alpha = as_float(alpha, "alpha", 0)
+        self._arguments["alpha"] = alpha = as_float(alpha, "alpha", 0)
         self._sampler = replay.Prioritized(alpha=alpha, epsilon=0.0)
 
-    @PrivateName
-    def _max_priority(self) -> float:
-        """The largest priority so far, which training loops log under this name."""
-        return self._largest_priority()
+    @property
+    def _alpha(self) -> float:
+        return float(self._arguments["alpha"])
+
+    _max_priority = property(ReplayAdapter._largest_priority)  # Training loops log this name.
 
     def sample(self, batch_size: int, beta: float = 0.4) -> tuple[Any, ...]:
         """Returns (obs, actions, rewards, next_obs, dones, weights, idxes).
@@ -117,9 +124,9 @@ class PrioritizedReplayBuffer(ReplayBuffer, kind="compat.PrioritizedReplayBuffer
         `idxes` are ring positions, so one that is overwritten before its update names the new step.
         """
         with self._lock:
-            engine = self._filled()
-            batch = engine.sample(batch_size, beta=beta, fields=(*TRANSITION, "weight", "handle"))
-            idxes = engine._engine.positions_of(batch["handle"])
+            fields = (*TRANSITION, "weight", "handle")
+            batch = self._draw_batch(batch_size, beta=beta, fields=fields)
+            idxes = self._filled()._engine.positions_of(batch["handle"])
             return *self._transitions(batch), batch["weight"], idxes
 
     def update_priorities(self, idxes: Any, priorities: Any) -> None:

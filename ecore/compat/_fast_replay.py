@@ -12,8 +12,8 @@ from ecore import replay
 from ecore._core.checks import as_flag, as_int
 from ecore._core.convert import as_array, as_mapping, as_shaped
 from ecore._core.streams import Seed
+from ecore._fields.nesting import map_leaves
 from ecore.compat._replay_adapter import TRANSITION, ReplayAdapter
-from ecore.replay._nested import map_leaves
 
 Arrays = dict[str, Any]
 
@@ -91,7 +91,7 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
         visual_data: Whether steps have `ims`.
         stacked_frames: The frames in each of the two stacks.
         ims_channels: The channels of one frame.
-        seed: Starts the random stream, as `reseed` does.
+        seed: Gives the buffer a random stream of its own. By default it follows NumPy's global one.
     """
 
     _EXTRAS: ClassVar[tuple[str, ...]] = ()
@@ -121,12 +121,12 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
             if np.array_equal(initial_data.get("n", 0), 1) and not lengths <= {(), (1,)}:
                 example = self._broadcast(example, 1)
             batched = "n" in initial_data or (len(lengths) == 1 and lengths != {()})
-            self._engine = self._build(example, batched=batched)
+            self._buffer = self._build(example, batched=batched)
 
     @property
     def index(self) -> int:
         """The position that the next step is written to."""
-        return 0 if self._engine is None else self._engine._engine.next_position()
+        return 0 if self._buffer is None else self._buffer._engine.next_position()
 
     @property
     def full(self) -> bool:
@@ -206,10 +206,10 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
 
     def _broadcast(self, steps: Arrays, count: int) -> Arrays:
         """Repeats the fields that hold a single step, as an assignment to NumPy arrays would."""
-        if self._engine is None:
+        if self._buffer is None:
             fields = _guessed_fields(steps, count)
         else:
-            config = self._engine._config  # The public attributes would copy it for every step.
+            config = self._buffer._config  # The public attributes would copy it for every step.
             obs, extras = config.obs["obs"], config.extras or {}
             fields = {"obs": obs, "nobs": obs, "act": config.action, **extras}
             if self.visual_data:
@@ -225,7 +225,7 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
             shape = self._stacks(example["ims"])[0].shape[batched:]
             obs["ims"] = replay.Frames(shape, stack=self.stacked_frames, axis=-1, compress=True)
         extras = {key: fields[key] for key in self._EXTRAS} or None
-        return self._new_engine(obs=obs, action=fields["act"], extras=extras)
+        return self._new_buffer(obs=obs, action=fields["act"], extras=extras)
 
     def _stacks(self, ims: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
         channels = self.stacked_frames * self.ims_channels
@@ -236,26 +236,26 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
             )
         return ims[..., :channels], ims[..., -channels:]
 
-    def _extend(self, engine: replay.ReplayBuffer, steps: Arrays) -> None:
+    def _extend(self, buffer: replay.ReplayBuffer, steps: Arrays) -> None:
         obs, next_obs = {"obs": steps["obs"]}, {"obs": steps["nobs"]}
         if self.visual_data:
             obs["ims"], next_obs["ims"] = self._stacks(steps["ims"])
         first = as_shaped(steps["first"], _DTYPES["first"], (len(steps["rew"]),), "data['first']")
         extras = {key: steps[key] for key in self._EXTRAS} or None
-        rows = engine._converter.extend(
+        rows = buffer._converter.extend(
             obs, steps["act"], steps["rew"], next_obs, steps["don"], extras=extras, first=first
         )
-        engine._store_converted_rows(rows)
+        buffer._store_converted_rows(rows)
 
     def _handles_at(self, indices: Any) -> NDArray[np.int64]:
         return np.atleast_1d(self._filled()._engine.handles_at(indices))
 
     def _draw(self, batch_size: int, n: int = 1) -> Any:
-        as_int(n, "n", 1)  # before the draw, so that a refused call leaves the random stream alone
-        return self._filled().sample(batch_size, fields=("handle",))["handle"]
+        as_int(n, "n", 1)  # This comes first, so that a bad `n` leaves the random stream alone.
+        return self._draw_batch(batch_size, fields=("handle",))["handle"]
 
     def _read(self, handles: Any, fields: tuple[str, ...], n: int | None = None) -> dict[str, Any]:
-        """The engine's batch, with its extras among the other keys."""
+        """The buffer's batch, with its extras among the other keys."""
         fields += ("extras",) if self._EXTRAS else ()
         batch = self._filled().get(handles, length=n, fields=fields)
         batch["extras"] = batch.get("extras", {})
@@ -298,7 +298,7 @@ class FiGARReplayBuffer(FastReplayBuffer, kind="compat.FiGARReplayBuffer"):
     Args:
         buffer_size: The most steps.
         initial_data: An example of what `add` takes, which fixes the shapes and is not stored.
-        seed: Starts the random stream, as `reseed` does.
+        seed: Gives the buffer a random stream of its own. By default it follows NumPy's global one.
     """
 
     _EXTRAS = ("reps",)

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from ecore import replay
 from ecore._core.checks import as_flag, as_float, as_int
 from ecore._core.convert import as_array, as_shaped, require_finite
+from ecore._core.global_streams import fill_from_python
 from ecore._core.streams import Seed
 from ecore._persistent.state import Source, State
-from ecore.compat._replay_adapter import TRANSITION, PrivateName, ReplayAdapter, like_first
+from ecore.compat._replay_adapter import TRANSITION, ReplayAdapter, like_first
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -27,8 +28,10 @@ class FrameHistoryBuffer(ReplayAdapter, kind="compat.FrameHistoryBuffer"):
         frame_history_len: The frames in one observation.
         alpha: The priorities' exponent. With None, steps are drawn uniformly without replacement.
         lander: Frames are float32 instead.
-        seed: Starts the random stream, as `reseed` does.
+        seed: Gives the buffer a random stream of its own. By default it follows Python's `random`.
     """
+
+    _fill_words = staticmethod(fill_from_python)
 
     def __init__(
         self,
@@ -62,10 +65,7 @@ class FrameHistoryBuffer(ReplayAdapter, kind="compat.FrameHistoryBuffer"):
         """The number of frames stored, up to `size`. `len` counts the steps that can be sampled."""
         return min(self._num_frames, self.size)
 
-    @PrivateName
-    def _max_priority(self) -> float:
-        """The largest priority so far, which training loops log under this name."""
-        return self._largest_priority()
+    _max_priority = property(ReplayAdapter._largest_priority)  # Training loops log this name.
 
     def store_frame(self, frame: Any) -> int:
         """Stores the newest frame, and returns its index for `store_effect`.
@@ -96,11 +96,11 @@ class FrameHistoryBuffer(ReplayAdapter, kind="compat.FrameHistoryBuffer"):
             reward = require_finite(as_shaped(reward, _FLOAT32, (), "reward"), "reward")
             done = bool(as_shaped(done, np.dtype(np.bool_), (), "done"))
 
-            def write(engine: replay.ReplayBuffer) -> None:
-                field = engine.action_spec
+            def write(buffer: replay.ReplayBuffer) -> None:
+                field = buffer.action_spec
                 effect = as_shaped(action, field.dtype, field.shape, "action").copy(), reward.copy()
                 if done:
-                    engine.add(recent, *effect, np.zeros_like(recent), True)
+                    buffer.add(recent, *effect, np.zeros_like(recent), True)
                 self._effect, self._ended = None if done else effect, done
 
             self._write(lambda: self._build(recent, like_first(action, "action")), write)
@@ -115,13 +115,13 @@ class FrameHistoryBuffer(ReplayAdapter, kind="compat.FrameHistoryBuffer"):
         Rewards and dones are float32.
         """
         with self._lock:
-            engine = self._filled()
-            batch = engine.sample(batch_size, beta=beta, fields=(*TRANSITION, "weight", "handle"))
+            fields = (*TRANSITION, "weight", "handle")
+            batch = self._draw_batch(batch_size, beta=beta, fields=fields)
             batch["terminated"] = batch["terminated"].astype(np.float32)
             steps = tuple(batch[key] for key in TRANSITION)
             if self.alpha is None:
                 return steps
-            return *steps, batch["weight"], engine._engine.positions_of(batch["handle"])
+            return *steps, batch["weight"], self._filled()._engine.positions_of(batch["handle"])
 
     def update_priorities(self, idxes: Any, priorities: Any) -> None:
         """Sets the priorities of sampled steps. Raises ValueError without `alpha`."""
@@ -164,7 +164,7 @@ class FrameHistoryBuffer(ReplayAdapter, kind="compat.FrameHistoryBuffer"):
         if self.alpha is not None:
             sampler = replay.Prioritized(alpha=self.alpha, epsilon=0.0)
         action_field = replay.Field(action.shape, action.dtype)
-        return self._new_engine(obs=field, action=action_field, sampler=sampler)
+        return self._new_buffer(obs=field, action=action_field, sampler=sampler)
 
     def _state(self) -> State:
         state = super()._state()
@@ -178,22 +178,22 @@ class FrameHistoryBuffer(ReplayAdapter, kind="compat.FrameHistoryBuffer"):
 
     @classmethod
     def _restore(cls, source: Source) -> Any:
-        buffer = super()._restore(source)
-        buffer._num_frames = as_int(source.config["num_frames"], "num_frames")
-        buffer._ended = as_flag(source.config["ended"], "ended")
-        if buffer._num_frames:
-            recent = source.read("history.recent", buffer._dtype, source.config["recent_shape"])
+        adapter = super()._restore(source)
+        adapter._num_frames = as_int(source.config["num_frames"], "num_frames")
+        adapter._ended = as_flag(source.config["ended"], "ended")
+        if adapter._num_frames:
+            recent = source.read("history.recent", adapter._dtype, source.config["recent_shape"])
             source.require(
                 recent.ndim in (1, 3)
                 and recent.size
-                and recent.shape[-1] % buffer._stack_size(recent) == 0
-                and (buffer._engine is None or buffer._engine.obs_spec.shape == recent.shape),
+                and recent.shape[-1] % adapter._stack_size(recent) == 0
+                and (adapter._buffer is None or adapter._buffer.obs_spec.shape == recent.shape),
                 f"the recent frames have the shape {recent.shape}",
             )
-            buffer._recent = recent
+            adapter._recent = recent
         if "history.action" in source:
-            source.require(buffer._num_frames, "there is an effect without a frame")
-            field = buffer._filled().action_spec
+            source.require(adapter._num_frames, "there is an effect without a frame")
+            field = adapter._filled().action_spec
             reward = require_finite(source.read("history.reward", _FLOAT32, ()), "reward")
-            buffer._effect = source.read("history.action", field.dtype, field.shape), reward
-        return buffer
+            adapter._effect = source.read("history.action", field.dtype, field.shape), reward
+        return adapter

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_flag, as_float, as_int
 from ecore._core.convert import as_shaped
+from ecore._core.public import public_in
 from ecore._persistent.atomic_file import replacing
 from ecore._persistent.state import CheckpointError
 from ecore.episodic import EpisodicMemory
@@ -18,6 +19,7 @@ from ecore.episodic._base import Backend
 _FILES = ("states", "q_values_decay", "lru")
 
 
+@public_in("ecore.compat")
 class LRU_KNN:
     """One action's keys and best returns, evicted in LRU order. Writes are searchable at once.
 

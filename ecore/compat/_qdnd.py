@@ -14,6 +14,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_flag, as_float, as_int
 from ecore._core.convert import as_handle_array, as_indices, as_keys, as_numbers
+from ecore._core.global_streams import FollowsGlobalStream
+from ecore._core.public import public_in
 from ecore._core.streams import Seed
 from ecore.episodic import DifferentiableDictionary
 from ecore.episodic._base import Backend
@@ -22,7 +24,8 @@ from ecore.episodic._base import Backend
 _CHECKPOINT_NAMES = (r"(\d+)_.*\.srs", r"(\d+)(?:_.*)?\.dnd")
 
 
-class QDND:
+@public_in("ecore.compat")
+class QDND(FollowsGlobalStream):
     """A differentiable neural dictionary per action, whose entries are named by slot.
 
     Args:
@@ -37,7 +40,7 @@ class QDND:
         override_existing_keys: Merges a key into one within the threshold, rather than append it.
         rebuild_on_every_update: Either way, every change is searchable at once.
         backend: The kNN backend's name or class.
-        seed: Seeds `sample_embeddings`. None draws a fresh seed.
+        seed: Gives `sample_embeddings` a stream of its own. By default it follows NumPy's.
     """
 
     def __init__(
@@ -72,7 +75,8 @@ class QDND:
         )
         self.dict_size, self.key_width = memory.capacity, memory.dim
         self.num_actions, self.num_neighbors = memory.num_actions, memory.k
-        self._data: dict[int, Any] = {}  # By handle.
+        self._data: dict[int, Any] = {}  # The keys are handles.
+        self._follows_global = seed is None
 
     def add(
         self,
@@ -157,11 +161,11 @@ class QDND:
 
     def sample_embeddings(self, num_embeddings: int) -> NDArray[np.float32]:
         """(num_embeddings, key_width) stored keys, drawn evenly from the actions that hold any."""
+        self._before_draw()
         return self._memory.sample_keys(num_embeddings, balanced=True)
 
-    def reseed(self, seed: Seed = None) -> None:
-        """Starts the random stream of `sample_embeddings` anew. None draws a fresh seed."""
-        self._memory.reseed(seed)
+    def _stream_owner(self) -> DifferentiableDictionary:
+        return self._memory
 
     def clean(self) -> None:
         """Forgets every entry."""

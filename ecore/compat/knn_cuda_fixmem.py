@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from ecore import backends
 from ecore._core.checks import as_int
 from ecore._core.convert import as_array, as_keys, as_shaped
-from ecore._core.runtime import Lock
+from ecore._core.locks import Lock
 
 __all__ = ["add", "allocate", "free", "knn", "knn_conditional"]
 

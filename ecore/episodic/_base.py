@@ -11,14 +11,14 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from ecore import backends
 from ecore._core.checks import as_choice, as_float, as_int, require_fit
 from ecore._core.convert import as_handles
-from ecore._core.runtime import Lock
+from ecore._core.locks import Lock
 from ecore._persistent import Persistent
 from ecore._persistent.state import Chunks, Shape, Source, State, spans
 from ecore.backends._registry import create_tables
 from ecore.backends._saving import backend_to_save, loading_backend, save_backend
 from ecore.episodic._bindings.tables import Tables
-from ecore.episodic._holes import Ranks, hole_arrays, restore_holes
-from ecore.episodic._resizing import MAX_GENERATION, is_permutation, resized, within
+from ecore.episodic._files.holes import Ranks, hole_arrays, restore_holes
+from ecore.episodic._files.resizing import MAX_GENERATION, is_permutation, resized, within
 
 Backend = str | type[backends.KnnBackend]
 Handles = NDArray[np.int64]
@@ -188,7 +188,7 @@ class KeyedMemory(Persistent):
 
         ends = np.cumsum(sizes)
         count = int(ends[-1])
-        # The keys' shape vouches for the sizes, which say how much the holes may allocate.
+        # Check the sizes against the stored keys before allocating by them.
         source.shape("keys", np.float32, (count, self.dim))
         restore_holes(tables, source, sizes)
         names = ("generations", "ids") if "ids" in source else ("generations",)

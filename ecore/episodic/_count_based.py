@@ -10,11 +10,13 @@ from numpy.typing import ArrayLike
 
 from ecore._core.checks import as_float
 from ecore._core.convert import as_keys
+from ecore._core.public import public_in
 from ecore.episodic._base import Backend, Handles
 from ecore.episodic._bindings.values import discounted_sums
 from ecore.episodic._valued import Floats, ValuedMemory, kernel_options
 
 
+@public_in("ecore.episodic")
 class ValuesAndBonuses(NamedTuple):
     """Two float64 arrays of one shape. An exploring agent acts on their sum."""
 

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_flag, as_float, as_int, require_fit
 from ecore._core.convert import as_handle_array, as_keys, as_shaped, require_finite
+from ecore._core.public import public_in
 from ecore._core.streams import Draws, RandomStream, Seed
 from ecore._persistent.state import Source, State
 from ecore.episodic._base import Backend, Handles
@@ -25,6 +26,7 @@ from ecore.episodic._valued import (
 )
 
 
+@public_in("ecore.episodic")
 class ForwardPass(NamedTuple):
     """The values of m queries, and a snapshot of all that their gradients depend on."""
 
@@ -38,6 +40,7 @@ class ForwardPass(NamedTuple):
     queries: NDArray[np.float32]
 
 
+@public_in("ecore.episodic")
 class Gradients(NamedTuple):
     """A loss's float64 gradients. They are zero at padding, where the handle is -1."""
 
@@ -198,7 +201,7 @@ class DifferentiableDictionary(Draws, ValuedMemory, kind="DifferentiableDictiona
             pulls = 2 * on_values * (neighbors.values - means) / (neighbors.distances + self._delta)
         queries = forward.queries
         if self._tables.is_cosine:
-            queries = self._tables.entering(queries, "forward.queries")
+            queries = self._tables.as_stored(queries, "forward.queries")
         on_queries, on_keys = pull_gradients(queries, neighbors.keys, pulls, self.dim)
         if self._tables.is_cosine:
             lengths = np.linalg.norm(forward.queries.astype(np.float64), axis=-1, keepdims=True)

@@ -11,16 +11,18 @@ from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_choice, as_flag, as_float, as_int
 from ecore._core.convert import as_shaped
+from ecore._core.public import public_in
 from ecore._persistent.state import Chunks, Source, State, spans
 from ecore.episodic._base import MAX_TABLES, Backend, Handles, KeyedMemory
 from ecore.episodic._bindings.graph import Graph
-from ecore.episodic._holes import Ranks
-from ecore.episodic._resizing import require_states
+from ecore.episodic._files.holes import Ranks
+from ecore.episodic._files.resizing import require_states
 
 _STATE_BYTES = 124  # With one edge, as every state but an episode's first has.
 _ACTION_BYTES = 20
 
 
+@public_in("ecore.episodic")
 class GraphReading(NamedTuple):
     """What `GraphMemory.read` found. Each array is (m, num_actions), but `handles` is (m,)."""
 

@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_float, as_int
+from ecore._core.public import public_in
 from ecore.episodic._base import MAX_TABLES, Backend, Handles
 from ecore.episodic._payloads import Payloads, payload_spec
 from ecore.episodic._valued import Floats, ValuedMemory, as_update, kernel_options
 
 
+@public_in("ecore.episodic")
 class Reading(NamedTuple):
     """A detailed read of m keys. On a miss, each number is the neighbours' kernel-weighted mean."""
 

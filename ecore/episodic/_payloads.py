@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_dtype, as_int
-from ecore._persistent.state import CHUNK_BYTES, Chunks, Source, spans
+from ecore._persistent.state import Chunks, Source, spans
 from ecore.episodic._bindings.tables import Tables
 from ecore.episodic._bindings.values import Values
-from ecore.episodic._resizing import payload_sizes
+from ecore.episodic._files.resizing import PAYLOADS
 
 Payloads = ArrayLike | Sequence[bytes | bytearray | memoryview] | Sequence[str]
 
@@ -70,28 +70,10 @@ def blob_arrays(tables: Tables, values: Values) -> dict[str, NDArray[Any] | Chun
     sizes = np.empty(len(tables), np.int64)
     for start, stop in spans(np.int64, sizes.shape):
         sizes[start:stop] = values.blob_sizes(tables.numbered(start, stop))
-    parts = (values.joined_blobs(tables.numbered(*group)) for group in _groups(sizes))
-    return {"payload_sizes": sizes, "payload_bytes": Chunks(np.uint8, (int(sizes.sum()),), parts)}
+    return PAYLOADS.to_save(sizes, lambda *rows: values.joined_blobs(tables.numbered(*rows)))
 
 
 def restore_blobs(tables: Tables, values: Values, source: Source) -> None:
     """Gives the restored entries their payloads."""
-    sizes = payload_sizes(source, len(tables))
-    chunks, waiting = source.chunks("payload_bytes", np.uint8, (None,)), bytearray()
-    for start, stop in _groups(sizes):
-        length = int(sizes[start:stop].sum())
-        while len(waiting) < length:
-            waiting += next(chunks)[1].data
-        joined = bytes(memoryview(waiting)[:length])
-        del waiting[:length]
-        values.restore_blobs(tables.numbered(start, stop), sizes[start:stop], joined)
-    next(chunks, None)  # A file checks an array's checksum as it reaches the end.
-
-
-def _groups(sizes: NDArray[np.int64]) -> Iterator[tuple[int, int]]:
-    """The (start, stop) of runs of payloads that make about a chunk, or of one that is longer."""
-    ends, start = np.cumsum(sizes + _BLOB_BYTES), 0
-    while start < len(sizes):
-        stop = int(np.searchsorted(ends, ends[start] + CHUNK_BYTES))
-        yield start, stop
-        start = stop
+    for start, sizes, joined in PAYLOADS.read(source, len(tables)):
+        values.restore_blobs(tables.numbered(start, start + len(sizes)), sizes, joined)

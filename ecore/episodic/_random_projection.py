@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_int, require_fit
-from ecore._core.runtime import Lock
+from ecore._core.locks import Lock
 from ecore._core.streams import Seed, random_state
 from ecore._persistent import Persistent
 from ecore._persistent.state import Source, State

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_choice, as_float, as_int
 from ecore._core.convert import as_shaped
+from ecore._core.public import public_in
 from ecore._persistent.state import Source, State
 from ecore.episodic._base import MAX_TABLES, Backend, Handles, KeyedMemory
 from ecore.episodic._bindings.values import KERNELS, UPDATES, Values
@@ -21,6 +22,7 @@ Floats = NDArray[np.float64]
 MAX_K = 2**31 - 1
 
 
+@public_in("ecore.episodic")
 class Neighbors(NamedTuple):
     """The k nearest entries to each of m keys, nearest first.
 

@@ -1,8 +1,8 @@
 """One replay buffer, and the policies that compose on it."""
 
+from ecore._fields import Field, Frames
 from ecore.replay._buffer import ReplayBuffer
 from ecore.replay._energy import TrajectoryEnergy
-from ecore.replay._fields import Field, Frames
 from ecore.replay._policies import (
     Demonstrations,
     EpisodePrioritized,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -15,7 +14,9 @@ class AddsSteps:
     """Converts steps. A subclass says how they are stored, and what its calls return."""
 
     _converter: StepConverter
-    _store_converted_rows: Callable[[StepRows], Any]
+
+    def _store_converted_rows(self, rows: StepRows) -> Any:
+        raise NotImplementedError
 
     def add(
         self,

@@ -5,21 +5,21 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-import functools
 import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ecore._core.runtime import Lock
+from ecore._core.locks import Lock
 from ecore._core.streams import Draws, RandomStream, Seed
+from ecore._fields import Field
 from ecore._persistent import Persistent
 from ecore._persistent.spool import reduce_through_file
 from ecore._persistent.state import Source, State, UnusableArgumentError
 from ecore.backends._saving import Backend, loading_backend
-from ecore.replay import _saving
 from ecore.replay._adding import AddsSteps
 from ecore.replay._admission import EpisodeAdmission
 from ecore.replay._bindings.converter import StepConverter
@@ -27,12 +27,14 @@ from ecore.replay._bindings.engine import Engine
 from ecore.replay._bindings.reader import Reader
 from ecore.replay._bindings.rows import StepRows
 from ecore.replay._bindings.state_io import StateIo
-from ecore.replay._bindings.writer import Writer
+from ecore.replay._bindings.store import StepStore
 from ecore.replay._config import Config
-from ecore.replay._environments import env_options
-from ecore.replay._exporting import read_runs, read_stretch
-from ecore.replay._fields import Field
+from ecore.replay._exporting import RunReader, read_runs
+from ecore.replay._files import saving
+from ecore.replay._files.resizing import resized
+from ecore.replay._gymnasium.environments import env_options
 from ecore.replay._hindsight import Relabeler
+from ecore.replay._layout import Layout
 from ecore.replay._nearest import Nearest, StepSearch, as_search
 from ecore.replay._policies import (
     Demonstrations,
@@ -43,13 +45,12 @@ from ecore.replay._policies import (
     Sampler,
     WholeEpisodes,
 )
-from ecore.replay._processes import copies
 from ecore.replay._reading import ReadsSteps
-from ecore.replay._resizing import resized
+from ecore.replay._writers.intake import Intake
 
 if TYPE_CHECKING:
-    from ecore.replay._processes.receiving import Receiver
-    from ecore.replay._processes.sending import ProcessWriter
+    from ecore.replay._writers.receiving import Receiver
+    from ecore.replay._writers.sending import ProcessWriter
 
 
 def _option(name: str, doc: str) -> Any:
@@ -62,17 +63,6 @@ def _option(name: str, doc: str) -> Any:
         return copy.deepcopy(value) if isinstance(value, dict | tuple) else value
 
     return property(get, doc=doc)
-
-
-def _evicting_store(writer: Writer, engine: Engine, stream: RandomStream, capacity: int) -> Any:
-    """The store of a buffer that draws its victims. It holds no buffer, which would be a cycle."""
-
-    def store(rows: StepRows) -> Any:
-        if stream.inherited and len(engine) == capacity:
-            stream.warn_if_inherited()
-        return writer.store(rows)
-
-    return store
 
 
 class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"):
@@ -139,29 +129,26 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         seed: Seed = None,
     ) -> None:
         self._config = config = Config(
-            capacity, obs, action, extras, sampler, n_step, gamma, num_envs, autoreset, durations,
-            snapshots, demonstrations, hindsight, admission, eviction, insert_limit, reward,
-            directory, index,
+            capacity=capacity, obs=obs, action=action, extras=extras, reward=reward,
+            sampler=sampler, n_step=n_step, gamma=gamma, num_envs=num_envs, autoreset=autoreset,
+            durations=durations, snapshots=snapshots, demonstrations=demonstrations,
+            hindsight=hindsight, admission=admission, eviction=eviction, insert_limit=insert_limit,
+            index=index, directory=directory,
         )  # fmt: skip
         self._stream = RandomStream(seed)
-        self._converter = StepConverter(config)
-        self._layout = layout = self._converter.layout
-        self._engine = Engine(config, layout, self._stream.seed)
-        self._search = None if index is None else StepSearch(config, layout, self._engine)
-        gate = EpisodeAdmission(config, layout) if config.whole_episodes else None
+        self._layout = layout = Layout(config)
+        self._engine = engine = Engine(config, layout, self._stream.seed)
+        self._stream.words = StateIo(engine).random_view()
+        self._converter = StepConverter(config, layout, engine.largest_handle)
+        self._search = None if index is None else StepSearch(config, layout, engine)
+        judge = EpisodeAdmission(config, layout) if config.whole_episodes else None
         relabeler = None if hindsight is None else Relabeler(hindsight, layout)
-        self._writer = Writer(self._engine, config, layout, gate)
-        self._store_converted_rows = self._writer.store
-        if eviction is not None:
-            self._store_converted_rows = _evicting_store(
-                self._writer, self._engine, self._stream, config.capacity
-            )
-        self._reader = Reader(self._engine, config, layout, relabeler)
-        self._stream.words = StateIo(self._engine).random_view()
-        self._converter.largest_handle = self._engine.largest_handle
-        self._engine.aliases = self._converter.aliases
-        if config.directory is None:  # One on disk refuses a forked child outright.
-            copies.buffers[id(self)] = self
+        aliases = self._converter.aliases
+        self._store = StepStore(engine, config, layout, judge, aliases, self._stream)
+        self._reader = Reader(engine, config, layout, relabeler, aliases)
+
+    def _store_converted_rows(self, rows: StepRows) -> Any:
+        return self._store.store(rows)
 
     @classmethod
     def for_env(cls, env: Any, capacity: int, **options: Any) -> ReplayBuffer:
@@ -181,7 +168,7 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         Their last steps still bootstrap. `bootstrap` gives one value for each environment.
         Where steps wait for their episode's end, `discard` drops them unjudged.
         """
-        self._writer.end_episodes(*self._converter.end_episodes(env_ids, bootstrap, discard))
+        self._store.end_episodes(*self._converter.end_episodes(env_ids, bootstrap, discard))
 
     def writer(self, *, batch_size: int = 256, max_pending: int = 4) -> ProcessWriter:
         """A writer for one collector: pass it to a `multiprocessing.Process`, and use it in `with`.
@@ -196,14 +183,16 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         BrokenPipeError once the buffer or its process is gone.
         """
         # These load multiprocessing, which most programs never need.
-        from ecore.replay._processes.receiving import Receiver
-        from ecore.replay._processes.sending import ProcessWriter, portable_options
+        from ecore.replay._writers.receiving import Receiver
+        from ecore.replay._writers.sending import ProcessWriter, portable_options
 
-        copies.warn_if_copied(self)
+        self._engine.warn_if_copied()
         with self._lock:
             receiver = self._receiver
-        if receiver is None:  # Not under the lock: a fork takes the pipes' lock and then this one.
-            receiver = self._receiver = Receiver(self)
+        # This is not under the lock, because a fork takes the pipes' lock and then this one.
+        if receiver is None or receiver.is_inherited:
+            receiver = self._receiver = Receiver(self._intake())
+            weakref.finalize(self, receiver.close).atexit = False
         options = portable_options(self._config)
         return ProcessWriter(receiver.entrance, options, batch_size, max_pending)
 
@@ -232,7 +221,7 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         handles, it refuses them in a type that is too narrow for those issued so far.
         """
         update = self._converter.update_priorities(handles, priorities, channel)
-        return self._writer.update_priorities(*update)
+        return self._store.update_priorities(*update)
 
     def get_priorities(self, handles: ArrayLike, *, channel: str | None = None) -> Any:
         """The float64 priorities p, with epsilon and bonus. Raises IndexError for stale handles."""
@@ -240,7 +229,7 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
 
     def set_extras(self, handles: ArrayLike, extras: Any) -> int:
         """Overwrites some or all of these steps' extras, and returns how many handles were live."""
-        return self._writer.overwrite(self._converter.set_extras(handles, extras))
+        return self._store.overwrite(self._converter.set_extras(handles, extras))
 
     def set_rewards(self, handles: ArrayLike, rewards: Any) -> int:
         """Overwrites these steps' one-step rewards, and returns how many handles were live.
@@ -248,7 +237,7 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         Raises ValueError, and changes none, if any is not finite, or if the buffer stores returns
         or episode scores.
         """
-        return self._writer.overwrite(self._converter.set_rewards(handles, rewards))
+        return self._store.overwrite(self._converter.set_rewards(handles, rewards))
 
     def handles(self, *, newest: int | None = None) -> NDArray[np.int64]:
         """The handles of all stored steps, or of the `newest` so many, oldest first."""
@@ -276,7 +265,7 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         It covers the steps that are stored at the call. The buffer may change meanwhile: a step
         that has gone by its turn is left out, and splits its run if it was in the middle.
         """
-        return read_runs(functools.partial(read_stretch, self), *self._engine.runs())
+        return read_runs(self._run_reader().read_stretch, *self._engine.runs())
 
     def eviction_candidates(self, count: int | None = None) -> NDArray[np.int64]:
         """Draws distinct unpinned steps as PrioritizedEviction would, by default as many."""
@@ -309,7 +298,7 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         rows = self._converter.replace(
             handles, action, reward, next_obs, terminated, truncated, extras, priority, duration
         )
-        return self._writer.replace(rows)
+        return self._store.replace(rows)
 
     def clear(self) -> None:
         """Forgets every step and priority, and frees their memory. All handles become stale."""
@@ -383,10 +372,17 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
 
     def _enter_spawned_child(self) -> None:
         super()._enter_spawned_child()
-        copies.mark_as_copy(self)
+        if self.directory is None:  # One on disk has files of its own by now.
+            self._engine.enter_child()
+
+    def _intake(self) -> Intake:
+        return Intake(self._converter, self._store)
+
+    def _run_reader(self) -> RunReader:
+        return RunReader(self._config, self._layout, self._engine, self.get)
 
     def _state(self) -> State:
-        state = _saving.describe(self._config, self._layout, self._engine)
+        state = saving.describe(self._config, self._layout, self._engine)
         if self._search is not None:
             self._search.describe(state)
         return state
@@ -424,7 +420,7 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
             "score": score,
             "admit": admit,
         }
-        options = _saving.saved_options(source, callbacks, directory)
+        options = saving.saved_options(source, callbacks, directory)
         if capacity is not None:
             options["capacity"] = capacity
         if (index := options.pop("index", None)) is not None:
@@ -436,7 +432,7 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
             raise UnusableArgumentError("this buffer has no index, so it takes no backend")
         if capacity is not None:
             source = resized(source, capacity)
-        _saving.restore(source, buffer._config, buffer._layout, buffer._engine)
+        saving.restore(source, buffer._config, buffer._layout, buffer._engine)
         if buffer._search is not None:
             buffer._search.index_loaded_steps()
         buffer._stream.seeded = True

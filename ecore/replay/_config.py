@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from ecore._core.checks import as_choice, as_flag, as_float, as_int
+from ecore._fields import Field, Frames
 from ecore.replay._directory import as_directory
 from ecore.replay._energy import TrajectoryEnergy
-from ecore.replay._fields import Field, Frames
-from ecore.replay._gymnasium import from_space, is_space
+from ecore.replay._gymnasium.spaces import from_space, is_space
 from ecore.replay._policies import (
     Demonstrations,
     EpisodePrioritized,

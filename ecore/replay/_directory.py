@@ -1,23 +1,13 @@
-"""The folder whose scratch files hold a buffer's steps: its checks, and its rule for `fork`."""
+"""The folder whose scratch files hold a buffer's steps, and the checks that it is usable."""
 
 from __future__ import annotations
 
 import errno
 import os
 import shutil
-import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ecore._core.warning import warn
-
-if TYPE_CHECKING:
-    from ecore.replay._bindings.engine import Engine
-
-_IN_A_CHILD = (
-    "this buffer's steps are in files that belong to the parent process, so a forked child cannot "
-    "use it. To add steps from a child, give it a buffer.writer(). To read them there, save the "
-    "buffer and load it in the child"
-)
 
 
 def as_directory(value: Any) -> str:
@@ -56,19 +46,3 @@ def warn_if_disk_too_small(directory: str, nbytes: float, held: int, what: str) 
         f"room for {(held + disk.free) / 1e9:,.2f} GB: lower the capacity, or free some space"
     )
     return True
-
-
-_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
-
-
-def keep_from_children(engine: Engine) -> None:
-    """A forked child would share the engine's files, but have stale copies of its indexes."""
-    _engines.add(engine)
-
-
-def _after_fork_in_child() -> None:
-    for engine in list(_engines):
-        engine.leave_to_parent(_IN_A_CHILD)
-
-
-os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -1,16 +1,16 @@
 """The built-in episode score: the work that an episode did on its object."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from ecore._core.checks import as_float, as_int
+from ecore._core.public import public_in
 from ecore.replay._policies import Episode, _require_str, _settle
 
 
+@public_in("ecore")
 @dataclass(frozen=True, kw_only=True)
 class TrajectoryEnergy:
     """Scores an episode by the energy given to its object (Zhao and Tresp 2018).

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from ecore.replay._buffer import ReplayBuffer
+from ecore.replay._bindings.engine import Engine
+from ecore.replay._config import Config
+from ecore.replay._layout import Layout
 
 Handles = NDArray[np.int64]
 #: `extend`'s arguments for some steps, or None if none is left, and how many handles that used up.
@@ -30,18 +31,27 @@ def read_runs(
             del episode  # Otherwise it would stay in memory while the next is read.
 
 
-def read_stretch(buffer: ReplayBuffer, run: Handles) -> Stretch:
-    """The first stretch of a run's steps that are still stored. Such neighbours stay linked."""
-    with buffer._lock:
-        live = np.append(buffer.is_live(run), False)
-        if not live.any():
-            return None, len(run)
-        start = int(live.argmax())
-        stop = start + int(live[start:].argmin())
-        first = int(run[start])
-        episode = buffer.get(first, length=stop - start, fields=buffer._layout.episode_keys)
-        if buffer.snapshots:
-            episode["snapshot"] = buffer.get_snapshots(run[start:stop])
-        if buffer.demonstrations is not None:
-            episode["pinned"] = bool(buffer.get(first, n_step=1, fields=["pinned"])["pinned"])
-        return episode, stop
+class RunReader(NamedTuple):
+    config: Config
+    layout: Layout
+    engine: Engine
+    get: Callable[..., dict[str, Any]]
+
+    def read_stretch(self, run: Handles) -> Stretch:
+        """The first stretch of a run's steps that are still stored.
+
+        Consecutive steps that are still stored can be read as one sequence.
+        """
+        with self.engine.lock:
+            live = np.append(self.engine.is_live(run), False)
+            if not live.any():
+                return None, len(run)
+            start = int(live.argmax())
+            stop = start + int(live[start:].argmin())
+            first = int(run[start])
+            episode = self.get(first, length=stop - start, fields=self.layout.episode_keys)
+            if self.config.snapshots:
+                episode["snapshot"] = self.engine.snapshots(run[start:stop])
+            if self.config.demonstrations is not None:
+                episode["pinned"] = bool(self.get(first, n_step=1, fields=["pinned"])["pinned"])
+            return episode, stop

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ecore._core.convert import as_column, require_finite
+from ecore._fields.nesting import map_leaves
 from ecore.replay._bindings.batch import Nest
 from ecore.replay._layout import Layout
-from ecore.replay._nested import map_leaves
 from ecore.replay._policies import Hindsight
 
 Array = NDArray[Any]

@@ -10,10 +10,11 @@ from numpy.typing import ArrayLike, NDArray
 from ecore._core.checks import as_flag, as_int
 from ecore._core.convert import as_array, as_keys, as_rows
 from ecore._persistent.state import State
+from ecore.backends._key_store import unit_keys
 from ecore.backends._registry import create_tables
 from ecore.backends._saving import backend_to_save, save_backend
 from ecore.replay._bindings.engine import Engine
-from ecore.replay._bindings.step_index import StepIndex, unit_keys
+from ecore.replay._bindings.step_index import StepIndex
 from ecore.replay._config import Config
 from ecore.replay._layout import Layout
 
@@ -36,7 +37,7 @@ def as_search(
         rows = as_rows(rows, _FLOAT32, layout.key_shape, "keys")[0].reshape(-1, dim)
     rows = as_keys(rows, dim, "keys")[0]
     if config.index.metric == "cosine":
-        rows = unit_keys(rows)
+        rows = unit_keys(rows, "keys", False)
     return rows, as_int(k, "k", 1, 2**31 - 1), pinned_only
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ecore.replay._fields import Frames
+from ecore._fields import Frames
 
 # These are the kinds of pixel in _native/replay/frames/residuals/format.hpp.
 BYTES, WORDS, COLOURS_LAST, COLOURS_FIRST = range(4)

@@ -4,14 +4,13 @@ An option with a native part gives it its settings, as numbers and words by name
 names the float64 arrays, one value a step, that its native part saves.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 from ecore._core.checks import as_choice, as_flag, as_float, as_int
+from ecore._core.public import public_in
 from ecore.backends import KnnBackend
 
 #: A finished episode as callbacks get it: obs, action, reward, next_obs, terminated, truncated,
@@ -36,6 +35,7 @@ def _require_str(value: Any, name: str) -> None:
         raise TypeError(f"{name} must be a string, got {value!r}")
 
 
+@public_in("ecore")
 @dataclass(frozen=True)
 class LinearSchedule:
     """A value that goes from `start` at step 0 to `end` at step `steps`, and stays there.
@@ -63,6 +63,13 @@ class LinearSchedule:
         return self.start + min(as_int(step, "step") / self.steps, 1.0) * (self.end - self.start)
 
 
+def beta_at(beta: float | LinearSchedule, step: int) -> float:
+    """The exponent of a draw's weights, with a schedule read at `step`."""
+    step = as_int(step, "step")
+    return beta(step) if isinstance(beta, LinearSchedule) else as_float(beta, "beta", 0)
+
+
+@public_in("ecore")
 @dataclass(frozen=True, kw_only=True)
 class Uniform:
     """Draws every stored step equally often. Weights are ones.
@@ -82,6 +89,7 @@ class Uniform:
         return {"kind": "uniform", "draw": self.draw}
 
 
+@public_in("ecore")
 @dataclass(frozen=True, kw_only=True)
 class Prioritized:
     """Draws a step in proportion to p**alpha (Schaul et al. 2016).
@@ -130,6 +138,7 @@ class Prioritized:
         return {"kind": "prioritized"} | {name: getattr(self, name) for name in names}
 
 
+@public_in("ecore")
 @dataclass(frozen=True)
 class EpisodePrioritized:
     """Draws an episode in proportion to (score + floor)**(1 / temperature), then any of its steps.
@@ -163,6 +172,7 @@ class EpisodePrioritized:
         return {"kind": "by_episode", "floor": self.floor, "exponent": 1 / self.temperature}
 
 
+@public_in("ecore")
 @dataclass(frozen=True, kw_only=True)
 class Demonstrations:
     """Allows steps added with `pinned=True`, which are never evicted (Večerík et al. 2017).
@@ -188,6 +198,7 @@ class Demonstrations:
         return {"kind": "demonstrations", "bonus": self.bonus, "relative": self.relative}
 
 
+@public_in("ecore")
 @dataclass(frozen=True)
 class InsertLimit:
     """Makes a collecting thread wait for the learner.
@@ -217,6 +228,7 @@ class InsertLimit:
         )
 
 
+@public_in("ecore")
 @dataclass(frozen=True)
 class Hindsight:
     """Relabels sampled steps with goals that their own episode achieved (Andrychowicz et al. 2017).
@@ -261,6 +273,7 @@ class Hindsight:
         }
 
 
+@public_in("ecore")
 @dataclass(frozen=True, kw_only=True)
 class WholeEpisodes:
     """Holds steps back until their episode ends, then stores all or none (Oh et al. 2018).
@@ -279,6 +292,7 @@ class WholeEpisodes:
             as_choice(self.admit, "admit", ("all", "positive_reward"))
 
 
+@public_in("ecore")
 @dataclass(frozen=True, kw_only=True)
 class PrioritizedEviction:
     """Evicts steps of low priority rather than the oldest (Bu and Chang 2020).
@@ -312,6 +326,7 @@ class PrioritizedEviction:
 Sampler = Uniform | Prioritized | EpisodePrioritized
 
 
+@public_in("ecore")
 @dataclass(frozen=True)
 class KnnIndex:
     """Lets `ReplayBuffer.nearest` search the stored steps by one of their arrays.

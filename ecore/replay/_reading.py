@@ -111,9 +111,8 @@ class ReadsSteps:
     ) -> Batch:
         """The windows that start at these steps, or with `length` their sequences.
 
-        The arrays' leading axes are those of `handles`, of which a single row or column counts as
-        (m,). `n_step` may give one length for each handle. Weights are ones and no goal is
-        relabelled. Raises IndexError for a stale handle.
+        The arrays' leading axes are those of `handles`. `n_step` may give one length for each
+        handle. Weights are ones and no goal is relabelled. Raises IndexError for a stale handle.
         """
         return self._reader.get(
             handles, n_step, gamma, length, burn_in, cross_episodes, pad, channel, fields, out

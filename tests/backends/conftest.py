@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
-from ecore.backends import _gpu_trial
-from ecore.backends._gpu import Gpu
-from ecore.backends._gpu_choice import GpuChoice
+from ecore.backends._gpu import trial as gpu_trial
+from ecore.backends._gpu.choice import GpuChoice
+from ecore.backends._gpu.shared import Gpu
 from tests.support.stand_in import fresh_meters
 
 
@@ -21,7 +21,7 @@ def gpus(monkeypatch):
     for name, value in {"_shared": {}, "_owner": None, "restores_device": True}.items():
         monkeypatch.setattr(Gpu, name, value)
     monkeypatch.setattr(GpuChoice, "rank", None)
-    monkeypatch.setattr("ecore.backends._gpu._this_thread", threading.local())
+    monkeypatch.setattr("ecore.backends._gpu.shared._this_thread", threading.local())
     return fresh_meters()
 
 
@@ -31,8 +31,8 @@ def fault(gpus, monkeypatch):
 
     def give(text):
         monkeypatch.setenv("CUDA_STAND_IN_FAULT", text)
-        monkeypatch.setattr(_gpu_trial, "_outcomes", {})
-        _gpu_trial._survey.cache_clear()
+        monkeypatch.setattr(gpu_trial, "_outcomes", {})
+        gpu_trial._survey.cache_clear()
 
     yield give
-    _gpu_trial._survey.cache_clear()
+    gpu_trial._survey.cache_clear()

@@ -15,14 +15,14 @@ class KeepsTheFirstDuplicate(NumpyBackend):
 
 
 class PadsWithFloatMax(NumpyBackend):
-    def search(self, queries, k):
-        distances, slots = super().search(queries, k)
+    def search(self, queries, k, allow=None):
+        distances, slots = super().search(queries, k, allow=allow)
         return np.minimum(distances, 3.4e38), slots
 
 
 class ForgetsToSquare(NumpyBackend):
-    def search(self, queries, k):
-        distances, slots = super().search(queries, k)
+    def search(self, queries, k, allow=None):
+        distances, slots = super().search(queries, k, allow=allow)
         return np.sqrt(distances), slots
 
 
@@ -82,8 +82,8 @@ class WritesUntilTheBadRow(NumpyBackend):
 
 
 class AcceptsNan(NumpyBackend):
-    def search(self, queries, k):
-        return super().search(np.nan_to_num(queries), k)
+    def search(self, queries, k, allow=None):
+        return super().search(np.nan_to_num(queries), k, allow=allow)
 
 
 class IgnoresMasks(NumpyBackend):
@@ -99,8 +99,8 @@ class NeedsArrays(NumpyBackend):
 class ReusesItsOutput(NumpyBackend):
     last = None
 
-    def search(self, queries, k):
-        distances, slots = super().search(queries, k)
+    def search(self, queries, k, allow=None):
+        distances, slots = super().search(queries, k, allow=allow)
         if self.last is None:
             self.last = distances
         self.last[:] = distances

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import ecore
-from ecore.backends import _cuda, _gpu_trial
-from ecore.backends._gpu import Gpu, libraries
-from ecore.backends._gpu_choice import become_shard
+from ecore.backends._gpu import cuda as cuda_api
+from ecore.backends._gpu import trial as gpu_trial
+from ecore.backends._gpu.choice import become_shard
+from ecore.backends._gpu.shared import Gpu, libraries
 from ecore.testing import check_backend
 from tests.support.backend_model import (
     assert_exact,
@@ -177,12 +178,12 @@ def test_a_gpu_that_cannot_search_is_passed_over_or_refused(gpus, fault, text, c
 
 def test_a_full_gpu_is_kept_to_only_if_the_user_chose_it(gpus, fault):
     fault("")
-    _gpu_trial._outcomes[0] = "MemoryError: there is room for a context, and no more"
+    gpu_trial._outcomes[0] = "MemoryError: there is room for a context, and no more"
     indexes = [searched(), searched()]
-    assert _cuda.device_in_use() == 0  # Going back after a call has made it current.
+    assert cuda_api.device_in_use() == 0  # Going back after a call has made it current.
     assert [index._device.choice.gpu().number for index in indexes] == [1, 1]
 
-    _gpu_trial._outcomes.update({0: None, 1: _gpu_trial._outcomes[0]})
+    gpu_trial._outcomes.update({0: None, 1: gpu_trial._outcomes[0]})
     libraries()[1].set_device(1)
     with pytest.raises(ecore.BackendUnavailableError, match="GPU 1 failed: MemoryError"):
         searched()
@@ -217,7 +218,7 @@ def test_a_gpu_that_another_process_holds_raises_and_does_not_abort(gpus, fault)
 def test_a_gpu_that_compiles_is_waited_for_with_a_warning(gpus, fault, tmp_path, monkeypatch):
     (compiling := tmp_path / "compiling").touch()
     fault(f"compiling:{compiling}")
-    monkeypatch.setattr(_gpu_trial, "SLOW_SECONDS", 0)
+    monkeypatch.setattr(gpu_trial, "SLOW_SECONDS", 0)
     warned = []
     monkeypatch.setattr(
         "warnings.warn", lambda text, *_, **__: (warned.append(text), compiling.unlink())
@@ -320,4 +321,4 @@ def test_an_abort_while_looking_for_gpus_becomes_a_reason(tmp_path, monkeypatch)
         "os.abort()\n"
     )
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
-    assert "no kernel image" in _gpu_trial._survey.__wrapped__()
+    assert "no kernel image" in gpu_trial._survey.__wrapped__()

@@ -7,9 +7,9 @@ import re
 import pytest
 
 import ecore
-from ecore.backends import _cuda
 from ecore.backends._faiss_gpu import FaissGpuBackend
-from ecore.backends._gpu import libraries
+from ecore.backends._gpu import cuda as cuda_api
+from ecore.backends._gpu.shared import libraries
 
 pytestmark = pytest.mark.heavy
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.heavy
 @pytest.fixture(autouse=True)
 def faiss(monkeypatch):
     faiss = pytest.importorskip("faiss")
-    if not hasattr(faiss, "bfKnn") or _cuda.has_driver():
+    if not hasattr(faiss, "bfKnn") or cuda_api.has_driver():
         pytest.skip("needs the faiss-gpu wheel and no NVIDIA driver: see .ci/faiss-gpu-wheel")
     monkeypatch.delenv("ECORE_BACKEND", raising=False)
     return faiss
@@ -36,7 +36,7 @@ def test_naming_it_raises():
 
 
 def test_a_driver_that_finds_no_gpu_is_reported(monkeypatch):
-    monkeypatch.setattr(_cuda, "has_driver", lambda: True)
+    monkeypatch.setattr(cuda_api, "has_driver", lambda: True)
     with pytest.raises(ecore.BackendUnavailableError, match="cudaGetDeviceCount failed with CUDA"):
         ecore.backends.create("faiss-gpu", 10, 2)
 
@@ -50,7 +50,7 @@ def test_the_real_runtime_takes_every_call_and_its_errors_become_exceptions():
         lambda: cuda.set_device(0),
         lambda: cuda.allocate(16),
         lambda: cuda.free(0),
-        lambda: cuda.copy(0, 0, 0, _cuda.UPLOAD, 0),
+        lambda: cuda.copy(0, 0, 0, cuda_api.UPLOAD, 0),
         lambda: cuda.wait(0),
     ]
     for call in calls:
@@ -58,7 +58,7 @@ def test_the_real_runtime_takes_every_call_and_its_errors_become_exceptions():
             RuntimeError, match="CUDA error 35: CUDA driver version is insufficient"
         ):
             call()
-    assert cuda._library.cudaGetErrorString(_cuda._OUT_OF_MEMORY) == b"out of memory"
+    assert cuda._library.cudaGetErrorString(cuda_api._OUT_OF_MEMORY) == b"out of memory"
 
 
 def test_the_install_hint_names_the_cublas_that_the_wheel_needs():

@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ecore.backends import _gpu, _gpu_trial
-from ecore.backends._cuda import DeviceError
+from ecore.backends._gpu import shared
+from ecore.backends._gpu import trial as gpu_trial
+from ecore.backends._gpu.cuda import DeviceError
 from tests.support.backend_model import assert_passes_after_fork
 
 pytestmark = pytest.mark.heavy
@@ -32,14 +33,14 @@ class Trials:
 
 @pytest.fixture
 def trials(monkeypatch):
-    monkeypatch.setattr(_gpu_trial, "_in_child", trials := Trials())
-    monkeypatch.setattr(_gpu_trial, "_outcomes", {})
-    monkeypatch.setattr(_gpu_trial, "_survey", lambda: [_gpu_trial.Card(9, 0)] * 2)
+    monkeypatch.setattr(gpu_trial, "_in_child", trials := Trials())
+    monkeypatch.setattr(gpu_trial, "_outcomes", {})
+    monkeypatch.setattr(gpu_trial, "_survey", lambda: [gpu_trial.Card(9, 0)] * 2)
     return trials
 
 
 def begin_trial(pool):
-    return pool.submit(_gpu_trial.require_working, 0, warn=False)
+    return pool.submit(gpu_trial.require_working, 0, warn=False)
 
 
 def test_threads_share_one_trial(trials):
@@ -51,7 +52,7 @@ def test_threads_share_one_trial(trials):
 
 
 def test_a_long_wait_for_another_thread_s_trial_is_warned_of(trials, monkeypatch):
-    monkeypatch.setattr(_gpu_trial, "SLOW_SECONDS", 0)
+    monkeypatch.setattr(gpu_trial, "SLOW_SECONDS", 0)
     warned = []
     monkeypatch.setattr(
         "warnings.warn", lambda text, *_, **__: (warned.append(text), trials.may_end.set())
@@ -59,13 +60,13 @@ def test_a_long_wait_for_another_thread_s_trial_is_warned_of(trials, monkeypatch
     with ThreadPoolExecutor(1) as pool:
         begin_trial(pool)
         trials.has_begun.wait()
-        _gpu_trial.require_working(0, warn=True)
+        gpu_trial.require_working(0, warn=True)
     assert (len(warned), trials.count) == (1, 1)
 
 
 def test_a_child_forked_during_a_trial_can_make_its_own(trials):
     def in_child():
-        _gpu_trial.require_working(0, warn=False)
+        gpu_trial.require_working(0, warn=False)
         assert trials.count == 2
 
     with ThreadPoolExecutor(1) as pool:
@@ -79,7 +80,7 @@ def test_ctrl_c_at_the_terminal_does_not_fail_a_trial():
     # A terminal signals the program's whole process group, which here is one of its own.
     program = """
 import os, signal
-from ecore.backends._gpu_trial import _in_child
+from ecore.backends._gpu.trial import _in_child
 signal.signal(signal.SIGINT, lambda *_: print("heard"))
 print(_in_child(f"import os, time; os.killpg({os.getpid()}, 2); time.sleep(0.1)")[1])
 """
@@ -101,7 +102,7 @@ def test_a_fork_waits_until_faiss_is_imported(tmp_path, monkeypatch):
         assert sys.modules["faiss"].is_whole
 
     with ThreadPoolExecutor(1) as pool:
-        importing = pool.submit(_gpu.libraries)
+        importing = pool.submit(shared.libraries)
         begun.wait()
         assert_passes_after_fork(in_child)
     with pytest.raises(DeviceError, match="CPU build"):

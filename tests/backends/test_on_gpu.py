@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ecore
-from ecore.backends._gpu_choice import GpuChoice
+from ecore.backends._gpu.choice import GpuChoice
 from ecore.backends._registry import why_unusable
 from ecore.testing import check_backend
 from tests.support.backend_model import assert_exact, assert_passes_after_fork, filled, normal
@@ -38,8 +38,8 @@ def test_auto_moves_large_batches_to_the_gpu_and_stays_exact(gpu, monkeypatch):
     index = filled("auto", normal(300_000, 64))
     for seed in range(200):
         index.search(normal(256, 64, seed), 11)
-        if index._team.start:
-            index._team.start.join()
+        if index._group.start:
+            index._group.start.join()
     assert index.index_nbytes() > 0
     assert_exact(index, normal(256, 64), 11)
 

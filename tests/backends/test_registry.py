@@ -106,7 +106,7 @@ def test_auto_obeys_the_environment_and_never_falls_back_from_it(monkeypatch, ca
 
 def test_auto_is_kdtree_without_a_gpu(monkeypatch):
     monkeypatch.delenv("ECORE_BACKEND", raising=False)
-    monkeypatch.setattr("ecore.backends._cuda.has_driver", lambda: False)
+    monkeypatch.setattr("ecore.backends._gpu.cuda.has_driver", lambda: False)
     assert backends.create("auto", 4, 2).name == "kdtree"
 
 

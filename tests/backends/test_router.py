@@ -27,7 +27,10 @@ class Mirrored(KnnBackend):
     def search_mirror(self, queries, k):
         changes = self._router.take_changes(self.number)
         if self.mirror is None:
-            self.mirror, changes = _key_store.Keys(self.capacity, self.dim), [self.slots()]
+            self.mirror, changes = (
+                _key_store.LockedKeyStore(self.capacity, self.dim),
+                [self.slots()],
+            )
         if changes:
             self.mirror.set(changes[0], self.get(changes[0]))
         return self.mirror.search(queries, k)
@@ -66,7 +69,7 @@ def test_a_memory_keeps_its_results_as_its_calls_go_to_a_device_and_back(later_c
 
 
 def test_a_router_refuses_tables_that_hold_keys_and_numbers_that_it_lacks():
-    keys = _key_store.Keys(4, 2)
+    keys = _key_store.LockedKeyStore(4, 2)
     with pytest.raises(IndexError, match="table must be in"):
         Router([keys], 10).take_changes(1)
     keys.set([0], [[1, 2]])

@@ -16,8 +16,9 @@ import pytest
 
 import ecore
 from ecore.__main__ import main
-from ecore.backends import _gpu_trial, _routed
-from ecore.backends._gpu import Gpu, libraries
+from ecore.backends import _routed
+from ecore.backends._gpu import trial as gpu_trial
+from ecore.backends._gpu.shared import Gpu, libraries
 from ecore.testing import check_backend
 from tests.support.backend_model import (
     assert_exact,
@@ -73,8 +74,8 @@ def repeat_until(condition, call):
 
 
 def start_gpu(index, call):
-    repeat_until(lambda: index._team.start, call)
-    index._team.start.join()
+    repeat_until(lambda: index._group.start, call)
+    index._group.start.join()
 
 
 def on_gpu(gpus, **options):
@@ -101,7 +102,7 @@ def test_small_calls_take_no_context_and_try_no_gpu(gpus, fault):
         assert np.array_equal(memory.estimate(key), twin.estimate(key))
         for each in memory, twin:
             each.write(key, 1.0, step % 9)
-    assert (list(gpus.contexts), list(gpus.used_bytes), _gpu_trial._outcomes) == (
+    assert (list(gpus.contexts), list(gpus.used_bytes), gpu_trial._outcomes) == (
         [0, 0],
         [0, 0],
         {},
@@ -269,8 +270,8 @@ def test_a_gpu_that_cannot_start_costs_one_warning(gpus, clock, fault, text):
 
     def search():
         assert_exact(index, BATCH, 5)
-        if index._team.start:
-            index._team.start.join()
+        if index._group.start:
+            index._group.start.join()
 
     assert len(warnings_from(search, 20)) == 1
     assert list(gpus.used_bytes) == [0, 0]
@@ -293,13 +294,13 @@ def test_the_tree_answers_while_the_gpu_compiles(gpus, clock, fault, tmp_path):
     fault(f"compiling:{compiling}")
     index = filled("auto", normal(SIZE, DIM))
     try:
-        repeat_until(lambda: index._team.start, lambda: index.search(BATCH, 5))
-        clock.now += 2 * _gpu_trial.SLOW_SECONDS
+        repeat_until(lambda: index._group.start, lambda: index.search(BATCH, 5))
+        clock.now += 2 * gpu_trial.SLOW_SECONDS
         (text,) = warnings_from(lambda: assert_exact(index, BATCH, 5), 5)
     finally:
         compiling.unlink()
     assert "compiles FAISS's kernels" in text
-    index._team.start.join()
+    index._group.start.join()
     assert trips(gpus, lambda: assert_exact(index, BATCH, 5), 3) == 3
 
 
@@ -311,7 +312,7 @@ import ecore, numpy as np
 keys = np.random.default_rng(0).random((3000, 64))
 index = ecore.backends.create("auto", *keys.shape)
 index.set(np.arange(3000), keys)
-while not index._team.start:
+while not index._group.start:
     index.search(keys, 5)
 """
     try:
@@ -352,7 +353,7 @@ def test_a_copy_is_routed_if_its_original_was(gpus, tmp_path, name, options):
 
 def test_a_routed_memory_with_a_device_opens_where_there_is_no_gpu(gpus, tmp_path, monkeypatch):
     full_memory("auto", 50, 4, backend_options={"device": 1}).save(tmp_path / "memory")
-    monkeypatch.setattr("ecore.backends._cuda.has_driver", lambda: False)
+    monkeypatch.setattr("ecore.backends._gpu.cuda.has_driver", lambda: False)
     assert ecore.load(tmp_path / "memory").backend_name == "kdtree"
 
 

@@ -9,7 +9,6 @@ from scipy.stats import chisquare
 
 import ecore
 from ecore.compat import (
-    FrameHistoryBuffer,
     MinSegmentTree,
     PrioritizedReplayBuffer,
     ReplayBuffer,
@@ -94,7 +93,9 @@ def test_refused_calls_change_nothing():
 
 
 @pytest.mark.parametrize("count", [0, 3, 9])
-@pytest.mark.parametrize("make", [lambda: ReplayBuffer(5), lambda: PrioritizedReplayBuffer(5, 0.6)])
+@pytest.mark.parametrize(
+    "make", [lambda: ReplayBuffer(5, seed=0), lambda: PrioritizedReplayBuffer(5, 0.6, seed=0)]
+)
 def test_copies_and_files_go_on_identically(make, count, tmp_path):
     buffer = make()
     for i in range(count):
@@ -129,13 +130,10 @@ def test_the_private_names_that_programs_read_follow_the_buffer():
     assert_rows(buffer._encode_sample([2, 0]), [2, 3])
 
 
-def test_a_program_may_keep_its_own_values_under_those_names():
-    buffer, frames = PrioritizedReplayBuffer(3, 0.5), FrameHistoryBuffer(3, 2)
-    buffer._next_idx, buffer._max_priority, frames._max_priority = 0, 5.0, 7.0
-    buffer.add(*step(0))
-    buffer._next_idx += 2
-    assert (buffer._next_idx, buffer._max_priority, frames._max_priority) == (2, 5, 7)
-    assert PrioritizedReplayBuffer(3, 0.5)._max_priority == 1
+@pytest.mark.parametrize("name", ["_next_idx", "_max_priority", "_maxsize", "_alpha"])
+def test_an_assignment_that_the_buffer_would_ignore_is_refused(name):
+    with pytest.raises(AttributeError):
+        setattr(PrioritizedReplayBuffer(3, 0.5), name, 2)
 
 
 def test_the_trees_come_from_the_same_module_as_the_buffers():

@@ -10,7 +10,7 @@ import threading
 import pytest
 
 import ecore
-from ecore.replay._processes import pipes
+from ecore.replay._writers import pipes
 from tests.support.collectors import SCALARS, count
 
 F_FULLFSYNC = 51

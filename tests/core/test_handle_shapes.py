@@ -5,7 +5,7 @@ import pytest
 
 import ecore
 from ecore import Field
-from tests.support.replay_model import same, tree_map
+from tests.support.replay_model import tree_map
 from tests.support.specimens import SPECIMENS
 
 
@@ -28,7 +28,7 @@ def recycling_buffer():
 @pytest.mark.parametrize(
     "name", ["replay", "episodic", "counts", "dictionary", "graph_max", "novelty"]
 )
-@pytest.mark.parametrize("shape", [(2, 3), (2, 1, 3), (0, 3)])
+@pytest.mark.parametrize("shape", [(2, 3), (2, 1, 3), (0, 3), (3, 1), (1, 3), (1, 1)])
 def test_reads_follow_the_shape(name, shape):
     memory = recycling_buffer() if name == "replay" else SPECIMENS[name].used()
     flat = memory.handles()[: np.prod(shape)]
@@ -37,11 +37,12 @@ def test_reads_follow_the_shape(name, shape):
     tree_map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), got, expected)
 
 
-def test_a_single_row_or_column_of_handles_counts_as_a_vector():
+def test_a_column_of_values_serves_a_vector_of_handles_and_the_reverse():
     buffer = recycling_buffer()
-    handles = buffer.handles()
-    assert same(buffer.get(handles[:, None]), buffer.get(handles))
-    assert buffer.is_live(handles[None]).shape == (12,)
+    handles = buffer.handles()[:4]
+    assert buffer.update_priorities(handles, np.ones((4, 1))) == 4
+    assert buffer.update_priorities(handles[:, None], np.arange(4)) == 4
+    assert buffer.get_priorities(handles[None]).tolist() == [[0, 1, 2, 3]]
 
 
 def test_the_step_handles_of_padded_sequences_go_straight_back_in():

@@ -10,7 +10,7 @@ import time
 import pytest
 
 import ecore
-from ecore._core.runtime import Lock
+from ecore._core.locks import Lock
 
 
 def test_the_lock_excludes_other_threads_and_is_reentrant():

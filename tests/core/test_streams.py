@@ -2,6 +2,7 @@
 
 import multiprocessing
 import pickle
+import random
 import warnings
 
 import numpy as np
@@ -38,6 +39,34 @@ def qdnd(seed):
     return made
 
 
+def uniform_baselines(seed):
+    made = compat.ReplayBuffer(200, seed=seed)
+    for state in STATES[:200]:
+        made.add(state, 0, 0, state + 1, False)
+    return made
+
+
+def frame_history(seed):
+    made = compat.FrameHistoryBuffer(200, 1, lander=True, seed=seed)
+    for state in STATES:
+        made.store_effect(made.store_frame([state]), 0, 0, False)
+    return made
+
+
+def with_dict_of_steps(made):
+    numbers = dict.fromkeys(["act", "rew", "don", "first", "reps"], 0)
+    made.add({"n": 200, "obs": STATES[:-1], "nobs": STATES[1:], **numbers})
+    return made
+
+
+def fast(seed):
+    return with_dict_of_steps(compat.FastReplayBuffer(200, visual_data=False, seed=seed))
+
+
+def figar(seed):
+    return with_dict_of_steps(compat.FiGARReplayBuffer(200, seed=seed))
+
+
 def draw(thing):
     if isinstance(thing, ecore.ReplayBuffer):
         return tuple(thing.sample(12)["obs"])
@@ -45,7 +74,9 @@ def draw(thing):
         return tuple(thing.sample_keys(12).ravel())
     if isinstance(thing, compat.QDND):
         return tuple(thing.sample_embeddings(12).ravel())
-    return tuple(thing.sample(12)[0])
+    if isinstance(thing, compat.FastReplayBuffer):
+        return tuple(thing.get_random_batch(12)["obs"])
+    return tuple(thing.sample(12)[0].ravel())
 
 
 def report(pipe, work, arguments):
@@ -98,8 +129,8 @@ def test_forms_that_numpy_treats_alike_are_alike():
 
 
 def test_one_generator_seeds_many_objects_differently():
-    random = np.random.default_rng(0)
-    assert draw(buffer(random)) != draw(buffer(random))
+    generator = np.random.default_rng(0)
+    assert draw(buffer(generator)) != draw(buffer(generator))
 
 
 @pytest.mark.parametrize("seed", [-1, 0.5, "7", True, [1, -2], [[1], "a"], {1: 2}])
@@ -135,7 +166,53 @@ def test_an_adapter_is_reseeded_before_its_first_step():
     assert draw(early) == draw(baselines(4))
 
 
-@every_kind
+# Each adapter is listed with the module whose global stream its original draws from.
+every_adapter = pytest.mark.parametrize(
+    ("build", "module"),
+    [(build, random) for build in (baselines, uniform_baselines, frame_history)]
+    + [(build, np.random) for build in (fast, figar, qdnd)],
+)
+
+
+def draw_after(module, seed, thing):
+    module.seed(seed)
+    return draw(thing)
+
+
+@every_adapter
+def test_global_seeds_reach_an_adapter_and_its_copies(build, module, tmp_path):
+    module.seed(0)
+    first = draw(build(None))
+    thing = build(None)
+    assert first == draw_after(module, 0, thing) != draw(thing)
+    assert first != draw_after(module, 1, thing)
+    assert first == draw_after(module, 0, pickle.loads(pickle.dumps(thing)))
+    if build is not qdnd:
+        thing.save(tmp_path / "file")
+        assert first == draw_after(module, 0, ecore.load(tmp_path / "file"))
+        assert draw(ecore.load(tmp_path / "file", seed=3)) == draw(build(3))
+
+
+@every_adapter
+def test_an_adapter_with_its_own_stream_leaves_the_global_one_alone(build, module):
+    module.seed(0)
+    expected = module.random()
+    module.seed(0)
+    reseeded = build(None)
+    reseeded.reseed(3)
+    assert draw(pickle.loads(pickle.dumps(reseeded))) == draw(reseeded) == draw(build(3))
+    assert module.random() == expected
+
+
+@every_adapter
+def test_a_child_seeds_an_adapter_globally_or_takes_a_fresh_stream(build, module):
+    thing = pickle.loads(pickle.dumps(build(None)))
+    assert in_child(draw_after, module, 1, thing) == (draw_after(module, 1, thing), [])
+    first, second = (in_child(lambda: thing.reseed() or draw(thing)) for _ in range(2))
+    assert first != second
+
+
+@pytest.mark.parametrize("build", [buffer, dictionary])
 def test_an_unseeded_object_takes_a_fresh_stream_in_each_child(build):
     thing = build(None)
     twin = pickle.loads(pickle.dumps(thing))
@@ -148,7 +225,10 @@ def test_an_unseeded_object_takes_a_fresh_stream_in_each_child(build):
 @every_kind
 @pytest.mark.parametrize("loaded", [False, True])
 def test_a_seeded_or_loaded_one_keeps_its_stream_and_warns_once(build, loaded):
-    thing = pickle.loads(pickle.dumps(build(None))) if loaded else build(1)
+    thing = build(1)
+    if loaded:
+        thing.reseed()
+        thing = pickle.loads(pickle.dumps(thing))
     drawn, said = in_child(lambda: [draw(thing), draw(thing)])
     assert drawn == [draw(thing), draw(thing)]
     assert ["reseed()" in message for message in said] == [True]

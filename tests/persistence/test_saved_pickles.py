@@ -4,6 +4,7 @@
 `python -m tests.persistence.test_saved_pickles` adds any that are missing.
 """
 
+import io
 import pickle
 from functools import partial
 from pathlib import Path
@@ -162,6 +163,25 @@ BUILDERS = {
 
 def test_the_current_format_has_a_pickle_of_each_kind():
     assert {path.stem for path in CURRENT.glob("pickles/*")} == {*BUILDERS, "sb3_model"}
+
+
+@pytest.mark.heavy
+def test_new_pickles_name_only_these_private_modules():
+    pytest.importorskip("stable_baselines3")
+    named = set()
+
+    class Listing(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add(module)
+            return super().find_class(module, name)
+
+    for build in BUILDERS.values():
+        Listing(io.BytesIO(pickle.dumps(build()))).load()
+    backend_modules = "base", "faiss_cpu", "kdtree", "numpy", "routed", "torch"
+    assert {name for name in named if name.startswith("ecore") and "._" in name} == {
+        *("ecore._persistent", "ecore._persistent.spool", "ecore.integrations.sb3._her"),
+        *(f"ecore.backends._{name}" for name in backend_modules),
+    }
 
 
 @stored("specimen-*")

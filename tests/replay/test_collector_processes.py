@@ -156,7 +156,7 @@ def test_interruptions_at_any_moment_never_damage_a_message():
     buffer = ecore.ReplayBuffer(400, obs=Field((100_000,), "uint8"), action=Field())
 
     def interrupt(number, frame):
-        if frame.f_globals["__name__"].startswith("ecore.replay._processes"):
+        if frame.f_globals["__name__"].startswith("ecore.replay._writers"):
             interruptions.append(None)
             raise KeyboardInterrupt
 

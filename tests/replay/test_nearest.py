@@ -318,8 +318,8 @@ def test_a_plug_in_that_fails_loses_no_step(monkeypatch):
 @pytest.mark.parametrize("clears", [False, True])
 def test_a_signal_handler_that_writes_during_a_search_leaves_no_wrong_handle(clears):
     class Interrupted(Mirror):
-        def search(self, queries, k):
-            found = super().search(queries, k)
+        def search(self, queries, k, allow=None):
+            found = super().search(queries, k, allow=allow)
             signal.raise_signal(signal.SIGUSR1)
             return found
 

@@ -230,12 +230,11 @@ def test_a_final_observation_that_its_mask_denies_is_missing():
 
 
 @pytest.mark.parametrize("ids", [[2], [0, 2], [2, 0], [2, 1, 0]])
-@pytest.mark.parametrize("picks_mask", [False, True])
 @pytest.mark.parametrize("finals", [np.array([None, None, 7]), np.array([0, 0, 7])])
-def test_the_mask_need_not_follow_env_ids(ids, picks_mask, finals):
+def test_the_mask_follows_env_ids(ids, finals):
     buffer = ReplayBuffer(9, obs=Field(), action=Field(), num_envs=3, autoreset="same_step")
     ended, ones = np.array([False, False, True]), np.ones(len(ids))
-    info = {"final_obs": finals[ids], "_final_obs": ended[ids] if picks_mask else ended}
+    info = {"final_obs": finals[ids], "_final_obs": ended[ids]}
     handles = buffer.add(ones, 0, ones, ones, ended[ids], info=info, env_ids=ids)
     assert buffer.get(handles)["next_obs"].tolist() == np.array([1, 1, 7])[ids].tolist()
     info["_final_obs"] = np.zeros_like(info["_final_obs"])

@@ -13,7 +13,7 @@ import pytest
 
 import ecore
 from ecore import Field, Frames, ReplayBuffer
-from ecore.replay._processes import pipes, receiving
+from ecore.replay._writers import pipes, receiving
 from tests.support.collectors import SCALARS, count
 
 PRIORITIZED = ecore.Prioritized()
@@ -362,20 +362,23 @@ def test_autoreset_follows_the_rows_that_were_lost(ends):
 
 def test_a_batch_waits_out_the_insert_limit_only_once():
     buffer = limited(0.01, num_envs=2)
-    store, attempts = buffer._store_converted_rows, []
-    buffer._store_converted_rows = lambda rows: (attempts.append(rows), store(rows))
+    pause, waits = buffer._store.waiter.pause, []
+    buffer._store.waiter.pause = lambda began, *counts: (
+        waits.append(began),
+        pause(began, *counts),
+    )[1]
     writer = buffer.writer()
     for t in range(10):
         count(writer, t, t + 1, t % 2)
     with pytest.raises(TimeoutError):
         writer.flush()
-    assert len(attempts) == 1
+    assert waits.count(None) == 1
 
 
 def test_a_collector_that_the_insert_limit_holds_hears_that_the_buffer_was_dropped():
     buffer, entered = limited(float("inf")), threading.Event()
-    store = buffer._store_converted_rows
-    buffer._store_converted_rows = lambda rows: (entered.set(), store(rows))
+    pause = buffer._store.waiter.pause
+    buffer._store.waiter.pause = lambda *arguments: entered.set() or pause(*arguments)
     writer = buffer.writer(batch_size=1)
     count(writer, 1, 2)
     entered.wait()

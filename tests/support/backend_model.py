@@ -21,7 +21,7 @@ def filled(backend, keys, capacity=None, **options):
 
 def assert_exact(index, queries, k):
     """The index gives the same bits as a native scan of its keys."""
-    scan = _key_store.Keys(index.capacity, index.dim)
+    scan = _key_store.LockedKeyStore(index.capacity, index.dim)
     scan.set(index.slots(), index.get(index.slots()))
     for found, expected in zip(index.search(queries, k), scan.search(queries, k), strict=True):
         np.testing.assert_array_equal(found, expected, strict=True)

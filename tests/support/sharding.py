@@ -3,7 +3,7 @@
 import numpy as np
 
 import ecore
-from ecore.replay._nested import map_leaves
+from ecore._fields.nesting import map_leaves
 
 SCALARS = {"obs": ecore.Field(), "action": ecore.Field((), "int64")}
 EXACT = {"alpha": 1, "epsilon": 0, "beta": 1}

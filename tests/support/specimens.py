@@ -48,7 +48,7 @@ def contents(thing):
     if isinstance(thing, ecore.RandomProjection):
         return thing(np.eye(12).reshape(12, 3, 4))
     if isinstance(thing, ReplayAdapter):
-        return None if thing._engine is None else contents(thing._engine)
+        return None if thing._buffer is None else contents(thing._buffer)
     if not hasattr(thing, "handles"):
         return thing[np.arange(len(thing))]
     handles = thing.handles()

@@ -16,6 +16,7 @@
 
 #include "episodic/entries.hpp"
 #include "episodic/value_memory.hpp"
+#include "knn/key_limit.hpp"
 #include "knn/unit_length.hpp"
 
 namespace ecore::episodic {
@@ -74,8 +75,6 @@ class GradientStep {
   using Uses = std::vector<std::pair<int64_t, size_t>>;  // (handle, row of its gradient)
   using Use = Uses::const_iterator;
 
-  static constexpr float kKeyLimit = 1e17f;
-
   const double* summed(Use first, Use last, const double* gradients) {
     const double* sum = gradients + first->second * dim_;
     sum_.resize(dim_);
@@ -104,7 +103,7 @@ class GradientStep {
     // The compiler vectorises these two loops only while they are apart.
     for (size_t i = 0; i < dim_; ++i) key[i] = static_cast<float>(old[i] - rate * sum[i]);
     int outside = 0;
-    for (size_t i = 0; i < dim_; ++i) outside |= !(std::fabs(key[i]) <= kKeyLimit);
+    for (size_t i = 0; i < dim_; ++i) outside |= !(std::fabs(key[i]) <= knn::kKeyLimit);
     if (outside) {
       throw std::invalid_argument(
           "key_gradients must keep keys within ±1e17, but this step would move one beyond");

@@ -11,6 +11,7 @@
 #include <cstring>
 #include <string>
 
+#include "knn/key_limit.hpp"
 #include "replay/options.hpp"
 
 namespace ecore::replay {
@@ -51,7 +52,6 @@ class KeyColumn {
 
  private:
   static constexpr size_t kBlock = 256;
-  static constexpr float kLimit = 1e17f;  // That of every backend's keys.
 
   using Convert = void (*)(const uint8_t* value, size_t begin, size_t count, float* out);
 
@@ -98,7 +98,7 @@ class KeyColumn {
   // These two loops never stop early, so that the compiler can vectorise them.
   static bool are_in_range(const float* numbers, size_t count) {
     int outside = 0;
-    for (size_t i = 0; i < count; ++i) outside |= !(std::fabs(numbers[i]) <= kLimit);
+    for (size_t i = 0; i < count; ++i) outside |= !(std::fabs(numbers[i]) <= knn::kKeyLimit);
     return !outside;
   }
 

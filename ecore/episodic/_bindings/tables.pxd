@@ -5,7 +5,7 @@ from libcpp.vector cimport vector
 
 from ecore.backends._key_store cimport KeyStore
 from ecore.backends._router cimport Routes, TableSearch
-from ecore._core.runtime cimport Lock
+from ecore._core.locks cimport Lock
 
 cdef extern from "episodic/keyed_tables.hpp" namespace "ecore::episodic" nogil:
     cdef cppclass Rows:

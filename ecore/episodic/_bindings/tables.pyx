@@ -10,7 +10,7 @@ from ecore._core.convert cimport (
     FLOAT64, INT64, as_column, as_handles, as_indices, as_keys, as_shaped, new_matrix, new_vector,
     place_of,
 )
-from ecore.backends._key_store cimport Filter, Keys, KeyStore
+from ecore.backends._key_store cimport Filter, KeyStore, LockedKeyStore, unit_keys
 from ecore.backends._router cimport Router, search_together
 from ecore._core.runtime cimport check_signals, share_runtime
 
@@ -22,9 +22,6 @@ share_runtime()
 cdef extern from "base/random.hpp" namespace "ecore" nogil:
     cdef cppclass Random:
         uint64_t[4] state
-
-cdef extern from "knn/unit_length.hpp" namespace "ecore::knn" nogil:
-    bint scale_to_unit_length(const float* key, size_t dim, float* out)
 
 cdef extern from "episodic/entries.hpp" namespace "ecore::episodic" nogil:
     void describe_entries(const KeyedTables&, const int64_t*, size_t, int64_t*) except +
@@ -109,7 +106,7 @@ cdef class Tables:
         self._lock = Lock()
         cdef vector[KeyStore*] stores
         for backend in self.backends:
-            stores.push_back((<Keys?>backend._keys).store)
+            stores.push_back((<LockedKeyStore?>backend._keys).store)
         cdef Host host
         host.context = <void*>self
         host.search = search_backends
@@ -126,24 +123,9 @@ cdef class Tables:
     cdef tuple as_keys(self, object keys, str name, cnp.ndarray unused=None):
         """Keys as they enter the memory. The rows that `unused` flags may be zero under cosine."""
         cdef tuple given = as_keys(keys, self.dim, name)
-        if not self.is_cosine:
-            return given
-        cdef cnp.ndarray rows = given[0]
-        cdef Py_ssize_t row, at, count = rows.shape[0]
-        cdef cnp.ndarray scaled = new_matrix(count, self.dim, cnp.NPY_FLOAT32)
-        for row in range(count):
-            at = row * self.dim
-            if scale_to_unit_length(<float*>rows.data + at, self.dim, <float*>scaled.data + at):
-                continue
-            if unused is None or row >= unused.shape[0] or not unused.data[row]:
-                raise ValueError(
-                    f"{name} must not be all zeros under metric='cosine', got a zero vector"
-                    f"{'' if given[1] else place_of((row,))}"
-                )
-            scaled[row] = 0
-        return scaled, given[1]
+        return (unit_keys(given[0], name, given[1], unused), given[1]) if self.is_cosine else given
 
-    def entering(self, keys, str name):
+    def as_stored(self, keys, str name):
         """(m, dim) keys, or one (dim,) key, as the memory would store them."""
         rows, single = self.as_keys(keys, name)
         return rows[0] if single else rows

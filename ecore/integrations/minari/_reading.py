@@ -10,8 +10,8 @@ from typing import Any
 import minari
 import numpy as np
 
+from ecore._fields.nesting import map_leaves
 from ecore.replay import ReplayBuffer
-from ecore.replay._nested import map_leaves
 
 
 def from_minari(

@@ -14,8 +14,8 @@ from minari.dataset.minari_dataset import parse_dataset_id
 from minari.storage import get_dataset_path
 from numpy.typing import NDArray
 
+from ecore._fields.nesting import map_leaves
 from ecore.replay import ReplayBuffer
-from ecore.replay._nested import map_leaves
 
 
 def to_minari(buffer: ReplayBuffer, dataset_id: str, **metadata: Any) -> minari.MinariDataset:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from ecore import backends
 from ecore._core.checks import as_int
 from ecore.backends._base import Keys, Slots
-from ecore.backends._gpu_choice import become_shard
+from ecore.backends._gpu.choice import become_shard
 from ecore.integrations.ray import _shards
 from ecore.integrations.ray._shards import ShardError, Shards
 

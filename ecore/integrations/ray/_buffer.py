@@ -17,12 +17,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ecore._core.checks import as_float, as_int
+from ecore._core.checks import as_int
 from ecore._core.convert import as_handle_array, as_handles, as_shaped
 from ecore._core.streams import Seed, as_seed
+from ecore._fields.nesting import map_leaves
 from ecore._persistent.state import CheckpointError
 from ecore.integrations.ray._drawing import (
-    delivered,
     global_handles,
     merged,
     nearest_of_all,
@@ -35,16 +35,17 @@ from ecore.integrations.ray._shards import Shards
 from ecore.integrations.ray._writing import ShardWriter, share_maxima, split
 from ecore.replay import LinearSchedule, Prioritized, ReplayBuffer
 from ecore.replay._adding import AddsSteps
-from ecore.replay._batching import repeat_warnings
-from ecore.replay._bindings.converter import StepConverter
+from ecore.replay._bindings.batch import copied_to
+from ecore.replay._bindings.converter import converter_for
 from ecore.replay._bindings.packing import RemoteEnvironments, pack
 from ecore.replay._bindings.rows import StepRows
 from ecore.replay._config import MAX_CAPACITY, Config, encode
-from ecore.replay._environments import env_options
 from ecore.replay._exporting import Stretch, read_runs
+from ecore.replay._gymnasium.environments import env_options
 from ecore.replay._layout import Layout
 from ecore.replay._nearest import Nearest, as_search
-from ecore.replay._nested import map_leaves
+from ecore.replay._policies import beta_at
+from ecore.replay._writers.batching import repeat_warnings
 
 Batch = dict[str, Any]
 
@@ -105,7 +106,7 @@ class ShardedReplayBuffer(AddsSteps):
     def _configure(self, capacity: int, options: dict[str, Any], count: int, entropy: int) -> None:
         inspect.signature(ReplayBuffer).bind(capacity, **options)  # This names a mistyped option.
         config = Config(1, **options)  # The true capacity need not fit this machine's memory.
-        self._converter, self._environments = StepConverter(config), RemoteEnvironments(config)
+        self._converter, self._environments = converter_for(config), RemoteEnvironments(config)
         refuse_what_cannot_be_sharded(config)
         streams = config.num_envs or 1
         if streams < count:
@@ -168,8 +169,8 @@ class ShardedReplayBuffer(AddsSteps):
         self._environments.note_rows(rows)
         share_maxima(self._shards, (maxima for _, maxima, _ in replies.values()))
         handles = np.empty((steps.length, len(steps.env_ids)), np.int64)
-        for shard, (own, _, doubts) in replies.items():
-            repeat_warnings(doubts, self._warned)
+        for shard, (own, _, warnings) in replies.items():
+            repeat_warnings(warnings, self._warned)
             lanes = steps.env_ids % self._count == shard
             handles[:, lanes] = global_handles(own, shard, self._count)
         return handles.reshape(rows.shape) if rows.shape else handles.item()
@@ -218,9 +219,8 @@ class ShardedReplayBuffer(AddsSteps):
         count = as_int(batch_size, "batch_size", 0, MAX_CAPACITY)
         name = list(self._config.channels)[self._converter.channel_number(options.get("channel"))]
         sampler: Any = self._config.channels[name]
-        step = self._batches[name] if step is None else as_int(step, "step")
         beta = getattr(sampler, "beta", 0.0) if beta is None else beta
-        power = beta(step) if isinstance(beta, LinearSchedule) else as_float(beta, "beta", 0)
+        power = beta_at(beta, self._batches[name] if step is None else step)
         keys = usual if fields is None else (fields,) if isinstance(fields, str) else (*fields,)
 
         if self._count == 1:  # Its own totals are the whole's, which spares a round trip.
@@ -228,7 +228,7 @@ class ShardedReplayBuffer(AddsSteps):
             batch = merged(self._shards.call("call", {0: call}), np.zeros(count, np.int64), 1)
         else:
             batch = self._draw_by_totals(method, count, name, keys, power, options)
-        result: Batch = delivered(batch, out)
+        result: Batch = copied_to(batch, out)
         self._batches[name] += 1
         return result
 
@@ -265,7 +265,7 @@ class ShardedReplayBuffer(AddsSteps):
 
     def get(self, handles: ArrayLike, *, out: Any = None, **options: Any) -> Batch:
         """As `ReplayBuffer.get`."""
-        batch: Batch = delivered(self._read("get", handles, options), out)
+        batch: Batch = copied_to(self._read("get", handles, options), out)
         return batch
 
     def nearest(self, keys: ArrayLike, k: int, *, pinned_only: bool = False) -> Nearest:

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ecore._core.convert import as_mapping
+from ecore._fields.nesting import map_leaves
 from ecore.integrations.ray._replay_shard import handle_keys
 from ecore.replay._nearest import Nearest
-from ecore.replay._nested import map_leaves
 
 
 def owners_of_draws(
@@ -74,36 +73,3 @@ def _pad_step_rewards(parts: list[dict[str, Any]]) -> None:
         padding = [(0, 0)] * rewards.ndim
         padding[1] = 0, widest - rewards.shape[1]
         part["step_rewards"] = np.pad(rewards, padding)
-
-
-def delivered(batch: Any, out: Any) -> Any:
-    """The batch, copied into those of the caller's arrays or CPU tensors that `out` has."""
-    copies: list[tuple[Any, Any]] = []
-
-    def visit(part: Any, given: Any, name: str) -> Any:
-        if given is None:
-            return part
-        if isinstance(part, dict):
-            given = as_mapping(given)
-            if given is None or not given.keys() <= part.keys():
-                raise ValueError(f"{name} must be a dict with keys among {list(part)}")
-            return {key: visit(part[key], given.get(key), f"{name}[{key!r}]") for key in part}
-        if isinstance(part, tuple):
-            return tuple(visit(*pair, name) for pair in zip(part, given, strict=True))
-        # Other libraries' numpy() may give a copy, which would leave the tensor unfilled.
-        target = given.numpy() if hasattr(given, "data_ptr") else given
-        wanted = part.dtype, part.shape, True
-        if not isinstance(target, np.ndarray):
-            raise TypeError(f"{name} must be an array or a CPU tensor, got {type(given).__name__}")
-        if (target.dtype, target.shape, target.flags.writeable) != wanted:
-            raise ValueError(
-                f"{name} must be writable {part.dtype} of shape {part.shape}, "
-                f"got {target.dtype} {target.shape}"
-            )
-        copies.append((target, part))
-        return given
-
-    result = visit(batch, out, "out")
-    for target, part in copies:
-        np.copyto(target, part)
-    return result

@@ -18,6 +18,7 @@ from pathlib import Path
 
 from ecore._core.checks import as_int
 from ecore._core.streams import MAX_SEED
+from ecore._persistent import upgrade
 from ecore._persistent.atomic_file import replacing
 from ecore._persistent.state import CheckpointError
 from ecore.integrations.ray._replay_shard import mask_bits
@@ -78,8 +79,6 @@ class Manifest:
     def write(self, folder: Path) -> None:
         """Makes this the folder's save."""
         fields = dataclasses.asdict(self)
-        if not self.reseeded_at:  # Without it, every release can read the manifest.
-            del fields["reseeded_at"]
         fields = {"version": _VERSION, "checksum": _checksum(fields), **fields}
         with replacing(folder / _NAME) as file:
             file.write(json.dumps(fields).encode())
@@ -93,7 +92,7 @@ class Manifest:
                 raise ValueError(f"it has version {version}: upgrade ecore")
             if fields.pop("checksum") != _checksum(fields):
                 raise ValueError("its checksum is wrong")
-            manifest = cls(**fields)
+            manifest = cls(**upgrade.shard_manifest(fields))
             manifest._check(folder)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise CheckpointError(f"{folder / _NAME} is not a usable manifest: {error}") from error

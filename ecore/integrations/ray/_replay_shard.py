@@ -15,9 +15,9 @@ from ecore._persistent.state import CheckpointError
 from ecore.integrations.ray._shards import ShardError
 from ecore.replay import ReplayBuffer
 from ecore.replay._config import encode
-from ecore.replay._exporting import Stretch, read_stretch
+from ecore.replay._exporting import Stretch
 from ecore.replay._nearest import Nearest
-from ecore.replay._packed import Call, Intake, PackedSteps
+from ecore.replay._writers.packed import Call, PackedSteps
 
 #: The largest priority of each channel in which it has risen, for the other shards to adopt.
 Maxima = dict[str | None, float]
@@ -110,7 +110,7 @@ class ReplayShard:
         return self._masked(handles), ends
 
     def read_stretch(self, run: NDArray[np.int64]) -> Stretch:
-        return read_stretch(self._buffer, self._masked(run))
+        return self._buffer._run_reader().read_stretch(self._masked(run))
 
     def _masked(self, handles: NDArray[np.int64]) -> NDArray[np.int64]:
         """Its own inverse. -1 stays -1."""
@@ -123,19 +123,19 @@ class ReplayShard:
     def store(self, steps: PackedSteps) -> tuple[NDArray[np.int64], Maxima, list[str]]:
         """Returns the steps' (T, n) handles, and any warnings."""
         with warnings.catch_warnings(record=True) as caught:
-            handles = Intake(self._buffer).store(steps)
+            handles = self._buffer._intake().store(steps)
         return self._masked(handles), self.risen_maxima(), [str(one.message) for one in caught]
 
     def write(self, calls: list[Call]) -> tuple[Maxima, list[str]]:
         """Makes a writer's calls. Returns any warnings, or raises the first error."""
         with warnings.catch_warnings(record=True) as caught:
-            if error := Intake(self._buffer).make_calls(calls):
+            if error := self._buffer._intake().make_calls(calls):
                 raise error
         return self.risen_maxima(), [str(one.message) for one in caught]
 
     def overwrite(self, handles: Any, values: PackedSteps) -> int:
         rows = self._buffer._converter.unpack(values, self._masked(handles))
-        return self._buffer._writer.overwrite(rows)
+        return self._buffer._store.overwrite(rows)
 
     def update(self, handles: Any, priorities: Any, channel: str | None) -> tuple[int, Maxima]:
         live = self._buffer.update_priorities(self._masked(handles), priorities, channel=channel)

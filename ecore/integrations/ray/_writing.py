@@ -14,9 +14,9 @@ import numpy as np
 
 from ecore.integrations.ray._replay_shard import Maxima
 from ecore.integrations.ray._shards import ShardError, Shards, is_death
-from ecore.replay._batching import BatchingWriter, repeat_warnings
 from ecore.replay._config import Config
-from ecore.replay._packed import Call
+from ecore.replay._writers.batching import BatchingWriter, repeat_warnings
+from ecore.replay._writers.packed import Call
 
 
 def split(call: Call, count: int) -> dict[int, Call]:
@@ -66,10 +66,10 @@ class ShardWriter(BatchingWriter):
         for shard, pending in enumerate(self._pending):
             while len(pending) > most_pending:
                 try:
-                    maxima, doubts = self._shards.result(shard, pending.popleft())
+                    maxima, warnings = self._shards.result(shard, pending.popleft())
                 except ShardError as error:
                     if is_death(error):  # A living shard may yet store the later messages.
                         pending.clear()
                     raise
                 share_maxima(self._shards, [maxima])
-                repeat_warnings(doubts, self._warned)
+                repeat_warnings(warnings, self._warned)

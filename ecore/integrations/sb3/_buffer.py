@@ -1,7 +1,4 @@
-"""Stable-Baselines3's replay buffer interface, on an ecore.ReplayBuffer.
-
-SB3's files are pickles that name this module and the class's attributes, so those names stay.
-"""
+"""Stable-Baselines3's replay buffer interface, on an ecore.ReplayBuffer."""
 
 from __future__ import annotations
 
@@ -20,10 +17,12 @@ from stable_baselines3.common.vec_env import VecNormalize
 from ecore import replay
 from ecore._core.checks import as_flag, as_float, as_int
 from ecore._core.convert import as_numbers
+from ecore._core.global_streams import FollowsGlobalStream
+from ecore._core.public import public_in
 from ecore._core.streams import Seed
+from ecore._persistent import upgrade
 from ecore.integrations.sb3._observations import Declaration, declare, restack
-from ecore.integrations.sb3._owner import algorithm_inside, check_loader, check_owner
-from ecore.integrations.sb3._seeding import after_each_seeding, draw_seed, seed_of
+from ecore.integrations.sb3._owner import check_loader, check_owner
 from ecore.integrations.torch._tensors import to_tensors
 
 Samples = ReplayBufferSamples | DictReplayBufferSamples
@@ -31,6 +30,7 @@ Samples = ReplayBufferSamples | DictReplayBufferSamples
 _FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "steps")
 
 
+@public_in("ecore.integrations.sb3")
 class WeightedSamples(NamedTuple):
     """SB3's `samples`, their float32 (B, 1) importance `weights`, and int64 (B,) `handles`."""
 
@@ -39,7 +39,8 @@ class WeightedSamples(NamedTuple):
     handles: NDArray[np.int64]
 
 
-class ReplayBuffer(buffers.ReplayBuffer):
+@public_in("ecore.integrations.sb3")
+class ReplayBuffer(FollowsGlobalStream, buffers.ReplayBuffer):
     """A `replay_buffer_class` for SB3's and SBX's DQN, SAC and TD3, with any of their spaces.
 
     The algorithm passes the arguments up to `optimize_memory_usage`. The others go in its
@@ -66,8 +67,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
             Its keys are the stored observations, which VecNormalize has not scaled.
         directory: Keeps the steps in scratch files there. `save_replay_buffer` and
             `load_replay_buffer` then stream, and the loaded buffer uses the same folder.
-        seed: Gives the buffer a stream of its own. By default it follows the algorithm's `seed` and
-            its `set_random_seed` method.
+        seed: Gives the buffer a stream of its own. By default it draws from NumPy's global one,
+            as SB3's buffer does, which the algorithm's `seed` and `set_random_seed` start.
 
     Raises:
         ValueError: `optimize_memory_usage` is True, or the algorithm that builds the buffer has
@@ -118,15 +119,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
         rows = max(as_int(buffer_size, "buffer_size", 1) // n_envs, 1)
         buffers.BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
         self._obs_override = obs
-        self._follows_algorithm = seed is None
-        self._algorithm_seed = seed_of(algorithm_inside("_setup_model"))
-        start = draw_seed() if seed is None else seed
         dtype = np.dtype(action_space.dtype)
         action = replay.Field(self.action_dim, np.float32 if dtype == np.float64 else dtype)
         declared = declare(observation_space, obs)
         self.memory = self._new_memory(declared, action, sampler, index, directory)
-        self.memory.reseed(start)
-        self.memory._stream.seeded = seed is not None or self._algorithm_seed is not None
+        self.memory.reseed(seed)
+        self._follows_global = seed is None
+        self._before_draw()  # A seeded run then repeats even if it draws from `memory` directly.
 
     def _new_memory(
         self, obs: Declaration, action: Any, sampler: Any, index: Any, directory: Any
@@ -152,35 +151,24 @@ class ReplayBuffer(buffers.ReplayBuffer):
         """The extras of the step being added, if a subclass has declared any."""
         return None
 
-    def reseed(self, seed: Seed = None) -> None:
-        """Starts the random stream anew, as `ecore.ReplayBuffer.reseed` does."""
-        self.memory.reseed(seed)
+    def _stream_owner(self) -> replay.ReplayBuffer:
+        return self.memory
 
-    def _follow(self, algorithm_seed: int) -> None:
-        """Starts the stream that a buffer would have if it were built under this seed."""
-        self._algorithm_seed = algorithm_seed
-        if self._follows_algorithm:
-            self.memory.reseed(draw_seed(np.random.RandomState(algorithm_seed)))
+    def _draw_batch(self, batch_size: int, **options: Any) -> dict[str, Any]:
+        if not self.memory._stream.seeded:  # A seed given to `memory.reseed` counts too.
+            self._before_draw()
+        return self.memory.sample(batch_size, **options)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A buffer that was assigned to its algorithm by hand has not heard of the seed.
-        owner = algorithm_inside("save_replay_buffer")
-        return vars(self) | ({} if owner is None else {"_algorithm_seed": seed_of(owner)})
+        follows = self._follows_global and not self.memory._stream.seeded
+        return vars(self) | {"_follows_global": follows}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        owner = algorithm_inside("load_replay_buffer")
-        seed = seed_of(owner)
-        # Older files say neither whose seed they had nor which, so they are taken to be this run's.
-        self._follows_algorithm = owner is None or owner.replay_buffer_kwargs.get("seed") is None
-        self._algorithm_seed = seed
-        vars(self).update(state)
-        if owner is None:
-            return
+        vars(self).update(upgrade.sb3_buffer_attributes(state))
+        if self._follows_global:
+            self.memory._stream.seeded = False  # Loading has marked it as seeded.
         prioritized = isinstance(self.memory.sampler, replay.Prioritized)
-        check_loader(owner, n_steps=self.n_steps, gamma=self.gamma, prioritized=prioritized)
-        # Under the seed that it was saved with, the stream goes on. Another run gets its own.
-        if seed is not None and seed != self._algorithm_seed:
-            self._follow(seed)
+        check_loader(n_steps=self.n_steps, gamma=self.gamma, prioritized=prioritized)
 
     def add(
         self,
@@ -247,14 +235,14 @@ class ReplayBuffer(buffers.ReplayBuffer):
         Actions are (B, action_dim). Rewards, dones and discounts are float32 (B, 1). Dones leave
         out time limits. `discounts` is None at one step, so the algorithm's own gamma applies.
         """
-        return self._as_samples(self.memory.sample(batch_size, fields=self._fields(env)), env)
+        return self._as_samples(self._draw_batch(batch_size, fields=self._fields(env)), env)
 
     def sample_weighted(
         self, batch_size: int, env: VecNormalize | None = None, *, beta: float | None = None
     ) -> WeightedSamples:
         """Draws as `sample` does, with weights at exponent `beta` (the sampler's own if None)."""
         fields = (*self._fields(env), "weight", "handle")
-        batch = self.memory.sample(batch_size, beta=beta, fields=fields)
+        batch = self._draw_batch(batch_size, beta=beta, fields=fields)
         weights = to_tensors(batch["weight"][:, None], self.device)
         return WeightedSamples(self._as_samples(batch, env), weights, batch["handle"])
 
@@ -286,11 +274,3 @@ class ReplayBuffer(buffers.ReplayBuffer):
         columns = [column.astype(np.float32, copy=False)[:, None] for column in columns]
         kind = DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples
         return kind(*to_tensors((obs, batch["action"], next_obs, *columns), self.device))
-
-
-def _pass_on(buffer: Any, algorithm_seed: int) -> None:
-    if isinstance(buffer, ReplayBuffer):
-        buffer._follow(algorithm_seed)
-
-
-after_each_seeding(_pass_on)

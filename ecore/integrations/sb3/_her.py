@@ -1,7 +1,4 @@
-"""Stable-Baselines3's hindsight buffer interface, on an ecore.ReplayBuffer with Hindsight.
-
-SB3's files are pickles that name this module and the classes' attributes, so those names stay.
-"""
+"""Stable-Baselines3's hindsight buffer interface, on an ecore.ReplayBuffer with Hindsight."""
 
 from __future__ import annotations
 
@@ -20,6 +17,7 @@ from stable_baselines3.her import GoalSelectionStrategy
 
 from ecore import replay
 from ecore._core.checks import as_choice, as_flag, as_float
+from ecore._core.public import public_in
 from ecore.integrations.sb3._buffer import ReplayBuffer
 
 # The steps of SB3's own `sample`, which this one does not take.
@@ -54,6 +52,7 @@ class EnvReward:
 
 
 # SB3 gives the environment only to subclasses of its own class.
+@public_in("ecore.integrations.sb3")
 class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
     """Replaces SB3's HerReplayBuffer as a `replay_buffer_class`, and takes the same arguments.
 

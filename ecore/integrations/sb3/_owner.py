@@ -17,7 +17,7 @@ from ecore._core.warning import warn
 _STOCK = ("stable_baselines3.", "sb3_contrib.", "sbx.")
 
 
-def algorithm_inside(method: str) -> OffPolicyAlgorithm | None:
+def _algorithm_inside(method: str) -> OffPolicyAlgorithm | None:
     """The algorithm whose method of this name has led to this call. SBX has methods of its own."""
     frame = inspect.currentframe()
     while frame is not None:
@@ -31,7 +31,7 @@ def algorithm_inside(method: str) -> OffPolicyAlgorithm | None:
 
 def check_owner(*, n_steps: int, gamma: float | None, prioritized: bool) -> None:
     """Raises ValueError if an algorithm is building this buffer, and the two disagree."""
-    owner = algorithm_inside("_setup_model")
+    owner = _algorithm_inside("_setup_model")
     if owner is None or owner.replay_buffer is not None:  # A further buffer is its own business.
         return
     if owner.n_steps not in (1, n_steps):
@@ -53,11 +53,10 @@ def check_owner(*, n_steps: int, gamma: float | None, prioritized: bool) -> None
         )
 
 
-def check_loader(
-    owner: OffPolicyAlgorithm, *, n_steps: int, gamma: float | None, prioritized: bool
-) -> None:
+def check_loader(*, n_steps: int, gamma: float | None, prioritized: bool) -> None:
     """Warns if a saved buffer would distort its new algorithm's targets. SB3's own would load."""
-    if not _is_stock(owner):
+    owner = _algorithm_inside("load_replay_buffer")
+    if owner is None or not _is_stock(owner):
         return
     if prioritized:
         warn(

@@ -9,11 +9,13 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_flag, as_float
+from ecore._core.public import public_in
 from ecore.episodic import DifferentiableDictionary
 
 Actions = ArrayLike | torch.Tensor
 
 
+@public_in("ecore.integrations.torch")
 class DictionaryModule(torch.nn.Module):
     """Reads Q from a dictionary so that gradients reach the encoder, the keys and the values.
 

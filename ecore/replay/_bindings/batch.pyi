@@ -1,4 +1,4 @@
-from typing import final
+from typing import Any, final
 
 from numpy.typing import DTypeLike
 
@@ -18,3 +18,5 @@ class Nest:
 
 @final
 class OutputArrays: ...
+
+def copied_to(batch: Any, out: Any) -> Any: ...

@@ -280,3 +280,24 @@ cdef object with_callers_objects(object arrays, object out):
     if isinstance(arrays, tuple):
         return tuple([with_callers_objects(part, given) for part, given in zip(arrays, out)])
     return out
+
+
+cdef object paired(object batch, object out, str name, list pairs):
+    """Lists each of the batch's arrays with its checked target in `out`, if it has one."""
+    if out is None:
+        return
+    if not isinstance(batch, (dict, tuple)):
+        pairs.append((as_target(out, batch.dtype, batch.shape, name), batch))
+        return
+    parts = parts_of(Nest.branch(name, batch), out, True, f"out for {name}")
+    for key in parts if isinstance(batch, dict) else range(len(parts)):
+        paired(batch[key], parts[key], key if name == "the batch" else f"{name}[{key!r}]", pairs)
+
+
+def copied_to(batch, out):
+    """A finished batch, copied into the arrays or tensors that `out` has, once all are checked."""
+    cdef list pairs = []
+    paired(batch, out, "the batch", pairs)
+    for target, array in pairs:
+        np.copyto(target, array)
+    return with_callers_objects(batch, out)

@@ -8,17 +8,19 @@ from ecore.replay._bindings.aliases import AliasWatch
 from ecore.replay._bindings.rows import StepRows
 from ecore.replay._config import Config
 from ecore.replay._layout import Layout
-from ecore.replay._packed import PackedSteps
+from ecore.replay._writers.packed import PackedSteps
 
 def none_issued() -> int: ...
+def converter_for(config: Config) -> StepConverter: ...
 
 @final
 class StepConverter:
-    def __new__(cls, config: Config) -> StepConverter: ...
+    def __new__(
+        cls, config: Config, layout: Layout, largest_handle: Callable[[], int]
+    ) -> StepConverter: ...
     config: Config
     layout: Layout
     aliases: AliasWatch
-    largest_handle: Callable[[], int]
     def add(
         self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
         extras: Any, info: Any, env_ids: Any, episode_end: Any, priority: Any, duration: Any,

@@ -22,9 +22,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ecore.replay._fields import Frames
-from ecore.replay._pictures import picture_of
+from ecore._fields import Frames
 from ecore.replay._layout import Layout
+from ecore.replay._pictures import picture_of
 
 cnp.import_array()
 share_runtime()
@@ -121,13 +121,18 @@ def none_issued():
     return -1
 
 
+def converter_for(config):
+    """A converter that belongs to no buffer, so its caller checks any handles first."""
+    return StepConverter(config, Layout(config), none_issued)
+
+
 @cython.final
 cdef class StepConverter:
     """Has a method for each kind of write, with the arguments of ReplayBuffer's own."""
 
     cdef readonly object config, layout
     cdef readonly AliasWatch aliases
-    cdef public object largest_handle  # A function of the buffer's, if there is one in reach.
+    cdef object largest_handle  # A function that gives the greatest handle issued so far.
     cdef InfoReader info_reader
     cdef native.Options options
     cdef native.ValueChecks* checks
@@ -135,8 +140,8 @@ cdef class StepConverter:
     cdef dict channels
     cdef bint vectorized, whole_episodes
 
-    def __cinit__(self, config):
-        self.config, self.layout = config, Layout(config)
+    def __cinit__(self, config, layout, largest_handle):
+        self.config, self.layout, self.largest_handle = config, layout, largest_handle
         fill_options(self.options, config, self.layout)
         self.checks = new native.ValueChecks(self.options)
         self.obs, self.next_obs, self.action, self.extras, self.duration, self.bootstrap = [
@@ -147,7 +152,6 @@ cdef class StepConverter:
         self.channels = config.channel_numbers
         self.vectorized, self.whole_episodes = config.num_envs is not None, config.whole_episodes
         self.aliases = AliasWatch(self.obs, self.next_obs, self.options.num_envs)
-        self.largest_handle = none_issued
         if config.autoreset in ("next_step", "same_step"):
             self.info_reader = InfoReader(self.next_obs, config.autoreset)
 
@@ -155,7 +159,7 @@ cdef class StepConverter:
         del self.checks
 
     def __reduce__(self):
-        return StepConverter, (self.config,)
+        return converter_for, (self.config,)
 
     def add(
         self, obs, action, reward, next_obs, terminated, truncated, extras, info, env_ids,
@@ -304,7 +308,8 @@ cdef class StepConverter:
             rows.steps.width, rows.steps.has_env_axis = self.options.num_envs, self.vectorized
             return rows
         needs(self.vectorized, "env_ids", "num_envs=")
-        if type(env_ids) is int and 0 <= env_ids < self.options.num_envs:  # A collector's own.
+        if type(env_ids) is int and 0 <= env_ids < self.options.num_envs:
+            # Fast path: a single environment id.
             rows.steps.env_ids.push_back(env_ids)
             return rows
         ids, single = as_indices(env_ids, self.options.num_envs, "env_ids")

@@ -1,6 +1,6 @@
 cimport cython
 
-from ecore._core.runtime cimport Lock
+from ecore._core.locks cimport Lock
 from ecore.replay._bindings.native cimport Buffer, RawRolloutSigns, Steps
 
 cdef enum:
@@ -16,7 +16,7 @@ cdef class Engine:
     cdef object config
     cdef dict channels
     cdef object backend  # The index's, if there is one. Every write goes to its keys too.
-    cdef public object aliases  # The AliasWatch that sees this buffer's steps first.
+    cdef bint is_copy  # Whether this process got the buffer from its parent, and was not told yet.
     cdef bint warned_of_cuts, warned_of_overflow
     cdef bint watches_adds, watches_extends  # For rows that belie the autoreset mode.
     cdef bint stores_every_episode
@@ -24,6 +24,7 @@ cdef class Engine:
     cdef bint may_have_gap
     cdef RawRolloutSigns raw_rollout
 
-    cdef int warn_of_cuts(self) except -1
+    cpdef warn_if_copied(self)
+    cdef int warn_of_cuts(self, aliases) except -1
     cdef int warn_of_resets(self, const Steps& steps) except -1
     cdef int warn_of_overflow(self) except -1

@@ -15,6 +15,7 @@ import os
 import numpy as np
 
 from ecore._core.checks import as_float, as_int
+from ecore._core.forks import call_in_forked_children
 from ecore._core.warning import warn
 from ecore._core.streams import random_state
 from ecore.replay import _directory
@@ -25,6 +26,11 @@ share_runtime()
 cdef enum:
     CUTS_BEFORE_WARNING = 32
 
+cdef str ON_THE_PARENTS_DISK = (
+    "this buffer's steps are in files that belong to the parent process, so a forked child cannot "
+    "use it. To add steps from a child, give it a buffer.writer(). To read them there, save the "
+    "buffer and load it in the child"
+)
 DROPPED_STEP = (
     "with autoreset='next_step', the row after an episode's end is dropped as a reset, but this "
     "one looks like a real step: its obs is not where that episode ended. Call end_episodes() "
@@ -63,9 +69,9 @@ cdef class Engine:
             options.directory.append(<const char*>path)
         self.buffer = new native.Buffer(options, <uint64_t*>words.data)
         if config.directory is not None:
-            _directory.keep_from_children(self)
             what = f"a buffer of {config.capacity:,} such steps"
             _directory.warn_if_disk_too_small(config.directory, layout.full_bytes, 0, what)
+        call_in_forked_children(Engine.enter_child, self)
         self.watches_adds = config.autoreset == "next_step"
         self.watches_extends = config.autoreset in ("next_step", "same_step")
         self.stores_every_episode = config.admission is None or config.admission.admit == "all"
@@ -73,11 +79,11 @@ cdef class Engine:
     def __dealloc__(self):
         del self.buffer
 
-    cdef int warn_of_cuts(self) except -1:
+    cdef int warn_of_cuts(self, aliases) except -1:
         """For calls that rely on steps following one another."""
         cdef int64_t cuts = self.buffer.counts().cuts, joins = self.buffer.counts().joins
         if cuts >= CUTS_BEFORE_WARNING and cuts > joins and not self.warned_of_cuts:
-            if self.aliases is not None and self.aliases.has_suspect:
+            if aliases.has_suspect:
                 return 0  # That warning names the cause.
             self.warned_of_cuts = True
             warn(
@@ -147,10 +153,21 @@ cdef class Engine:
         with self.lock:
             self.buffer.clear()
 
-    def leave_to_parent(self, str reason):
-        """In a forked child, lets go of the scratch files, and refuses every later call."""
-        self.lock.refuse(reason)
-        self.buffer.leave_files_to_parent()
+    def enter_child(self):
+        """Notes that this process has only a copy. One on disk lets go of the parent's files."""
+        self.is_copy = True
+        if self.config.directory is not None:
+            self.lock.refuse(ON_THE_PARENTS_DISK)
+            self.buffer.leave_files_to_parent()
+
+    cpdef warn_if_copied(self):
+        if self.is_copy and self.config.directory is None:
+            self.is_copy = False
+            warn(
+                "this process has its own copy of the replay buffer, so the parent process will "
+                "not see the steps that are added here. To send them there, call an "
+                "ecore.ReplayBuffer's writer() in the parent, and pass the writer to this process"
+            )
 
     def expect_scan(self, bint scanning):
         """Says whether any files are about to be read from start to end. Hold the lock."""

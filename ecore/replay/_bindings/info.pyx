@@ -77,7 +77,6 @@ cdef class FinalObservations:
     cdef StepRows rows
     cdef StepRows one  # It converts a single row's.
     cdef cnp.ndarray flags
-    cdef size_t num_envs
     cdef Py_ssize_t offset  # From a leaf's next_obs input to its final_obs input.
 
     cdef int read(self, Nest nest, object info) except -1:
@@ -94,32 +93,8 @@ cdef class FinalObservations:
             self.flags.data[row] = native.reports_reset(self.rows.steps, row)
         self.take(nest, entries)
         if mask is not None:
-            self.flags &= self.rows_allowed_by(mask, f"info['_{key}']")
+            self.flags &= as_shaped(mask, BOOL, (count,), f"info['_{key}']")
         return self.rows.take_bytes(native.kHasFinalObsInput, self.flags, 1)
-
-    cdef object rows_allowed_by(self, object mask, str name):
-        """A caller who picks or reorders the entries for `env_ids` may leave their mask as it was.
-
-        So a row is denied only if it is denied in each order that the mask's length permits.
-        """
-        cdef size_t row, count = self.rows.steps.count
-        cdef bint is_whole = count == self.num_envs
-        for row in range(count):
-            is_whole = is_whole and self.rows.steps.env(row) == row
-        if is_whole:
-            return as_shaped(mask, BOOL, (count,), name)
-        shape = tuple(np.shape(mask))
-        if shape not in ((count,), (self.num_envs,)):
-            return True
-        cdef cnp.ndarray given = as_shaped(mask, BOOL, shape, name)
-        cdef cnp.ndarray allowed = np.zeros(count, np.bool_)
-        cdef size_t env, length = shape[0]
-        for row in range(count):
-            env = self.rows.steps.env(row)
-            allowed.data[row] = (length == count and given.data[row]) or (
-                length == self.num_envs and (env >= length or given.data[env])
-            )
-        return allowed
 
     cdef int take(self, Nest nest, object entries) except -1:
         """`entries` has one for each row, or is nested like an observation of all the rows."""
@@ -198,7 +173,6 @@ cdef int take_final_obs(
 ) except -1:
     cdef FinalObservations finals = FinalObservations()
     finals.rows, finals.flags = rows, np.zeros(rows.steps.count, np.bool_)
-    finals.num_envs = options.num_envs
     finals.offset = rows.steps.first_final_obs - options.obs.size() - native.kColumnsInput
     finals.one = StepRows.__new__(StepRows)
     finals.one.steps.open(options)

@@ -13,6 +13,8 @@ from libcpp.vector cimport vector
 cdef extern from "replay/frames/frame_store.hpp" namespace "ecore::replay" nogil:
     ctypedef uint32_t FrameId
     const size_t kPieceBytes "ecore::replay::frame_patch::kPieceBytes"
+    const FrameId kFirstPatch "ecore::replay::FramePool::kFirstPatch"
+    const size_t kMaxDepth "ecore::replay::FramePool::kMaxDepth"
 
     cdef enum Pixels "ecore::replay::residuals::Pixels":
         pass
@@ -70,6 +72,8 @@ cdef extern from "replay/options.hpp" namespace "ecore::replay" nogil:
         int reward_column, duration_column, return_column, score_column
 
 cdef extern from "replay/autoreset.hpp" namespace "ecore::replay" nogil:
+    const uint32_t kPinned, kNoSlot
+
     cdef enum InputName:
         kRewardInput, kTerminatedInput, kTruncatedInput, kEpisodeEndInput, kFirstInput
         kHasFinalObsInput, kFrameNumberInput, kTargetInput, kColumnsInput

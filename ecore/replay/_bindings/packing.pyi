@@ -2,7 +2,7 @@ from typing import Any, final
 
 from ecore.replay._bindings.rows import StepRows
 from ecore.replay._config import Config
-from ecore.replay._packed import Call, PackedSteps
+from ecore.replay._writers.packed import Call, PackedSteps
 
 def pack(rows: StepRows) -> PackedSteps: ...
 

@@ -12,7 +12,7 @@ from ecore.replay._bindings.rows cimport StepRows
 
 import numpy as np
 
-from ecore.replay._packed import Ending, PackedSteps
+from ecore.replay._writers.packed import Ending, PackedSteps
 
 cnp.import_array()
 share_runtime()

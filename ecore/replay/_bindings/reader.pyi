@@ -8,7 +8,12 @@ from ecore.replay._layout import Layout
 @final
 class Reader:
     def __new__(
-        cls, engine: Engine, config: Config, layout: Layout, relabeler: Relabeler | None
+        cls,
+        engine: Engine,
+        config: Config,
+        layout: Layout,
+        relabeler: Relabeler | None,
+        aliases: Any,
     ) -> Reader: ...
     def sample(
         self, batch_size: int, beta: Any, n_step: int | None, gamma: float | None,

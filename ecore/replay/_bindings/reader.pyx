@@ -16,7 +16,7 @@ from ecore.replay._bindings.converter cimport channel_index
 from ecore.replay._bindings.batch cimport OutputArrays, Nest, new_batch, with_callers_objects
 
 from ecore._core.checks import as_choice, as_float, as_int
-from ecore.replay._policies import LinearSchedule
+from ecore.replay._policies import beta_at
 
 cnp.import_array()
 share_runtime()
@@ -75,16 +75,16 @@ cdef int read_rows(
 cdef class Reader:
     cdef Engine engine
     cdef native.Buffer* buffer
-    cdef object layout, relabeler
+    cdef object layout, relabeler, aliases
     cdef Nest window_plan, sequence_plan
     cdef size_t num_outputs, n_step
     cdef double gamma
     cdef list betas
     cdef bint uses_episodes
 
-    def __cinit__(self, Engine engine not None, config, layout, relabeler):
+    def __cinit__(self, Engine engine not None, config, layout, relabeler, aliases):
         self.engine, self.buffer = engine, engine.buffer
-        self.layout, self.relabeler = layout, relabeler
+        self.layout, self.relabeler, self.aliases = layout, relabeler, aliases
         self.window_plan = layout.chosen_plan(None, timed=False)
         self.sequence_plan = layout.chosen_plan(None, timed=True)
         self.num_outputs, self.n_step = layout.num_outputs, config.n_step
@@ -187,11 +187,9 @@ cdef class Reader:
     cdef double beta_for(self, size_t channel, beta, step) except -1:
         if beta is None:
             beta = self.betas[channel]
-        if step is not None:
-            step = as_int(step, "step")
-        if type(beta) is not float and isinstance(beta, LinearSchedule):
-            return beta(native.batches_drawn(self.buffer[0], channel) if step is None else step)
-        return as_number(beta, "beta", DBL_MAX)
+        if step is None and type(beta) is float:
+            return as_number(beta, "beta", DBL_MAX)
+        return beta_at(beta, native.batches_drawn(self.buffer[0], channel) if step is None else step)
 
     cdef object draw_batch(
         self, native.ReadOptions& reading, native.DrawOptions& drawing, beta, channel, step, fields,
@@ -200,7 +198,7 @@ cdef class Reader:
         reading.channel = channel_index(self.engine.channels, channel)
         drawing.beta = self.beta_for(reading.channel, beta, step)
         if reading.n_step > 1 or reading.sequence.length > 0 or self.uses_episodes:
-            self.engine.warn_of_cuts()
+            self.engine.warn_of_cuts(self.aliases)
         cdef OutputArrays batch = self.allocate(reading, (drawing.count,), fields, out)
         cdef vector[int64_t] slots = vector[int64_t](drawing.count)
         cdef native.UndoableDraw undoable

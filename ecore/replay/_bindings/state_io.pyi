@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, final
 
 import numpy as np
@@ -8,6 +8,10 @@ from ecore._persistent.state import Chunks, Source
 from ecore.replay._bindings.engine import Engine
 
 CHUNK_BYTES: int
+PINNED: int
+NO_SLOT: int
+FIRST_PATCH: int
+MAX_PATCH_DEPTH: int
 STEP: np.dtype[np.void]
 STREAM: np.dtype[np.void]
 
@@ -37,7 +41,5 @@ class StateIo:
         self, channel: int, first: int, count: int, parts: list[NDArray[np.float64]]
     ) -> None: ...
     def snapshot_sizes(self) -> NDArray[np.int64]: ...
-    def snapshot_bytes(self, start: int, at_least: int) -> tuple[NDArray[np.uint8], int]: ...
-    def load_snapshots(
-        self, sizes: NDArray[np.int64], chunks: Iterator[tuple[int, NDArray[np.uint8]]]
-    ) -> None: ...
+    def joined_snapshots(self, start: int, stop: int) -> NDArray[np.uint8]: ...
+    def load_snapshots(self, first: int, sizes: NDArray[np.int64], joined: bytes) -> None: ...

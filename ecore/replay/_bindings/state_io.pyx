@@ -1,4 +1,4 @@
-"""Shows a native buffer's state as arrays, and takes it back. _saving.py gives them their names."""
+"""Shows a native buffer's state as arrays, and takes it back. _files/saving.py names them."""
 
 cimport cython
 cimport numpy as cnp
@@ -19,6 +19,9 @@ from ecore._persistent.state import CHUNK_BYTES, CheckpointError, Chunks
 
 cnp.import_array()
 share_runtime()
+
+PINNED, NO_SLOT = native.kPinned, native.kNoSlot
+FIRST_PATCH, MAX_PATCH_DEPTH = native.kFirstPatch, native.kMaxDepth
 
 # These mirror the structs in replay/step.hpp. Files call a stream's frame number its clock.
 STEP = np.dtype([
@@ -175,31 +178,23 @@ cdef class StateIo:
             (<cnp.int64_t*>sizes.data)[slot] = snapshots.bytes_of(slot)
         return sizes
 
-    def snapshot_bytes(self, size_t start, size_t at_least):
-        """The joined snapshots from slot `start` on, and the slot after the last of them."""
-        cdef native.Snapshots* snapshots = native.snapshots_of(self.buffer[0])
+    def joined_snapshots(self, size_t start, size_t stop):
         cdef string joined
-        while start < snapshots.size() and joined.size() < at_least:
-            snapshots.append_to(joined, start)
-            start += 1
-        return np.frombuffer(<bytes>joined, np.uint8), start
+        cdef size_t slot
+        for slot in range(start, stop):
+            native.snapshots_of(self.buffer[0]).append_to(joined, slot)
+        return np.frombuffer(<bytes>joined, np.uint8)
 
-    def load_snapshots(self, const cnp.int64_t[::1] sizes, chunks):
-        """The sizes add up to the bytes in the (first byte, bytes) chunks."""
-        cdef cnp.ndarray chunk = new_vector(0, cnp.NPY_UINT8)
-        cdef size_t slot, part, used = 0
+    def load_snapshots(self, size_t first, const cnp.int64_t[::1] sizes, bytes joined not None):
+        """Gives the slots from `first` on their snapshots. The sizes add up to `joined`."""
+        cdef const char* start = joined
         cdef string snapshot
-        for slot in range(<size_t>sizes.shape[0]):
+        cdef size_t i
+        for i in range(<size_t>sizes.shape[0]):
             snapshot.clear()
-            while snapshot.size() < <size_t>sizes[slot]:
-                if used == <size_t>chunk.shape[0]:
-                    chunk, used = next(chunks)[1], 0
-                part = min(<size_t>sizes[slot] - snapshot.size(), <size_t>chunk.shape[0] - used)
-                snapshot.append(chunk.data + used, part)
-                used += part
-            native.snapshots_of(self.buffer[0]).set(slot, snapshot)
-        for _ in chunks:  # A source verifies its checksum at the end.
-            pass
+            snapshot.append(start, <size_t>sizes[i])
+            native.snapshots_of(self.buffer[0]).set(first + i, snapshot)
+            start += sizes[i]
 
 
 @cython.internal
@@ -264,11 +259,9 @@ cdef _restore_patches(FramePool* pool, str prefix, source):
     cdef const uint32_t[:, ::1] rows
     cdef const uint8_t* patch
     cdef size_t i, size, used = 0
-    # Format 1 had only the first codec, and no column to name it.
-    cdef bint names_codecs = source.shape(f"{prefix}patches", np.uint32, (None, None))[1] != 2
     pieces = source.chunks(f"{prefix}pieces", np.uint8, (None, kPieceBytes))
     cdef cnp.ndarray pending = np.empty(0, np.uint8)
-    for _, part in source.chunks(f"{prefix}patches", np.uint32, (None, 2 + names_codecs)):
+    for _, part in source.chunks(f"{prefix}patches", np.uint32, (None, 3)):
         rows = part
         for i in range(<size_t>rows.shape[0]):
             size = rows[i, 1] * kPieceBytes
@@ -278,7 +271,7 @@ cdef _restore_patches(FramePool* pool, str prefix, source):
                 source.require(more is not None, "the frame patches run past their pieces")
                 pending, used = np.concatenate([pending[used:], more.reshape(-1)]), 0
             patch = <const uint8_t*>cnp.PyArray_BYTES(pending) + used
-            pool.load_patch(rows[i, 0], rows[i, 2] if names_codecs else 0, patch, size)
+            pool.load_patch(rows[i, 0], rows[i, 2], patch, size)
             used += size
     source.require(
         used == <size_t>pending.shape[0] and next(pieces, None) is None,

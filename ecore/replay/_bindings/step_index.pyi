@@ -6,8 +6,6 @@ from numpy.typing import NDArray
 from ecore.backends import KnnBackend
 from ecore.replay._bindings.engine import Engine
 
-def unit_keys(keys: NDArray[np.float32]) -> NDArray[np.float32]: ...
-
 @final
 class StepIndex:
     def __new__(cls, engine: Engine, backend: KnnBackend) -> StepIndex: ...

@@ -4,9 +4,9 @@ cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint8_t
 
-from ecore._core.convert cimport FLOAT64, INT64, as_shaped, new_matrix
+from ecore._core.convert cimport FLOAT64, INT64, as_shaped
 from ecore._core.runtime cimport run_in_chunks, share_runtime
-from ecore.backends._key_store cimport Keys, KeyStore
+from ecore.backends._key_store cimport LockedKeyStore, KeyStore
 from ecore.replay._bindings cimport native
 from ecore.replay._bindings.engine cimport Engine
 
@@ -24,9 +24,6 @@ cdef extern from "replay/policies/step_index.hpp" namespace "ecore::replay" nogi
 
     NativeIndex* attach "ecore::replay::StepIndex::attach"(native.Buffer&, KeyStore&) except +
 
-cdef extern from "knn/unit_length.hpp" namespace "ecore::knn" nogil:
-    bint scale_to_unit_length(const float* key, size_t dim, float* out)
-
 cdef enum:
     COORDINATES_PER_CHUNK = 1 << 18
 
@@ -34,19 +31,6 @@ cdef enum:
 cdef int load_rows(NativeIndex* index, size_t begin, size_t end) except -1 nogil:
     index.load(begin, end)
     return 0
-
-
-def unit_keys(cnp.ndarray keys not None):
-    """A copy of the keys that `as_keys` gave, each at length 1."""
-    cdef size_t row, count = keys.shape[0], dim = keys.shape[1]
-    cdef cnp.ndarray scaled = new_matrix(count, dim, cnp.NPY_FLOAT32)
-    cdef const float* source = <const float*>keys.data
-    for row in range(count):
-        if not scale_to_unit_length(source + row * dim, dim, <float*>scaled.data + row * dim):
-            raise ValueError(
-                f"keys must not be all zeros under metric='cosine', got a zero vector in row {row}"
-            )
-    return scaled
 
 
 @cython.final
@@ -60,7 +44,7 @@ cdef class StepIndex:
 
     def __cinit__(self, Engine engine not None, backend):
         self.engine = engine
-        self.index = attach(engine.buffer[0], (<Keys?>backend._keys).store[0])
+        self.index = attach(engine.buffer[0], (<LockedKeyStore?>backend._keys).store[0])
         engine.backend = backend
 
     def index_loaded_steps(self):
@@ -75,8 +59,8 @@ cdef class StepIndex:
         cdef int64_t serial
         with self.engine.lock:
             serial = self.index.next_serial()
-            options = {"allow": self.pinned_mask()} if pinned_only else {}
-            results = self.engine.backend.search(queries, k, **options)
+            allow = self.pinned_mask() if pinned_only else None
+            results = self.engine.backend.search(queries, k, allow=allow)
             # A plug-in that overrides `search` may return anything, even arrays that it keeps.
             distances = as_shaped(results[0], FLOAT64, shape, "a backend's distances").copy()
             found = as_shaped(results[1], INT64, shape, "a backend's slots").copy()

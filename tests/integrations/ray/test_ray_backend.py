@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ecore
-from ecore.backends._gpu_choice import GpuChoice
+from ecore.backends._gpu.choice import GpuChoice
 from ecore.integrations.ray import ShardError
 from ecore.testing import check_backend
 from tests.support.backend_model import assert_exact, assert_passes_after_fork, normal

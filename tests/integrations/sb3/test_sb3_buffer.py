@@ -163,7 +163,10 @@ def test_algorithms_train_save_and_resume(algorithm, action, tmp_path):
 
     resumed = algorithm.load(tmp_path / "model", env())
     resumed.load_replay_buffer(tmp_path / "buffer")
-    assert_same_samples(resumed.replay_buffer.sample(16), model.replay_buffer.sample(16))
+    model.set_random_seed(1)
+    expected = model.replay_buffer.sample(16)
+    resumed.set_random_seed(1)
+    assert_same_samples(resumed.replay_buffer.sample(16), expected)
     resumed.learn(16, reset_num_timesteps=False)
     assert len(resumed.replay_buffer.memory) == 48
     assert resumed._n_updates > model._n_updates
@@ -252,4 +255,4 @@ def test_an_index_searches_the_steps_even_if_the_first_add_replaces_the_memory()
     for memory in buffer.memory, copy.deepcopy(buffer).memory:
         distances, handles = memory.nearest([0, 0], 2)
         assert distances.tolist() == [[4, 9]]
-        assert memory.get(handles)["reward"].tolist() == [2, 3]
+        assert memory.get(handles)["reward"].tolist() == [[2, 3]]

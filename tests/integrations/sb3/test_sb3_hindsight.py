@@ -155,7 +155,7 @@ def test_a_loaded_buffer_ends_its_open_episode_or_goes_on_with_it(truncate, tmp_
     assert not model.replay_buffer.sample(100).dones.any()
 
 
-def test_a_saved_model_and_buffer_resume_their_draws(tmp_path):
+def test_a_saved_model_and_buffer_draw_alike_under_one_seed(tmp_path):
     model = dqn(walks(), {"n_sampled_goal": 2}, learning_starts=10).learn(30)
     model.save(tmp_path / "model")
     model.save_replay_buffer(tmp_path / "buffer.pkl")
@@ -164,7 +164,12 @@ def test_a_saved_model_and_buffer_resume_their_draws(tmp_path):
     assert loaded.replay_buffer.n_sampled_goal == 2
     loaded.load_replay_buffer(tmp_path / "buffer.pkl")
     assert loaded.replay_buffer.env is loaded.env
-    assert rows(loaded.replay_buffer.sample(50)) == rows(model.replay_buffer.sample(50))
+
+    def draws(each, seed):
+        each.set_random_seed(seed)
+        return rows(each.replay_buffer.sample(50))
+
+    assert draws(loaded, 1) == draws(model, 1) != draws(model, 2)
 
 
 def test_n_step_windows_are_relabelled_at_every_step_under_priorities():

@@ -148,7 +148,10 @@ def test_options_and_priorities_survive_saving(algorithm, tmp_path):
     resumed = algorithm.load(tmp_path / "model", environment(algorithm))
     resumed.load_replay_buffer(tmp_path / "buffer")
     assert (resumed.sampler, resumed.final_beta) == (sampler, 0.9)
-    old, new = (each.replay_buffer.sample_weighted(16) for each in (model, resumed))
+    model.set_random_seed(1)
+    old = model.replay_buffer.sample_weighted(16)
+    resumed.set_random_seed(1)
+    new = resumed.replay_buffer.sample_weighted(16)
     assert old.weights.unique().numel() > 1
     torch.testing.assert_close(new.weights, old.weights)
     assert resumed.learn(16, reset_num_timesteps=False)._n_updates > model._n_updates

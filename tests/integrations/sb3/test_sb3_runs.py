@@ -1,5 +1,9 @@
 """Whole runs under SB3 and SBX: their seeds, their files, and the options that they drop."""
 
+import pickle
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -27,17 +31,19 @@ def dqn(buffer_options=None, **options):
     return DQN("MlpPolicy", env(), **tiny(**ours, **options))
 
 
-def draws(model):
+def draws(model, global_seed=None):
+    if global_seed is not None:
+        set_random_seed(global_seed)
     return model.replay_buffer.sample(20).rewards.tolist()
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """A buffer's file, and what its model drew next."""
+    """A buffer's file, and what its model drew under the global seed 0."""
     model, path = dqn().learn(40), tmp_path_factory.mktemp("sb3") / "buffer.pkl"
     draws(model)
     model.save_replay_buffer(path)
-    return path, draws(model)
+    return path, draws(model, 0)
 
 
 @pytest.mark.parametrize("space", [VECTOR, spaces.Box(0, 255, (4, 36, 36), np.uint8)])
@@ -46,14 +52,48 @@ def test_a_run_on_disk_equals_one_in_memory_and_its_saved_buffer_goes_back_there
         ours = {"replay_buffer_class": ReplayBuffer, "replay_buffer_kwargs": options}
         return DQN("MlpPolicy", Noise(space, spaces.Discrete(3)), **tiny(**ours))
 
-    expected = draws(model().learn(40))
+    expected = draws(model().learn(40), 1)
     on_disk = model(directory=tmp_path / "scratch").learn(40)
     on_disk.save(tmp_path / "model")
     on_disk.save_replay_buffer(tmp_path / "buffer")
     resumed = DQN.load(tmp_path / "model")
     resumed.load_replay_buffer(tmp_path / "buffer")
-    assert draws(on_disk) == draws(resumed) == expected
+    assert draws(on_disk, 1) == draws(resumed, 1) == expected
     assert resumed.replay_buffer.memory.directory == str(tmp_path / "scratch")
+
+
+UNCHANGED_BY_THE_IMPORT = """
+import sys, stable_baselines3
+
+def members():
+    modules = [one for name, one in sys.modules.items() if name.startswith("stable_baselines3")]
+    classes = [one for module in modules for one in vars(module).values() if isinstance(one, type)]
+    return {(owner, name): one for owner in modules + classes for name, one in vars(owner).items()}
+
+before = members()
+import ecore.integrations.sb3
+after = members()
+changed = [key for key in before | after if before.get(key) is not after.get(key)]
+assert len(before) > 1000 and not changed, changed
+"""
+
+
+def test_importing_the_adapter_changes_nothing_in_sb3():
+    subprocess.run([sys.executable, "-c", UNCHANGED_BY_THE_IMPORT], check=True)
+
+
+def test_sb3s_function_set_random_seed_reaches_the_buffer():
+    model = dqn().learn(40)
+    assert draws(model, 0) == draws(model, 0) != draws(model)
+    assert draws(model, 0) != draws(model, 1)
+
+
+def test_a_seeded_run_repeats_its_direct_draws_from_the_memory():
+    def handles(seed):
+        model = dqn(seed=seed, learning_starts=99).learn(40)
+        return model.replay_buffer.memory.sample(20)["handle"].tolist()
+
+    assert handles(1) == handles(1) != handles(2)
 
 
 def test_set_random_seed_reaches_a_loaded_buffer(saved):
@@ -69,21 +109,20 @@ def test_set_random_seed_reaches_a_loaded_buffer(saved):
     assert draws(model) == after(1)
 
 
-def test_a_loaded_buffer_resumes_unless_the_run_has_another_seed(saved):
+def test_a_loaded_buffer_follows_the_seed_of_its_new_run(saved):
     def under(seed):
         model = dqn(seed=seed)
         model.load_replay_buffer(saved[0])
         return draws(model)
 
-    assert under(0) == under(None) == saved[1]
-    assert saved[1] != under(1) == under(1) != under(2)
+    assert under(1) == under(1) != under(2)
 
 
 def test_seeding_anything_else_leaves_the_stream_alone(saved):
     model = dqn()
     model.load_replay_buffer(saved[0])
+    set_random_seed(0)
     model.action_space.seed(9)
-    set_random_seed(9)  # This function reaches only the global streams.
     assert draws(model) == saved[1]
     first, second = (dqn({"seed": np.random.SeedSequence(3)}).learn(40) for _ in range(2))
     second.set_random_seed(1)
@@ -102,42 +141,47 @@ def test_a_wrapper_that_seeds_its_action_space_does_not_rewind_the_stream():
     assert first != second
 
 
-@pytest.mark.parametrize("assigned", [False, True])
-def test_a_run_that_seeds_its_action_space_resumes_its_stream(assigned, tmp_path):
-    model, resumed = dqn(seed=0), dqn(seed=0)
-    if assigned:
-        model.replay_buffer = ReplayBuffer(99, VECTOR, spaces.Discrete(3), "cpu")
-    for each in model, resumed:
-        each.action_space.seed(9)
-    draws(model.learn(40))
+@pytest.mark.parametrize("seeded", ["by option", "by reseed", "by the memory's reseed"])
+def test_a_stream_of_its_own_goes_on_after_loading(seeded, tmp_path):
+    model, resumed = dqn({"seed": 5} if seeded == "by option" else None).learn(40), dqn(seed=1)
+    if seeded != "by option":
+        (model.replay_buffer if seeded == "by reseed" else model.replay_buffer.memory).reseed(5)
+    draws(model)
     model.save_replay_buffer(tmp_path / "buffer")
     resumed.load_replay_buffer(tmp_path / "buffer")
-    assert draws(resumed) == draws(model)
+    assert draws(resumed, 1) == draws(model, 2)
 
 
-@pytest.mark.parametrize("options", [None, {"seed": 123}])
-def test_a_file_that_does_not_say_its_algorithm_s_seed_resumes(options, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("old", "follows"),
+    [
+        ({"_seed": 123}, False),
+        ({"_follows_algorithm": False, "_algorithm_seed": 0}, False),
+        ({"_follows_algorithm": True, "_algorithm_seed": 0}, True),
+    ],
+)
+def test_an_older_file_follows_global_seeds_if_it_followed_its_algorithm(old, follows, monkeypatch):
     def as_released(buffer):
-        state = vars(buffer) | {"_seed": 123}
-        del state["_follows_algorithm"], state["_algorithm_seed"]
+        state = vars(buffer) | old
+        del state["_follows_global"]
         return state
 
-    model, resumed = dqn(options).learn(40), dqn(options)
-    draws(model)
+    model, resumed = dqn({"seed": 123}).learn(40), dqn()
     monkeypatch.setattr(ReplayBuffer, "__getstate__", as_released)
-    model.save_replay_buffer(tmp_path / "buffer")
-    resumed.load_replay_buffer(tmp_path / "buffer")
-    assert draws(resumed) == draws(model)
-    resumed.set_random_seed(1)
-    assert (draws(resumed) == draws(model)) == (options is not None)
+    resumed.replay_buffer = pickle.loads(pickle.dumps(model.replay_buffer))
+    assert vars(resumed.replay_buffer).keys() == vars(model.replay_buffer).keys()
+    assert (draws(resumed) == draws(model)) != follows
+    assert (draws(resumed, 1) == draws(resumed, 1)) == follows
 
 
 def test_set_random_seed_before_loading_counts_as_the_run_s_seed(saved):
-    model, twin = dqn(), dqn(seed=1)
-    model.set_random_seed(1)
-    for each in model, twin:
-        each.load_replay_buffer(saved[0])
-    assert draws(model) == draws(twin) != saved[1]
+    def after(seed):
+        model = dqn()
+        model.set_random_seed(seed)
+        model.load_replay_buffer(saved[0])
+        return draws(model)
+
+    assert after(0) == saved[1] != after(1)
 
 
 def test_reseed_outlasts_an_earlier_set_random_seed():

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ecore.replay._fields import Field, Frames
+from ecore._fields import Field, Frames
 
 _ARRAY_SPACES = {"Box", "Discrete", "MultiDiscrete", "MultiBinary"}
 _MIN_FRAME_BYTES = 64  # Below this, sharing frames saves less than their ids cost.

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ecore._persistent.state import Source
 from ecore.episodic._bindings.tables import Tables
-from ecore.episodic._resizing import MAX_GENERATION, within
+from ecore.episodic._files.resizing import MAX_GENERATION, within
 
 
 class Ranks:

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ecore._core.checks import as_int
+from ecore._fields import Field, Frames
+from ecore._persistent.ragged import RaggedArrays
 from ecore._persistent.state import (
-    CHUNK_BYTES,
     Chunks,
     Source,
     State,
@@ -22,10 +23,11 @@ from ecore.replay._bindings.engine import Engine
 from ecore.replay._bindings.state_io import STEP, STREAM, StateIo
 from ecore.replay._config import Config, decode, encode
 from ecore.replay._directory import as_directory
-from ecore.replay._fields import Field, Frames
 from ecore.replay._layout import Column, Layout
 
 Arrays = dict[str, NDArray[Any] | Chunks]
+
+SNAPSHOTS = RaggedArrays("snapshots.size", "snapshots.bytes", "snapshots")
 
 _WAITING_HEADER = ("stream", "reward", "flags")
 _STORED_HEADER = (*_WAITING_HEADER, "serial", "generation", "next")
@@ -104,19 +106,6 @@ def _row_arrays(prefix: str, rows: NDArray[Any], names: list[str], on_disk: bool
     return arrays
 
 
-def _snapshot_arrays(io: StateIo) -> Arrays:
-    sizes = io.snapshot_sizes()
-
-    def parts() -> Iterator[NDArray[Any]]:
-        slot = 0
-        while slot < len(sizes):
-            part, slot = io.snapshot_bytes(slot, CHUNK_BYTES)
-            yield part
-
-    joined = Chunks(np.uint8, (int(sizes.sum()),), parts())
-    return {"snapshots.size": sizes, "snapshots.bytes": joined}
-
-
 def describe(config: Config, layout: Layout, engine: Engine) -> State:
     """The state, mostly as views of the engine, whose lock the caller holds."""
     io, callbacks = StateIo(engine), dict[str, Any]()
@@ -137,7 +126,7 @@ def describe(config: Config, layout: Layout, engine: Engine) -> State:
     for channel, names in _sampler_arrays(config):
         arrays |= {name: io.sampler_view(channel, index) for index, name in enumerate(names)}
     if config.snapshots:
-        arrays |= _snapshot_arrays(io)
+        arrays |= SNAPSHOTS.to_save(io.snapshot_sizes(), io.joined_snapshots)
     for index, prefix in _frame_stores(layout):
         arrays |= io.frames(index, prefix)
     options = {name: encode(value, name, callbacks) for name, value in config.options().items()}
@@ -221,16 +210,6 @@ def _load_rows(source: Source, config: Config, layout: Layout, io: StateIo) -> i
     return size
 
 
-def _load_snapshots(source: Source, io: StateIo, size: int) -> None:
-    sizes = source.read("snapshots.size", np.int64, (size,))
-    (total,) = source.shape("snapshots.bytes", np.uint8, (None,))
-    # Sizes within the total cannot make their running sum wrap before it passes the total.
-    ends = sizes.cumsum()
-    in_range = ((sizes >= 0) & (sizes <= total) & (ends <= total)).all()
-    source.require(in_range and sizes.sum() == total, "the snapshots' sizes do not add up")
-    io.load_snapshots(sizes, source.chunks("snapshots.bytes", np.uint8, (total,)))
-
-
 def restore(source: Source, config: Config, layout: Layout, engine: Engine) -> None:
     """Fills a new engine. After an error it must be thrown away."""
     io = StateIo(engine)
@@ -249,4 +228,5 @@ def restore(source: Source, config: Config, layout: Layout, engine: Engine) -> N
         for first, *parts in zip(range(0, size, rows), *chunks, strict=True):
             io.load_sampler(channel, first, min(rows, size - first), [part for _, part in parts])
     if config.snapshots:
-        _load_snapshots(source, io, size)
+        for group in SNAPSHOTS.read(source, size):
+            io.load_snapshots(*group)

@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from ecore._persistent.archive import Archive, blaming_the_file, open_header
-
-_PINNED = 8
+from ecore._persistent import upgrade
+from ecore._persistent.archive import blaming_the_file, open_header
+from ecore._persistent.state import Source
+from ecore.replay._bindings.state_io import PINNED
 
 #: A label, and what there is to say about it.
 Facts = Iterator[tuple[str, str]]
@@ -28,8 +29,8 @@ def _size(nbytes: int) -> str:
     return f"{nbytes} B"
 
 
-def _rows(archive: Archive, name: str) -> int:
-    return archive.layouts[name][1][0] if name in archive else 0
+def _rows(source: Source, name: str) -> int:
+    return source.layouts[name][1][0] if name in source else 0
 
 
 def _leaves(declared: Any, path: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
@@ -53,35 +54,35 @@ def _functions(value: Any) -> Iterator[str]:
             yield from _functions(part)
 
 
-def _frames(archive: Archive, prefix: str) -> str:
-    whole, frame_bytes = archive.layouts[f"{prefix}.whole"][1]
+def _frames(source: Source, prefix: str) -> str:
+    whole, frame_bytes = source.layouts[f"{prefix}.whole"][1]
     patches, residuals = 0, 0
-    for _, part in archive.chunks(f"{prefix}.patches", np.uint32, (None, None)):
+    for _, part in source.chunks(f"{prefix}.patches", np.uint32, (None, 3)):
         patches += int(np.count_nonzero(part[:, 1]))  # A free slot has no pieces.
-        residuals += int(np.count_nonzero(part[:, 2:]))  # Version 1 has no column of codecs.
-    stored = whole * frame_bytes + math.prod(archive.layouts[f"{prefix}.pieces"][1])
+        residuals += int(np.count_nonzero(part[:, 2]))
+    stored = whole * frame_bytes + math.prod(source.layouts[f"{prefix}.pieces"][1])
     return (
         f"{_size(stored)} of frames: {whole:,} whole, "
         f"{patches - residuals:,} as changed bytes, {residuals:,} as residuals"
     )
 
 
-def _buffer(archive: Archive, config: dict[str, Any]) -> Facts:
-    steps = f"{_rows(archive, 'steps.flags'):,} of {config['capacity']:,}"
+def _buffer(source: Source, config: dict[str, Any]) -> Facts:
+    steps = f"{_rows(source, 'steps.flags'):,} of {config['capacity']:,}"
     if config["demonstrations"]:
-        flags = archive.chunks("steps.flags", np.uint32, (None,))
-        steps += f", {sum(np.count_nonzero(part & _PINNED) for _, part in flags):,} pinned"
-    if waiting := _rows(archive, "waiting.flags"):
+        flags = source.chunks("steps.flags", np.uint32, (None,))
+        steps += f", {sum(np.count_nonzero(part & PINNED) for _, part in flags):,} pinned"
+    if waiting := _rows(source, "waiting.flags"):
         steps += f", and {waiting:,} waiting for an episode's end"
     yield "steps", steps
     for group in ("obs", "action", "extras", "reward"):
         for number, (path, kind, leaf) in enumerate(_leaves(config.get(group), group)):
             text = f"{leaf['dtype']} {tuple(leaf['shape'])}"
             if kind == "Frames":
-                text += f", in {_frames(archive, f'frames.{group}.{number}')}"
+                text += f", in {_frames(source, f'frames.{group}.{number}')}"
             yield path, text
     if config["snapshots"]:
-        yield "snapshots", _size(_rows(archive, "snapshots.bytes"))
+        yield "snapshots", _size(_rows(source, "snapshots.bytes"))
     needed = list(_functions(config))
     if config.get("index"):
         index = config["index"]["KnnIndex"]
@@ -90,21 +91,21 @@ def _buffer(archive: Archive, config: dict[str, Any]) -> Facts:
     yield from _needs(needed)
 
 
-def _memory(archive: Archive, config: dict[str, Any]) -> Facts:
-    tables = _rows(archive, "sizes")
+def _memory(source: Source, config: dict[str, Any]) -> Facts:
+    tables = _rows(source, "sizes")
     room = f"{tables:,} table{'s' * (tables != 1)} of {config['capacity']:,}"
-    yield "entries", f"{_rows(archive, 'keys'):,} in {room}"
-    if holes := _rows(archive, "holes"):
+    yield "entries", f"{_rows(source, 'keys'):,} in {room}"
+    if holes := _rows(source, "holes"):
         yield "holes", f"{holes:,} left by removals, which new entries fill first"
     keys = f"width {config['dim']}, {config.get('metric', 'euclidean')}"
-    yield "keys", keys + ", with ids" * ("ids" in archive)
-    if "payload" in archive:
-        dtype, shape = archive.layouts["payload"]
+    yield "keys", keys + ", with ids" * ("ids" in source)
+    if "payload" in source:
+        dtype, shape = source.layouts["payload"]
         yield "payloads", f"{dtype} {shape[1:]}, {_size(dtype.itemsize * math.prod(shape))}"
-    if "payload_bytes" in archive:
-        yield "payloads", f"{config['payload_dtype']}, {_size(_rows(archive, 'payload_bytes'))}"
-    if "edge_links" in archive:
-        yield "edges", f"{_rows(archive, 'edge_links'):,}"
+    if "payload_bytes" in source:
+        yield "payloads", f"{config['payload_dtype']}, {_size(_rows(source, 'payload_bytes'))}"
+    if "edge_links" in source:
+        yield "edges", f"{_rows(source, 'edge_links'):,}"
     yield from _needs(_missing_backend(config))
 
 
@@ -117,18 +118,18 @@ def _needs(arguments: list[str]) -> Facts:
         yield "load needs", ", ".join(f"{name}=" for name in arguments)
 
 
-def _contents(archive: Archive) -> Facts:
-    if "steps.flags" in archive:  # An adapter of ecore.compat nests its buffer's config.
-        yield from _buffer(archive, archive.config.get("engine", archive.config))
-    elif "lru_order" in archive:
-        yield from _memory(archive, archive.config)
+def _contents(source: Source) -> Facts:
+    if "steps.flags" in source:  # An adapter of ecore.compat nests its buffer's config.
+        yield from _buffer(source, source.config.get("engine", source.config))
+    elif "lru_order" in source:
+        yield from _memory(source, source.config)
 
 
 def describe(path: str | os.PathLike[str]) -> str:
     """A file's contents, config and arrays. Raises CheckpointError or OSError."""
     with open_header(path) as archive, blaming_the_file("its header is malformed"):
         sections = {
-            "contents": list(_contents(archive)),
+            "contents": list(_contents(upgrade.saved_state(archive))),
             "config": [(key, json.dumps(value)) for key, value in archive.config.items()],
             "arrays": [
                 (name, f"{kind} {shape}") for name, (kind, shape) in archive.layouts.items()

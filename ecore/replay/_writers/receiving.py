@@ -8,18 +8,14 @@ import pickle
 import socket
 import threading
 import traceback
-import weakref
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ecore._core.warning import diverted_warnings
-from ecore.replay._packed import Intake
-from ecore.replay._processes import pipes
-from ecore.replay._processes.pipes import End
-
-if TYPE_CHECKING:
-    from ecore.replay._buffer import ReplayBuffer
+from ecore.replay._writers import pipes
+from ecore.replay._writers.intake import Intake
+from ecore.replay._writers.pipes import End
 
 _READ_BYTES = 1 << 20
 
@@ -60,18 +56,25 @@ class Receiver:
     Its threads are daemons. They go on while the exit waits for the collectors, and no longer.
     """
 
-    def __init__(self, buffer: ReplayBuffer) -> None:
-        self._buffer = buffer._writer.owner = weakref.ref(buffer)
+    def __init__(self, intake: Intake) -> None:
+        self._intake: Intake | None = intake
         self._owner = os.getpid()
         self._ends: set[End] = set()
         inside, self.entrance = pipes.new_pipe(share_second=True)
         threading.Thread(
             target=self._admit, args=[inside], name="ecore-entrance", daemon=True
         ).start()
-        weakref.finalize(buffer, self._close_entrance).atexit = False
 
-    def _close_entrance(self) -> None:
-        if os.getpid() == self._owner:  # A forked child's copy of the buffer may go at any time.
+    @property
+    def is_inherited(self) -> bool:
+        """Whether its threads stayed in a parent process."""
+        return os.getpid() != self._owner
+
+    def close(self) -> None:
+        """Call it once the buffer is dropped. A forked child's copy may go at any time."""
+        intake, self._intake = self._intake, None
+        if intake is not None and not self.is_inherited:
+            intake.abandon()
             self.entrance.shutdown(socket.SHUT_WR)
 
     def _admit(self, inside: End) -> None:
@@ -112,13 +115,11 @@ class Receiver:
                 end.close()
 
     def _store(self, messages: list[memoryview]) -> tuple[list[str], Failure | None]:
-        if (buffer := self._buffer()) is None:
+        if (intake := self._intake) is None:
             raise EOFError
-        intake = Intake(buffer)
-        del buffer  # Its owner may drop it while the insert limit holds these calls.
         with diverted_warnings() as warnings:
             error = intake.make_calls(call for one in messages for call in pickle.loads(one))
-        if self._buffer() is None:
+        if self._intake is None:
             raise EOFError
         return warnings, None if error is None else Failure.of(error)
 

@@ -8,8 +8,8 @@ import os
 import threading
 from typing import Any, ClassVar
 
-from ecore._core.runtime import Lock
-from ecore.backends import _cuda
+from ecore._core.locks import Lock
+from ecore.backends._gpu import cuda as cuda_api
 
 _MIB = 1 << 20
 _SCRATCH = 576 * _MIB  # Holds FAISS's two tiles of distances for 256 queries; its default is 1536.
@@ -21,21 +21,23 @@ _importing = Lock()
 _this_thread = threading.local()
 
 
-def libraries() -> tuple[Any, _cuda.Runtime]:
+def libraries() -> tuple[Any, cuda_api.Runtime]:
     """Import FAISS, and return it with the CUDA runtime that it uses."""
     with _importing:
         faiss = importlib.import_module("faiss")
     if not hasattr(faiss, "bfKnn"):
-        raise _cuda.DeviceError("the installed FAISS is a CPU build")
-    cuda = _cuda.loaded_runtime()
+        raise cuda_api.DeviceError("the installed FAISS is a CPU build")
+    cuda = cuda_api.loaded_runtime()
     if cuda is None:
-        raise _cuda.DeviceError("FAISS did not load a shared CUDA runtime (libcudart 11, 12 or 13)")
+        raise cuda_api.DeviceError(
+            "FAISS did not load a shared CUDA runtime (libcudart 11, 12 or 13)"
+        )
     return faiss, cuda
 
 
 def users_device() -> int | None:
     """This thread's current GPU, unless only our own calls made it so. This starts no CUDA."""
-    number = _cuda.device_in_use()
+    number = cuda_api.device_in_use()
     if number != 0:
         _this_thread.is_by_default = False
     return None if getattr(_this_thread, "is_by_default", False) else number
@@ -55,7 +57,7 @@ class Gpu:
     _starting = threading.Lock()
     _owner: ClassVar[int | None] = None
 
-    def __init__(self, faiss: Any, cuda: _cuda.Runtime, number: int) -> None:
+    def __init__(self, faiss: Any, cuda: cuda_api.Runtime, number: int) -> None:
         self.faiss, self.cuda, self.number = faiss, cuda, number
         self.product_roundoff = 2.0**-10 if os.environ.get("NVIDIA_TF32_OVERRIDE") == "1" else 0.0
         self.lock = threading.Lock()
@@ -107,7 +109,7 @@ class Gpu:
     def release(self, address: int) -> None:
         # No lock: the garbage collector may call this in a thread that holds it.
         if self.is_reachable():
-            with contextlib.suppress(MemoryError, _cuda.DeviceError):
+            with contextlib.suppress(MemoryError, cuda_api.DeviceError):
                 previous = self._enter()
                 try:
                     self.cuda.free(address)
@@ -128,7 +130,7 @@ class Gpu:
     def _enter(self) -> int:
         previous = self.cuda.device()
         if previous != self.number:
-            if _cuda.device_in_use() is None:  # Going back will make a context there.
+            if cuda_api.device_in_use() is None:  # Going back will make a context there.
                 _this_thread.is_by_default = True
             self.cuda.set_device(self.number)
         return previous
@@ -136,7 +138,7 @@ class Gpu:
     def _leave(self, previous: int) -> None:
         if previous != self.number and self.restores_device:
             # That is GPU 0 by default, and it may be the full or broken one that we avoid.
-            with contextlib.suppress(MemoryError, _cuda.DeviceError):
+            with contextlib.suppress(MemoryError, cuda_api.DeviceError):
                 self.cuda.set_device(previous)
 
     def _require_free(self, nbytes: int) -> None:

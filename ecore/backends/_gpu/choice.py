@@ -6,8 +6,9 @@ import contextlib
 from collections.abc import Callable
 from typing import ClassVar
 
-from ecore.backends import _cuda, _gpu_trial
-from ecore.backends._gpu import Gpu, users_device
+from ecore.backends._gpu import cuda as cuda_api
+from ecore.backends._gpu import trial as gpu_trial
+from ecore.backends._gpu.shared import Gpu, users_device
 
 
 def become_shard(rank: int) -> None:
@@ -37,8 +38,8 @@ class GpuChoice:
             return
         self.number = users_device()
         # A runtime may have selected a GPU that has no context yet. Its 0 may be a mere default.
-        if self.number is None and (cuda := _cuda.loaded_runtime()):
-            with contextlib.suppress(_cuda.DeviceError):
+        if self.number is None and (cuda := cuda_api.loaded_runtime()):
+            with contextlib.suppress(cuda_api.DeviceError):
                 self.number = cuda.device() or None
 
     def first_working(
@@ -48,15 +49,15 @@ class GpuChoice:
 
         Only `start` can tell whether another process holds a GPU that gets no trial in a child.
         """
-        count = len(_gpu_trial.cards())
+        count = len(gpu_trial.cards())
         first = (self.rank or 0) % count if self.number is None else self.number
         errors: list[Exception] = []
         for number in [first, *(n for n in range(count) if n != first)]:
             try:
-                _gpu_trial.require_working(number, warn=warn)
-                if start and _gpu_trial.is_exclusive(number):
+                gpu_trial.require_working(number, warn=warn)
+                if start and gpu_trial.is_exclusive(number):
                     start(number)
-            except (MemoryError, _cuda.DeviceError) as error:
+            except (MemoryError, cuda_api.DeviceError) as error:
                 must_stay = self._is_named or isinstance(error, MemoryError)
                 if number == self.number and must_stay and not or_any:
                     raise

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import pickle
 import socket
 import weakref
@@ -11,12 +10,13 @@ from collections.abc import Callable
 from multiprocessing import context, util
 from typing import Any, NamedTuple, NoReturn
 
-from ecore.replay._batching import BatchingWriter, repeat_warnings
+from ecore._core.forks import call_in_forked_children
 from ecore.replay._config import Config, decode, encode
-from ecore.replay._packed import Call
-from ecore.replay._processes import pipes
-from ecore.replay._processes.pipes import End
-from ecore.replay._processes.receiving import Reply
+from ecore.replay._writers import pipes
+from ecore.replay._writers.batching import BatchingWriter, repeat_warnings
+from ecore.replay._writers.packed import Call
+from ecore.replay._writers.pipes import End
+from ecore.replay._writers.receiving import Reply
 
 _GONE = (
     "the writer's buffer is gone, so its steps cannot be stored: the process that owned the buffer "
@@ -119,9 +119,8 @@ class ProcessWriter(BatchingWriter):
         }
         super().__init__(Config(**decoded), batch_size, max_pending)
         self._entrance, self._options = entrance, options
-        # The buffer's handles are out of sight, so `evict` needs a type that holds any of them.
-        self._converter.largest_handle = lambda: 2**63 - 1
-        _writers.add(self)
+        # The unsent steps and the pipe belong to the parent.
+        call_in_forked_children(ProcessWriter._start_afresh, self)
         self._warn_at_exit()
         util.register_after_fork(self, ProcessWriter._warn_at_exit)
 
@@ -171,14 +170,3 @@ class ProcessWriter(BatchingWriter):
 def _warn_if_alive(reference: weakref.ref[ProcessWriter]) -> None:
     if (writer := reference()) is not None:
         writer._warn_of_unsent()
-
-
-_writers: weakref.WeakSet[ProcessWriter] = weakref.WeakSet()
-
-
-def _after_fork_in_child() -> None:
-    for writer in list(_writers):
-        writer._start_afresh()  # The unsent steps and the pipe are the parent's.
-
-
-os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ecore._core.warning import warn
-from ecore.replay._gymnasium import from_space, gymnasium_classes
+from ecore.replay._gymnasium.spaces import from_space, gymnasium_classes
 
 _MODES = {"nextstep": "next_step", "samestep": "same_step", "disabled": "disabled"}
 _WRAPPERS = {"Wrapper", "VectorWrapper", "VectorEnvWrapper"}

@@ -17,7 +17,8 @@ from ecore.replay._bindings.converter import StepConverter
 from ecore.replay._bindings.packing import StepQueue
 from ecore.replay._bindings.rows import StepRows
 from ecore.replay._config import Config
-from ecore.replay._packed import Call
+from ecore.replay._layout import Layout
+from ecore.replay._writers.packed import Call
 
 Self = TypeVar("Self", bound="BatchingWriter")
 
@@ -30,13 +31,18 @@ def repeat_warnings(messages: Iterable[str], warned: set[str]) -> None:
             warn(message)
 
 
+def any_handle() -> int:
+    """A writer cannot see the buffer's handles, so `evict` needs a type that holds any of them."""
+    return 2**63 - 1
+
+
 class BatchingWriter(AddsSteps, abc.ABC):
     """Adds steps to a buffer in another process. A subclass carries the messages."""
 
     def __init__(self, config: Config, batch_size: int, max_pending: int) -> None:
         self._batch_size = as_int(batch_size, "batch_size", 1)
         self._max_pending = as_int(max_pending, "max_pending", 1)
-        self._converter = StepConverter(config)
+        self._converter = StepConverter(config, Layout(config), any_handle)
         self._start_afresh()
 
     def _start_afresh(self) -> None:

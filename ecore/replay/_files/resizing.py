@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from ecore._core.checks import as_int
 from ecore._persistent.edited import EditedSource, Indices, bits_for, places_in
 from ecore._persistent.state import Source, UnusableArgumentError
+from ecore.replay._bindings.state_io import NO_SLOT, PINNED
 from ecore.replay._config import MAX_CAPACITY
-from ecore.replay._resizing_frames import keep_shown_frames
+from ecore.replay._files.resizing_frames import keep_shown_frames
+from ecore.replay._files.saving import SNAPSHOTS
 
-_NO_SLOT = 2**32 - 1
-_PINNED = 8
 # Generations have 32 bits. Starting in the lower half leaves them the upper half to rise through.
 _MAX_FIRST_GENERATION = 2**31
 
@@ -36,13 +36,13 @@ def resized(source: Source, capacity: int) -> Source:
     turn = int(np.searchsorted(kept, cursor))
 
     def new_slots(slots: NDArray[Any]) -> NDArray[Any]:
-        source.require(((slots < count) | (slots == _NO_SLOT)).all(), "a slot is out of range")
+        source.require(((slots < count) | (slots == NO_SLOT)).all(), "a slot is out of range")
         places = places_in(kept, slots)
-        return np.where(places < 0, _NO_SLOT, (places - turn) % max(len(kept), 1)).astype(np.uint32)
+        return np.where(places < 0, NO_SLOT, (places - turn) % max(len(kept), 1)).astype(np.uint32)
 
     def new_links(slots: NDArray[Any]) -> NDArray[Any]:
         links = new_slots(slots)
-        is_lost = (links == _NO_SLOT) & (slots != _NO_SLOT)
+        is_lost = (links == NO_SLOT) & (slots != NO_SLOT)
         source.require(not is_lost.any(), "a link does not lead to a newer step")
         return links
 
@@ -56,8 +56,8 @@ def resized(source: Source, capacity: int) -> Source:
     generation = _unused_generation(source, count, saved_capacity, capacity)
     edited.put("steps.generation", np.broadcast_to(np.uint32(generation), kept.shape))
     edited.config["counters"] = {**counters, "cursor": 0, "first_generation": generation}
-    if "snapshots.size" in source:
-        _keep_snapshots(edited, count, kept, turn)
+    if SNAPSHOTS.sizes in source:
+        SNAPSHOTS.keep_rows(edited, count, kept[turn:], kept[:turn])
     for name in edited.names("frames."):
         if name.endswith(".whole"):
             keep_shown_frames(edited, name.removeprefix("frames.").removesuffix(".whole"))
@@ -71,7 +71,7 @@ def _slots_to_keep(source: Source, count: int, capacity: int) -> Indices:
     ranks, slots, num_pinned = [], [], 0
     arrays = {"steps.serial": (np.int64, (count,)), "steps.flags": (np.uint32, (count,))}
     for first, (serials, flags) in source.side_by_side(arrays):
-        pinned = flags & _PINNED != 0
+        pinned = flags & PINNED != 0
         num_pinned += int(pinned.sum())
         ranks.append(np.where(pinned, np.iinfo(np.int64).max, serials))
         slots.append(np.arange(first, first + len(serials)))
@@ -102,23 +102,3 @@ def _unused_generation(source: Source, count: int, saved_capacity: int, capacity
             f"buffer has given out, got {capacity}"
         )
     return generation
-
-
-def _keep_snapshots(edited: EditedSource, count: int, kept: Indices, turn: int) -> None:
-    source = edited.original
-    (total,) = source.shape("snapshots.bytes", np.uint8, (None,))
-    starts, stops, end = np.empty_like(kept), np.empty_like(kept), 0
-    for first, sizes in source.chunks("snapshots.size", np.int64, (count,)):
-        # Sizes within the total cannot make their running sum wrap before it passes the total.
-        ends = end + sizes.cumsum()
-        in_range = ((sizes >= 0) & (sizes <= total) & (ends <= total)).all()
-        source.require(in_range, "the snapshots' sizes do not add up")
-        here = slice(*np.searchsorted(kept, [first, first + len(sizes)]))
-        stops[here] = ends[kept[here] - first]
-        starts[here] = stops[here] - sizes[kept[here] - first]
-        end = int(ends[-1])
-    source.require(end == total, "the snapshots' sizes do not add up")
-    edited.put("snapshots.size", np.roll(stops - starts, -turn))
-    edited.keep_spans(
-        "snapshots.bytes", total, (starts[turn:], stops[turn:]), (starts[:turn], stops[:turn])
-    )

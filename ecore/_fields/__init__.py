@@ -1,7 +1,5 @@
 """Declarations of what a step holds: Field and Frames."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ecore._core.checks import as_dtype, as_flag, as_int
+from ecore._core.public import public_in
 
 _MAX_AXES = 16
 _MAX_BYTES = 1 << 40
@@ -22,6 +21,7 @@ def _as_shape(shape: Any) -> tuple[int, ...]:
     return clean
 
 
+@public_in("ecore")
 @dataclass(frozen=True, init=False, repr=False)
 class Field:
     """One array of a step, stored as it comes.
@@ -42,6 +42,7 @@ class Field:
         return f"Field({self.shape}, {self.dtype.name!r})"
 
 
+@public_in("ecore")
 @dataclass(frozen=True, init=False, repr=False)
 class Frames:
     """A stack of frames, of which each is stored once however many steps show it.

@@ -16,9 +16,9 @@ import time
 import warnings
 from typing import NamedTuple
 
-from ecore.backends import _cuda
-from ecore.backends._cuda import DeviceError
-from ecore.backends._gpu import libraries
+from ecore.backends._gpu import cuda as cuda_api
+from ecore.backends._gpu.cuda import DeviceError
+from ecore.backends._gpu.shared import libraries
 
 #: After this long, a GPU that is still starting is worth a warning.
 SLOW_SECONDS = 10.0
@@ -74,7 +74,7 @@ def is_exclusive(number: int) -> bool:
 
     A child would fail if torch has it here, and otherwise might keep it from torch.
     """
-    return cards()[number].compute_mode == _cuda.EXCLUSIVE_PROCESS
+    return cards()[number].compute_mode == cuda_api.EXCLUSIVE_PROCESS
 
 
 def require_working(number: int, *, warn: bool) -> None:
@@ -135,9 +135,9 @@ def _survey() -> list[Card] | str:
 
 
 def _print_cards() -> None:
-    wanted = _cuda.CAPABILITY_MAJOR, _cuda.COMPUTE_MODE
+    wanted = cuda_api.CAPABILITY_MAJOR, cuda_api.COMPUTE_MODE
     numbers = range(libraries()[1].device_count())
-    print(_ANSWER, json.dumps([[_cuda.attribute(each, n) for each in wanted] for n in numbers]))
+    print(_ANSWER, json.dumps([[cuda_api.attribute(each, n) for each in wanted] for n in numbers]))
 
 
 def _in_child(code: str, patience: _Patience | None = None) -> tuple[str, str | None]:

@@ -4,14 +4,16 @@ from ecore.replay._admission import EpisodeAdmission
 from ecore.replay._bindings.engine import Engine
 from ecore.replay._bindings.rows import StepRows
 from ecore.replay._config import Config
+from ecore.replay._insert_limit import InsertWaiter
 from ecore.replay._layout import Layout
 
 @final
-class Writer:
-    owner: Any
+class StepStore:
+    waiter: InsertWaiter | None
     def __new__(
-        cls, engine: Engine, config: Config, layout: Layout, admission: EpisodeAdmission | None
-    ) -> Writer: ...
+        cls, engine: Engine, config: Config, layout: Layout, admission: EpisodeAdmission | None,
+        aliases: Any, stream: Any,
+    ) -> StepStore: ...  # fmt: skip
     def store(self, rows: StepRows) -> Any: ...
     def skip(self, rows: StepRows) -> None: ...
     def replace(self, rows: StepRows) -> Any: ...

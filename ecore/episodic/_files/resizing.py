@@ -9,14 +9,16 @@ from numpy.typing import NDArray
 
 from ecore._core.checks import as_int
 from ecore._persistent.edited import EditedSource, Indices, bits_for, places_in
+from ecore._persistent.ragged import RaggedArrays
 from ecore._persistent.state import Source
 
 MAX_GENERATION = 2**62
+PAYLOADS = RaggedArrays("payload_sizes", "payload_bytes", "payloads")
 
 #: The saved arrays that have a row for each entry, but for the tables' bookkeeping.
 _ENTRY_ARRAYS = (
     *("keys", "ids", "value", "count", "internal", "best_actions", "payload"),
-    *("payload_sizes", "values", "passed_values"),
+    *("values", "passed_values"),
 )
 
 
@@ -38,16 +40,6 @@ def require_states(source: Source, links: NDArray[np.int32], count: int) -> None
         within(links[:, 0], count - 1) and within(links[:, 2] + 1, count),
         "an edge names a state that does not exist",
     )
-
-
-def payload_sizes(source: Source, count: int) -> NDArray[np.int64]:
-    """The lengths of `count` saved payloads, once they are seen to add up to their bytes."""
-    sizes = source.read("payload_sizes", np.int64, (count,))
-    total = source.shape("payload_bytes", np.uint8, (None,))[0]
-    # The running sums are checked too, because one that overflowed could come round to the total.
-    is_sound = within(sizes, total) and within(sizes.cumsum(), total) and sizes.sum() == total
-    source.require(is_sound, "the payloads' sizes do not add up to their bytes")
-    return sizes
 
 
 def resized(source: Source, capacity: int) -> Source:
@@ -86,10 +78,8 @@ def resized(source: Source, capacity: int) -> Source:
         edited.put("hole_counts", np.zeros_like(sizes))
         edited.put("holes", np.empty(0, np.int32))
         edited.put("hole_generations", np.empty(0, np.int64))
-    if "payload_sizes" in source:
-        lengths = payload_sizes(source, count)
-        stops = lengths.cumsum()[kept]
-        edited.keep_spans("payload_bytes", int(lengths.sum()), (stops - lengths[kept], stops))
+    if PAYLOADS.sizes in source:
+        PAYLOADS.keep_rows(edited, count, kept)
     if "edge_links" in source and len(kept) < count:
         _keep_edges(edited, count, kept)
     return edited

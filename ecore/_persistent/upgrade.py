@@ -1,0 +1,58 @@
+"""Turns what earlier releases stored into today's form. No other module knows an old format.
+
+Pickles also name modules. When one that any release's pickles name moves, its old name goes into
+`_MOVED_MODULES`, and nothing stays where it was.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ecore import _fields
+from ecore._persistent.edited import EditedSource
+from ecore._persistent.state import Source
+
+_MOVED_MODULES = {"ecore.replay._fields": _fields}
+sys.modules.update(_MOVED_MODULES)
+
+
+def saved_state(source: Source) -> Source:
+    """The state in a file or a pickle, as today's format would hold it."""
+    if source.version < 2:
+        source = _from_version_1(source)
+    return source
+
+
+def _from_version_1(source: Source) -> Source:
+    """Version 1 had one codec for frames, so its patches have no column that names theirs."""
+
+    def with_codecs(name: str) -> Iterator[NDArray[Any]]:
+        for _, part in source.chunks(name, np.uint32, (None, 2)):
+            yield np.pad(part, [(0, 0), (0, 1)])
+
+    edited = EditedSource(source)
+    for name in edited.names("frames."):
+        if name.endswith(".patches"):
+            count = source.shape(name, np.uint32, (None, 2))[0]
+            edited.put_parts(name, np.uint32, (count, 3), functools.partial(with_codecs, name))
+    return edited
+
+
+def shard_manifest(fields: dict[str, Any]) -> dict[str, Any]:
+    """A sharded buffer's manifest once left out `reseeded_at` if it had never been reseeded."""
+    return {"reseeded_at": 0} | fields
+
+
+def sb3_buffer_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A Stable-Baselines3 buffer follows global seeds if its pickle says it had its algorithm's."""
+    if "_follows_global" in attributes:
+        return attributes
+    dropped = ("_seed", "_algorithm_seed", "_follows_algorithm")
+    kept = {name: value for name, value in attributes.items() if name not in dropped}
+    return kept | {"_follows_global": attributes.get("_follows_algorithm", False)}

@@ -1,0 +1,1 @@
+"""Finds, tries and shares the GPUs that the `faiss-gpu` backend searches on."""

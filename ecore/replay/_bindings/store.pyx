@@ -1,0 +1,181 @@
+"""Stores converted steps, and changes stored ones."""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport SIZE_MAX, int64_t
+
+from ecore._core.runtime cimport run_in_chunks, share_runtime
+from ecore.replay._bindings cimport native
+from ecore.replay._bindings.admission cimport WaitingCall
+from ecore.replay._bindings.engine cimport BRIEF_BYTES, CHUNK_BYTES, Engine
+from ecore.replay._bindings.rows cimport StepRows
+
+from ecore.replay._forecast import SizeForecast
+from ecore.replay._insert_limit import InsertWaiter
+
+cnp.import_array()
+share_runtime()
+
+cdef enum:
+    UPDATES_PER_CHUNK = 1 << 14
+
+
+cdef int write_rows(
+    native.Buffer* buffer, native.Steps* steps, int64_t* handles, size_t begin, size_t end
+) except -1 nogil:
+    native.write(buffer[0], steps[0], begin, end, handles)
+    return 0
+
+
+cdef int overwrite_rows(
+    native.Buffer* buffer, native.Steps* steps, size_t* live, size_t begin, size_t end
+) except -1 nogil:
+    live[0] += native.set_columns(buffer[0], steps[0], begin, end)
+    return 0
+
+
+cdef int update_rows(
+    native.Buffer* buffer, size_t channel, const int64_t* handles, const double* priorities,
+    double bonus, size_t* live, size_t begin, size_t end,
+) except -1 nogil:
+    live[0] += native.update_priorities(buffer[0], channel, handles, priorities, bonus, begin, end)
+    return 0
+
+
+@cython.final
+cdef class StepStore:
+    """Its methods take what the StepConverter of the same config returns."""
+
+    cdef Engine engine
+    cdef native.Buffer* buffer
+    cdef object admission, aliases, forecast
+    cdef object evicting_stream  # The random stream, if it chooses the steps to evict.
+    cdef readonly object waiter  # An InsertWaiter, or None.
+    cdef size_t row_work, key_work, next_forecast
+    cdef double head_start, inserts_per_sample
+    cdef bint uses_windows
+
+    def __cinit__(self, Engine engine not None, config, layout, admission, aliases, stream):
+        self.engine, self.buffer = engine, engine.buffer
+        self.admission, self.aliases = admission, aliases
+        self.evicting_stream = None if config.eviction is None else stream
+        if (limit := config.insert_limit) is not None:
+            self.waiter = InsertWaiter(limit.timeout)
+            self.head_start, self.inserts_per_sample = limit.head_start, limit.inserts_per_sample
+        candidates = 0 if config.eviction is None else config.eviction.candidates
+        # Work is counted as the bytes that could be copied in the same time.
+        self.key_work = 0 if config.index is None else 4096 + 64 * layout.key_dim
+        self.row_work = layout.value_bytes + 256 * (1 + candidates) + self.key_work
+        self.uses_windows = config.n_step > 1 or config.hindsight is not None or bool(admission)
+        self.forecast = SizeForecast(config, layout, engine)
+        self.next_forecast = 1 if layout.compresses else SIZE_MAX
+
+    def replace(self, StepRows rows not None):
+        cdef cnp.ndarray renewed = cnp.PyArray_EMPTY(rows.ndim, rows.dims, cnp.NPY_INT64, 0)
+        cdef int64_t* handles = <int64_t*>renewed.data
+        with self.engine.lock:
+            native.replace(self.buffer[0], rows.steps, handles)
+        return renewed if rows.ndim else handles[0]
+
+    def overwrite(self, StepRows rows not None):
+        cdef size_t live = 0, count = rows.steps.count
+        # Without an index it only copies a few columns, which is never worth giving up the GIL.
+        cdef bint brief = self.key_work == 0 or count * self.key_work <= BRIEF_BYTES
+        cdef size_t chunk = 1 + CHUNK_BYTES // self.row_work
+        with self.engine.lock:
+            run_in_chunks(count, chunk, brief, overwrite_rows, self.buffer, &rows.steps, &live)
+        return live
+
+    def update_priorities(
+        self, size_t channel, cnp.ndarray handles, cnp.ndarray priorities, double bonus
+    ):
+        cdef size_t live = 0, count = handles.shape[0]
+        self.engine.lock.acquire()
+        try:
+            native.start_lookups(self.buffer[0], <const int64_t*>handles.data, count)
+            run_in_chunks(
+                count, UPDATES_PER_CHUNK, count <= UPDATES_PER_CHUNK, update_rows, self.buffer,
+                channel, <const int64_t*>handles.data, <const double*>priorities.data, bonus, &live,
+            )
+        finally:
+            self.engine.lock.release()
+        return live
+
+    def end_episodes(self, StepRows rows not None, bootstrap, bint discard):
+        if self.admission is not None:
+            return WaitingCall(self.engine, self.admission).end_episodes(rows, bootstrap, discard)
+        with self.engine.lock:
+            native.end_episodes(self.buffer[0], rows.steps)
+
+    def store(self, StepRows rows not None):
+        cdef int64_t handle = -1
+        cdef int64_t* handles = &handle
+        cdef cnp.ndarray array = None
+        if rows.ndim:
+            array = cnp.PyArray_EMPTY(rows.ndim, rows.dims, cnp.NPY_INT64, 0)
+            handles = <int64_t*>array.data
+        if self.engine.is_copy:
+            self.engine.warn_if_copied()
+        if self.evicting_stream is not None and self.buffer.size() == self.engine.config.capacity:
+            self.evicting_stream.warn_if_inherited()
+        if self.uses_windows:
+            self.engine.warn_of_cuts(self.aliases)
+        if self.engine.watches_adds or self.engine.watches_extends:
+            self.engine.warn_of_resets(rows.steps)
+        if self.admission is None:
+            self.lock_for(rows.steps)
+            try:
+                self.write(rows.steps, handles)
+            finally:
+                self.engine.lock.release()
+        else:
+            self.write_waiting(rows.steps, handles)
+        if self.buffer.size() >= self.next_forecast:
+            self.next_forecast = self.forecast.check() or SIZE_MAX
+        return handle if array is None else array
+
+    def skip(self, StepRows rows not None):
+        with self.engine.lock:
+            native.skip(self.buffer[0], rows.steps)
+            self.engine.may_have_gap = True
+
+    cdef int lock_for(self, native.Steps& steps) except -1:
+        """Takes the lock, once the insert limit lets these steps in."""
+        cdef native.Counters counts
+        began = None
+        self.engine.lock.acquire()
+        # An empty buffer cannot be sampled, so waiting on one would never end.
+        while self.waiter is not None and steps.count and not steps.pinned and self.buffer.size():
+            counts = self.buffer.counts()
+            if counts.inserts < self.head_start + self.inserts_per_sample * counts.samples:
+                break
+            self.engine.lock.release()
+            began = self.waiter.pause(began, counts.inserts, counts.samples)
+            self.engine.lock.acquire()
+        return 0
+
+    cdef int write(self, native.Steps& steps, int64_t* handles) except -1:
+        native.check(self.buffer[0], steps)
+        # A chunk is whole time steps, so an interruption leaves every environment at the same one.
+        cdef size_t width = steps.width or 1
+        cdef size_t chunk = width * (1 + CHUNK_BYTES // (self.row_work * width))
+        cdef bint brief = steps.count * self.row_work <= BRIEF_BYTES
+        return run_in_chunks(steps.count, chunk, brief, write_rows, self.buffer, &steps, handles)
+
+    cdef int write_waiting(self, native.Steps& steps, int64_t* handles) except -1:
+        cdef WaitingCall call = WaitingCall(self.engine, self.admission)
+        self.lock_for(steps)
+        try:
+            call.admission.begin_write(self.buffer[0], steps)
+            try:
+                try:
+                    self.write(steps, handles)
+                finally:
+                    call.admission.note_progress()
+                call.read_finished()
+            except (MemoryError, OSError):
+                call.admission.undo()
+                raise
+        finally:
+            self.engine.lock.release()
+        return call.admit(handles, steps.count, steps.count * self.row_work <= BRIEF_BYTES)

@@ -1,0 +1,1 @@
+"""A buffer's state as saved arrays, and their loading at the same or another capacity."""

@@ -1,0 +1,1 @@
+"""Reads a buffer's declarations and options from Gymnasium's objects, without importing it."""
