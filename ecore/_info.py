@@ -129,7 +129,7 @@ def describe(path: str | os.PathLike[str]) -> str:
     """A file's contents, config and arrays. Raises CheckpointError or OSError."""
     with open_header(path) as archive, blaming_the_file("its header is malformed"):
         sections = {
-            "contents": list(_contents(upgrade.saved_state(archive))),
+            "contents": list(_contents(upgrade.saved_state(archive.kind, archive))),
             "config": [(key, json.dumps(value)) for key, value in archive.config.items()],
             "arrays": [
                 (name, f"{kind} {shape}") for name, (kind, shape) in archive.layouts.items()

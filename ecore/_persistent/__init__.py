@@ -168,7 +168,7 @@ def _restore(kind: str, source: Source, overrides: dict[str, Any]) -> Any:
     except TypeError as error:
         raise TypeError(f"loading a {kind}: {error}") from None
     try:
-        return restore(upgrade.saved_state(source), **overrides)
+        return restore(upgrade.saved_state(kind, source), **overrides)
     except (CheckpointError, MissingArgumentError, UnusableArgumentError):
         raise
     except TooLargeError as error:

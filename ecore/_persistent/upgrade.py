@@ -22,11 +22,12 @@ _MOVED_MODULES = {"ecore.replay._fields": _fields}
 sys.modules.update(_MOVED_MODULES)
 
 
-def saved_state(source: Source) -> Source:
+def saved_state(kind: str, source: Source) -> Source:
     """The state in a file or a pickle, as today's format would hold it."""
-    if source.version < 2:
+    version = source.version
+    if version < 2:
         source = _from_version_1(source)
-    return source
+    return _from_version_2(kind, source) if version < 3 else source
 
 
 def _from_version_1(source: Source) -> Source:
@@ -41,6 +42,13 @@ def _from_version_1(source: Source) -> Source:
         if name.endswith(".patches"):
             count = source.shape(name, np.uint32, (None, 2))[0]
             edited.put_parts(name, np.uint32, (count, 3), functools.partial(with_codecs, name))
+    return edited
+
+
+def _from_version_2(kind: str, source: Source) -> Source:
+    edited = EditedSource(source)
+    if kind.startswith("compat."):  # These always had a random stream of their own.
+        edited.config.setdefault("follows_global", False)
     return edited
 
 

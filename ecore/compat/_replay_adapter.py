@@ -99,7 +99,7 @@ class ReplayAdapter(FollowsGlobalStream, Draws, Persistent):
         build: Callable[..., ReplayAdapter] = cls
         seed = as_int(source.config["seed"], "seed", 0, MAX_SEED)
         adapter = build(**source.config["arguments"], seed=seed)
-        follows = source.config.get("follows_global", False)
+        follows = source.config["follows_global"]
         adapter._follows_global = as_flag(follows, "follows_global")
         if source.config["engine"]:
             inner = copy.copy(source)
