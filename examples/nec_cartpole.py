@@ -44,11 +44,12 @@ class Agent:
         self.encoder = torch.nn.Sequential(
             torch.nn.Linear(4, 32), torch.nn.Tanh(), torch.nn.Linear(32, KEY_WIDTH)
         )
-        self.optimizer = torch.optim.Adam(self.encoder.parameters(), lr=LEARNING_RATE)
         self.dictionary = ecore.DifferentiableDictionary(
             CAPACITY, KEY_WIDTH, num_actions, k=NEIGHBORS, backend=backend
         )
         self.head = DictionaryModule(self.dictionary, learning_rate=LEARNING_RATE)
+        parameters = [*self.encoder.parameters(), *self.head.parameters()]
+        self.optimizer = torch.optim.Adam(parameters, lr=LEARNING_RATE)
         self.replay = ecore.ReplayBuffer(
             CAPACITY,
             obs=ecore.Field((4,), "float32"),
@@ -91,7 +92,7 @@ class Agent:
         self.optimizer.zero_grad()
         torch.nn.functional.smooth_l1_loss(values, targets).backward()
         self.optimizer.step()
-        self.head.step()  # The stored keys and values are not among the optimizer's parameters.
+        self.head.step()  # This moves the stored keys and values.
 
 
 def learn(seed, max_episodes, backend):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -64,3 +64,18 @@ def sb3_buffer_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
     dropped = ("_seed", "_algorithm_seed", "_follows_algorithm")
     kept = {name: value for name, value in attributes.items() if name not in dropped}
     return kept | {"_follows_global": attributes.get("_follows_algorithm", False)}
+
+
+def dictionary_module_attributes(
+    attributes: dict[str, Any], new_marker: Callable[[], Any]
+) -> dict[str, Any]:
+    """Until format 3 a DictionaryModule had no parameter, and its pickle listed its gradients."""
+    if "marker" in attributes["_parameters"]:
+        return attributes
+    kept = {k: v for k, v in attributes.items() if k not in ("_handles", "_gradients")}
+    return kept | {"_parameters": {**attributes["_parameters"], "marker": new_marker()}}
+
+
+def dictionary_was_saved_apart(metadata: dict[str, Any]) -> bool:
+    """Until format 3 a DictionaryModule's state_dict was empty, and torch gave it version 1."""
+    return metadata.get("version") == 1

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +12,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_flag, as_float
 from ecore._core.public import public_in
+from ecore._persistent import upgrade
 from ecore.episodic import DifferentiableDictionary
+from ecore.integrations.torch._dictionary_state import load_state_tensors, state_tensors
+from ecore.integrations.torch._gradients import PendingGradients, new_marker
 
 Actions = ArrayLike | torch.Tensor
 
@@ -21,15 +26,21 @@ class DictionaryModule(torch.nn.Module):
 
     The search runs on the dictionary's backend, and the kernel on the embeddings' device. Stored
     keys and values are not parameters, since a batch reaches only a few of them: ``backward()``
-    leaves their gradients here, and `step` applies them. For the same reason ``state_dict()``
-    leaves the dictionary out. Save it with its own `save`.
+    leaves their gradients here, and `step` applies them.
+
+    One parameter, `marker`, stands for them all. Give it to the optimizer with the model's others.
+    Clearing, clipping or unscaling its gradient does the same to the dictionary's, and freezing it
+    freezes the dictionary. Its value means nothing. ``state_dict()`` holds a copy of the
+    dictionary, and ``load_state_dict()`` fills the dictionary in place.
 
     Args:
         dictionary: The memory to read. Write to it directly.
         learning_rate: The rate of `step`, which may be changed later. At 0 no gradient is kept for
-            the dictionary. Otherwise call `step` or `zero_grad` after each ``backward()``: an
-            optimizer's ``zero_grad()`` does not reach these gradients.
+            the dictionary.
     """
+
+    _version = 2  # torch writes this into a state_dict's metadata.
+    _pending: PendingGradients | None = None
 
     def __init__(self, dictionary: DifferentiableDictionary, *, learning_rate: float) -> None:
         super().__init__()
@@ -38,8 +49,7 @@ class DictionaryModule(torch.nn.Module):
             raise TypeError(f"dictionary must be a DifferentiableDictionary, got {came}")
         self.dictionary = dictionary
         self.learning_rate = as_float(learning_rate, "learning_rate", 0)
-        self._handles: list[NDArray[np.int64]] = []
-        self._gradients: list[torch.Tensor] = []
+        self.marker = new_marker()
 
     def extra_repr(self) -> str:
         return f"{self.dictionary!r}, learning_rate={self.learning_rate}"
@@ -66,25 +76,50 @@ class DictionaryModule(torch.nn.Module):
     def step(self) -> int:
         """Applies the gradients kept since the last step, by plain descent, and drops them.
 
-        Returns how many neighbours were still stored. Raises ValueError, and changes nothing, if a
-        gradient is not finite.
+        Call it after the optimizer's step, and before `zero_grad`. Returns how many neighbours were
+        still stored. Raises ValueError, and changes nothing, if a gradient is not finite; under a
+        `GradScaler` it skips that step instead.
         """
-        if not self._handles:
-            return 0
-        gradients = torch.cat(self._gradients)
-        live = self.dictionary.apply_gradients(
-            np.concatenate(self._handles),
-            gradients[:, :-1],
-            gradients[:, -1],
+        pending = self._gradients()
+        pending.prepare_step()
+        self.dictionary.apply_gradients(
+            pending.handles,
+            pending.rows[:, :-1],
+            pending.rows[:, -1],
             learning_rate=self.learning_rate,
         )
-        self.zero_grad()
+        live = self._count_live(np.repeat(pending.handles, pending.counts))
+        self.zero_grad(set_to_none=False)
         return live
+
+    def take_gradients(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        """Hands over the gradients that `step` would apply, for an optimizer of your own.
+
+        Returns the (m,) distinct handles of entries that are still stored, and their (m, dim + 1)
+        summed gradients: each key's, and last its value's.
+        """
+        pending = self._gradients()
+        pending.prepare_step()
+        handles, rows = pending.handles, pending.rows.numpy()
+        live = handles >= 0
+        if self._count_live(handles) < live.sum():
+            live = np.isin(handles, self.dictionary.handles())
+        self.zero_grad(set_to_none=False)
+        return handles[live], rows[live]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradients that `step` would apply."""
         super().zero_grad(set_to_none)
-        self._handles, self._gradients = [], []
+        self._pending = None
+
+    def _gradients(self) -> PendingGradients:
+        # torch may replace a parameter, as load_state_dict(assign=True) does.
+        if self._pending is None or self._pending.marker is not self.marker:
+            self._pending = PendingGradients(self.marker, self.dictionary.dim)
+        return self._pending
+
+    def _count_live(self, handles: NDArray[np.int64]) -> int:
+        return self.dictionary.apply_gradients(handles, learning_rate=0)
 
     def _read(self, embeddings: torch.Tensor, actions: Actions | None, touch: bool) -> torch.Tensor:
         neighbors = self.dictionary.query(embeddings, actions, touch=touch)
@@ -100,9 +135,8 @@ class DictionaryModule(torch.nn.Module):
         # One leaf holds each neighbour's key and then its value, so one hook gets both gradients.
         parts = [torch.from_numpy(neighbors.keys), torch.from_numpy(neighbors.values[..., None])]
         entries = torch.cat([part.to(queries) for part in parts], dim=-1)
-        if self.learning_rate > 0 and torch.is_grad_enabled():
-            keep = functools.partial(self._keep_gradient, neighbors.handles.reshape(-1))
-            entries.requires_grad_().register_post_accumulate_grad_hook(keep)  # type: ignore[no-untyped-call]
+        if self.marker.requires_grad and torch.is_grad_enabled():
+            entries = self._tracked(entries, neighbors.handles.reshape(-1))
         keys, values = torch.split(entries, [self.dictionary.dim, 1], dim=-1)
 
         present = torch.from_numpy(neighbors.handles >= 0).to(queries.device)
@@ -111,8 +145,71 @@ class DictionaryModule(torch.nn.Module):
         means = (kernels * values[..., 0]).sum(dim=-1) / torch.where(filled, kernels.sum(dim=-1), 1)
         return torch.where(filled, means, self.dictionary.default).to(embeddings.dtype)
 
-    def _keep_gradient(self, handles: NDArray[np.int64], entries: torch.Tensor) -> None:
+    def _tracked(self, entries: torch.Tensor, handles: NDArray[np.int64]) -> torch.Tensor:
+        """The same entries, whose gradients `backward()` will leave here."""
+        if self.learning_rate > 0:
+            one = entries.new_ones(1, 1, dtype=torch.float32)
+            in_float16 = (one @ one).dtype == torch.float16  # Only autocast narrows this product.
+            keep = functools.partial(self._keep_gradient, handles, in_float16)
+            entries.requires_grad_().register_post_accumulate_grad_hook(keep)  # type: ignore[no-untyped-call]
+        # At 0, a penalty on the model's weights adds nothing to the marker's gradient.
+        self.marker.data.zero_()
+        # An empty sum puts the marker in the graph, for tools that expect every parameter there.
+        return entries + self.marker[:0].sum().to(entries)
+
+    def _keep_gradient(
+        self, handles: NDArray[np.int64], in_float16: bool, entries: torch.Tensor
+    ) -> None:
         assert entries.grad is not None
-        self._handles.append(handles)
-        self._gradients.append(entries.grad.detach().flatten(end_dim=-2).cpu())
+        rows = entries.grad.detach().flatten(end_dim=-2)
+        self._gradients().add(handles, rows, in_float16=in_float16)
         entries.grad = None  # A second backward pass through this graph must not count it again.
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """The marker follows `to()` to any device, but stays float32, as the stored keys do."""
+
+        def move(tensor: torch.Tensor) -> torch.Tensor:
+            moved = fn(tensor)
+            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
+
+        return super()._apply(move, recurse)  # type: ignore[no-untyped-call]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no gradients, as with any module."""
+        return {**super().__getstate__(), "_pending": None}  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(upgrade.dictionary_module_attributes(state, new_marker))  # type: ignore[no-untyped-call]
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, tensor in state_tensors(self.dictionary).items():
+            destination[f"{prefix}dictionary.{name}"] = tensor
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        start = f"{prefix}dictionary."
+        names = [name for name in state_dict if name.startswith(start)]
+        tensors = {name.removeprefix(start): state_dict.pop(name) for name in names}
+        if not tensors and upgrade.dictionary_was_saved_apart(local_metadata):
+            return
+        if "header" not in tensors:
+            missing_keys.append(f"{start}header")
+        else:
+            try:
+                load_state_tensors(self.dictionary, tensors)
+            except (TypeError, ValueError) as error:
+                error_msgs.append(f"cannot load {prefix}dictionary: {error}")
+            else:
+                self.zero_grad()  # The gradients were for entries that are gone.
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
