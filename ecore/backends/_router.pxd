@@ -16,6 +16,7 @@ cdef extern from "knn/routing/routes.hpp" namespace "ecore::knn::routing" nogil:
     cdef cppclass Chooser:
         void device_took(double seconds)
         void set_start_cost(double seconds)
+        void assume_tree_costs(double pair_seconds, double write_seconds)
 
     cdef cppclass Backlog:
         const int64_t* slots()

@@ -126,6 +126,10 @@ cdef class Router:
         """Reports the cost of the call that the device has just answered."""
         self.routes.chooser().device_took(seconds)
 
+    def assume_tree_costs(self, double pair_seconds, double write_seconds):
+        """For tests: sets the trees' time for each pair of a query and a key, and for each write."""
+        self.routes.chooser().assume_tree_costs(pair_seconds, write_seconds)
+
     def rest_device(self, double start_seconds):
         """Stops listing changes for the device, and asks it only once it would save this much."""
         cdef size_t table

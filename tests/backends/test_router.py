@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-import ecore
 from ecore.backends import KnnBackend, _key_store
 from ecore.backends._router import Router
 from tests.support.backend_model import full_memory, normal
@@ -21,6 +20,7 @@ class Mirrored(KnnBackend):
     @classmethod
     def _join(cls, tables):
         router = Router([table._keys for table in tables], 100)
+        router.assume_tree_costs(pair_seconds=20e-9, write_seconds=1e-6)
         for number, table in enumerate(tables):
             table._router, table.number = router, number
 
@@ -46,7 +46,6 @@ class Mirrored(KnnBackend):
 
 @pytest.mark.parametrize("later_cost", [60.0, None], ids=["slow", "declining"])
 def test_a_memory_keeps_its_results_as_its_calls_go_to_a_device_and_back(later_cost):
-    ecore.set_num_threads(1)  # On many cores, the tree might beat even a fast GPU.
     memory, twin = (full_memory(name, 3000, 64, tables=2) for name in (Mirrored, "kdtree"))
     first = memory._tables.backends[0]
 

@@ -1,7 +1,7 @@
 """How "auto" routes calls between the GPU and the tree, with the real wheel on the CUDA stand-in.
 
-Each test sets what a trip to the GPU seems to cost: next to nothing, or a minute. The tree's time
-is real, and lies far from both.
+Each test sets what a trip to the GPU seems to cost: next to nothing, or a minute. The tree's costs
+are set too, far from both, so no real clock decides a route.
 """
 
 import copy
@@ -9,6 +9,7 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 import warnings
 
 import numpy as np
@@ -19,6 +20,7 @@ from ecore.__main__ import main
 from ecore.backends import _routed
 from ecore.backends._gpu import trial as gpu_trial
 from ecore.backends._gpu.shared import Gpu, libraries
+from ecore.backends._router import Router
 from ecore.testing import check_backend
 from tests.support.backend_model import (
     assert_exact,
@@ -48,9 +50,18 @@ class Clock:
         return self.now
 
 
+@pytest.fixture(autouse=True)
+def _set_tree_costs(monkeypatch):
+    def make_router(*arguments):
+        router = Router(*arguments)
+        router.assume_tree_costs(pair_seconds=20e-9, write_seconds=1e-6)
+        return router
+
+    monkeypatch.setattr(_routed, "Router", make_router)
+
+
 @pytest.fixture
 def clock(gpus, monkeypatch):
-    ecore.set_num_threads(1)  # On many cores, the tree might beat even a fast GPU.
     clock = Clock(gpus)
     monkeypatch.setattr(_routed, "perf_counter", clock)
     monkeypatch.setattr(_routed, "START_SECONDS", 1e-3)
@@ -76,6 +87,12 @@ def repeat_until(condition, call):
 def start_gpu(index, call):
     repeat_until(lambda: index._group.start, call)
     index._group.start.join()
+
+
+def finish_starts():
+    for thread in threading.enumerate():
+        if isinstance(thread, _routed._Start):
+            thread.join()
 
 
 def on_gpu(gpus, **options):
@@ -229,7 +246,8 @@ def test_more_neighbours_than_faiss_allows_come_from_the_tree(gpus, clock):
 def test_it_starts_the_current_gpu_and_no_other(gpus, clock):
     libraries()[1].set_device(1)
     index = on_gpu(gpus)
-    assert (list(gpus.contexts), index.index_nbytes() > 0) == ([0, 1], True)
+    assert trips(gpus, lambda: assert_exact(index, BATCH, 5), 1) == 1
+    assert list(gpus.contexts) == [0, 1]
 
 
 def test_a_gpu_that_fills_costs_one_warning_and_is_used_again_once_it_has_room(gpus, clock):
@@ -270,8 +288,7 @@ def test_a_gpu_that_cannot_start_costs_one_warning(gpus, clock, fault, text):
 
     def search():
         assert_exact(index, BATCH, 5)
-        if index._group.start:
-            index._group.start.join()
+        finish_starts()
 
     assert len(warnings_from(search, 20)) == 1
     assert list(gpus.used_bytes) == [0, 0]
@@ -286,7 +303,8 @@ def test_every_index_passes_over_a_gpu_that_cannot_start(gpus, clock, fault, tex
 def test_a_gpu_that_only_this_process_may_open_is_used(gpus, clock, fault):
     fault(f"exclusive:{os.getpid()}")
     libraries()[1].set_device(0)
-    assert on_gpu(gpus).index_nbytes() > 0
+    index = on_gpu(gpus)
+    assert trips(gpus, lambda: assert_exact(index, BATCH, 5), 1) == 1
 
 
 def test_the_tree_answers_while_the_gpu_compiles(gpus, clock, fault, tmp_path):
@@ -311,6 +329,7 @@ def test_a_program_exits_while_its_gpu_still_compiles(gpus, fault, tmp_path):
 import ecore, numpy as np
 keys = np.random.default_rng(0).random((3000, 64))
 index = ecore.backends.create("auto", *keys.shape)
+index._router.assume_tree_costs(20e-9, 1e-6)
 index.set(np.arange(3000), keys)
 while not index._group.start:
     index.search(keys, 5)
@@ -392,6 +411,7 @@ def test_a_buffers_index_follows_its_evictions_on_the_gpu_and_in_the_tree(gpus, 
         for only in False, True:
             found, expected = (one.nearest(BATCH, 5, pinned_only=only) for one in buffers)
             np.testing.assert_array_equal(found, expected)
+            finish_starts()
 
     add_and_search(SIZE // 2, pinned=True)
     add_and_search(SIZE)

@@ -60,6 +60,7 @@ class Chooser {
 
   // The cost of the search alone, after the tree caught up.
   void tree_took(double seconds) {
+    if (assumed_pair_seconds_ > 0) seconds = assumed_pair_seconds_ * work_.pairs;
     classes_[current_].tree.add(seconds / work_.queries);
     tree_credit_ = 0;
     tree_in_use_ = true;
@@ -86,6 +87,12 @@ class Chooser {
   void tree_updated(size_t count, double seconds) {
     update_seconds_ = update_seconds_ * kKeptShare + seconds;
     updated_keys_ = updated_keys_ * kKeptShare + static_cast<double>(count);
+  }
+
+  // From now on these stand for the tree's measured costs, so that no clock decides a test.
+  void assume_tree_costs(double pair_seconds, double write_seconds) {
+    assumed_pair_seconds_ = pair_seconds;
+    assumed_write_seconds_ = write_seconds;
   }
 
   // Whether the tree answered the last call, and so should follow the writes as they come.
@@ -163,7 +170,10 @@ class Chooser {
   }
 
   bool is_started() const { return start_cost_ == 0; }
-  double tree_write_seconds() const { return update_seconds_ / std::max(updated_keys_, 1.0); }
+  double tree_write_seconds() const {
+    if (assumed_write_seconds_ > 0) return assumed_write_seconds_;
+    return update_seconds_ / std::max(updated_keys_, 1.0);
+  }
 
   std::array<Class, kClasses> classes_;
   size_t current_ = 0, made_ = 0;
@@ -173,6 +183,7 @@ class Chooser {
   double best_ratio_ = 1;
   double writes_ = 0, earlier_writes_ = 0;  // Since the last call, and just before it.
   double update_seconds_ = 0, updated_keys_ = 0;
+  double assumed_pair_seconds_ = 0, assumed_write_seconds_ = 0;  // At 0, they are measured.
   bool tree_in_use_ = true;
 };
 
