@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from numpy.typing import ArrayLike, NDArray
+from stable_baselines3 import her
 from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
@@ -21,13 +22,27 @@ from ecore._core.global_streams import FollowsGlobalStream
 from ecore._core.public import public_in
 from ecore._core.streams import Seed
 from ecore._persistent import upgrade
+from ecore.integrations.sb3._moving import move_steps
 from ecore.integrations.sb3._observations import Declaration, declare, restack
-from ecore.integrations.sb3._owner import check_loader, check_owner
+from ecore.integrations.sb3._owner import algorithm_inside, buffer_settings, check_owner
 from ecore.integrations.torch._tensors import to_tensors
+from ecore.replay._directory import as_directory
 
 Samples = ReplayBufferSamples | DictReplayBufferSamples
 
 _FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "steps")
+
+_BUILD_ANOTHER = "give it to a new algorithm, and call its load_replay_buffer to keep the steps"
+#: What the memory was built for, and what to do instead of assigning to it.
+_FIXED = {
+    **dict.fromkeys(("n_steps", "gamma", "sampler", "index", "directory"), _BUILD_ANOTHER),
+    **dict.fromkeys(
+        ("memory", "buffer_size", "n_envs", "observation_space", "action_space"),
+        "build another buffer",
+    ),
+    **dict.fromkeys(("pos", "full"), "it follows the stored steps, which add and reset change"),
+    "seed": "call reseed",
+}
 
 
 @public_in("ecore.integrations.sb3")
@@ -66,7 +81,7 @@ class ReplayBuffer(FollowsGlobalStream, buffers.ReplayBuffer):
         index: An ecore.KnnIndex of "obs", or of a part such as "obs.state", for `memory.nearest`.
             Its keys are the stored observations, which VecNormalize has not scaled.
         directory: Keeps the steps in scratch files there. `save_replay_buffer` and
-            `load_replay_buffer` then stream, and the loaded buffer uses the same folder.
+            `load_replay_buffer` then stream.
         seed: Gives the buffer a stream of its own. By default it draws from NumPy's global one,
             as SB3's buffer does, which the algorithm's `seed` and `set_random_seed` start.
 
@@ -74,6 +89,9 @@ class ReplayBuffer(FollowsGlobalStream, buffers.ReplayBuffer):
         ValueError: `optimize_memory_usage` is True, or the algorithm that builds the buffer has
             another `n_steps` or `gamma`, or would ignore its priorities.
     """
+
+    memory: replay.ReplayBuffer
+    _options: dict[str, Any]
 
     def __init__(
         self,
@@ -122,30 +140,30 @@ class ReplayBuffer(FollowsGlobalStream, buffers.ReplayBuffer):
         dtype = np.dtype(action_space.dtype)
         action = replay.Field(self.action_dim, np.float32 if dtype == np.float64 else dtype)
         declared = declare(observation_space, obs)
-        self.memory = self._new_memory(declared, action, sampler, index, directory)
+        sampler = sampler or replay.Uniform()
+        directory = None if directory is None else as_directory(directory)
+        self._options = {"sampler": sampler, "index": index, "directory": directory, "seed": seed}
+        vars(self)["memory"] = self._new_memory(declared, action)
         self.memory.reseed(seed)
         self._follows_global = seed is None
         self._before_draw()  # A seeded run then repeats even if it draws from `memory` directly.
 
-    def _new_memory(
-        self, obs: Declaration, action: Any, sampler: Any, index: Any, directory: Any
-    ) -> replay.ReplayBuffer:
-        return replay.ReplayBuffer(
-            self.buffer_size * self.n_envs,
-            obs=obs,
-            action=action,
-            sampler=sampler,
-            n_step=self.n_steps,
-            gamma=self.gamma,
-            num_envs=self.n_envs,
-            index=index,
-            directory=directory,
-            **self._memory_options(),
-        )
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED and "_options" in vars(self):  # The constructor has set them by then.
+            raise AttributeError(f"this buffer's {name} cannot be assigned: {_FIXED[name]}")
+        super().__setattr__(name, value)
+
+    def _new_memory(self, obs: Declaration, action: Any, **more: Any) -> replay.ReplayBuffer:
+        capacity, options = self.buffer_size * self.n_envs, self._memory_options()
+        return replay.ReplayBuffer(capacity, obs=obs, action=action, **options, **more)
 
     def _memory_options(self) -> dict[str, Any]:
-        """A subclass's further options for the memory."""
-        return {}
+        """The memory's options, each of which it also shows as an attribute."""
+        options = {name: self._options[name] for name in ("sampler", "index", "directory")}
+        if self.n_steps > 1:
+            options["gamma"] = self.gamma
+        # SB3 passes each step's true next observation, and never a row that only resets.
+        return options | {"n_step": self.n_steps, "num_envs": self.n_envs, "autoreset": "disabled"}
 
     def _next_extras(self) -> dict[str, Any] | None:
         """The extras of the step being added, if a subclass has declared any."""
@@ -161,14 +179,46 @@ class ReplayBuffer(FollowsGlobalStream, buffers.ReplayBuffer):
 
     def __getstate__(self) -> dict[str, Any]:
         follows = self._follows_global and not self.memory._stream.seeded
-        return vars(self) | {"_follows_global": follows}
+        state = {name: value for name, value in vars(self).items() if name != "_options"}
+        return state | {"_follows_global": follows}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(upgrade.sb3_buffer_attributes(state))
+        saved = self.memory
         if self._follows_global:
-            self.memory._stream.seeded = False  # Loading has marked it as seeded.
-        prioritized = isinstance(self.memory.sampler, replay.Prioritized)
-        check_loader(n_steps=self.n_steps, gamma=self.gamma, prioritized=prioritized)
+            saved._stream.seeded = False  # Loading has marked it as seeded.
+        self._options = {name: getattr(saved, name) for name in ("sampler", "index", "directory")}
+        if (owner := algorithm_inside("load_replay_buffer")) is not None:
+            self._require_same_kind(owner.replay_buffer_class)
+            self._adopt(buffer_settings(owner))
+        if any(getattr(saved, name) != value for name, value in self._memory_options().items()):
+            vars(self)["memory"] = self._new_memory(saved.obs_spec, saved.action_spec)
+            move_steps(saved, self.memory)
+
+    def _require_same_kind(self, wanted: Any) -> None:
+        relabels = isinstance(self, her.HerReplayBuffer)
+        if relabels != issubclass(wanted, her.HerReplayBuffer):
+            raise ValueError(
+                f"the algorithm uses a {wanted.__name__}, but the saved {type(self).__name__} "
+                f"{'relabels' if relabels else 'does not relabel'} goals: give the algorithm "
+                f"replay_buffer_class={type(self).__name__}"
+            )
+
+    def _settings(self) -> dict[str, Any]:
+        """The options that a buffer which is loaded in this one's place takes over."""
+        names = ("n_steps", "handle_timeout_termination")
+        return self._options | {name: getattr(self, name) for name in names}
+
+    def _adopt(self, settings: dict[str, Any]) -> None:
+        """Takes the loading algorithm's settings. The stored steps do not depend on them."""
+        vars(self).update(n_steps=settings["n_steps"], gamma=settings["gamma"])
+        self.handle_timeout_termination = settings.get("handle_timeout_termination", True)
+        self._options["sampler"] = settings["sampler"] or replay.Uniform()
+        self._options |= {k: settings[k] for k in ("index", "seed") if settings.get(k) is not None}
+        if settings.get("directory") is not None:
+            self._options["directory"] = as_directory(settings["directory"])
+        if self._follows_global and "seed" in self._options:
+            self.reseed(self._options["seed"])
 
     def add(
         self,
@@ -192,17 +242,16 @@ class ReplayBuffer(FollowsGlobalStream, buffers.ReplayBuffer):
                 {key: part for key, part in given.items() if key in self.obs_shape}
                 for given in (obs, next_obs)
             )
-        terminated, truncated = done, np.zeros(self.n_envs, bool)
-        if self.handle_timeout_termination and done.any():
-            truncated = done & [bool(info.get("TimeLimit.truncated")) for info in infos]
-            terminated = done & ~truncated
+        truncated = np.array([bool(info.get("TimeLimit.truncated")) for info in infos])
+        if not self.handle_timeout_termination:
+            truncated &= done  # SB3 then heeds only `done`.
+        terminated = done & ~truncated
         memory = self.memory if len(self.memory) else self._memory_fitting(obs, next_obs, action)
         if action.size == self.n_envs * self.action_dim:
             action = action.reshape(self.n_envs, self.action_dim)
         memory.add(obs, action, reward, next_obs, terminated, truncated, extras=self._next_extras())
-        self.memory = memory
-        self.pos = (self.pos + 1) % self.buffer_size
-        self.full = self.full or self.pos == 0
+        pos = (self.pos + 1) % self.buffer_size
+        vars(self).update(memory=memory, pos=pos, full=self.full or pos == 0)
 
     def _memory_fitting(self, obs: Any, next_obs: Any, action: NDArray[Any]) -> replay.ReplayBuffer:
         """The empty memory, or a new one if this first step shows that its guesses were wrong."""
@@ -220,13 +269,13 @@ class ReplayBuffer(FollowsGlobalStream, buffers.ReplayBuffer):
             field = replay.Field(field.shape, np.float32)
         if (declared, field) == (empty.obs_spec, empty.action_spec):
             return empty
-        memory = self._new_memory(declared, field, empty.sampler, empty.index, empty.directory)
+        memory = self._new_memory(declared, field)
         memory._stream.take_over(empty._stream)
         return memory
 
     def reset(self) -> None:
         """Forgets every step."""
-        super().reset()
+        vars(self).update(pos=0, full=False)
         self.memory.clear()
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Samples:  # type: ignore[override]
@@ -256,9 +305,9 @@ class ReplayBuffer(FollowsGlobalStream, buffers.ReplayBuffer):
         handles = self.memory._engine.handles_at(np.asarray(batch_inds) * self.n_envs + envs)
         return self._as_samples(self.memory.get(handles, fields=self._fields(env)), env)
 
-    @staticmethod
-    def _fields(env: VecNormalize | None) -> tuple[str, ...]:
-        return _FIELDS if env is None else (*_FIELDS, "step_rewards")
+    def _fields(self, env: VecNormalize | None) -> tuple[str, ...]:
+        fields = _FIELDS if self.handle_timeout_termination else (*_FIELDS, "truncated")
+        return fields if env is None else (*fields, "step_rewards")
 
     def _as_samples(self, batch: dict[str, Any], env: VecNormalize | None) -> Samples:
         obs, next_obs, reward = batch["obs"], batch["next_obs"], batch["reward"]
@@ -268,6 +317,8 @@ class ReplayBuffer(FollowsGlobalStream, buffers.ReplayBuffer):
             # Normalising clips, so it must come before the sum. It keeps the padding at zero.
             powers = (gamma ** np.arange(self.n_steps)).astype(np.float32)
             reward = env.normalize_reward(batch["step_rewards"]) @ powers
+        if not self.handle_timeout_termination:
+            batch["terminated"] |= batch["truncated"]
         columns = [batch["terminated"], reward]
         if self.n_steps > 1:
             columns.append(gamma ** batch["steps"])

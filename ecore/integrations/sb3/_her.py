@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from ecore import replay
 from ecore._core.checks import as_choice, as_flag, as_float
 from ecore._core.public import public_in
 from ecore.integrations.sb3._buffer import ReplayBuffer
+from ecore.integrations.sb3._observations import Declaration
 
 # The steps of SB3's own `sample`, which this one does not take.
 _UNUSED_HOOKS = ("_get_real_samples", "_get_virtual_samples", "_sample_goals")
@@ -115,9 +117,27 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
         if self._copies_infos:
             self._reward.infos = np.empty(self.memory.capacity, object)
 
-    def _memory_options(self) -> dict[str, Any]:
+    def _new_memory(self, obs: Declaration, action: Any, **more: Any) -> replay.ReplayBuffer:
         extras = {"info_position": replay.Field((), "int64")} if self._copies_infos else None
-        return {"hindsight": self._hindsight, "extras": extras}
+        return super()._new_memory(obs, action, extras=extras, **more)
+
+    def _memory_options(self) -> dict[str, Any]:
+        return super()._memory_options() | {"hindsight": self._hindsight}
+
+    def _settings(self) -> dict[str, Any]:
+        names = ("n_sampled_goal", "goal_selection_strategy", "copy_info_dict")
+        return super()._settings() | {name: getattr(self, name) for name in names}
+
+    def _adopt(self, settings: dict[str, Any]) -> None:
+        if settings.get("copy_info_dict") and not self._copies_infos:
+            raise ValueError(
+                "the algorithm has copy_info_dict=True, but the saved buffer kept no infos for "
+                "compute_reward: build the algorithm with copy_info_dict=False"
+            )
+        super()._adopt(settings)
+        strategy = _strategy_name(settings.get("goal_selection_strategy", "future"))
+        k = settings.get("n_sampled_goal", 4)
+        self._hindsight = dataclasses.replace(self._hindsight, strategy=strategy, k=k)
 
     def _next_extras(self) -> dict[str, Any] | None:
         return {"info_position": self._next_positions()} if self._copies_infos else None

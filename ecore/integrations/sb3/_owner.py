@@ -8,16 +8,15 @@ buffer works the same and these checks are skipped.
 from __future__ import annotations
 
 import inspect
+from typing import Any
 
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-
-from ecore._core.warning import warn
 
 # The `train` of these packages' algorithms neither weights its loss nor updates priorities.
 _STOCK = ("stable_baselines3.", "sb3_contrib.", "sbx.")
 
 
-def _algorithm_inside(method: str) -> OffPolicyAlgorithm | None:
+def algorithm_inside(method: str) -> OffPolicyAlgorithm | None:
     """The algorithm whose method of this name has led to this call. SBX has methods of its own."""
     frame = inspect.currentframe()
     while frame is not None:
@@ -31,7 +30,7 @@ def _algorithm_inside(method: str) -> OffPolicyAlgorithm | None:
 
 def check_owner(*, n_steps: int, gamma: float | None, prioritized: bool) -> None:
     """Raises ValueError if an algorithm is building this buffer, and the two disagree."""
-    owner = _algorithm_inside("_setup_model")
+    owner = algorithm_inside("_setup_model")
     if owner is None or owner.replay_buffer is not None:  # A further buffer is its own business.
         return
     if owner.n_steps not in (1, n_steps):
@@ -53,21 +52,12 @@ def check_owner(*, n_steps: int, gamma: float | None, prioritized: bool) -> None
         )
 
 
-def check_loader(*, n_steps: int, gamma: float | None, prioritized: bool) -> None:
-    """Warns if a saved buffer would distort its new algorithm's targets. SB3's own would load."""
-    owner = _algorithm_inside("load_replay_buffer")
-    if owner is None or not _is_stock(owner):
-        return
-    if prioritized:
-        warn(
-            f"the loaded buffer draws by priority, but {type(owner).__name__} neither weights its "
-            "loss nor updates priorities: load it into PrioritizedDQN or PrioritizedSAC"
-        )
-    elif n_steps > 1 and gamma != owner.gamma:
-        warn(
-            f"the loaded buffer discounts its {n_steps}-step targets by gamma={gamma}, and the "
-            f"algorithm's {owner.gamma} goes unused: build the algorithm with gamma={gamma}"
-        )
+def buffer_settings(owner: OffPolicyAlgorithm) -> dict[str, Any]:
+    """What this algorithm asks of its buffer, named as in `replay_buffer_kwargs`."""
+    present: Any = getattr(owner, "replay_buffer", None)
+    own = {"n_steps": owner.n_steps, "sampler": getattr(owner, "sampler", None)}
+    given = present._settings() if hasattr(present, "_settings") else owner.replay_buffer_kwargs
+    return own | given | {"gamma": owner.gamma}
 
 
 def _is_stock(owner: OffPolicyAlgorithm) -> bool:

@@ -36,6 +36,16 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         self.final_beta = final_beta
         super().__init__(policy, env, *args, **kwargs)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if vars(self).get("replay_buffer") is not None and (
+            name in ("sampler", "n_steps") or (name == "gamma" and self.replay_buffer.n_steps > 1)
+        ):
+            raise AttributeError(
+                f"{name} cannot be assigned, as the buffer was built for it: pass it to the "
+                "constructor or to load, and call load_replay_buffer to keep the steps"
+            )
+        super().__setattr__(name, value)
+
     @classmethod
     def load(cls, path: Any, *args: Any, **kwargs: Any) -> Any:
         """As SB3's `load`. The file may also be the plain algorithm's, whose weights go on."""
@@ -90,15 +100,19 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
     def load_replay_buffer(
         self, path: str | pathlib.Path | io.BufferedIOBase, truncate_last_traj: bool = True
     ) -> None:
-        """Loads a saved buffer with its priorities.
+        """Loads a saved buffer, which takes this algorithm's `sampler`, `n_steps` and `gamma`.
 
-        Raises ValueError, and keeps the present buffer, if the saved one is not ecore's or has
-        another `sampler`, `n_steps` or `gamma`.
+        Its priorities are kept, or start out equal if it had none. Raises ValueError, and keeps the
+        present buffer, if the saved one is SB3's own.
         """
         present = self.replay_buffer
         try:
             super().load_replay_buffer(path, truncate_last_traj)
-            _require_alike(self.replay_buffer, present)
+            if not isinstance(self.replay_buffer, ReplayBuffer):
+                raise ValueError(
+                    "the saved buffer must be ecore's, to hold priorities, got "
+                    f"{type(self.replay_buffer)}"
+                )
         except BaseException:
             self.replay_buffer = present
             raise
@@ -128,19 +142,3 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         for name in steps[0] if steps else ():
             mean = torch.stack([figures[name] for figures in steps]).mean()
             self.logger.record(f"train/{name}", mean.item())
-
-
-def _require_alike(loaded: object, present: ReplayBuffer) -> None:
-    if not isinstance(loaded, ReplayBuffer):
-        raise ValueError(
-            f"the saved buffer must be ecore's, to hold priorities, got {type(loaded)}"
-        )
-    pairs = {
-        "sampler": (present.memory.sampler, loaded.memory.sampler),
-        "n_steps": (present.n_steps, loaded.n_steps),
-    }
-    if present.n_steps > 1:
-        pairs["gamma"] = (present.gamma, loaded.gamma)
-    for name, (expected, found) in pairs.items():
-        if found != expected:
-            raise ValueError(f"the saved buffer's {name} must be {expected}, got {found}")

@@ -12,7 +12,7 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import ecore
-from ecore.integrations.sb3 import PrioritizedDQN, PrioritizedSAC, ReplayBuffer
+from ecore.integrations.sb3 import PrioritizedDQN, PrioritizedSAC
 from tests.support.sb3_model import TORQUE, Noise, tiny
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("error:`n_steps")]
@@ -168,20 +168,11 @@ def test_training_goes_on_from_a_plain_dqns_file(tmp_path):
     assert len(set(memory.get_priorities(memory.handles()))) > 1
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "options", "message"),
-    [
-        (DQN, {}, "ecore's"),
-        (DQN, {"replay_buffer_class": ReplayBuffer}, "sampler"),
-        (PrioritizedDQN, {}, "n_steps"),
-        (PrioritizedDQN, {"n_steps": 3, "gamma": 0.5}, "gamma"),
-    ],
-)
-def test_a_saved_buffer_of_another_kind_is_refused(algorithm, options, message, tmp_path):
-    build(algorithm, **options).save_replay_buffer(tmp_path / "buffer")
+def test_a_saved_buffer_of_sb3s_own_is_refused(tmp_path):
+    build(DQN).save_replay_buffer(tmp_path / "buffer")
     model = build(PrioritizedDQN, n_steps=3)
     buffer = model.replay_buffer
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match="must be ecore's"):
         model.load_replay_buffer(tmp_path / "buffer")
     assert model.replay_buffer is buffer
 

@@ -163,7 +163,7 @@ def test_a_stream_of_its_own_goes_on_after_loading(seeded, tmp_path):
 def test_an_older_file_follows_global_seeds_if_it_followed_its_algorithm(old, follows, monkeypatch):
     def as_released(buffer):
         state = vars(buffer) | old
-        del state["_follows_global"]
+        del state["_follows_global"], state["_options"]
         return state
 
     model, resumed = dqn({"seed": 123}).learn(40), dqn()
@@ -221,14 +221,6 @@ def test_the_advice_for_a_new_gamma_works(tmp_path):
         DQN.load(tmp_path / "dqn", gamma=0.5)
     model = DQN.load(tmp_path / "dqn", gamma=0.5, replay_buffer_kwargs=advice)
     assert model.replay_buffer.gamma == 0.5
-
-
-def test_a_loaded_buffer_that_would_distort_the_targets_is_warned_of(tmp_path):
-    PrioritizedDQN("MlpPolicy", env(), **tiny()).save_replay_buffer(tmp_path / "prioritized")
-    dqn({"n_steps": 3, "gamma": 0.5}, gamma=0.5).save_replay_buffer(tmp_path / "windows")
-    for name, words in [("prioritized", "draws by priority"), ("windows", "gamma=0.5")]:
-        with pytest.warns(RuntimeWarning, match=words):
-            dqn().load_replay_buffer(tmp_path / name)
 
 
 def test_a_loaded_buffer_says_that_it_needs_its_number_of_environments(saved):
