@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from ecore._core.options import fixed_options
 from ecore._persistent import Persistent
 from ecore._persistent.state import Chunks, Source, State, spans
 from ecore._segtree import SearchableTree, Tree
 
 
+@fixed_options()
 class _SegmentTree(Tree, Persistent):
     def __init__(self, capacity: int) -> None:  # A compiled constructor shows help() no signature.
         super().__init__(capacity)

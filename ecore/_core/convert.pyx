@@ -7,12 +7,12 @@ by `__array__`, DLPack, `__index__` and `keys()`, so none of those libraries is 
 
 cimport numpy as cnp
 from libc.float cimport FLT_MAX
-from libc.math cimport INFINITY, fabsf
-from libc.stdint cimport INT32_MAX, int64_t, uint64_t
+from libc.math cimport fabs
+from libc.stdint cimport INT32_MAX, INT64_MAX, INT64_MIN, int64_t, uint64_t
 from libc.string cimport memcpy
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, MappingView, Set
 
 import numpy as np
 
@@ -27,6 +27,18 @@ FLOAT64 = np.dtype(np.float64)
 
 cdef extern from "knn/key_limit.hpp":
     const float KEY_LIMIT "ecore::knn::kKeyLimit"
+
+cdef extern from "base/checked_cast.hpp" namespace "ecore":
+    cdef struct NumberType:
+        char kind
+        size_t size
+
+    size_t checked_cast(const void* source, NumberType, void* target, NumberType, size_t count)
+
+cdef str ROUNDING_ADVICE = (
+    ". This integer would be rounded: convert it to a float first if that is meant, and otherwise "
+    "keep it in an integer dtype, as ids are and as a field or payload can be"
+)
 
 
 cdef Py_ssize_t as_count(object value, str name, Py_ssize_t low) except -1:
@@ -46,10 +58,10 @@ cpdef str place_of(tuple index):
     return f" at index {index[0] if len(index) == 1 else index}"
 
 
-cdef object refusal(str problem, object array, object bad):
-    """A ValueError for the first value that is `bad`. Its `index` lets a caller say more."""
-    index = tuple(map(int, np.unravel_index(np.argmax(bad), array.shape)))
-    error = ValueError(f"{problem}, got {array[index]}{place_of(index)}")
+cdef object refusal(str problem, object array, Py_ssize_t position, str advice=""):
+    """A ValueError for the value at a flat position. Its `index` lets a caller say more."""
+    index = tuple(map(int, np.unravel_index(position, array.shape)))
+    error = ValueError(f"{problem}, got {array[index]}{place_of(index)}{advice}")
     error.index = index
     return error
 
@@ -101,7 +113,7 @@ cdef object untangled(object value, int depth):
         return np.from_dlpack(value)
     elif hasattr(value, "__index__"):
         return operator.index(value)
-    if isinstance(value, (list, tuple)) and depth > 0:
+    if isinstance(value, (list, tuple, MappingView)) and depth > 0:
         return [untangled(item, depth - 1) for item in value]
     return value
 
@@ -140,8 +152,8 @@ cdef object not_numbers(object value, cnp.ndarray array, str name):
     return TypeError(f"{name} must hold real numbers, got {came}")
 
 
-cpdef cnp.ndarray as_numbers(object value, str name):
-    """An array of booleans, integers or floats, in whichever dtype and layout came."""
+cdef cnp.ndarray stacked(object value, str name):
+    """The array that NumPy makes of a value. It turns integers that are among floats into floats."""
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError):
@@ -160,47 +172,105 @@ cpdef cnp.ndarray as_numbers(object value, str name):
     return array
 
 
-cdef cnp.ndarray narrowed(cnp.ndarray array):
-    """The commonest cast, float64 to float32, without NumPy's overhead. None on overflow."""
-    cdef cnp.ndarray result = cnp.PyArray_EMPTY(array.ndim, array.shape, cnp.NPY_FLOAT32, 0)
-    cdef const double* source = <const double*>array.data
-    cdef float* target = <float*>result.data
-    cdef int overflows = 0
+cdef bint may_hide_integers(object value, cnp.ndarray array) except -1:
+    """Whether NumPy chose a float dtype for a container, which may have held integers too."""
+    if array.descr.kind != b"f" or array.ndim == 0:
+        return False
+    dtype = getattr(value, "dtype", None)
+    return dtype is None or (isinstance(dtype, np.dtype) and dtype.kind == "O")
+
+
+cdef bint any_reaches(cnp.ndarray array, double limit) except -1:
+    if is_clean(array, FLOAT32):
+        return not all_within(<const float*>array.data, cnp.PyArray_SIZE(array), limit - 1)
+    cdef cnp.ndarray wide = array if is_clean(array, FLOAT64) else array.astype(FLOAT64, order="C")
     cdef Py_ssize_t i
-    for i in range(cnp.PyArray_SIZE(array)):
-        target[i] = <float>source[i]
-        overflows |= fabsf(target[i]) == INFINITY
-    return None if overflows else result
+    for i in range(cnp.PyArray_SIZE(wide)):
+        if fabs((<const double*>wide.data)[i]) >= limit:
+            return True
+    return False
+
+
+cdef cnp.ndarray with_integers_kept(object value, cnp.ndarray result, str name):
+    """Returns what a container's numbers became, or refuses an integer in it that has changed."""
+    cdef int size = result.descr.itemsize if result.descr.kind == b"f" else 8
+    if any_reaches(result, 2.0 ** (11 if size == 2 else 24 if size == 4 else 53)):
+        items = np.array(untangled(value, 8), object)
+        for position, (item, kept) in enumerate(zip(items.flat, result.ravel().tolist())):
+            if not isinstance(item, float) and np.asarray(item).dtype.kind in "iu":
+                if int(item) != kept:
+                    dtype = result.descr if result.descr.kind == b"f" else "a list with floats"
+                    problem = f"{name} must fit {dtype} without changing"
+                    raise refusal(problem, items, position, ROUNDING_ADVICE)
+    return result
+
+
+cpdef cnp.ndarray as_numbers(object value, str name):
+    """An array of booleans, integers or floats, in whichever dtype and layout came."""
+    if is_real_array(value):
+        return <cnp.ndarray>value
+    cdef cnp.ndarray array = stacked(value, name)
+    return with_integers_kept(value, array, name) if may_hide_integers(value, array) else array
+
+
+cdef inline bint is_real_array(object value) noexcept:
+    if not cnp.PyArray_CheckExact(value):
+        return False
+    cdef int number = cnp.PyArray_TYPE(<cnp.ndarray>value)
+    return number <= cnp.NPY_LONGDOUBLE or number == cnp.NPY_FLOAT16
+
+
+cdef inline NumberType number_type(cnp.dtype dtype) noexcept:
+    return NumberType(dtype.kind, dtype.itemsize)
 
 
 cdef cnp.ndarray cast(cnp.ndarray array, cnp.dtype dtype, str name):
     if is_clean(array, dtype):
         return array
-    if dtype is FLOAT32 and is_clean(array, FLOAT64):
-        result = narrowed(array)
-        if result is not None:
-            return result
-    if cnp.PyArray_CanCastSafely(array.descr.type_num, dtype.type_num):
+    if array.descr.kind == dtype.kind and array.descr.itemsize == dtype.itemsize:
         return array.astype(dtype, order="C")
-    with np.errstate(all="ignore"):
-        result = array.astype(dtype, order="C")
-        if dtype.kind == b"f":
-            changed = np.isinf(result) & np.isfinite(array)
-        else:
-            changed = (result.astype(array.dtype) != array) | ((result < 0) != (array < 0))
-            if array.descr.kind == b"f" and dtype.kind != b"b":
-                # Some CPUs saturate, and the saturated value rounds back to the original.
-                changed |= array.astype(np.float64) >= float(np.iinfo(dtype).max + 1)
-    if changed.any():
-        raise refusal(f"{name} must fit {dtype} without changing", array, changed)
+    if not cnp.PyArray_ISCARRAY_RO(array):  # That tests the byte order too.
+        array = array.astype(cnp.PyArray_DescrFromType(array.descr.type_num), order="C")
+    cdef cnp.ndarray result = cnp.PyArray_EMPTY(array.ndim, array.shape, dtype.type_num, 0)
+    cdef size_t count = cnp.PyArray_SIZE(array)
+    cdef size_t kept = checked_cast(
+        array.data, number_type(array.descr), result.data, number_type(dtype), count
+    )
+    if kept < count:
+        advice = ROUNDING_ADVICE if dtype.kind == b"f" and array.descr.kind != b"f" else ""
+        raise refusal(f"{name} must fit {dtype} without changing", array, kept, advice)
     return result
 
 
+cdef cnp.ndarray from_python_number(object value, cnp.dtype dtype):
+    """A quick way to a 0-d array. None if the value is anything else, or may not fit."""
+    cdef double real
+    cdef int64_t whole
+    cdef const void* source
+    cdef NumberType given
+    if isinstance(value, float):
+        real = value
+        source, given = &real, NumberType(ord("f"), 8)
+    elif isinstance(value, int) and INT64_MIN <= value <= INT64_MAX:
+        whole = value
+        source, given = &whole, NumberType(ord("i"), 8)
+    else:
+        return None
+    cdef cnp.ndarray result = cnp.PyArray_EMPTY(0, NULL, dtype.type_num, 0)
+    return result if checked_cast(source, given, result.data, number_type(dtype), 1) else None
+
+
 cpdef cnp.ndarray as_array(object value, cnp.dtype dtype, str name):
-    """A clean array of any shape. Floats round; a cast that changes meaning is refused."""
-    if is_clean(value, dtype):
-        return <cnp.ndarray>value
-    return cast(as_numbers(value, name), dtype, name)
+    """A clean array of any shape. Floats round; any other value that would change is refused."""
+    if is_real_array(value):
+        return cast(<cnp.ndarray>value, dtype, name)
+    cdef cnp.ndarray array = from_python_number(value, dtype)
+    if array is not None:
+        return array
+    array = stacked(value, name)
+    if may_hide_integers(value, array):
+        return with_integers_kept(value, cast(array, dtype, name), name)
+    return cast(array, dtype, name)
 
 
 cdef tuple shape_of(cnp.ndarray array):
@@ -270,12 +340,21 @@ cpdef cnp.ndarray as_column(
     return as_shaped(array, dtype, (count,), name)
 
 
+def listed(integers):
+    """Lets a set stand for handles, ids or indices, and spares a range NumPy's slow loop."""
+    if type(integers) is range and max(map(abs, (integers.start, integers.stop))) < 2**31:
+        return np.arange(integers.start, integers.stop, integers.step)
+    if type(integers) is int or type(integers) is list or cnp.PyArray_Check(integers):
+        return integers
+    return list(integers) if isinstance(integers, Set) else integers
+
+
 cpdef tuple as_indices(object value, object limit, str name):
     """A clean (m,) int64 array, and whether one scalar came.
 
     Raises IndexError outside [0, limit). A limit of None allows any value.
     """
-    cdef cnp.ndarray array = value if is_clean(value, INT64) else as_numbers(value, name)
+    cdef cnp.ndarray array = value if is_clean(value, INT64) else as_numbers(listed(value), name)
     if array.descr.kind == b"b":
         raise TypeError(f"{name} must hold integers, got booleans")
     array, single = as_rows(array, INT64, (), name)
@@ -312,7 +391,7 @@ cpdef cnp.ndarray as_handle_array(object value, object largest_issued, str name)
     """
     if is_clean(value, INT64):
         return <cnp.ndarray>value
-    cdef cnp.ndarray array = as_numbers(value, name)
+    cdef cnp.ndarray array = as_numbers(listed(value), name)
     if array.descr.kind == b"b":
         raise TypeError(f"{name} must hold integers, got booleans")
     if array.descr.type_num != cnp.NPY_INT64 and cnp.PyArray_SIZE(array):
@@ -363,7 +442,7 @@ cpdef tuple as_keys(object value, Py_ssize_t dim, str name):
     if not all_within(<const float*>keys.data, cnp.PyArray_SIZE(keys), KEY_LIMIT):
         given = keys[0] if rows[1] else keys
         bad = ~(np.abs(given) <= KEY_LIMIT)
-        raise refusal(f"{name} must be finite and within ±1e17", given, bad)
+        raise refusal(f"{name} must be finite and within ±1e17", given, np.argmax(bad))
     return rows
 
 
@@ -378,5 +457,5 @@ cpdef cnp.ndarray require_finite(cnp.ndarray array, str name):
     else:
         finite = np.isfinite(array).all()
     if not finite:
-        raise refusal(f"{name} must be finite", array, ~np.isfinite(array))
+        raise refusal(f"{name} must be finite", array, np.argmin(np.isfinite(array)))
     return array

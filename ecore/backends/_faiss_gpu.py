@@ -21,6 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ecore._core.checks import as_int
+from ecore._core.options import fixed_options
 from ecore.backends._base import BackendUnavailableError, Keys, Slots
 from ecore.backends._candidates import address_of
 from ecore.backends._flat import Device, FlatBackend, Piece
@@ -211,6 +212,7 @@ def require_a_gpu() -> None:
     gpu_trial.cards()
 
 
+@fixed_options()
 class FaissGpuBackend(FlatBackend):
     """FAISS's flat search over keys that stay on an NVIDIA GPU, made exact and mutable.
 

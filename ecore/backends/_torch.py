@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ecore._core.options import fixed_options
 from ecore.backends._base import BackendUnavailableError, Keys, Slots, is_forked
 from ecore.backends._flat import Device, FlatBackend
 
@@ -121,6 +122,7 @@ class TorchDevice(Device):
             self._torch.set_num_threads(1)
 
 
+@fixed_options()
 class TorchBackend(FlatBackend):
     """An exact flat search on a torch device: CUDA, ROCm, Apple's GPUs or the CPU.
 

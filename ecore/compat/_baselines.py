@@ -10,6 +10,7 @@ import numpy as np
 from ecore import replay
 from ecore._core.checks import as_float, as_int
 from ecore._core.global_streams import fill_from_python
+from ecore._core.options import fixed_options
 from ecore._core.streams import Seed
 from ecore._persistent.state import Source, State
 from ecore.compat._replay_adapter import TRANSITION, ReplayAdapter, like_first
@@ -29,6 +30,7 @@ def _declare(value: Any, name: str) -> Any:
     return observation_field(array.shape, array.dtype)
 
 
+@fixed_options()
 class ReplayBuffer(ReplayAdapter, kind="compat.ReplayBuffer"):
     """A ring of `size` steps, sampled uniformly.
 
@@ -96,6 +98,7 @@ class ReplayBuffer(ReplayAdapter, kind="compat.ReplayBuffer"):
         return adapter
 
 
+@fixed_options()
 class PrioritizedReplayBuffer(ReplayBuffer, kind="compat.PrioritizedReplayBuffer"):
     """A ring of `size` steps, drawn in proportion to priority ** alpha.
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ecore import replay
 from ecore._core.checks import as_flag, as_int
 from ecore._core.convert import as_array, as_mapping, as_shaped
+from ecore._core.options import fixed_options
 from ecore._core.streams import Seed
 from ecore._fields.nesting import map_leaves
 from ecore.compat._replay_adapter import TRANSITION, ReplayAdapter
@@ -73,6 +74,7 @@ def _guessed_fields(steps: Arrays, count: int) -> Arrays:
     }
 
 
+@fixed_options(stored=["buffer_size", "visual_data", "stacked_frames", "ims_channels"])
 class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
     """A ring of `buffer_size` steps, given and returned as dicts of arrays.
 

@@ -11,6 +11,7 @@ from ecore import replay
 from ecore._core.checks import as_flag, as_float, as_int
 from ecore._core.convert import as_array, as_shaped, require_finite
 from ecore._core.global_streams import fill_from_python
+from ecore._core.options import fixed_options
 from ecore._core.streams import Seed
 from ecore._persistent.state import Source, State
 from ecore.compat._replay_adapter import TRANSITION, ReplayAdapter, like_first
@@ -18,6 +19,7 @@ from ecore.compat._replay_adapter import TRANSITION, ReplayAdapter, like_first
 _FLOAT32 = np.dtype(np.float32)
 
 
+@fixed_options(stored=["size", "frame_history_len", "alpha", "lander"])
 class FrameHistoryBuffer(ReplayAdapter, kind="compat.FrameHistoryBuffer"):
     """A ring of `size` steps whose observations are the last `frame_history_len` frames.
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ecore._core.checks import as_flag, as_float, as_int
-from ecore._core.convert import as_shaped
+from ecore._core.checks import as_flag, as_int
+from ecore._core.convert import as_shaped, require_finite
+from ecore._core.options import fixed_options
 from ecore._core.public import public_in
 from ecore._persistent.atomic_file import replacing
 from ecore._persistent.state import CheckpointError
@@ -19,7 +20,13 @@ from ecore.episodic._base import Backend
 _FILES = ("states", "q_values_decay", "lru")
 
 
+def _as_value(value: object) -> float:
+    name = "value_decay"
+    return float(require_finite(as_shaped(value, np.dtype(np.float64), (), name), name))
+
+
 @public_in("ecore.compat")
+@fixed_options(stored=["env_name"])
 class LRU_KNN:
     """One action's keys and best returns, evicted in LRU order. Writes are searchable at once.
 
@@ -64,7 +71,7 @@ class LRU_KNN:
         With `modify` the entry keeps, and this returns, the larger of its value and `value_decay`.
         """
         key, memory = self._one(key), self._memory
-        offer = as_float(value_decay, "value_decay") if as_flag(modify, "modify") else -np.inf
+        offer = _as_value(value_decay) if as_flag(modify, "modify") else -np.inf
         with memory._lock:
             nearest = memory.query(key, k=1, touch=False)
             is_close = np.abs(nearest.keys[0] - key) <= 1e-8 + 1e-5 * np.abs(key)
@@ -88,7 +95,7 @@ class LRU_KNN:
 
     def add(self, key: ArrayLike, value_decay: float) -> None:
         """Inserts an entry, even beside an equal key."""
-        self._memory.write(self._one(key), as_float(value_decay, "value_decay"), merge=False)
+        self._memory.write(self._one(key), _as_value(value_decay), merge=False)
 
     def update_kdtree(self) -> None:
         """Does nothing: the index is always up to date."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import pickle
 import re
@@ -15,16 +16,23 @@ from numpy.typing import ArrayLike, NDArray
 from ecore._core.checks import as_flag, as_float, as_int
 from ecore._core.convert import as_handle_array, as_indices, as_keys, as_numbers
 from ecore._core.global_streams import FollowsGlobalStream
+from ecore._core.options import fixed_options
 from ecore._core.public import public_in
 from ecore._core.streams import Seed
 from ecore.episodic import DifferentiableDictionary
-from ecore.episodic._base import Backend
+from ecore.episodic._base import Backend, Handles
 
 # Coach has named its checkpoints in both ways, the first more recently.
 _CHECKPOINT_NAMES = (r"(\d+)_.*\.srs", r"(\d+)(?:_.*)?\.dnd")
+# Each coordinate of a missing neighbour's key: so far away that Coach's kernel gives it no weight.
+_FAR_AWAY = 1e12
 
 
 @public_in("ecore.compat")
+@fixed_options(
+    stored=["dict_size", "key_width", "num_actions", "num_neighbors", "return_additional_data"],
+    assignable=["learning_rate", "override_existing_keys", "rebuild_on_every_update"],
+)
 class QDND(FollowsGlobalStream):
     """A differentiable neural dictionary per action, whose entries are named by slot.
 
@@ -109,17 +117,39 @@ class QDND(FollowsGlobalStream):
 
         They are float64, float64 and int64, the types that Coach's graph declares. With
         `return_additional_data`, their objects follow, as m lists of k. The nearest come first.
-        Where the action holds fewer than k, the rest are zeros, slot -1 and None.
+        Where the action holds fewer than k, the rest have slot -1, value 0, None, and a key so far
+        away that it gets no weight.
         """
         keys, memory = as_keys(embeddings, self.key_width, "embeddings")[0], self._memory
         with memory._lock:
             found = memory.query(keys, action, k)
             slots, live = found.handles.copy(), found.handles >= 0
-            slots[live] = memory._tables.locate(slots[live])[1]
+            actions, slots[live] = memory._tables.locate(slots[live])[:2]
+            self._note_shown(actions, slots[live], found.handles[live])
             arrays = found.keys.astype(np.float64), found.values, slots
+            arrays[0][~live] = _FAR_AWAY
             if not self.return_additional_data:
                 return arrays
             return *arrays, [list(map(self._data.get, row)) for row in found.handles.tolist()]
+
+    @functools.cached_property
+    def _shown(self) -> NDArray[np.int64]:
+        """By action and slot, the handle of the entry that `query` last showed there, or -1."""
+        return np.empty((self.num_actions, 0), np.int64)
+
+    def _note_shown(self, actions: Handles, slots: Handles, handles: Handles) -> None:
+        if (needed := slots.max(initial=-1) + 1) > self._shown.shape[1]:
+            extra = min(2 * needed, self.dict_size) - self._shown.shape[1]
+            self._shown = np.pad(self._shown, [(0, 0), (0, extra)], constant_values=-1)
+        self._shown[actions, slots] = handles
+
+    def _meant_by(self, action: int, slots: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The handles that `query` last showed in these slots, or else those that they hold now."""
+        handles = self._memory._tables.handles_at(action, slots)
+        known = np.flatnonzero(slots < self._shown.shape[1])
+        shown = self._shown[action, slots[known]]
+        handles[known] = np.where(shown >= 0, shown, handles[known])
+        return handles
 
     def has_enough_entries(self, k: int) -> bool:
         """Whether every action holds more than k entries."""
@@ -135,7 +165,8 @@ class QDND(FollowsGlobalStream):
         """Subtracts `learning_rate` times each gradient from the entry in its slot.
 
         The shapes are (B,), (B, k, key_width), (B, k) and (B, k), and one action may serve the
-        whole batch. Slot -1 is skipped, and any other empty slot raises IndexError.
+        whole batch. Slot -1 is skipped, and so is one whose entry was evicted since `query` last
+        showed it. Any other empty slot raises IndexError.
 
         The last three may also hold every action's neighbours, as (B, num_actions, k, ...). Row b
         then uses the slice of `actions[b]`, and the other slices are not read.
@@ -154,7 +185,7 @@ class QDND(FollowsGlobalStream):
             handles = np.full_like(slots, -1)
             for action in np.unique(actions).tolist():
                 chosen = (owners == action) & (slots != -1)
-                handles[chosen] = memory._tables.handles_at(action, slots[chosen])
+                handles[chosen] = self._meant_by(action, slots[chosen])
             memory.apply_gradients(
                 handles, key_gradients, value_gradients, learning_rate=self.learning_rate
             )

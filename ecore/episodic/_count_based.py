@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from ecore._core.checks import as_float
 from ecore._core.convert import as_keys
+from ecore._core.options import fixed_options
 from ecore._core.public import public_in
 from ecore.episodic._base import Backend, Handles
 from ecore.episodic._bindings.values import discounted_sums
@@ -26,6 +27,7 @@ class ValuesAndBonuses(NamedTuple):
     bonuses: Floats
 
 
+@fixed_options()
 class CountBasedMemory(ValuedMemory, kind="CountBasedMemory"):
     """An episodic memory with a bonus of β/√N for an entry that was written N times.
 

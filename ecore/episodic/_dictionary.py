@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_flag, as_float, as_int, require_fit
 from ecore._core.convert import as_handle_array, as_keys, as_shaped, require_finite
+from ecore._core.options import fixed_options
 from ecore._core.public import public_in
 from ecore._core.streams import Draws, RandomStream, Seed
 from ecore._persistent.state import Source, State
@@ -54,6 +55,7 @@ class Gradients(NamedTuple):
     values: Floats
 
 
+@fixed_options()
 class DifferentiableDictionary(Draws, ValuedMemory, kind="DifferentiableDictionary"):
     """A table per action whose keys and values learn by gradient descent (Pritzel et al. 2017).
 

@@ -10,11 +10,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_float, as_int
 from ecore._core.convert import as_indices
+from ecore._core.options import fixed_options
 from ecore._persistent.state import Source, State
 from ecore.episodic._base import MAX_TABLES, Backend, KeyedMemory
 from ecore.episodic._bindings.novelty import Novelty
 
 
+@fixed_options()
 class EpisodicNovelty(KeyedMemory, kind="EpisodicNovelty"):
     """Never Give Up's episodic reward (Badia et al. 2020), with a memory per environment.
 

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_choice, as_flag, as_float, as_int
 from ecore._core.convert import as_shaped
+from ecore._core.options import fixed_options
 from ecore._core.public import public_in
 from ecore._persistent.state import Chunks, Source, State, spans
 from ecore.episodic._base import MAX_TABLES, Backend, Handles, KeyedMemory
@@ -43,6 +44,7 @@ class GraphReading(NamedTuple):
         return self.handles >= 0
 
 
+@fixed_options()
 class GraphMemory(KeyedMemory, kind="GraphMemory"):
     """States, the steps between them, and action values that flow back along those steps.
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_float, as_int
+from ecore._core.options import fixed_options
 from ecore._core.public import public_in
 from ecore.episodic._base import MAX_TABLES, Backend, Handles
 from ecore.episodic._payloads import Payloads, payload_spec
@@ -29,6 +30,7 @@ class Reading(NamedTuple):
     matched: NDArray[np.bool_]
 
 
+@fixed_options()
 class EpisodicMemory(ValuedMemory, kind="EpisodicMemory"):
     """A table of values per action, searched by k nearest neighbours and evicted in LRU order.
 

@@ -10,12 +10,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_int, require_fit
 from ecore._core.locks import Lock
+from ecore._core.options import fixed_options
 from ecore._core.streams import Seed, random_state
 from ecore._persistent import Persistent
 from ecore._persistent.state import Source, State
 from ecore.episodic._bindings.projection import project
 
 
+@fixed_options()
 class RandomProjection(Persistent, kind="RandomProjection"):
     """A fixed random linear map from observations to keys, which keeps distances on average.
 

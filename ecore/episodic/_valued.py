@@ -141,7 +141,8 @@ class ValuedMemory(KeyedMemory):
         is false. Raises ValueError for a bad key or k, and IndexError for an action out of range.
 
         `radius` leaves out the entries beyond that plain distance. `among` leaves out all but the
-        entries of those handles, which may have any shape, be stale, or belong to other actions.
+        entries of those handles, which may be stale or belong to other actions. It is (n,) for all
+        keys, or (m, n) with a row for each key, padded with -1.
         """
         if radius is not None:
             radius = as_float(radius, "radius", 0, finite=False)

@@ -210,7 +210,7 @@ def test_qdnd_queries_and_learns_by_slot(backend):
     slots = [[0, 1], [0, 2], [1, -1]]
     dictionary.update_keys_and_values([0, 0, 1], gradients[..., None], gradients, slots)
     keys, values, slots = dictionary.query([[19]], 0, 4)
-    assert keys.ravel().tolist() == [20, 9, 0, 0]
+    assert keys.ravel().tolist() == [20, 9, 0, 1e12]
     assert (values.tolist(), slots.tolist()) == ([[21, 1, 3, 0]], [[0, 1, 2, -1]])
     assert dictionary.query([[0]], 1, 2)[1].tolist() == [[4, 4]]
     dictionary.clean()
@@ -325,4 +325,22 @@ def test_a_refused_qdnd_call_changes_nothing(call, message):
     with pytest.raises((ValueError, IndexError), match=message):
         call(dictionary)
     keys, values, _ = dictionary.query([[0]], 0, 2)
-    assert (keys.ravel().tolist(), values.tolist()) == ([7, 0], [[8, 0]])
+    assert (keys.ravel().tolist(), values.tolist()) == ([7, 1e12], [[8, 0]])
+
+
+def test_qdnd_gives_missing_neighbours_no_weight_in_coachs_kernel():
+    dictionary = QDND(8, 2, 1)
+    dictionary.add([[3, 4]], 0, [7])
+    keys, values, _ = dictionary.query(np.zeros((1, 2)), 0, 5)
+    weights = 1 / (np.square(keys.astype(np.float32)).sum(axis=2) + 1e-3)
+    assert (weights * values).sum() / weights.sum() == pytest.approx(7)
+
+
+def test_qdnd_keeps_a_late_gradient_from_the_entry_that_took_its_slot():
+    dictionary = QDND(2, 1, 2, learning_rate=1)
+    dictionary.add([[0], [1]], 1, [10, 11])
+    keys, values, slots = dictionary.query([[0]], 1, 2)
+    dictionary.add([[2]], 1, [12])
+    for expected in [9, 12], [8, 11]:
+        dictionary.update_keys_and_values([1], np.zeros_like(keys), np.ones_like(values), slots)
+        assert dictionary.query([[0]], 1, 2)[1].tolist() == [expected]

@@ -29,7 +29,7 @@ def test_bytes_are_copied_from_any_container_and_come_back_as_objects(cls):
     )
     mutable[0] = 0
     single = memory.write([3], 0, payloads=b"\0one\0")
-    memory.write([[4], [5]], [0, 0], payloads=np.array([b"d", b"ef"]))
+    memory.write([[4], [5]], [0, 0], payloads=np.array([b"d", b"ef"], object))
     assert memory.get(single)["payload"] == b"\0one\0"
     assert memory.get([handles[:2], handles[1:]])["payload"].tolist() == [
         [b"a\0", b"bc"],
@@ -81,9 +81,11 @@ def test_trailing_zeros_survive_in_the_arrays_that_the_manual_advises():
         (str, ["a", b"b"], TypeError, "one str object for each key, got bytes at index 1"),
         (str, "ab", ValueError, "2 in all, got 1"),
         (str, ["a", "b", "c"], ValueError, "2 in all, got 3"),
-        (str, np.array([["a", "b"], ["c", "d"]]), ValueError, r"got .U1 of shape \(2, 2\)"),
+        (str, np.array([["a", "b"], ["c", "d"]], object), ValueError, r"of shape \(2, 2\)"),
+        (bytes, np.array([b"ab\0\0", b"abcd"]), TypeError, "trailing zeros: pass .* in a list"),
+        (str, np.array(["a\0", "bc"]), TypeError, "trailing zeros: pass .* in a list"),
         (bytes, np.zeros((2, 3), np.uint8), ValueError, r"got uint8 of shape \(2, 3\)"),
-        (str, np.ma.array(["a", "b"], mask=[0, 1]), TypeError, "got NoneType at index 1"),
+        (str, np.ma.array(["a", "b"], object, mask=[0, 1]), TypeError, "got NoneType at index 1"),
         (str, np.float32(1), TypeError, "one str object for each key, got float"),
         ("uint8", [1, 300], ValueError, "payloads must fit uint8"),
         (None, [1, 2], ValueError, "payloads must be None"),

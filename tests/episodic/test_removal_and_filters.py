@@ -116,3 +116,31 @@ def test_removing_and_writing_for_long_takes_no_more_memory():
         assert memory.remove(memory.write(rng.random((500, 4)), np.zeros(500))) == 500
         sizes.append(memory.nbytes)
     assert max(sizes) <= 1.2 * sizes[1]
+
+
+def test_a_filter_for_each_query_is_not_pooled():
+    memory = ecore.EpisodicMemory(10, 1)
+    owned = memory.write([[0], [1], [8], [9]], [0, 0, 1, 1]).reshape(2, 2)
+    assert memory.query([[9], [0]], k=1, among=owned).values.tolist() == [[0], [1]]
+    for among in owned[:1], owned.reshape(4, 1), owned[None]:
+        with pytest.raises(ValueError, match=r"\(2, n\) with a row for each.*among.ravel\(\)"):
+            memory.query([[9], [0]], among=among)
+
+
+def test_a_long_row_of_handles_finds_what_the_same_vector_does():
+    rng = np.random.default_rng(0)
+    memory = ecore.EpisodicMemory(2000, 9)
+    handles = memory.write(rng.integers(3, size=(3000, 9)), rng.random(3000), merge=False)
+    queries, among = rng.random((5, 9)), rng.choice(handles, (5, 1500))
+    together = memory.query(queries, k=20, among=among)
+    for row, (query, own) in enumerate(zip(queries, among, strict=True)):
+        alone = memory.query(query, k=20, among=own)
+        assert together.handles[row].tolist() == alone.handles.tolist()
+        assert together.distances[row].tolist() == alone.distances.tolist()
+
+
+@pytest.mark.parametrize("name", ["set", "remove", "clear"])
+def test_a_backend_that_would_miss_the_memorys_changes_is_refused(name):
+    backend = type("Deaf", (ecore.backends.KnnBackend,), {name: lambda *_: None})
+    with pytest.raises(TypeError, match=rf"overrides {name}\(\).*on_{name}\(\)"):
+        ecore.EpisodicMemory(10, 1, backend=backend)

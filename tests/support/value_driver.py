@@ -104,11 +104,13 @@ class Twins:
         keys, actions, _, rows = self.batch()
         k, touch = int(self.rng.integers(1, self.memory.capacity + 3)), self.coin()
         radius = None if self.coin() else self.rng.choice([0, 0.5, 1, math.sqrt(0.75), math.inf])
-        among = None if self.coin() else self.some_handles(2, self.rng.choice([0, 2, 12]))
+        shape = [len(keys)] * self.rng.integers(2) + [self.rng.choice([0, 2, 12, 99])]
+        among = None if self.coin() else self.some_handles(*shape)
         found = self.memory.query(keys, actions, k, touch=touch, radius=radius, among=among)
-        allowed = None if among is None else [entry for _, entry in self.live_entries(among)]
         assert found.keys.shape == (len(keys), k, DIM)
         for i, (key, action, _) in enumerate(rows):
+            own = among[i] if np.ndim(among) == 2 else among
+            allowed = None if own is None else [entry for _, entry in self.live_entries(own)]
             pairs = self.model.nearest(
                 key, action, k, touch, math.inf if radius is None else radius, allowed
             )

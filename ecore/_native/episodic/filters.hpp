@@ -5,8 +5,10 @@
 // Complexity: O(tables + handles), and one byte to clear for each slot of a table that is named.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "episodic/keyed_tables.hpp"
@@ -19,7 +21,37 @@ struct Restriction {
   bool has_among = false;
   const int64_t* among = nullptr;  // Handles, which may repeat or be stale.
   size_t count = 0;
+  bool per_row = false;  // Each row has `count` handles of its own, one list after another.
 };
+
+using Ranked = std::vector<std::pair<double, Slot>>;
+
+// Sorts, drops repeats, and keeps the first k.
+inline void keep_nearest(Ranked& ranked, size_t k) {
+  std::sort(ranked.begin(), ranked.end());
+  const size_t distinct = std::unique(ranked.begin(), ranked.end()) - ranked.begin();
+  ranked.resize(std::min(k, distinct));
+}
+
+// The k nearest to `key` of one table's entries among some handles, as (squared distance, slot).
+// It compares the key with each, which costs less than a mask for one query would.
+inline void rank_listed(const KeyedTables& tables, size_t table, const float* key,
+                        const int64_t* handles, size_t count, double ceiling, size_t k,
+                        Ranked& ranked) {
+  const auto distance = knn::distance_kernel();
+  ranked.clear();
+  for (size_t i = 0; i < count; ++i) {
+    const Entry entry = tables.locate(handles[i]);
+    if (entry.slot == kNoSlot || entry.table != table) continue;
+    const std::pair candidate{distance(key, tables.key(entry), tables.dim()), entry.slot};
+    if (candidate.first > ceiling) continue;
+    ranked.push_back(candidate);
+    if (ranked.size() < 2 * k + 64) continue;
+    keep_nearest(ranked, k);
+    if (ranked.size() == k) ceiling = ranked.back().first;
+  }
+  keep_nearest(ranked, k);
+}
 
 class Filters {
  public:

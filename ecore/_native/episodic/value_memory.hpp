@@ -153,6 +153,7 @@ class ValueMemory {
 
   void query(Rows rows, size_t k, const Restriction& restriction, bool touch,
              const NeighborLists& out) {
+    if (restriction.per_row) return query_listed(rows, k, restriction, touch, out);
     const Filters filters(tables_, restriction);
     rows.filters = filters.by_table();
     tables_.for_each_read_chunk(rows, k, [&](size_t start, const Rows& chunk) {
@@ -279,6 +280,25 @@ class ValueMemory {
     for (size_t flag = 0; out.flags && flag < rules_.num_flags; ++flag) {
       out.flags[at * rules_.num_flags + flag] =
           mean(0, [&](int64_t slot) { return columns.flags(slot)[flag]; });
+    }
+  }
+
+  void query_listed(const Rows& rows, size_t k, const Restriction& restriction, bool touch,
+                    const NeighborLists& out) {
+    const double ceiling = knn::Filter::ceiling_for(restriction.radius);
+    const size_t width = restriction.count, rows_per_poll = 1 + kEntriesPerPoll / (width + k);
+    Ranked ranked;
+    for (size_t row = 0; row < rows.count; ++row) {
+      const size_t table = rows.table_of(row), at = row * k;
+      rank_listed(tables_, table, rows.keys + row * tables_.dim(), restriction.among + row * width,
+                  width, ceiling, k, ranked);
+      for (size_t j = ranked.size(); j-- > 0;) {
+        out.distances[at + j] = ranked[j].first;
+        list({table, ranked[j].second}, out, at + j);
+        if (touch) tables_[table].touch(ranked[j].second);
+      }
+      pad(out, at + ranked.size(), k - ranked.size());
+      if ((row + 1) % rows_per_poll == 0) tables_.poll();
     }
   }
 

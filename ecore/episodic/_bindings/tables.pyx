@@ -16,6 +16,8 @@ from ecore._core.runtime cimport check_signals, share_runtime
 
 import numpy as np
 
+from ecore._core.convert import listed
+
 cnp.import_array()
 share_runtime()
 
@@ -143,7 +145,7 @@ cdef class Tables:
         elif self.num_tables > 1:
             raise ValueError(f"actions are required, as this memory has {self.num_tables}")
         if ids is not None:
-            batch._ids = as_column(ids, INT64, batch.rows.count, "ids")
+            batch._ids = as_column(listed(ids), INT64, batch.rows.count, "ids")
             batch.rows.ids = integers(batch._ids)
         return batch
 

@@ -45,7 +45,7 @@ cdef extern from "episodic/gradient_step.hpp" namespace "ecore::episodic" nogil:
 
     cdef cppclass Restriction:
         double radius
-        bint has_among
+        bint has_among, per_row
         const int64_t* among
         size_t count
 
@@ -129,6 +129,11 @@ cdef list as_blobs(object payloads, type kind, Py_ssize_t count):
     elif hasattr(payloads, "__array__"):
         # Iterating need not give an array's items: a data frame gives its columns' names.
         payloads = np.asanyarray(payloads)
+        if payloads.dtype.kind in "SU":
+            raise TypeError(
+                f"{wanted}, got an array of {payloads.dtype}, which drops each item's trailing "
+                "zeros: pass the objects in a list, or in an array of dtype=object"
+            )
         if sum([length != 1 for length in payloads.shape]) > 1:
             raise ValueError(f"{wanted}, got {payloads.dtype} of shape {payloads.shape}")
         payloads = payloads.reshape(-1).tolist()
@@ -346,8 +351,14 @@ cdef class Values:
         if radius is not None:
             restriction.radius = radius
         if among is not None:
-            among = as_handles(among, self.tables.largest_handle, "among")[0]
-            restriction.has_among, restriction.count = True, len(among)
+            among, shape = as_handles(among, self.tables.largest_handle, "among")
+            if len(shape) > 2 or (len(shape) == 2 and shape[0] != batch.rows.count):
+                raise ValueError(
+                    f"among must have shape (n,) for all keys, or ({batch.rows.count}, n) with a "
+                    f"row for each, got {shape}: pass among.ravel() to let every key search them all"
+                )
+            restriction.has_among, restriction.per_row = True, len(shape) == 2
+            restriction.count = shape[1] if len(shape) == 2 else len(among)
             restriction.among = <const int64_t*>data_or_null(among)
         cdef Py_ssize_t count = batch.rows.count
         cdef double place_bytes = 24 + 4 * self.tables.dim + self.rules.payload_bytes

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from ecore import backends
 from ecore._core.checks import as_int
+from ecore._core.options import fixed_options
 from ecore.backends._base import Keys, Slots
 from ecore.backends._gpu.choice import become_shard
 from ecore.integrations.ray import _shards
@@ -81,6 +82,7 @@ _pools: weakref.WeakValueDictionary[str, _Pool] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
+@fixed_options()
 class RayBackend(backends.KnnBackend):
     """Shards the search over Ray actors that each run another backend.
 
