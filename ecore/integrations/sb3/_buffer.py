@@ -242,9 +242,7 @@ class ReplayBuffer(FollowsGlobalStream, buffers.ReplayBuffer):
                 {key: part for key, part in given.items() if key in self.obs_shape}
                 for given in (obs, next_obs)
             )
-        truncated = np.array([bool(info.get("TimeLimit.truncated")) for info in infos])
-        if not self.handle_timeout_termination:
-            truncated &= done  # SB3 then heeds only `done`.
+        truncated = self._time_limits(done, infos)
         terminated = done & ~truncated
         memory = self.memory if len(self.memory) else self._memory_fitting(obs, next_obs, action)
         if action.size == self.n_envs * self.action_dim:
@@ -252,6 +250,22 @@ class ReplayBuffer(FollowsGlobalStream, buffers.ReplayBuffer):
         memory.add(obs, action, reward, next_obs, terminated, truncated, extras=self._next_extras())
         pos = (self.pos + 1) % self.buffer_size
         vars(self).update(memory=memory, pos=pos, full=self.full or pos == 0)
+
+    def _time_limits(self, done: NDArray[np.bool_], infos: Any) -> NDArray[np.bool_]:
+        """Which environments ran out of time."""
+        handles = self.handle_timeout_termination
+        if not handles and not done.any():
+            return done
+        if isinstance(infos, list | tuple | np.ndarray) and len(infos) in (1, len(done)):
+            limited = np.zeros(len(done), bool)
+            limited[:] = [bool(info.get("TimeLimit.truncated")) for info in infos]
+            return limited if handles else limited & done
+        if handles:
+            raise ValueError(
+                f"infos must be a list of {len(done)} dicts, as a VecEnv gives, got {infos!r:.60}: "
+                "if done leaves out time limits, pass handle_timeout_termination=False"
+            )
+        return np.zeros_like(done)  # SB3 then never reads infos, so loops pass anything.
 
     def _memory_fitting(self, obs: Any, next_obs: Any, action: NDArray[Any]) -> replay.ReplayBuffer:
         """The empty memory, or a new one if this first step shows that its guesses were wrong."""

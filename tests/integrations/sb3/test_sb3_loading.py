@@ -153,3 +153,14 @@ def test_assigning_to_an_option_works_or_raises():
     buffer.handle_timeout_termination = False
     assert torch.all(every_row(buffer).dones >= before)
     assert every_row(buffer).dones.sum() > before.sum()
+
+
+@pytest.mark.parametrize("infos", [{"final_info": [None, None]}, {}, None, []])
+def test_infos_may_be_anything_where_sb3_would_not_read_them(infos):
+    buffer = ReplayBuffer(4, VECTOR, spaces.Discrete(2), n_envs=2, handle_timeout_termination=False)
+    step = np.zeros((2, 3)), np.ones((2, 3)), [0, 1], [0, 0], [True, False]
+    buffer.add(*step, infos)
+    assert buffer.memory.get(buffer.memory.handles())["terminated"].tolist() == [True, False]
+    buffer.handle_timeout_termination = True
+    with pytest.raises(ValueError, match="infos must be a list of 2 dicts"):
+        buffer.add(*step, infos)
