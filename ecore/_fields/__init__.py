@@ -1,12 +1,12 @@
 """Declarations of what a step holds: Field and Frames."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from ecore._core.checks import as_dtype, as_flag, as_int
+from ecore._core.checks import as_dtype, as_flag, as_int, dtype_name
 from ecore._core.public import public_in
 
 _MAX_AXES = 16
@@ -28,18 +28,24 @@ class Field:
 
     Args:
         shape: Its shape, without the batch and environment axes.
-        dtype: A bool, an integer or a float, as NumPy, torch, JAX or pandas names it.
+        dtype: A bool, an integer or a float, as NumPy, torch, JAX or pandas names it. Only
+            DeviceReplayBuffer takes bfloat16.
     """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    #: NumPy has no bfloat16, so `dtype` is then float32, which holds its values exactly.
+    is_bfloat16: bool = field(default=False, metadata={"apart": True})
 
     def __init__(self, shape: Any = (), dtype: Any = "float32") -> None:
         object.__setattr__(self, "shape", _as_shape(shape))
+        if dtype_name(getattr(dtype, "dtype", dtype)) == "bfloat16":
+            object.__setattr__(self, "is_bfloat16", True)
+            dtype = "float32"
         object.__setattr__(self, "dtype", as_dtype(dtype, "dtype"))
 
     def __repr__(self) -> str:
-        return f"Field({self.shape}, {self.dtype.name!r})"
+        return f"Field({self.shape}, {'bfloat16' if self.is_bfloat16 else self.dtype.name!r})"
 
 
 @public_in("ecore")

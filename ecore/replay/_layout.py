@@ -101,6 +101,11 @@ class Layout:
             return {key: self._number(part, group, first) for key, part in spec.items()}
         if isinstance(spec, tuple):
             return tuple(self._number(part, group, first) for part in spec)
+        if isinstance(spec, Field) and spec.is_bfloat16:
+            raise TypeError(
+                f"{group} has a bfloat16 Field, which only DeviceReplayBuffer takes: declare "
+                "float32, which holds its values exactly"
+            )
         self.columns.append(Column(group, len(self.columns) - first, spec))
         return len(self.columns) - 1
 

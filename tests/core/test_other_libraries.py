@@ -59,7 +59,7 @@ def test_small_floats_serve_as_priorities_observations_and_keys(library, dtype):
     familiar.add(values[0], 0, values[1, 1], values[1], False)
     assert familiar.sample(1)[0].tolist() == [[0.5, 2]]
     with pytest.raises(TypeError, match="declare float32"):
-        Field(2, values.dtype)
+        ReplayBuffer(4, obs=Field(2, values.dtype), action=Field())
 
 
 @pytest.mark.heavy
