@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from ecore._persistent import upgrade
+from ecore._persistent import load_keywords, upgrade
+from ecore._persistent.additions import Additions
 from ecore._persistent.archive import blaming_the_file, open_header
 from ecore._persistent.state import Source
 from ecore.replay._bindings.state_io import PINNED
@@ -125,11 +126,24 @@ def _contents(source: Source) -> Facts:
         yield from _memory(source, source.config)
 
 
+def _additions(kind: str, source: Source) -> Facts:
+    added = Additions.read(source)
+    if added.class_name is not None:
+        yield "subclass", f"{added.class_name}, which load needs as cls="
+    if added.kept:
+        yield "attributes", ", ".join(added.kept)
+    if added.asked:
+        yield from _needs(list(added.keywords(load_keywords(kind))))
+
+
 def describe(path: str | os.PathLike[str]) -> str:
     """A file's contents, config and arrays. Raises CheckpointError or OSError."""
     with open_header(path) as archive, blaming_the_file("its header is malformed"):
         sections = {
-            "contents": list(_contents(upgrade.saved_state(archive.kind, archive))),
+            "contents": [
+                *_contents(upgrade.saved_state(archive.kind, archive)),
+                *_additions(archive.kind, archive),
+            ],
             "config": [(key, json.dumps(value)) for key, value in archive.config.items()],
             "arrays": [
                 (name, f"{kind} {shape}") for name, (kind, shape) in archive.layouts.items()

@@ -9,6 +9,7 @@
 #include <new>
 #include <stdexcept>
 
+#include "base/memory_budget.hpp"
 #include "base/scratch_file.hpp"
 
 namespace ecore {
@@ -33,6 +34,12 @@ inline void raise_current_exception() {
     throw;
   } catch (const DiskError& error) {
     raise_disk_error(error);
+  } catch (const OverMemoryLimit& error) {
+    PyErr_Format(
+        PyExc_MemoryError,
+        "storing more would pass the container's memory limit of %lld MB, in %s. What was "
+        "stored is safe. Raise the limit, lower the capacity, or give a buffer a directory",
+        static_cast<long long>(error.limit / 1000000), error.file);
   } catch (const std::bad_alloc&) {
     PyErr_SetString(PyExc_MemoryError,
                     "the system refused ecore more memory or address space. What was stored is "

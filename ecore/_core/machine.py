@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import PurePosixPath
 
 from ecore._core.warning import warn
 
 _CGROUPS = "/sys/fs/cgroup"
 _MEMBERSHIPS = "/proc/self/cgroup"
+_limit_watchers: list[Callable[[list[str]], None]] = []
 
 
 def _read(path: str) -> str:
@@ -70,12 +71,22 @@ def memory_bytes() -> int:
 @functools.cache
 def memory_limit() -> tuple[int, str]:
     """The most memory that this process may use, and a phrase that names the limit."""
-    limits = [(memory_bytes(), "this machine's memory")]
-    for folder in _group_folders("memory"):
-        for path in (f"{folder}/memory.max", f"{folder}/memory.limit_in_bytes"):
-            limits += [(limit, f"the container's limit in {path}") for limit in _numbers(path)]
-    limit, name = min(limits)
+    names = ("memory.max", "memory.limit_in_bytes")
+    paths = [f"{folder}/{name}" for folder in _group_folders("memory") for name in names]
+    limits = {path: limit for path in paths for limit in _numbers(path) if limit < memory_bytes()}
+    for watcher in _limit_watchers:
+        watcher(list(limits))
+    path = min(limits, key=limits.__getitem__, default=None)
+    limit = memory_bytes() if path is None else limits[path]
+    name = "this machine's memory" if path is None else f"the container's limit in {path}"
     return limit, f"{name} is {limit / 1e9:,.1f} GB"
+
+
+def report_limits_to(watcher: Callable[[list[str]], None]) -> None:
+    """Gives `watcher` the files that hold the container's memory limits, whenever they are read."""
+    _limit_watchers.append(watcher)
+    memory_limit.cache_clear()
+    memory_limit()
 
 
 def warn_if_too_large(nbytes: float, what: str, way_out: str) -> bool:

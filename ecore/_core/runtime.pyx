@@ -1,12 +1,14 @@
-"""What the whole process shares: the SIMD level, the thread pool, and signal handlers."""
+"""What the whole process shares: the SIMD level, threads, memory limits and signal handlers."""
 
 from cpython.exc cimport PyErr_CheckSignals
+from libcpp.string cimport string
+from libcpp.vector cimport vector
 from posix.signal cimport sigaction, sigaction_t
 
 import os
 import signal
 
-from ecore._core.machine import default_threads
+from ecore._core.machine import default_threads, report_limits_to
 from ecore._core.checks import as_int
 
 cdef extern from "base/runtime.hpp" namespace "ecore" nogil:
@@ -16,6 +18,7 @@ cdef extern from "base/runtime.hpp" namespace "ecore" nogil:
     Simd native_simd_level "ecore::simd_level"()
     void store_simd "ecore::runtime().simd.store"(Simd level)
     void store_threads "ecore::runtime().threads.store"(size_t threads)
+    void watch_limits "ecore::runtime().memory.watch"(const vector[string]& files) except +
 
 cdef extern from "base/call_python.hpp" namespace "ecore" nogil:
     int call_python(int (*call)() except -1 nogil) except -1
@@ -75,11 +78,16 @@ def swap_signal_handler(int number, handler):
     sigaction(number, &action, NULL)
 
 
+def _watch_memory_limits(files):
+    watch_limits([os.fsencode(file) for file in files])
+
+
 def _after_fork_in_child():
     shared_runtime.after_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork_in_child)
 set_num_threads(default_threads())
+report_limits_to(_watch_memory_limits)
 if os.environ.get("ECORE_SIMD"):
     set_simd_level(os.environ["ECORE_SIMD"].strip().lower())

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from numpy.typing import NDArray
 
+from ecore._core import attributes
 from ecore._core.checks import TooLargeError, as_int
 from ecore._core.streams import Draws
-from ecore._persistent import upgrade
+from ecore._persistent import additions, upgrade
 from ecore._persistent.archive import open_archive, write_archive
 from ecore._persistent.atomic_file import replacing
 from ecore._persistent.state import (
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 _KINDS: dict[str, type[Persistent]] = {}
 
 
-class Persistent:
+class Persistent(attributes.KeepsAttributes):
     """Gives `save`, `load`, pickle and deepcopy to a class with `_state` and `_restore`.
 
     `class Tree(Persistent, kind="Tree")` names the class in files, so a kind never changes.
@@ -77,7 +78,7 @@ class Persistent:
         The file is synced and then renamed into place, so `path` always holds the old file or the
         new one. Other threads' calls on this object wait while it is written, and so do signal
         handlers. `progress` shows a progress line on standard error. Raises OSError, with nothing
-        lost, if the disk refuses.
+        lost, if the disk refuses or the old file is write-protected.
         """
         with (
             handlers_deferred(),
@@ -86,31 +87,31 @@ class Persistent:
             collector_paused(),
             self._scanning(),
         ):
-            write_archive(file, self._kind, self._state(), progress=progress)
+            write_archive(file, self._kind, self._file_state(), progress=progress)
+
+    def _file_state(self) -> State:
+        """The state, with what a user has added. Pickles carry that in Python's own way."""
+        state = self._state()
+        state.arrays |= additions.to_arrays(self._subclass(), attributes.added_attributes(self))
+        return state
 
     def __reduce__(self) -> tuple[Any, ...]:
         with handlers_deferred(), self._lock, collector_paused():
             state = self._state()
             config = json.dumps(state.config)
             arrays = {name: whole_copy(array) for name, array in state.arrays.items()}
-        subclass = self._subclass()
-        arguments = (self._kind, FORMAT_VERSION, config, arrays, state.unsaved, subclass)
-        return _unpickle, arguments, self._added_attributes() if subclass else None
+        arguments = (self._kind, FORMAT_VERSION, config, arrays, state.unsaved, self._subclass())
+        return _unpickle, arguments, self._pickled_attributes()
 
     def _subclass(self) -> type | None:
         """The user's subclass that this object belongs to, if any."""
         return None if type(self) is _KINDS[self._kind] else type(self)
 
-    def _added_attributes(self) -> dict[str, Any]:
-        """What a user's subclass has set on the object, but for names with a leading underscore."""
-        attributes = getattr(self, "__dict__", {})
-        return {name: value for name, value in attributes.items() if not name.startswith("_")}
-
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        rebuild, arguments, attributes = self.__reduce__()
+        rebuild, arguments, added = self.__reduce__()
         twin = memo[id(self)] = rebuild(*arguments)  # The arguments are already copies.
-        if attributes:
-            vars(twin).update(copy.deepcopy(attributes, memo))
+        if added is not None:
+            twin.__setstate__(copy.deepcopy(added, memo))
         return twin
 
 
@@ -119,7 +120,8 @@ def load(path: str | os.PathLike[str], *, progress: bool = False, **overrides: A
 
     `overrides` may name another `backend` and `backend_options` for an episodic memory or a
     buffer's index. They also give back the callbacks that a file cannot hold: a TypeError names any
-    that is needed.
+    that is needed. So it does for a subclass, as `cls`, and for attributes of yours that are not
+    plain data.
     For an object that draws, `seed` replaces the saved random stream, as `reseed` would.
     For a buffer, `directory` is as in its constructor, so the file may be larger than memory.
 
@@ -134,12 +136,28 @@ def load(path: str | os.PathLike[str], *, progress: bool = False, **overrides: A
     if (capacity := overrides.pop("capacity", None)) is not None:
         overrides["capacity"] = as_int(capacity, "capacity", 1, 2**31 - 1)
     with open_archive(path, progress=progress) as archive:
-        if "seed" not in overrides or not issubclass(_KINDS.get(archive.kind, object), Draws):
-            return _restore(archive.kind, archive, overrides)
-        seed = overrides.pop("seed")
-        restored = _restore(archive.kind, archive, overrides)
-    restored.reseed(seed)
+        base = _class_of(archive.kind)
+        added = additions.Additions.read(archive)
+        subclass, added_values = added.take(base, overrides, load_keywords(archive.kind))
+        seeds = [overrides.pop("seed")] if "seed" in overrides and issubclass(base, Draws) else []
+        restored = _restore(archive.kind, archive, overrides, subclass)
+    own = attributes.own_names(base)  # A later ecore may have taken one of the names.
+    attributes.set_attributes(restored, {k: v for k, v in added_values.items() if k not in own})
+    for seed in seeds:
+        restored.reseed(seed)
     return restored
+
+
+def load_keywords(kind: str) -> set[str]:
+    """The names that mean something to `load` itself, for a file of this kind."""
+    overrides = inspect.signature(_class_of(kind)._restore).parameters
+    return {"path", "progress", "cls", "seed", "capacity", *list(overrides)[1:]}
+
+
+def _class_of(kind: str) -> type[Persistent]:
+    if kind not in _KINDS:
+        raise CheckpointError(f"it holds a {kind!r}, which this version of ecore does not know")
+    return _KINDS[kind]
 
 
 def _unpickle(
@@ -153,22 +171,20 @@ def _unpickle(
     """Builds an object from its pickle."""
     if version > FORMAT_VERSION:
         raise CheckpointError(f"this pickle has format version {version}: upgrade ecore to load it")
-    restored = _restore(kind, MemorySource(json.loads(config), arrays, version), unsaved)
-    if subclass is not None:
-        restored.__class__ = subclass
-    return restored
+    return _restore(kind, MemorySource(json.loads(config), arrays, version), unsaved, subclass)
 
 
-def _restore(kind: str, source: Source, overrides: dict[str, Any]) -> Any:
-    if kind not in _KINDS:
-        raise CheckpointError(f"it holds a {kind!r}, which this version of ecore does not know")
-    restore = _KINDS[kind]._restore
+def _restore(kind: str, source: Source, overrides: dict[str, Any], subclass: type | None) -> Any:
+    """Builds the object. A subclass's constructor is not run, as its arguments are unknown."""
+    base = _class_of(kind)
+    builder: Any = attributes.stand_in(base, subclass or base)
+    restore = builder._restore
     try:
         inspect.signature(restore).bind(source, **overrides)
     except TypeError as error:
         raise TypeError(f"loading a {kind}: {error}") from None
     try:
-        return restore(upgrade.saved_state(kind, source), **overrides)
+        restored = restore(upgrade.saved_state(kind, source), **overrides)
     except (CheckpointError, MissingArgumentError, UnusableArgumentError):
         raise
     except TooLargeError as error:
@@ -179,3 +195,6 @@ def _restore(kind: str, source: Source, overrides: dict[str, Any]) -> Any:
         given = f", or unusable {' or '.join(overrides)}" if overrides else ""
         problem = f"no {error}" if isinstance(error, KeyError) else error
         raise CheckpointError(f"impossible contents{given}: {problem}") from error
+    attributes.note_own_names(base, getattr(restored, "__dict__", ()))
+    restored.__class__ = subclass or base
+    return restored

@@ -30,7 +30,7 @@ from ecore._persistent.state import (
 from ecore._version import __version__
 
 _HEADER = "header.json"
-_MAX_HEADER_BYTES = 16 << 20
+_MAX_INFLATED_HEADER_BYTES = 16 << 20
 _DTYPE = re.compile(r"\|[biu]1|<[iuf][248]")
 
 
@@ -120,7 +120,7 @@ class Archive(Source):
         if _HEADER not in self._zip.namelist():
             raise CheckpointError(f"not an ecore file, or a damaged one: it has no {_HEADER}")
         with blaming_the_file(f"{_HEADER} is damaged"), self._zip.open(_HEADER) as member:
-            header = json.loads(member.read(_MAX_HEADER_BYTES))
+            header = json.loads(member.read(max(self.size, _MAX_INFLATED_HEADER_BYTES)))
         if not isinstance(header, dict) or header.get("format") != "ecore":
             raise CheckpointError(f"not an ecore file: its {_HEADER} is another program's")
         version = header.get("version")

@@ -31,6 +31,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     if target.exists() and not target.is_file():
         code = errno.EISDIR if target.is_dir() else errno.EINVAL
         raise OSError(code, "Not a regular file", str(target))
+    require_writable(target)
 
     _remove_abandoned(target.parent)
     with _partial_file(target.parent) as file:
@@ -41,6 +42,18 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         _sync(file.fileno())
         os.replace(file.name, target)
     _sync_folder(target.parent)
+
+
+def require_writable(path: Path) -> None:
+    """A rename needs only the folder's permission, so it would replace a write-protected file."""
+    try:
+        mode = path.stat().st_mode
+    except FileNotFoundError:
+        return
+    # Root may write anything, but a file that nobody is allowed to write was meant to be kept.
+    if not mode & 0o222 or not os.access(path, os.W_OK, effective_ids=True):
+        problem = "The file is write-protected: save under another name, or make it writable"
+        raise PermissionError(errno.EACCES, problem, str(path))
 
 
 def _this_machine() -> str:

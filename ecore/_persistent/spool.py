@@ -67,17 +67,14 @@ def reduce_through_file(source: Persistent, directory: str) -> tuple[Any, ...]:
     with handlers_deferred(), source._lock, collector_paused(), source._scanning():
         state = source._state()
         write_archive(spool.file, source._kind, state)
-    subclass = source._subclass()
-    attributes = source._added_attributes() if subclass else None
-    return from_spool, (spool, state.unsaved, subclass), attributes
+    return from_spool, (spool, state.unsaved, source._subclass()), source._pickled_attributes()
 
 
 def from_spool(spool: Spool, unsaved: dict[str, Any], subclass: type | None) -> Any:
     with spool.file as file:
         file.seek(0)
         archive = Archive(file, progress=False)
-        restored = _restore(archive.kind, archive, {**unsaved, "directory": spool.directory})
+        overrides = {**unsaved, "directory": spool.directory}
+        restored = _restore(archive.kind, archive, overrides, subclass)
         archive.verify(only_begun=False)
-    if subclass is not None:
-        restored.__class__ = subclass
     return restored

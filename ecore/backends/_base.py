@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
+import pickle
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ecore._core.attributes import KeepsAttributes, is_ours
 from ecore._core.checks import as_int, require_fit
 from ecore._core.convert import as_array
 from ecore._core.locks import call_plugin
+from ecore._persistent.additions import is_plain
 from ecore.backends import _filtering, _key_store
 from ecore.backends._router import Router
 
@@ -40,7 +43,7 @@ class BackendUnavailableError(RuntimeError):
     __module__ = "ecore"
 
 
-class KnnBackend:
+class KnnBackend(KeepsAttributes):
     """A mutable nearest-neighbour index: ``capacity`` slots, each empty or holding one key.
 
     This class checks all input, holds the keys, and gives the final distances and order. A plug-in
@@ -121,7 +124,24 @@ class KnnBackend:
     def __reduce__(self) -> tuple[Any, ...]:
         with self._keys.lock:
             slots = self.slots()
-            return _rebuild, (type(self), *self._arguments, self.name, slots, self.get(slots))
+            arguments = type(self), *self._arguments, self.name, slots, self.get(slots)
+            added = self._pickled_attributes()
+        return _rebuild, arguments, added
+
+    def __getstate__(self) -> Any:
+        """A plug-in's own structure and resources are left to its constructor and its hooks."""
+        added = super().__getstate__()
+        if is_ours(type(self)):
+            return added
+        is_kept = _pickles if is_ours(type(self).on_set) else is_plain
+        return {name: value for name, value in added.items() if is_kept(value)}
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        if not is_ours(type(self).on_set):
+            self._clears_seen = (
+                None  # Part of its structure may have come along, so it is refilled.
+            )
 
     def set(self, slots: ArrayLike, keys: ArrayLike) -> None:
         """Inserts or overwrites (m, dim) keys at (m,) slots. The last duplicate wins.
@@ -260,6 +280,14 @@ class KnnBackend:
         for start in range(0, len(stored), step):
             part = stored[start : start + step]
             self.on_set(part, self.get(part))
+
+
+def _pickles(value: object) -> bool:
+    try:
+        pickle.dumps(value)
+    except Exception:
+        return False
+    return True
 
 
 def _rebuild(

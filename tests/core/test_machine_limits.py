@@ -1,5 +1,6 @@
 """Containers' limits, `ulimit -v`, and costs in proportion to the job."""
 
+import gc
 import os
 import sys
 import tracemalloc
@@ -259,3 +260,79 @@ def test_running_out_of_addresses_raises_and_loses_nothing(name, tmp_path):
     """
     printed = output_of("callbacks = {}", GROWING[name], code, cwd=tmp_path)
     assert printed.splitlines() == ["failed and went on"] * 6
+
+
+def noise(count):
+    return np.random.default_rng(count).integers(256, size=(128, 128), dtype=np.uint8)
+
+
+def steps_until_full(obs):
+    buffer = ReplayBuffer(10_000, obs=obs, action=Field(), sampler=ecore.Prioritized())
+    return buffer, lambda i: buffer.add(noise(i), i, 0, noise(i + 1), False)
+
+
+def entries_until_full():
+    memory = ecore.EpisodicMemory(10_000, 4, payload_shape=(128, 128), payload_dtype="uint8")
+    return memory, lambda i: memory.write(np.full(4, i), i, payloads=noise(i))
+
+
+@pytest.mark.filterwarnings("ignore:.*when full")
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: steps_until_full(Field((128, 128), "uint8")),
+        lambda: steps_until_full(ecore.Frames((128, 128), compress=True)),
+        entries_until_full,
+    ],
+)
+@pytest.mark.parametrize(
+    ("memberships", "limit", "use"),
+    [
+        (V2, "job/memory.max", "file 9000000000\nanon {0}\nshmem {0}"),
+        (V1, "memory/job/memory.limit_in_bytes", "shmem 1\ntotal_rss {0}\ntotal_shmem {0}"),
+    ],
+)
+def test_the_write_that_would_pass_the_limit_is_refused(container, build, memberships, limit, use):
+    def show_use(room):
+        used = 60 * GB - (256 << 20) - room
+        stat = limit.rpartition("/")[0] + "/memory.stat"
+        container(memberships, {limit: 60 * GB, stat: use.format(used // 2)})
+        machine.memory_limit()
+
+    thing, write = build()
+    for count in range(20):
+        write(count)
+    show_use(room=0)
+    with pytest.raises(MemoryError, match=f"container's memory limit of 60000 MB, in .*{limit}"):  # noqa: PT012
+        for count in range(20, 1000):
+            write(count)
+    assert len(thing) == len(thing.handles()) == count
+    show_use(room=GB)
+    write(count)
+    stored = thing.get(thing.handles())
+    frames = stored["obs" if "obs" in stored else "payload"]
+    assert np.array_equal(frames, [noise(i) for i in range(count + 1)])
+
+
+@pytest.mark.filterwarnings("ignore:.*when full")
+def test_ecore_counts_its_own_memory_and_what_it_gives_back(container):
+    def fill(buffer):
+        with pytest.raises(MemoryError, match="container"):  # noqa: PT012
+            while True:
+                buffer.add(0, 0, 0, 0, False, extras=row)
+        return len(buffer)
+
+    def build():
+        return ReplayBuffer(1000, obs=Field(), action=Field(), extras=Field(row.shape, "uint8"))
+
+    row = np.zeros(10**6, np.uint8)
+    gc.collect()
+    container(V2, {"job/memory.max": GB // 5})
+    buffer = build()
+    count = fill(buffer)
+    assert 0 < buffer.nbytes < GB // 5
+    buffer.clear()
+    assert abs(fill(buffer) - count) <= 1
+    del buffer
+    gc.collect()
+    assert abs(fill(build()) - count) <= 1

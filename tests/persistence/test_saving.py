@@ -204,3 +204,13 @@ def test_flags_that_are_any_nonzero_byte_load_as_true(tmp_path):
     handle = buffer.add(mask, 0, 0, mask, False)
     buffer.save(tmp_path / "file")
     assert ecore.load(tmp_path / "file").get(handle)["obs"].tolist() == [True, False, True]
+
+
+def test_a_write_protected_file_is_not_replaced(path):
+    path.chmod(0o444)
+    link = path.with_name("latest")
+    link.symlink_to(path)
+    for name in (path, link):
+        with pytest.raises(PermissionError, match="write-protected"):
+            tree_of(2).save(name)
+    assert (value_in(path), len(os.listdir(path.parent))) == (1, 2)

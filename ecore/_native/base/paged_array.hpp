@@ -4,7 +4,8 @@
 // from the heap instead, at their first use, because a process may hold only so many mappings.
 // An array that is given a folder maps a scratch file there, whatever its size.
 // Invariants: elements past size() are zero bytes. Elements never move, unless the array takes its
-// addresses as needed. Growth may throw std::bad_alloc, and then changes nothing.
+// addresses as needed. Growth may throw std::bad_alloc, and then changes nothing. It does so too
+// where it would pass a container's memory limit.
 // Complexity: amortised O(1) an element.
 #pragma once
 
@@ -20,6 +21,7 @@
 #include <utility>
 
 #include "base/platform.hpp"
+#include "base/runtime.hpp"
 #include "base/scratch_file.hpp"
 
 namespace ecore {
@@ -59,6 +61,7 @@ class Pages {
   }
 
   ~Pages() {
+    runtime().memory.give_back(charged_);
     if (on_heap()) {
       std::free(base_);
     } else if (base_) {
@@ -91,6 +94,7 @@ class Pages {
       decommit_pages(start_ + zeroed, (huge_ ? room() : committed_) - zeroed);
       if (std::exchange(huge_, false)) commit_in_small_pages(start_, room());
       committed_ = zeroed;
+      runtime().memory.give_back(std::exchange(charged_, zeroed) - zeroed);
     }
     used_ = kept;
   }
@@ -113,6 +117,7 @@ class Pages {
     const size_t ahead = std::min(bytes / 32, kMaxCommit / 8);
     const size_t end = round_up(std::min(bytes + ahead, limit_), page_bytes());
     if (file_) return commit_in_file(bytes, end);
+    charge(end);
     if (end > room()) take_addresses(end);
     if (!huge_ && bytes >= (complete ? kHugePage : kHugePagesFrom)) {
       huge_ = true;
@@ -124,8 +129,16 @@ class Pages {
     committed_ = end;
   }
 
+  // Counts the first `bytes` against the process's memory budget.
+  void charge(size_t bytes) {
+    if (bytes <= charged_) return;
+    runtime().memory.take(bytes - charged_);
+    charged_ = bytes;
+  }
+
   void allocate() {
     if (base_) return;
+    charge(limit_);
     base_ = start_ = static_cast<char*>(std::aligned_alloc(kCacheLine, limit_));
     if (!base_) throw std::bad_alloc();
     std::memset(start_, 0, limit_);
@@ -181,6 +194,7 @@ class Pages {
     std::swap(limit_, other.limit_);
     std::swap(mapped_, other.mapped_);
     std::swap(committed_, other.committed_);
+    std::swap(charged_, other.charged_);
     std::swap(used_, other.used_);
     std::swap(huge_, other.huge_);
   }
@@ -191,6 +205,7 @@ class Pages {
   size_t limit_ = 0;
   size_t mapped_ = 0;
   size_t committed_ = 0;
+  size_t charged_ = 0;
   size_t used_ = 0;
   bool huge_ = false;
 };

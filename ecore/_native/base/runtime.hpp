@@ -1,4 +1,4 @@
-// What the whole process shares: the SIMD level, the thread count and the pool.
+// What the whole process shares: the SIMD level, the thread count, the pool and the memory budget.
 //
 // Every extension module has its own copy of this header's variables, so each points
 // `shared_runtime` at one module's Runtime as it is imported.
@@ -12,6 +12,7 @@
 #include <cstddef>
 #include <functional>
 
+#include "base/memory_budget.hpp"
 #include "base/platform.hpp"
 #include "base/thread_pool.hpp"
 
@@ -28,6 +29,7 @@ struct Runtime {
   std::atomic<Simd> simd{best_simd()};
   std::atomic<size_t> threads{1};
   ThreadPool* pool = new ThreadPool;
+  MemoryBudget memory;
 
   // The old pool's threads stayed in the parent, perhaps holding its mutex, so it is abandoned.
   void after_fork() { pool = new ThreadPool; }
