@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike, NDArray
 from stable_baselines3 import her
 from stable_baselines3.common import buffers
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -21,10 +23,15 @@ from ecore._core.convert import as_numbers
 from ecore._core.global_streams import FollowsGlobalStream
 from ecore._core.public import public_in
 from ecore._core.streams import Seed
+from ecore._fields.nesting import map_leaves
 from ecore._persistent import upgrade
+from ecore.integrations.sb3 import _sources
+from ecore.integrations.sb3._arrays import HOW_TO_WRITE
+from ecore.integrations.sb3._forms import FORMS_OF, Forms, env_observation_space
+from ecore.integrations.sb3._layout import HasSb3Layout
 from ecore.integrations.sb3._moving import move_steps
 from ecore.integrations.sb3._observations import Declaration, declare, restack
-from ecore.integrations.sb3._owner import algorithm_inside, buffer_settings, check_owner
+from ecore.integrations.sb3._owner import algorithm_inside, buffer_settings, builder, check_owner
 from ecore.integrations.torch._tensors import to_tensors
 from ecore.replay._directory import as_directory
 
@@ -32,15 +39,22 @@ Samples = ReplayBufferSamples | DictReplayBufferSamples
 
 _FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "steps")
 
-_BUILD_ANOTHER = "give it to a new algorithm, and call its load_replay_buffer to keep the steps"
-#: What the memory was built for, and what to do instead of assigning to it.
+_ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
+#: What the memory was built for or works out, and what to do instead of assigning to it.
 _FIXED = {
-    **dict.fromkeys(("n_steps", "gamma", "sampler", "index", "directory"), _BUILD_ANOTHER),
     **dict.fromkeys(
-        ("memory", "buffer_size", "n_envs", "observation_space", "action_space"),
-        "build another buffer",
+        ("n_steps", "gamma", "sampler", "index", "directory"),
+        "give it to a new algorithm, and call its load_replay_buffer to keep the steps",
     ),
-    **dict.fromkeys(("pos", "full"), "it follows the stored steps, which add and reset change"),
+    **dict.fromkeys(
+        ("buffer_size", "n_envs", "observation_space", "action_space"),
+        "build another buffer, and call its extend_from to keep the steps",
+    ),
+    **dict.fromkeys(
+        ("pos", "full"), "it follows the stored steps, which add, extend_from and reset change"
+    ),
+    **dict.fromkeys((*_ARRAYS, "infos", "ep_start", "ep_length"), HOW_TO_WRITE),
+    "memory": "call extend_from, which brings a buffer's steps into SB3's forms",
     "seed": "call reseed",
 }
 
@@ -55,14 +69,14 @@ class WeightedSamples(NamedTuple):
 
 
 @public_in("ecore.integrations.sb3")
-class ReplayBuffer(FollowsGlobalStream, buffers.ReplayBuffer):
+class ReplayBuffer(HasSb3Layout, FollowsGlobalStream, buffers.ReplayBuffer):  # type: ignore[override]
     """A `replay_buffer_class` for SB3's and SBX's DQN, SAC and TD3, with any of their spaces.
 
     The algorithm passes the arguments up to `optimize_memory_usage`. The others go in its
     `replay_buffer_kwargs`.
 
-    `memory` is the ecore.ReplayBuffer that holds the steps; the first `add` may replace it. There
-    are no `observations` or `rewards` arrays: read `memory.get(memory.handles())`.
+    `memory` is the ecore.ReplayBuffer that holds the steps; the first step may replace it.
+    SB3's arrays, such as `observations` and `rewards`, are read-only views of it.
 
     Args:
         buffer_size: The most steps, over all environments together.
@@ -70,7 +84,7 @@ class ReplayBuffer(FollowsGlobalStream, buffers.ReplayBuffer):
         action_space: One environment's action space.
         device: Where sampled tensors go.
         n_envs: The number of environments.
-        optimize_memory_usage: Must be False. Observations are stored once anyway.
+        optimize_memory_usage: Observations are stored once either way.
         handle_timeout_termination: With False, a time limit ends bootstrapping too.
         n_steps: The length of n-step targets.
         gamma: The algorithm's discount. It is required when `n_steps` is above 1.
@@ -86,12 +100,13 @@ class ReplayBuffer(FollowsGlobalStream, buffers.ReplayBuffer):
             as SB3's buffer does, which the algorithm's `seed` and `set_random_seed` start.
 
     Raises:
-        ValueError: `optimize_memory_usage` is True, or the algorithm that builds the buffer has
-            another `n_steps` or `gamma`, or would ignore its priorities.
+        ValueError: The algorithm that builds the buffer has another `n_steps` or `gamma`, or would
+            ignore its priorities.
     """
 
-    memory: replay.ReplayBuffer
     _options: dict[str, Any]
+    #: The environment's own observation space, once an algorithm is known to use this buffer.
+    _env_space: spaces.Space[Any] | None = None
 
     def __init__(
         self,
@@ -111,14 +126,9 @@ class ReplayBuffer(FollowsGlobalStream, buffers.ReplayBuffer):
         directory: str | os.PathLike[str] | None = None,
         seed: Seed = None,
     ) -> None:
-        if optimize_memory_usage:
-            raise ValueError(
-                "optimize_memory_usage must be False, got True: this buffer already stores each "
-                "frame once, and lacks the arrays that SB3 edits under that option"
-            )
         if not isinstance(sampler, replay.Uniform | replay.Prioritized | None):
             raise TypeError(f"sampler must be an ecore.Uniform or Prioritized, got {sampler!r}")
-        self.optimize_memory_usage = False
+        self.optimize_memory_usage = as_flag(optimize_memory_usage, "optimize_memory_usage")
         self.handle_timeout_termination = as_flag(
             handle_timeout_termination, "handle_timeout_termination"
         )
@@ -129,32 +139,84 @@ class ReplayBuffer(FollowsGlobalStream, buffers.ReplayBuffer):
                 f"n_steps={n_steps} needs the algorithm's gamma in replay_buffer_kwargs too, "
                 "as SB3 does not forward it"
             )
-        prioritized = isinstance(sampler, replay.Prioritized)
-        check_owner(n_steps=self.n_steps, gamma=self.gamma, prioritized=prioritized)
+        if (owner := builder()) is not None:
+            prioritized = isinstance(sampler, replay.Prioritized)
+            check_owner(owner, n_steps=self.n_steps, gamma=self.gamma, prioritized=prioritized)
 
         # The direct parent would allocate SB3's own arrays. SB3 counts sizes per environment.
         n_envs = as_int(n_envs, "n_envs", 1)
         rows = max(as_int(buffer_size, "buffer_size", 1) // n_envs, 1)
         buffers.BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
         self._obs_override = obs
-        dtype = np.dtype(action_space.dtype)
-        action = replay.Field(self.action_dim, np.float32 if dtype == np.float64 else dtype)
-        declared = declare(observation_space, obs)
         sampler = sampler or replay.Uniform()
         directory = None if directory is None else as_directory(directory)
         self._options = {"sampler": sampler, "index": index, "directory": directory, "seed": seed}
-        vars(self)["memory"] = self._new_memory(declared, action)
-        self.memory.reseed(seed)
         self._follows_global = seed is None
+        self._meet(owner)
+        # A model that is loaded may only predict, on a machine that could not hold its buffer.
+        if owner is None or owner is not algorithm_inside("load", "model"):
+            _ = self.memory
+
+    @property
+    def memory(self) -> replay.ReplayBuffer:  # type: ignore[override]
+        """The steps, in the forms that SB3 stores. A loaded model makes it at its first use."""
+        memory: replay.ReplayBuffer | None = vars(self).get("memory")
+        if memory is not None:
+            return memory
+        dtype = np.dtype(self.action_space.dtype)
+        action = replay.Field(self.action_dim, np.float32 if dtype == np.float64 else dtype)
+        memory = self._new_memory(self._declared_obs(), action)
+        memory.reseed(self._options["seed"])
+        self._keep(memory)
         self._before_draw()  # A seeded run then repeats even if it draws from `memory` directly.
+        return memory
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FIXED and "_options" in vars(self):  # The constructor has set them by then.
             raise AttributeError(f"this buffer's {name} cannot be assigned: {_FIXED[name]}")
-        super().__setattr__(name, value)
+        if name not in ("pos", "full"):  # SB3's constructor sets these, which are worked out here.
+            super().__setattr__(name, value)
+
+    def _keep(self, memory: replay.ReplayBuffer) -> None:
+        vars(self)["memory"] = memory
+        if self._env_space is not None:
+            FORMS_OF[memory] = Forms(self.observation_space, self._env_space, self.action_space)
+
+    def _meet(self, owner: OffPolicyAlgorithm | None) -> None:
+        """Notes that an algorithm uses this buffer, and so that the steps have SB3's forms."""
+        if owner is not None and owner.env is not None:
+            self._env_space = env_observation_space(owner.env)
+        elif owner is not None and self._env_space is None:
+            self._env_space = self.observation_space
+
+    def _forms(self) -> Forms:
+        """How the stored steps differ from the environment's. Raises ValueError if not known."""
+        space = self.action_space
+        if self._env_space is not None:
+            return Forms(self.observation_space, self._env_space, space)
+        if isinstance(space, spaces.Box) and not np.all((space.low == -1) & (space.high == 1)):
+            raise ValueError(
+                "no algorithm has used this buffer, so it cannot tell whether its actions are "
+                "scaled to [-1, 1]. Let the algorithm build it, as replay_buffer_class, or load "
+                "it with load_replay_buffer. In a loop of your own, use its memory instead"
+            )
+        return Forms(self.observation_space, self.observation_space, space)
+
+    def _declared_obs(self) -> Declaration:
+        return declare(self.observation_space, self._obs_override)
+
+    def _chooses_rows_by_hook(self) -> bool:
+        """Whether a subclass has its own `_get_samples`, which SB3's `sample` would call."""
+        return type(self)._get_samples is not ReplayBuffer._get_samples
 
     def _new_memory(self, obs: Declaration, action: Any, **more: Any) -> replay.ReplayBuffer:
         capacity, options = self.buffer_size * self.n_envs, self._memory_options()
+        is_plain = options["sampler"] == replay.Uniform() and self._options.get("seed") is None
+        if self._chooses_rows_by_hook() and not is_plain:
+            raise ValueError(
+                f"{type(self).__name__} overrides _get_samples, which is given rows that NumPy "
+                "has drawn uniformly: leave out sampler and seed, or override sample instead"
+            )
         return replay.ReplayBuffer(capacity, obs=obs, action=action, **options, **more)
 
     def _memory_options(self) -> dict[str, Any]:
@@ -165,9 +227,9 @@ class ReplayBuffer(FollowsGlobalStream, buffers.ReplayBuffer):
         # SB3 passes each step's true next observation, and never a row that only resets.
         return options | {"n_step": self.n_steps, "num_envs": self.n_envs, "autoreset": "disabled"}
 
-    def _next_extras(self) -> dict[str, Any] | None:
-        """The extras of the step being added, if a subclass has declared any."""
-        return None
+    def _store(self, write: Any, steps: dict[str, Any], infos: Any) -> None:
+        """Calls a memory's `add` or `extend`. A subclass may keep the infos too."""
+        write(**steps)
 
     def _stream_owner(self) -> replay.ReplayBuffer:
         return self.memory
@@ -178,7 +240,7 @@ class ReplayBuffer(FollowsGlobalStream, buffers.ReplayBuffer):
         return self.memory.sample(batch_size, **options)
 
     def __getstate__(self) -> dict[str, Any]:
-        follows = self._follows_global and not self.memory._stream.seeded
+        follows = not self.memory._stream.seeded and self._follows_global
         state = {name: value for name, value in vars(self).items() if name != "_options"}
         return state | {"_follows_global": follows}
 
@@ -191,9 +253,12 @@ class ReplayBuffer(FollowsGlobalStream, buffers.ReplayBuffer):
         if (owner := algorithm_inside("load_replay_buffer")) is not None:
             self._require_same_kind(owner.replay_buffer_class)
             self._adopt(buffer_settings(owner))
+            self.optimize_memory_usage = owner.optimize_memory_usage
+            self._meet(owner)
         if any(getattr(saved, name) != value for name, value in self._memory_options().items()):
             vars(self)["memory"] = self._new_memory(saved.obs_spec, saved.action_spec)
             move_steps(saved, self.memory)
+        self._keep(self.memory)
 
     def _require_same_kind(self, wanted: Any) -> None:
         relabels = isinstance(self, her.HerReplayBuffer)
@@ -201,7 +266,8 @@ class ReplayBuffer(FollowsGlobalStream, buffers.ReplayBuffer):
             raise ValueError(
                 f"the algorithm uses a {wanted.__name__}, but the saved {type(self).__name__} "
                 f"{'relabels' if relabels else 'does not relabel'} goals: give the algorithm "
-                f"replay_buffer_class={type(self).__name__}"
+                f"replay_buffer_class={type(self).__name__}, or pass the unpickled buffer to "
+                "model.replay_buffer.extend_from"
             )
 
     def _settings(self) -> dict[str, Any]:
@@ -234,7 +300,8 @@ class ReplayBuffer(FollowsGlobalStream, buffers.ReplayBuffer):
         if len(done) != self.n_envs:
             raise ValueError(
                 f"this buffer holds the streams of {self.n_envs} environments, but the step has "
-                f"{len(done)}: a loaded buffer needs as many as it was saved with"
+                f"{len(done)}: a loaded buffer needs as many as it was saved with. To change "
+                "that, pass it to a new buffer's extend_from"
             )
         if isinstance(self.obs_shape, dict) and isinstance(obs, dict):
             # A wrapper may add keys that the space lacks. SB3's own buffer passes them over.
@@ -244,12 +311,86 @@ class ReplayBuffer(FollowsGlobalStream, buffers.ReplayBuffer):
             )
         truncated = self._time_limits(done, infos)
         terminated = done & ~truncated
-        memory = self.memory if len(self.memory) else self._memory_fitting(obs, next_obs, action)
         if action.size == self.n_envs * self.action_dim:
             action = action.reshape(self.n_envs, self.action_dim)
-        memory.add(obs, action, reward, next_obs, terminated, truncated, extras=self._next_extras())
-        pos = (self.pos + 1) % self.buffer_size
-        vars(self).update(memory=memory, pos=pos, full=self.full or pos == 0)
+        steps = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
+        steps["terminated"], steps["truncated"] = terminated, truncated
+        if len(self.memory):
+            self._store(self.memory.add, steps, infos)
+            return
+        memory = self._memory_fitting(obs, next_obs, action)
+        self._store(memory.add, steps, infos)
+        self._meet(algorithm_inside("_store_transition"))
+        self._keep(memory)
+
+    def extend_from(self, source: buffers.ReplayBuffer | replay.ReplayBuffer) -> None:
+        """Adds all the steps of another buffer, which is left as it is.
+
+        `source` is one of SB3's own buffers or of this module's, with any number of environments.
+        Or it is an ecore.ReplayBuffer in the environment's own forms, as `from_minari` gives: its
+        actions are then scaled and its images transposed, as the algorithm would have done.
+
+        Episodes in progress end, here and among the new steps. If there is too little room, the
+        steps that were added first go. Raises ValueError, and changes nothing, if any step does
+        not fit this buffer's spaces.
+        """
+        if source is self or source is self.memory:
+            raise ValueError("source must be another buffer, got this one")
+        self._require_storable(self._stretches(source))
+        self._end_episodes()
+        for stretch in self._stretches(source):
+            steps, memory = stretch.steps | {"env_ids": stretch.env_ids}, self.memory
+            if not len(memory):
+                first = (steps["obs"], steps["next_obs"], steps["action"])
+                memory = self._memory_fitting(*map_leaves(lambda rows: rows[:1], first))
+            self._store(memory.extend, steps, stretch.infos)
+            self._keep(memory)
+            if not stretch.goes_on:
+                memory.end_episodes()
+        self._end_episodes()
+
+    def _stretches(self, source: Any) -> Iterator[_sources.Stretch]:
+        if isinstance(source, replay.ReplayBuffer):
+            if source not in FORMS_OF:
+                return _sources.read_dataset(source, self._forms())
+            self._require_same_actions(FORMS_OF[source].action_space)
+            return _sources.read_memory(source)
+        if not isinstance(source, buffers.ReplayBuffer):
+            raise TypeError(
+                "source must be a replay buffer of SB3's or an ecore.ReplayBuffer, got "
+                f"{type(source).__name__}"
+            )
+        self._require_same_actions(source.action_space)
+        if isinstance(source, ReplayBuffer):
+            return _sources.read_memory(source.memory, source._info_ring())
+        return _sources.read_arrays(source, self.n_envs)
+
+    def _info_ring(self) -> Any:
+        """The info dict of each position in the memory, if a subclass keeps them."""
+        return None
+
+    def _require_same_actions(self, space: spaces.Space[Any]) -> None:
+        if space != self.action_space:
+            raise ValueError(f"source's action space must be {self.action_space}, got {space}")
+
+    def _require_storable(self, stretches: Iterator[_sources.Stretch]) -> None:
+        """Tries every step on a memory of one row, so that none is refused half way through."""
+        obs = map_leaves(lambda spec: replay.Field(spec.shape, spec.dtype), self.memory.obs_spec)
+        action = self.memory.action_spec
+        if isinstance(self.action_space, spaces.Box) and not len(self.memory):
+            action = replay.Field(action.shape)  # The first step would make it so.
+        options: dict[str, Any] = {"num_envs": self.n_envs, "autoreset": "disabled"}
+        if (index := self.memory.index) is not None:  # It refuses some keys.
+            options["index"] = dataclasses.replace(index, backend="numpy", backend_options=None)
+        trial = replay.ReplayBuffer(self.n_envs, obs=obs, action=action, **options)
+        for stretch in stretches:
+            if stretch.infos is None and self._info_ring() is not None:
+                raise ValueError(
+                    "this buffer has copy_info_dict=True, but source kept no infos for "
+                    "compute_reward: build the algorithm with copy_info_dict=False"
+                )
+            trial.extend(**stretch.steps, env_ids=stretch.env_ids)
+            trial.end_episodes()
 
     def _time_limits(self, done: NDArray[np.bool_], infos: Any) -> NDArray[np.bool_]:
         """Which environments ran out of time."""
@@ -289,8 +430,8 @@ class ReplayBuffer(FollowsGlobalStream, buffers.ReplayBuffer):
 
     def reset(self) -> None:
         """Forgets every step."""
-        vars(self).update(pos=0, full=False)
         self.memory.clear()
+        self._ended = ()
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Samples:  # type: ignore[override]
         """Draws SB3's samples tuple, on `device`, normalised by `env` if there is one.
@@ -298,6 +439,8 @@ class ReplayBuffer(FollowsGlobalStream, buffers.ReplayBuffer):
         Actions are (B, action_dim). Rewards, dones and discounts are float32 (B, 1). Dones leave
         out time limits. `discounts` is None at one step, so the algorithm's own gamma applies.
         """
+        if self._chooses_rows_by_hook():
+            return buffers.BaseBuffer.sample(self, batch_size, env)  # type: ignore[no-any-return]
         return self._as_samples(self._draw_batch(batch_size, fields=self._fields(env)), env)
 
     def sample_weighted(
@@ -316,7 +459,7 @@ class ReplayBuffer(FollowsGlobalStream, buffers.ReplayBuffer):
     def _get_samples(self, batch_inds: NDArray[Any], env: VecNormalize | None = None) -> Samples:  # type: ignore[override]
         """SB3's hook for subclasses that choose rows themselves: each in a random environment."""
         envs = np.random.randint(self.n_envs, size=len(batch_inds))  # noqa: NPY002
-        handles = self.memory._engine.handles_at(np.asarray(batch_inds) * self.n_envs + envs)
+        handles = self._handles_at(np.asarray(batch_inds), envs)
         return self._as_samples(self.memory.get(handles, fields=self._fields(env)), env)
 
     def _fields(self, env: VecNormalize | None) -> tuple[str, ...]:

@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 import pickle
-from collections.abc import Sequence
-from typing import Any
+import warnings
+from typing import Any, cast
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from numpy.typing import NDArray
 from stable_baselines3 import her
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her import GoalSelectionStrategy
 
 from ecore import replay
 from ecore._core.checks import as_choice, as_flag, as_float
 from ecore._core.public import public_in
-from ecore.integrations.sb3._buffer import ReplayBuffer
+from ecore.integrations.sb3._arrays import Handles, StoredArray, rows_of
+from ecore.integrations.sb3._buffer import ReplayBuffer, Samples
 from ecore.integrations.sb3._observations import Declaration
 
 # The steps of SB3's own `sample`, which this one does not take.
 _UNUSED_HOOKS = ("_get_real_samples", "_get_virtual_samples", "_sample_goals")
+_GOALS = ("achieved_goal", "desired_goal")
 
 
 class EnvReward:
@@ -55,7 +58,7 @@ class EnvReward:
 
 # SB3 gives the environment only to subclasses of its own class.
 @public_in("ecore.integrations.sb3")
-class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
+class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc, override]
     """Replaces SB3's HerReplayBuffer as a `replay_buffer_class`, and takes the same arguments.
 
     A relabelled step gets its reward from the first environment's `compute_reward`. Steps can be
@@ -68,7 +71,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
         env: The vector environment whose `compute_reward` is called.
         device: Where sampled tensors go.
         n_envs: The number of environments.
-        optimize_memory_usage: Must be False. Observations are stored once anyway.
+        optimize_memory_usage: Observations are stored once either way.
         handle_timeout_termination: With False, a time limit ends bootstrapping too.
         n_sampled_goal: A drawn step gets a new goal with probability n / (n + 1).
         goal_selection_strategy: "future", "final" or "episode", or SB3's constant for one.
@@ -114,12 +117,32 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
             buffer_size, observation_space, action_space, device, n_envs, optimize_memory_usage,
             handle_timeout_termination, **options,
         )  # fmt: skip
-        if self._copies_infos:
-            self._reward.infos = np.empty(self.memory.capacity, object)
+
+    def _declared_obs(self) -> Declaration:
+        """Relabelling puts one goal in the other's place, so both get a dtype that holds either."""
+        declared, chosen = super()._declared_obs(), cast(Any, self._obs_override) or {}
+        if isinstance(declared, dict) and declared.keys() >= set(_GOALS):
+            dtype = np.result_type(*(declared[key].dtype for key in _GOALS))
+            for key in _GOALS:
+                if declared[key].dtype != dtype and key not in chosen:
+                    declared[key] = replay.Field(declared[key].shape, dtype)
+        return declared
+
+    def _as_samples(self, batch: dict[str, Any], env: VecNormalize | None) -> Samples:
+        dtype = self.observation_space["achieved_goal"].dtype
+        for obs in (batch["obs"], batch["next_obs"]):
+            obs["achieved_goal"] = obs["achieved_goal"].astype(dtype, copy=False)
+        return super()._as_samples(batch, env)
+
+    def _chooses_rows_by_hook(self) -> bool:
+        return False  # SB3's own hindsight buffer never calls `_get_samples` either.
 
     def _new_memory(self, obs: Declaration, action: Any, **more: Any) -> replay.ReplayBuffer:
         extras = {"info_position": replay.Field((), "int64")} if self._copies_infos else None
-        return super()._new_memory(obs, action, extras=extras, **more)
+        memory = super()._new_memory(obs, action, extras=extras, **more)
+        if self._copies_infos and self._reward.infos is None:
+            self._reward.infos = np.empty(memory.capacity, object)
+        return memory
 
     def _memory_options(self) -> dict[str, Any]:
         return super()._memory_options() | {"hindsight": self._hindsight}
@@ -139,33 +162,20 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
         k = settings.get("n_sampled_goal", 4)
         self._hindsight = dataclasses.replace(self._hindsight, strategy=strategy, k=k)
 
-    def _next_extras(self) -> dict[str, Any] | None:
-        return {"info_position": self._next_positions()} if self._copies_infos else None
+    def _info_ring(self) -> Any:
+        return self._reward.infos
 
-    def _next_positions(self) -> NDArray[np.int64]:
-        """The infos form a ring as long as the buffer, so each lasts as long as its step."""
-        return self.pos * self.n_envs + np.arange(self.n_envs)
-
-    def add(
-        self,
-        obs: Any,
-        next_obs: Any,
-        action: NDArray[Any],
-        reward: NDArray[Any],
-        done: NDArray[Any],
-        infos: Sequence[dict[str, Any]],
-    ) -> None:
-        """Stores one step of every environment. Each argument has the environment axis first."""
-        if self._reward.infos is None:
-            super().add(obs, next_obs, action, reward, done, infos)
+    def _store(self, write: Any, steps: dict[str, Any], infos: Any) -> None:
+        ring = self._reward.infos
+        if ring is None:
+            write(**steps)
             return
-        if len(infos) != np.size(done):
-            raise ValueError(
-                f"infos must have one dict for each of {np.size(done)} steps, got {len(infos)}"
-            )
-        positions = self._next_positions()
-        super().add(obs, next_obs, action, reward, done, infos)
-        self._reward.infos[positions] = infos
+        # The infos form a ring as long as the memory, so each lasts as long as its step.
+        shape = steps["truncated"].shape
+        first = self.memory._engine.next_position()
+        positions = (first + np.arange(math.prod(shape)).reshape(shape)) % len(ring)
+        write(**steps, extras={"info_position": positions})
+        ring[positions] = infos
 
     def set_env(self, env: VecEnv) -> None:
         """Gives a loaded buffer its environment. Raises ValueError if it has one, as SB3's does."""
@@ -175,7 +185,41 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
 
     def truncate_last_trajectory(self) -> None:
         """Ends the episodes in progress. Their last steps still bootstrap."""
-        self.memory.end_episodes()
+        if len(self._open_ends()):
+            # SB3's own buffer gives this notice, and programs filter it by its opening words.
+            notice = "The last trajectory in the replay buffer will be truncated"
+            warnings.warn(f"{notice}: pass truncate_last_traj=False to go on with it", stacklevel=2)
+        self._end_episodes()
+
+    @property
+    def infos(self) -> Any:  # type: ignore[override]
+        """A read-only (buffer_size, n_envs) array of info dicts: empty unless they are copied."""
+
+        def read(handles: Handles) -> Any:
+            if self._reward.infos is None:
+                return [{} for _ in handles]
+            return self._reward.infos[self._read("extras", handles, "info_position")]
+
+        return StoredArray(self, read, object)
+
+    @property
+    def ep_start(self) -> Any:  # type: ignore[override]
+        """A read-only (buffer_size, n_envs) array: the row of each episode's first stored step."""
+        return StoredArray(self, lambda handles: self._episodes_of(handles)[0], np.int64)
+
+    @property
+    def ep_length(self) -> Any:  # type: ignore[override]
+        """As `ep_start`: how many of the episode's steps are stored, or 0 while it goes on."""
+        return StoredArray(self, lambda handles: self._episodes_of(handles)[1], np.int64)
+
+    def _episodes_of(self, handles: Handles) -> tuple[NDArray[Any], NDArray[Any]]:
+        stored, ends = self.memory._engine.runs()
+        lengths = np.diff(ends, prepend=0)
+        starts = rows_of(self.memory, stored[ends - lengths])
+        lengths[np.isin(stored[ends - 1], self._open_ends())] = 0
+        order = np.argsort(stored)
+        runs = np.searchsorted(ends, order[np.searchsorted(stored, handles, sorter=order)], "right")
+        return starts[runs], lengths[runs]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> HerReplayBuffer:
         # A deep copy of `memory` would share this buffer's reward function, and so its infos.

@@ -2,7 +2,7 @@
 
 SB3 builds a custom buffer without the algorithm's `n_steps` and `gamma`, and offers no hook that
 sees both objects. So the buffer looks for the algorithm on the call stack. Where none is found, the
-buffer works the same and these checks are skipped.
+checks are skipped, and the buffer assumes nothing about how its actions are scaled.
 """
 
 from __future__ import annotations
@@ -16,23 +16,28 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 _STOCK = ("stable_baselines3.", "sb3_contrib.", "sbx.")
 
 
-def algorithm_inside(method: str) -> OffPolicyAlgorithm | None:
+def algorithm_inside(method: str, variable: str = "self") -> OffPolicyAlgorithm | None:
     """The algorithm whose method of this name has led to this call. SBX has methods of its own."""
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name == method:
-            algorithm = frame.f_locals.get("self")
+            algorithm = frame.f_locals.get(variable)
             if isinstance(algorithm, OffPolicyAlgorithm):
                 return algorithm
         frame = frame.f_back
     return None
 
 
-def check_owner(*, n_steps: int, gamma: float | None, prioritized: bool) -> None:
-    """Raises ValueError if an algorithm is building this buffer, and the two disagree."""
+def builder() -> OffPolicyAlgorithm | None:
+    """The algorithm that is building its buffer. Any further buffer is its own business."""
     owner = algorithm_inside("_setup_model")
-    if owner is None or owner.replay_buffer is not None:  # A further buffer is its own business.
-        return
+    return owner if owner is not None and owner.replay_buffer is None else None
+
+
+def check_owner(
+    owner: OffPolicyAlgorithm, *, n_steps: int, gamma: float | None, prioritized: bool
+) -> None:
+    """Raises ValueError if the algorithm and the buffer that it builds disagree."""
     if owner.n_steps not in (1, n_steps):
         raise ValueError(
             f"the algorithm has n_steps={owner.n_steps}, but its buffer has {n_steps}, as SB3 does "

@@ -111,7 +111,8 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
             if not isinstance(self.replay_buffer, ReplayBuffer):
                 raise ValueError(
                     "the saved buffer must be ecore's, to hold priorities, got "
-                    f"{type(self.replay_buffer)}"
+                    f"{type(self.replay_buffer)}: unpickle it, and pass it to "
+                    "model.replay_buffer.extend_from"
                 )
         except BaseException:
             self.replay_buffer = present

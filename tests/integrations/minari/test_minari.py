@@ -2,6 +2,9 @@
 
 import copy
 import json
+import os
+import subprocess
+import sys
 
 import gymnasium as gym
 import h5py
@@ -20,6 +23,7 @@ pytestmark = [
 ]
 
 NAME = "tests/robot-v0"
+FORMATS = ("hdf5", "arrow", "parquet")
 KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 
 
@@ -237,11 +241,13 @@ def filled(extras=None, **options):
         None,
         ecore.Field((2,)),
         {"a": {"b": ecore.Field()}, "c": (ecore.Field(), ecore.Field(3, "?"))},
+        (ecore.Field((), "float16"), ({"é.x": ecore.Field((2, 3), "int8")},)),
     ],
 )
-def test_a_round_trip_keeps_images_extras_and_durations(extras):
+@pytest.mark.parametrize("data_format", FORMATS)
+def test_a_round_trip_keeps_images_extras_and_durations(extras, data_format):
     buffer = filled(extras, durations=True)
-    dataset = to_minari(buffer, NAME)
+    dataset = to_minari(buffer, NAME, data_format=data_format)
     assert dataset.observation_space.contains(tree_map(lambda x: x[0], dataset[0].observations))
     twin = from_minari(NAME, extras=extras, durations=True)
     assert same(tuple(twin.iter_episodes()), tuple(buffer.iter_episodes()))
@@ -253,6 +259,33 @@ def test_vector_rewards_make_the_round_trip():
     buffer.extend([0, 1, 2], 0, np.arange(6).reshape(3, 2), [1, 2, 3], [False, False, True])
     assert to_minari(buffer, NAME)[0].rewards.tolist() == [[0, 1], [2, 3], [4, 5]]
     assert same(stored(from_minari(NAME, reward=reward)), stored(buffer))
+    for data_format in ("arrow", "parquet"):
+        with pytest.raises(ValueError, match="pass data_format='hdf5'"):
+            to_minari(buffer, "other-v0", data_format=data_format)
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+def test_values_take_their_spaces_dtypes_or_are_refused(root, data_format):
+    buffer = ecore.ReplayBuffer(9, obs=ecore.Field(), action=ecore.Field((), "int16"))
+    buffer.add(0.5, 300, 0, 1.5, True)
+    options = {"observation_space": spaces.Box(0, 2, (), np.float64), "data_format": data_format}
+    with pytest.raises(ValueError, match="300"):
+        to_minari(buffer, NAME, action_space=spaces.Box(0, 9, (), np.int8), **options)
+    assert list(root.iterdir()) == []
+    episode = to_minari(buffer, NAME, action_space=spaces.Discrete(400), **options)[0]
+    assert same((episode.observations, episode.actions), (np.array([0.5, 1.5]), np.array([300])))
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize(
+    "spec", [{"a\0": ecore.Field()}, {"\ud800": ecore.Field()}, (), {"a": {}}, ecore.Field(0)]
+)
+def test_what_minari_could_not_read_back_is_refused_first(root, spec, data_format):
+    buffer = ecore.ReplayBuffer(1, obs=ecore.Field(), action=ecore.Field(), extras=spec)
+    buffer.add(0, 0, 0, 0, True, extras=tree_map(lambda field: np.zeros(field.shape), spec))
+    with pytest.raises(ValueError, match=r"printable names|holds no numbers"):
+        to_minari(buffer, NAME, data_format=data_format)
+    assert list(root.iterdir()) == []
 
 
 @pytest.mark.parametrize(
@@ -285,6 +318,43 @@ def test_an_export_that_fails_midway_can_be_tried_again(root, monkeypatch):
         to_minari(broken, NAME)
     assert minari.list_local_datasets() == {}
     assert to_minari(buffer, NAME).total_episodes == 2
+
+
+EXPORTS_THAT_STOP = """
+import errno, os, resource, sys, warnings, numpy as np, ecore
+from ecore.integrations.minari import to_minari
+
+warnings.simplefilter("ignore")
+buffer = ecore.ReplayBuffer(600, obs=ecore.Field(1000), action=ecore.Field())
+obs = np.random.default_rng(0).random((601, 1000))
+buffer.extend(obs[:-1], 0, np.zeros(600), obs[1:], np.isin(np.arange(600), [9, 99, 199]))
+unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
+for data_format in sys.argv[1:]:
+    for limit in (0, 500, 70_000, 1_500_000):  # Writes then fail as they do on a full disk.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, unlimited[1]))
+        try:
+            to_minari(buffer, "some/where/full-v0", data_format=data_format)
+        except OSError as error:
+            assert error.errno == errno.EFBIG, error
+        assert os.listdir(os.environ["MINARI_DATASETS_PATH"]) == [], (data_format, limit)
+resource.setrlimit(resource.RLIMIT_FSIZE, unlimited)
+
+episodes = buffer.iter_episodes()
+buffer.iter_episodes = lambda: (next(episodes) if n < 3 else os._exit(7) for n in range(4))
+to_minari(buffer, "killed-v0")
+"""
+
+
+def test_neither_a_full_disk_nor_a_kill_leaves_half_a_dataset():
+    child = subprocess.run([sys.executable, "-c", EXPORTS_THAT_STOP, *FORMATS], capture_output=True)
+    assert child.returncode == 7, child.stderr.decode()
+    assert minari.list_local_datasets() == {}
+    assert to_minari(filled(), "killed-v0").total_steps == 6
+
+
+def test_the_room_that_is_claimed_on_disk_is_given_back():
+    dataset = to_minari(filled(), NAME)
+    assert os.path.getsize(dataset.storage.data_path / "main_data.hdf5") < 100_000
 
 
 def test_a_bad_id_or_buffer_is_refused_and_no_dataset_is_overwritten(robot):

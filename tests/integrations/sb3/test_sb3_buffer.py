@@ -7,6 +7,7 @@ import pytest
 
 pytest.importorskip("stable_baselines3")
 
+import gymnasium as gym
 import torch
 from gymnasium import spaces
 from stable_baselines3 import DQN, SAC, TD3
@@ -221,7 +222,6 @@ def test_a_refused_step_changes_nothing(shape):
 @pytest.mark.parametrize(
     ("options", "buffer_options", "message"),
     [
-        ({"optimize_memory_usage": True}, {}, "optimize_memory_usage"),
         ({"n_steps": 3}, {}, "n_steps=3"),
         ({"n_steps": 3}, {"n_steps": 5, "gamma": 0.99}, "n_steps=3"),
         ({}, {"n_steps": 3}, "gamma"),
@@ -256,3 +256,127 @@ def test_an_index_searches_the_steps_even_if_the_first_add_replaces_the_memory()
         distances, handles = memory.nearest([0, 0], 2)
         assert distances.tolist() == [[4, 9]]
         assert memory.get(handles)["reward"].tolist() == [[2, 3]]
+
+
+@pytest.mark.parametrize("infos", [{"final_info": [None, None]}, {}, None, []])
+def test_infos_may_be_anything_where_sb3_would_not_read_them(infos):
+    buffer = ReplayBuffer(4, VECTOR, spaces.Discrete(2), n_envs=2, handle_timeout_termination=False)
+    step = np.zeros((2, 3)), np.ones((2, 3)), [0, 1], [0, 0], [True, False]
+    buffer.add(*step, infos)
+    assert buffer.memory.get(buffer.memory.handles())["terminated"].tolist() == [True, False]
+    buffer.handle_timeout_termination = True
+    with pytest.raises(ValueError, match="infos must be a list of 2 dicts"):
+        buffer.add(*step, infos)
+
+
+@pytest.mark.parametrize("timeouts", [True, False])
+def test_a_time_limit_without_done_ends_the_window_as_in_sb3(timeouts):
+    options = {"n_steps": 3, "gamma": 0.9, "handle_timeout_termination": timeouts}
+    pair = [
+        kind(9, VECTOR, TORQUE, "cpu", **options)
+        for kind in (ReplayBuffer, buffers.NStepReplayBuffer)
+    ]
+    for t in range(6):
+        step = np.full((1, 3), t), np.full((1, 3), t + 1), np.zeros((1, 2)), np.ones(1)
+        Tee(*pair).add(*step, np.zeros(1), [{"TimeLimit.truncated": t == 1}])
+    assert_same_samples(*map(every_row, pair))
+
+
+@pytest.mark.parametrize("n_envs", [1, 2])
+@pytest.mark.parametrize(("obs", "action"), [(VECTOR, TORQUE), (MIXED, CHOICE)])
+@pytest.mark.parametrize(("rows", "timeouts"), [(0, True), (13, False), (20, True), (47, True)])
+def test_the_public_arrays_equal_sb3s(rows, timeouts, obs, action, n_envs):
+    kind = buffers.DictReplayBuffer if obs is MIXED else buffers.ReplayBuffer
+    pair = collect(noise(n_envs, obs, action), rows, kind, handle_timeout_termination=timeouts)
+    for name in ("observations", "next_observations", "actions", "rewards", "dones", "timeouts"):
+        ours, theirs = (getattr(one, name) for one in pair)
+        for key in theirs if isinstance(theirs, dict) else [...]:
+            np.testing.assert_array_equal(ours[key], theirs[key], strict=True)
+
+
+def test_an_array_is_indexed_and_computed_with_as_numpys_is():
+    ours, theirs = (one.observations for one in collect(noise(2), 27))
+    rows, at = np.array([[3, -1], [3, 0]]), np.s_
+    keys = [4, -1, at[2:9:3], at[::-1, 1], at[5:5], rows, (rows, [0, 1]), at[rows, :, 2], [], ()]
+    keys += [at[..., 0], at[None], theirs > 0, theirs[:, 0, 0] > 0, (1, 1, 1), at[1, :, [0, 2]]]
+    for key in keys:
+        np.testing.assert_array_equal(ours[key], theirs[key], strict=True)
+    for use in (np.array, list, np.sum, copy.deepcopy, lambda a: 1 - a * a[0], lambda a: a.T):
+        np.testing.assert_array_equal(use(ours), use(theirs), strict=True)
+    for name in ("shape", "dtype", "ndim", "size", "nbytes"):
+        assert getattr(ours, name) == getattr(theirs, name)
+    for mine in (np.array(ours), ours.copy(), ours[:3].copy(), ours[[0]], ours[:3] + 1):
+        mine[0] = 7
+        mine += 1
+    with pytest.raises(IndexError, match="row 20 is out of bounds"):
+        ours[20]
+
+
+def test_an_index_reads_only_the_rows_that_it_names():
+    buffer = ReplayBuffer(10**6, image(16, 256, 256), CHOICE)  # The whole would take a terabyte.
+    frames = np.full((1, 16, 256, 256), 7, np.uint8)
+    buffer.add(frames, frames, [0], [0], [False], [{}])
+    assert buffer.observations[:2].mean(axis=(1, 2, 3, 4)).tolist() == [7, 0]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "buffer.rewards[0] = 1",
+        "buffer.rewards[0] += 1",
+        "buffer.rewards[0][0] = 1",
+        "buffer.rewards[[0, 1], 0] *= 2",
+        "buffer.rewards /= 2",
+        "buffer.rewards = np.ones((20, 1))",
+        "np.add.at(buffer.rewards, 0, 1)",
+        "np.clip(buffer.rewards, -1, 1, out=buffer.rewards[:])",
+        "buffer.dones[buffer.pos - 1] = True",
+        "buffer.observations['joints'] = 0",
+        "buffer.observations['joints'][0] = 0",
+    ],
+)
+def test_a_write_to_an_array_is_refused_with_the_way_to_do_it(write):
+    buffer, stock = collect(noise(1, MIXED), 5, buffers.DictReplayBuffer)
+    with pytest.raises((ValueError, AttributeError), match="set_rewards"):
+        exec(write, {"buffer": buffer, "np": np})
+    assert_same_samples(every_row(buffer), every_row(stock))
+
+
+@pytest.mark.parametrize("timeouts", [True, False])
+@pytest.mark.parametrize("steps", [3, 4])
+def test_under_optimize_memory_usage_a_second_learn_ends_the_episodes(steps, timeouts):
+    class Still(gym.Env):
+        """Its reset cannot be seen in its observations."""
+
+        observation_space, action_space = VECTOR, TORQUE
+
+        def reset(self, **options):
+            return np.zeros(3, np.float32), {}
+
+        def step(self, action):
+            return np.zeros(3, np.float32), 0.0, False, False, {}
+
+    options = {"n_steps": 3, "gamma": 0.99, "handle_timeout_termination": timeouts}
+    ours = {"replay_buffer_class": ReplayBuffer, "replay_buffer_kwargs": options}
+    model = build(TD3, DummyVecEnv([Still] * 2), optimize_memory_usage=True, buffer_size=8, **ours)
+    model.learn(2 * steps)
+    with pytest.warns(UserWarning, match="The last trajectory"):
+        buffer = model.learn(4).replay_buffer
+    assert buffer.memory.episodes()["length"].tolist() == [2] * 4
+    assert buffer.dones[steps - 1].tolist() == buffer.timeouts[steps - 1].tolist() == [1, 1]
+    assert buffer.dones.sum() == 2
+    assert not every_row(buffer).dones.any()
+    with pytest.raises(ValueError, match="read-only"):
+        buffer.dones[buffer.pos] = True
+
+
+def test_a_subclass_that_builds_its_own_samples_is_asked_for_them():
+    class Doubling(ReplayBuffer):
+        def _get_samples(self, rows, env=None):
+            doubled = self.to_torch(2 * self.rewards[rows])
+            return super()._get_samples(rows, env)._replace(rewards=doubled)
+
+    buffer = build(TD3, noise(), replay_buffer_class=Doubling).learn(1).replay_buffer
+    assert buffer.sample(1).rewards.item() == 2 * buffer.rewards[0, 0] != 0
+    with pytest.raises(ValueError, match="Doubling overrides _get_samples"):
+        Doubling(9, VECTOR, TORQUE, sampler=ecore.Prioritized())

@@ -144,6 +144,52 @@ def test_infos_stay_with_their_steps_through_eviction_files_and_copies():
         buffer.set_env(model.env)
 
 
+@pytest.mark.parametrize("copies", [True, False])
+def test_its_arrays_equal_sb3s_before_and_after_the_last_episodes_are_cut(copies):
+    ours, theirs = both_filled(walks(2), 2 * LENGTH + 2, copy_info_dict=copies)
+    for _ in range(2):
+        for name in ("dones", "timeouts", "ep_start", "ep_length"):
+            np.testing.assert_array_equal(getattr(ours, name), getattr(theirs, name), strict=True)
+        tolls = [[info.get("toll") for info in one.infos.ravel()] for one in (ours, theirs)]
+        assert tolls[0] == tolls[1]
+        assert any(tolls[0]) == copies
+        with warnings.catch_warnings(record=True) as notices:
+            warnings.simplefilter("always")
+            ours.truncate_last_trajectory()
+            count = len(notices)
+            theirs.truncate_last_trajectory()
+        assert len(notices) == 2 * count
+
+
+@pytest.mark.parametrize("n_envs", [2, 3])
+def test_extend_from_brings_the_infos_along(n_envs):
+    sources = both_filled(walks(2), 2 * LENGTH, copy_info_dict=True)
+    for source in sources:
+        buffer = dqn(walks(n_envs), {"copy_info_dict": True}).replay_buffer
+        buffer.extend_from(source)
+        assert set(rows(buffer.sample(4000))) == set(rows(sources[1].sample(4000)))
+    for source in both_filled(walks(2), LENGTH):
+        with pytest.raises(ValueError, match="source kept no infos"):
+            buffer.extend_from(source)
+
+
+@pytest.mark.parametrize("wide", ["achieved_goal", "desired_goal"])
+def test_goals_of_different_dtypes_train_as_in_sb3(wide):
+    class Mixed(Walk):
+        observation_space = spaces.Dict(
+            Walk.observation_space.spaces | {wide: spaces.Box(-9, 9999, (1,), np.float64)}
+        )
+
+    ours, theirs = both_filled(DummyVecEnv([Mixed]), 2 * LENGTH)
+    mine, expected = ours.sample(2000), theirs.sample(2000)
+    assert layout(mine) == layout(expected)
+    assert set(rows(mine)) == set(rows(expected))
+    for key, array in theirs.observations.items():
+        np.testing.assert_array_equal(ours.observations[key], array, strict=True)
+    assert dqn(Mixed(), learning_starts=8).learn(16)._n_updates > 0
+
+
+@pytest.mark.filterwarnings("ignore:The last trajectory")
 @pytest.mark.parametrize("truncate", [True, False])
 def test_a_loaded_buffer_ends_its_open_episode_or_goes_on_with_it(truncate, tmp_path):
     model = dqn(walks(), {"goal_selection_strategy": "final"}, train_freq=1).learn(2)

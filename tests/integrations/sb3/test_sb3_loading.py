@@ -2,6 +2,8 @@
 
 import copy
 import io
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -139,6 +141,37 @@ def test_a_file_that_cannot_serve_the_algorithm_is_refused(before, after, messag
     assert new.replay_buffer is present
 
 
+def test_a_model_loads_for_prediction_where_its_buffer_could_not_be(tmp_path):
+    model = dqn({"directory": tmp_path / "scratch"})
+    model.save(tmp_path / "on_disk")
+    (tmp_path / "scratch").rmdir()
+    (tmp_path / "scratch").touch()
+    model = dqn(algorithm=PrioritizedDQN, n_steps=3, space=spaces.Box(-1, 1, (10**4,)))
+    model.buffer_size = 2**30
+    model.save(tmp_path / "huge")
+    for name, algorithm, error in [
+        ("on_disk", sb3.DQN, OSError),
+        ("huge", PrioritizedDQN, ValueError),
+    ]:
+        loaded = algorithm.load(tmp_path / name)
+        assert loaded.predict(loaded.observation_space.sample())[0] in range(3)
+        with pytest.raises(error, match=r"directory|lower the capacity"):
+            loaded.replay_buffer.size()
+
+
+def test_a_model_loads_on_a_machine_without_ecore(tmp_path):
+    model = dqn({"obs": ecore.Field(3)}, algorithm=PrioritizedDQN, n_steps=3)
+    model.save(tmp_path / "model")
+    program = """
+import sys, stable_baselines3 as sb3
+sys.modules["ecore"] = None
+without = {"replay_buffer_class": None, "replay_buffer_kwargs": {}, "sampler": None}
+print(sb3.DQN.load(sys.argv[1], custom_objects=without).predict([0, 0, 0], deterministic=True)[0])
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program, tmp_path / "model"])
+    assert int(printed) == model.predict([0, 0, 0], deterministic=True)[0]
+
+
 def test_assigning_to_an_option_works_or_raises():
     model = dqn(algorithm=PrioritizedDQN, n_steps=2).learn(40)
     buffer = model.replay_buffer
@@ -153,14 +186,3 @@ def test_assigning_to_an_option_works_or_raises():
     buffer.handle_timeout_termination = False
     assert torch.all(every_row(buffer).dones >= before)
     assert every_row(buffer).dones.sum() > before.sum()
-
-
-@pytest.mark.parametrize("infos", [{"final_info": [None, None]}, {}, None, []])
-def test_infos_may_be_anything_where_sb3_would_not_read_them(infos):
-    buffer = ReplayBuffer(4, VECTOR, spaces.Discrete(2), n_envs=2, handle_timeout_termination=False)
-    step = np.zeros((2, 3)), np.ones((2, 3)), [0, 1], [0, 0], [True, False]
-    buffer.add(*step, infos)
-    assert buffer.memory.get(buffer.memory.handles())["terminated"].tolist() == [True, False]
-    buffer.handle_timeout_termination = True
-    with pytest.raises(ValueError, match="infos must be a list of 2 dicts"):
-        buffer.add(*step, infos)

@@ -172,7 +172,7 @@ def test_a_saved_buffer_of_sb3s_own_is_refused(tmp_path):
     build(DQN).save_replay_buffer(tmp_path / "buffer")
     model = build(PrioritizedDQN, n_steps=3)
     buffer = model.replay_buffer
-    with pytest.raises(ValueError, match="must be ecore's"):
+    with pytest.raises(ValueError, match=r"must be ecore's.*extend_from"):
         model.load_replay_buffer(tmp_path / "buffer")
     assert model.replay_buffer is buffer
 
@@ -188,7 +188,6 @@ def test_a_saved_buffer_of_sb3s_own_is_refused(tmp_path):
         ({"sampler": ecore.Uniform()}, "sampler"),
         ({"sampler": ecore.Prioritized(beta=ecore.LinearSchedule(0, 1, 9))}, "final_beta"),
         ({"final_beta": -1}, "final_beta"),
-        ({"optimize_memory_usage": True}, "optimize_memory_usage"),
     ],
 )
 def test_an_option_that_cannot_be_honoured_is_refused_by_name(algorithm, options, message):

@@ -1,0 +1,80 @@
+"""Reads the source of `extend_from`, a stretch at a time, in the forms that SB3 stores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from stable_baselines3.common import buffers
+
+from ecore import replay
+from ecore._fields.nesting import map_leaves
+from ecore.integrations.sb3._forms import Forms, Steps
+
+_STRETCH_BYTES = 1 << 24
+_KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+
+
+class Stretch(NamedTuple):
+    """`extend`'s arguments, any infos, and whether the next stretch continues these episodes."""
+
+    steps: Steps
+    infos: Any = None
+    goes_on: bool = False
+
+    @property
+    def env_ids(self) -> int | None:
+        """Steps that have no environment axis all go to the first environment."""
+        return 0 if self.steps["reward"].ndim == 1 else None
+
+
+def read_dataset(source: replay.ReplayBuffer, forms: Forms) -> Iterator[Stretch]:
+    """The episodes of a buffer that holds an environment's own forms."""
+    if source.durations:
+        raise ValueError("source has durations, by which SB3's algorithms cannot discount")
+    if source._config.reward is not None:
+        raise ValueError(f"source must have one reward a step, got {source._config.reward}")
+    for episode in source.iter_episodes():
+        yield Stretch(forms.from_env({key: episode[key] for key in _KEYS}))
+
+
+def read_memory(source: replay.ReplayBuffer, infos: Any = None) -> Iterator[Stretch]:
+    """The episodes of another adapter's memory. `infos` is that adapter's ring of them."""
+    for episode in source.iter_episodes():
+        found = None if infos is None else infos[episode["extras"]["info_position"]]
+        yield Stretch({key: episode[key] for key in _KEYS}, found)
+
+
+def read_arrays(source: buffers.ReplayBuffer, n_envs: int) -> Iterator[Stretch]:
+    """The rows of one of SB3's own buffers, oldest first: whole, if it has `n_envs` too."""
+    rows = (np.arange(source.size()) + source.pos * source.full) % source.buffer_size
+    if source.optimize_memory_usage and source.full:
+        rows = rows[1:]  # The newest step's next observation has taken the oldest one's place.
+    arrays: Any = source.observations
+    parts = arrays.values() if isinstance(arrays, dict) else [arrays]
+    count = max(_STRETCH_BYTES // max(sum(part[0].nbytes for part in parts), 1), 1)
+    for envs in [slice(None)] if source.n_envs == n_envs else range(source.n_envs):
+        for start in range(0, len(rows), count):
+            stretch = _read_rows(source, rows[start : start + count], envs)
+            yield stretch._replace(goes_on=start + count < len(rows))
+
+
+def _read_rows(source: Any, rows: Any, envs: Any) -> Stretch:
+    def read(arrays: Any, rows: Any = rows) -> Any:
+        return map_leaves(lambda array: array[rows, envs], arrays)
+
+    if source.optimize_memory_usage:
+        next_obs = read(source.observations, (rows + 1) % source.buffer_size)
+    else:
+        next_obs = read(source.next_observations)
+    truncated = read(source.timeouts) != 0
+    steps = {
+        "obs": read(source.observations),
+        "action": read(source.actions),
+        "reward": read(source.rewards),
+        "next_obs": next_obs,
+        "terminated": (read(source.dones) != 0) & ~truncated,
+        "truncated": truncated,
+    }
+    return Stretch(steps, read(source.infos) if getattr(source, "copy_info_dict", False) else None)
