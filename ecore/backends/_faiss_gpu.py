@@ -31,14 +31,13 @@ from ecore.backends._gpu.choice import GpuChoice
 from ecore.backends._gpu.shared import Gpu, libraries
 
 _ROWS_PER_COPY = 32  # A rough count of the rows that could be sent in the time to start one copy.
-_MOST_WAITING_BYTES = (
-    256 << 10
-)  # More changed rows than this in one table take a trip of their own.
+_MOST_WAITING_BYTES = 256 << 10  # More changed rows in one table take a trip of their own.
+_ALIGNMENT = 256  # Of cudaMalloc's addresses. A kernel may be picked by how its input is aligned.
 
 
 def _aligned(nbytes: int) -> int:
     """Round up as cudaMalloc would."""
-    return -(-nbytes // 256) * 256
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
 class FaissGpuDevice(Device):
@@ -106,12 +105,18 @@ class FaissGpuDevice(Device):
         with gpu.lock, gpu:
             _sent, base, source = _send(gpu, changed, queries, results.nbytes)
             searches, rows, distances = [], base, base + 8 * places
-            for device, count, size in pieces:
-                searches.append(device._parameters(gpu, size, count, k, source, rows, distances))
-                source += 4 * count * self._dim
-                rows += 8 * count * k
-                distances += 4 * count * k
-            _queue_searches(gpu, searches)
+            shapes = set()
+            for device, left, size in pieces:
+                most = gpu.max_queries(size, self._dim, k)
+                while count := min(left, most):
+                    search = size, count, k, source, rows, distances
+                    searches.append(device._parameters(gpu, *search))
+                    shapes.add((size, self._dim, count, k, source % _ALIGNMENT))
+                    source += 4 * count * self._dim
+                    rows += 8 * count * k
+                    distances += 4 * count * k
+                    left -= count
+            gpu.run_searches(searches, shapes)
             gpu.cuda.copy(address_of(results), base, results.nbytes, cuda_api.DOWNLOAD, gpu.stream)
             gpu.cuda.wait(gpu.stream)
         for device in changed:
@@ -163,18 +168,6 @@ def _send(
     for target, source, nbytes in moves:
         gpu.cuda.copy(target, staged + source, nbytes, cuda_api.WITHIN_DEVICE, gpu.stream)
     return sent, base, staged
-
-
-def _queue_searches(gpu: Gpu, searches: list[Any]) -> None:
-    search, resources = gpu.faiss.bfKnn, gpu.resources
-    try:
-        for params in searches:
-            search(resources, params)
-    except RuntimeError as error:
-        gpu.cuda.clear_error()
-        if "alloc fail" in str(error):
-            raise MemoryError(f"GPU {gpu.number} ran out of memory: {error}") from error
-        raise cuda_api.DeviceError(f"FAISS's search on GPU {gpu.number} failed: {error}") from error
 
 
 def _run_bounds(rows: Slots) -> list[int]:

@@ -23,7 +23,7 @@ from ecore.backends._base import Keys, SearchResult, Slots, Span
 from ecore.backends._faiss_gpu import FaissGpuBackend
 from ecore.backends._gpu import trial as gpu_trial
 from ecore.backends._gpu.choice import GpuChoice
-from ecore.backends._gpu.cuda import DeviceError
+from ecore.backends._gpu.cuda import DeviceError, relaxed_capture
 from ecore.backends._gpu.shared import Gpu
 from ecore.backends._router import Router
 
@@ -53,8 +53,9 @@ class _Start(threading.Thread):
     def run(self) -> None:
         try:
             gpu_trial.forget_full_gpus()
-            number = self.choice.first_working(warn=False, start=_faiss_gpu.try_search)
-            _faiss_gpu.try_search(number)
+            with relaxed_capture():  # The user's thread may be capturing a CUDA graph.
+                number = self.choice.first_working(warn=False, start=_faiss_gpu.try_search)
+                _faiss_gpu.try_search(number)
             self.choice.settle(Gpu.shared(number))
         except MemoryError as error:
             self.error = error

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,12 +14,13 @@ from numpy.typing import NDArray
 from ecore._core.options import fixed_options
 from ecore.backends._base import BackendUnavailableError, Keys, Slots, is_forked
 from ecore.backends._flat import Device, FlatBackend
+from ecore.backends._gpu.cuda import TF32_ROUNDOFF, forced_roundoff, relaxed_capture
 
 # Distances computed at once: a cache's worth on the CPU, enough to hide launches on a GPU.
 _CPU_TILE = 1 << 21
 _GPU_TILE = 1 << 26
 
-_ROUNDOFF = {"none": 0.0, "ieee": 0.0, "highest": 0.0, "tf32": 2.0**-10, "high": 2.0**-10}
+_ROUNDOFF = {"none": 0.0, "ieee": 0.0, "highest": 0.0, "tf32": TF32_ROUNDOFF, "high": TF32_ROUNDOFF}
 _BFLOAT16_ROUNDOFF = 2.0**-7
 
 
@@ -28,7 +31,7 @@ def _default_device(torch: Any) -> str:
 
 
 class TorchDevice(Device):
-    """Its calls run in inference mode, so that the caller's grad mode does not matter."""
+    """Keys and norms in two tensors, which are searched a tile at a time."""
 
     max_queries = 256
 
@@ -41,9 +44,11 @@ class TorchDevice(Device):
             wanted = torch.device(wanted)
         except (RuntimeError, TypeError) as error:
             raise ValueError(f"device must name a torch device, got {device!r}") from error
+        self._where = wanted
         try:
-            probe = torch.zeros(1, device=wanted)
-            probe.cpu()
+            with self._working():
+                probe = torch.zeros(1, device=wanted)
+                probe.cpu()
         except Exception as error:
             raise BackendUnavailableError(
                 f"backend 'torch' cannot use the device '{wanted}': {error}. To fix it: install "
@@ -64,16 +69,18 @@ class TorchDevice(Device):
             precision = library.matmul.fp32_precision
         except (AttributeError, AssertionError):  # Before torch 2.9.
             precision = self._torch.get_float32_matmul_precision()
-        if self._where.type == "cuda" and os.environ.get("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE") == "1":
-            return max(_ROUNDOFF["tf32"], _ROUNDOFF.get(precision, _BFLOAT16_ROUNDOFF))
-        return _ROUNDOFF.get(precision, _BFLOAT16_ROUNDOFF)
+        roundoff = _ROUNDOFF.get(precision, _BFLOAT16_ROUNDOFF)
+        if self._where.type != "cuda":
+            return roundoff
+        torch_forces = os.environ.get("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE") == "1"
+        return max(roundoff, TF32_ROUNDOFF if torch_forces else forced_roundoff())
 
     def allocate(self, rows: int) -> None:
         torch = self._torch
         self._keys: Any = None
         self._norms: Any = None
         try:
-            with torch.inference_mode():
+            with self._working():
                 self._keys = torch.empty((rows, self._dim), dtype=torch.float32, device=self._where)
                 self._norms = torch.empty(rows, dtype=torch.float32, device=self._where)
         except RuntimeError as error:
@@ -84,7 +91,7 @@ class TorchDevice(Device):
 
     def write(self, rows: Slots, keys: Keys, norms: NDArray[np.float32]) -> None:
         self._avoid_lost_threads()
-        with self._torch.inference_mode():
+        with self._working():
             where = self._send(rows)
             self._keys[where] = self._send(keys)
             self._norms[where] = self._send(norms)
@@ -93,7 +100,7 @@ class TorchDevice(Device):
         self._avoid_lost_threads()
         torch = self._torch
         step = max(k, (_CPU_TILE if self._on_cpu else _GPU_TILE) // len(queries))
-        with torch.inference_mode():
+        with self._working():
             sent = self._send(queries)
             tiles = [
                 self._nearest(sent, at, min(at + step, size), k) for at in range(0, size, step)
@@ -113,6 +120,13 @@ class TorchDevice(Device):
         self._torch.addmm(norms, queries, keys.T, alpha=-2, out=scores)
         scores, rows = scores.topk(min(k, stop - start), largest=False, sorted=False)
         return scores, rows + start
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        """Ignores the caller's grad mode, and spoils no CUDA graph that another thread captures."""
+        capture = relaxed_capture() if self._where.type == "cuda" else contextlib.nullcontext()
+        with self._torch.inference_mode(), capture:
+            yield
 
     def _send(self, array: NDArray[Any]) -> Any:
         return self._torch.from_numpy(array).to(self._where)

@@ -266,14 +266,63 @@ def test_a_nearly_full_device_takes_the_keys_without_room_to_grow(gpus):
     assert table_bytes(gpus) == 10_000 * 65 * 4
 
 
-def test_faiss_running_out_of_scratch_raises_and_leaves_no_error_to_abort_on(gpus):
-    gpus.total_bytes = 300 * MIB
+@pytest.mark.parametrize(
+    ("size", "count", "k"),
+    [(1000, 1, 50), (1000, 64, 11), (1400, 1, 11)],
+    ids=["more neighbours", "more queries", "more keys"],
+)
+def test_a_gpu_that_fills_refuses_a_search_that_may_load_a_kernel(gpus, size, count, k):
+    index = filled("faiss-gpu", normal(1000, 8), capacity=2000)
+    assert_exact(index, normal(1, 8), 11)
+    total, gpus.total_bytes = gpus.total_bytes, gpus.used_bytes[0]
+    with pytest.raises(MemoryError, match="0 MiB free"):
+        index.search(normal(20_000, 8), 11)  # It needs a larger staging buffer.
+    assert_exact(index, normal(1, 8, seed=1), 11)  # Its kernels are loaded already.
+    index.set(np.arange(size), normal(size, 8))
+    for _ in range(2):
+        with pytest.raises(MemoryError, match=r"GPU 0 has 0 MiB free.*kdtree"):
+            index.search(normal(count, 8), k)
+    gpus.total_bytes = total
+    assert_exact(index, normal(count, 8), k)
+
+
+@pytest.mark.parametrize(
+    ("size", "dim", "count", "k"), [(270_000, 36, 48, 3), (140_000, 2, 90, 1600), (999, 8, 256, 3)]
+)
+def test_a_search_needs_no_memory_beyond_a_small_scratch(gpus, size, dim, count, k):
+    index = filled("faiss-gpu", normal(size, dim))
+    gpus.used_bytes[0] = gpus.total_bytes - 600 * MIB  # The scratch gets an eighth of the rest.
+    assert_exact(index, normal(count, dim), k)
+    gpus.total_bytes = gpus.used_bytes[0]
+    assert_exact(index, normal(count, dim, seed=1), k)
+    assert gpus.downloads == 2
+
+
+def test_faiss_running_out_of_scratch_raises_and_leaves_no_error_to_abort_on(gpus, monkeypatch):
+    monkeypatch.setattr(Gpu, "max_queries", lambda *_: 256)  # As if FAISS's tiles had changed.
+    gpus.used_bytes[0] = gpus.total_bytes - 300 * MIB
     index = filled("faiss-gpu", normal(200_000, 2))
     assert_exact(index, normal(1, 2), 3)
-    gpus.total_bytes = gpus.used_bytes[0]
+    gpus.total_bytes = gpus.used_bytes[0] + 100 * MIB
     with pytest.raises(MemoryError, match="ran out of memory"):
         index.search(normal(256, 2), 3)
     assert_exact(index, normal(2, 2), 3)
+
+
+@pytest.mark.parametrize("device", [0, 1])
+def test_no_call_spoils_a_graph_that_is_being_captured(gpus, device):
+    libraries()[1].set_device(0)  # As torch would have.
+    gpus.capturing = 1
+    searched(device=device)
+    gc.collect()
+    assert (gpus.spoilt_captures, table_bytes(gpus, device)) == (0, 0)
+    with pytest.raises(RuntimeError, match="CUDA error 900"):  # The thread has its own mode back.
+        libraries()[1].allocate(16)
+
+
+def test_the_bound_allows_for_tf32_that_the_environment_forces(gpus, monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "1")
+    assert searched()._device.product_roundoff() == 2.0**-10
 
 
 def test_a_lost_gpu_raises_and_loses_no_key(gpus):

@@ -250,6 +250,15 @@ print("searched")
         finally:
             torch.set_float32_matmul_precision("highest")
 
+    @pytest.mark.parametrize("name", ["NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"])
+    def test_torch_allows_for_tf32_that_the_environment_forces(self, monkeypatch, name):
+        torch = pytest.importorskip("torch")
+        device = filled("torch", normal(1, 2), device="cpu")._device
+        monkeypatch.setenv(name, "1")
+        assert device.product_roundoff() == 0
+        device._where = torch.device("cuda")
+        assert device.product_roundoff() == 2.0**-10
+
     def test_torch_merges_its_tiles(self):
         pytest.importorskip("torch")
         assert_exact(filled("torch", normal(16_390, 4), device="cpu"), normal(300, 4, seed=1), 9)

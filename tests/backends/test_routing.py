@@ -265,6 +265,21 @@ def test_a_gpu_that_fills_costs_one_warning_and_is_used_again_once_it_has_room(g
     assert trips(gpus, lambda: assert_exact(index, BATCH, 5), 1) == 1
 
 
+def test_a_gpu_too_full_for_a_new_kernel_costs_one_warning(gpus, clock):
+    index = on_gpu(gpus)
+    gpus.total_bytes = gpus.used_bytes[0]
+    (text,) = warnings_from(lambda: assert_exact(index, BATCH, 50), 5)
+    assert "while its GPU is full" in text
+
+
+@pytest.mark.parametrize("device", [0, 1])
+def test_starting_the_gpu_spoils_no_graph_that_is_being_captured(gpus, clock, device):
+    libraries()[1].set_device(0)  # As torch would have.
+    gpus.capturing = 1
+    on_gpu(gpus, device=device)
+    assert gpus.spoilt_captures == 0
+
+
 def test_a_lost_gpu_costs_a_memory_one_warning(gpus, clock):
     memory, twin = (full_memory(name, SIZE, DIM) for name in ("auto", "kdtree"))
 

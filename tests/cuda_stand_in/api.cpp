@@ -2,6 +2,10 @@
 //
 // The types are declared here by their CUDA 12 layout, so that building needs no NVIDIA header.
 
+#include <sys/mman.h>
+
+#include <cmath>
+
 #include "kernels.hpp"
 #include "machine.hpp"
 
@@ -62,6 +66,7 @@ Meters* stand_in_meters() { return &machine().meters; }
 void stand_in_reset() {
   const std::lock_guard lock(machine().mutex);
   for (auto& [address, block] : machine().blocks) block.metered = false;
+  for (auto& kernels : machine().loaded_kernels) kernels.clear();
   machine().meters = {};
   machine().owner = 0;
   thread = {};
@@ -80,6 +85,12 @@ int cuDeviceGetAttribute(int* value, int attribute, int gpu) {
   *value = attribute == kCapabilityMajor          ? capability(gpu)
            : fault("exclusive") || fault("taken") ? kExclusiveProcess
                                                   : 0;
+  return kSuccess;
+}
+
+int cuThreadExchangeStreamCaptureMode(int* mode) {
+  if (machine().owner != getpid()) return kNotInitialized;
+  std::swap(*mode, thread.capture_mode);
   return kSuccess;
 }
 
@@ -117,16 +128,20 @@ const char* cudaGetErrorString(int error) {
 }
 
 int cudaMemGetInfo(size_t* free, size_t* total) {
-  const Meters& meters = machine().meters;
-  *total = meters.total_bytes;
-  *free = std::max<int64_t>(0, meters.total_bytes - meters.used_bytes[thread.gpu]);
+  *total = machine().meters.total_bytes;
+  *free = free_bytes();
   return need_context();
 }
 
 int cudaMalloc(void** address, size_t bytes) {
-  size_t free, total;
-  if (const int error = cudaMemGetInfo(&free, &total)) return error;
-  if (bytes > free || posix_memalign(address, 256, bytes)) return fail(kOutOfMemory);
+  if (const int error = need_context()) return error;
+  if (const int error = check_capture()) return error;
+  if (bytes > free_bytes()) return fail(kOutOfMemory);
+  // Nothing is reserved, so that a test can fill a GPU that is larger than the host, and still
+  // fork.
+  constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  *address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, kFlags, -1, 0);
+  if (*address == MAP_FAILED) return fail(kOutOfMemory);
   if (bytes <= kPoisonedUpTo) std::memset(*address, 0xFF, bytes);  // An unwritten row reads NaN.
   const std::lock_guard lock(machine().mutex);
   machine().blocks[static_cast<char*>(*address)] = {bytes, thread.gpu, true};
@@ -136,12 +151,13 @@ int cudaMalloc(void** address, size_t bytes) {
 
 int cudaFree(void* address) {
   if (const int error = need_context(); error || !address) return error;
+  if (const int error = check_capture()) return error;
   const std::lock_guard lock(machine().mutex);
   const auto freed = machine().blocks.extract(static_cast<char*>(address));
   if (!freed) misuse("an address that was not allocated is freed");
   const Block& block = freed.mapped();
   if (block.metered) machine().meters.used_bytes[block.gpu] -= block.bytes;
-  std::free(address);
+  munmap(address, block.bytes);
   return kSuccess;
 }
 
@@ -201,6 +217,7 @@ int cudaStreamDestroy(Stream* stream) {
 
 int cudaStreamSynchronize(Stream*) {
   ++machine().meters.waits;
+  if (const int error = check_capture()) return error;
   return need_context();
 }
 
@@ -244,6 +261,7 @@ int cudaLaunchKernel(const void* kernel, Dim3, Dim3, void** arguments, size_t, S
   if (has_fault("no-kernels", thread.gpu)) return fail(kNoKernelImage);
   while (fault("compiling") && access(fault("compiling"), F_OK) == 0) usleep(10'000);
   const std::string& name = machine().kernel_names.at(kernel);
+  if (!load_kernel(name)) return fail(kOutOfMemory);
   // Each search takes its queries' norms once.
   machine().meters.searches += name.find("l2NormRowMajor") != std::string::npos;
   run_kernel(name, {arguments});
@@ -265,6 +283,12 @@ int cublasSgemmEx(void*, int transpose_keys, int transpose_queries, int num_keys
                   int out_stride) {
   const DeviceTime timed;
   if (!transpose_keys || transpose_queries || *keep != 0) misuse("an unexpected matrix product");
+  // cuBLAS picks a kernel by rules of its own. Here, each size up to a power of two has one.
+  constexpr int kAllocationFailed = 3;
+  std::string kernel = "product";
+  for (const int size : {num_keys, num_queries, dim})
+    kernel += " " + std::to_string(std::ilogb(size));
+  if (!load_kernel(kernel)) return kAllocationFailed;
   require_on_gpu(keys, sizeof(float) * num_keys * key_stride, "a key");
   require_on_gpu(queries, sizeof(float) * num_queries * query_stride, "a query");
   for (int64_t query = 0; query < num_queries; ++query) {

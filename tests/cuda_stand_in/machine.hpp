@@ -2,6 +2,7 @@
 //
 // Layout: device memory is host memory, in blocks that each belong to one GPU. Work is done as it
 // is queued, so nothing here shows how streams are ordered or how long a GPU would take.
+// As in CUDA 12, a kernel is loaded at its first launch, which fails if the GPU is full by then.
 // What would be undefined on a GPU aborts with a message. CUDA_STAND_IN_FAULT, which child
 // processes inherit, may hold one of these:
 //   full:N          no context fits on GPU N
@@ -14,6 +15,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <cstdio>
@@ -21,11 +23,14 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
 #include <string>
 
 namespace stand_in {
 
 constexpr int kGpus = 2;
+constexpr int64_t kKernelBytes = 32 << 10;
+constexpr int kRelaxedCapture = 2;
 
 enum Error {
   kSuccess = 0,
@@ -36,6 +41,7 @@ enum Error {
   kNoContext = 201,
   kNoKernelImage = 209,
   kLaunchFailure = 719,
+  kCaptureUnsupported = 900,
 };
 
 // Tests read and set these through ctypes: tests/support/stand_in.py has the same fields.
@@ -45,6 +51,8 @@ struct Meters {
   int64_t contexts[kGpus] = {}, used_bytes[kGpus] = {};
   int64_t total_bytes = int64_t{16} << 30;  // Of each GPU.
   int64_t lost = 0;                         // While this is set, every call fails.
+  int64_t capturing = 0;                    // While this is set, a CUDA graph is being captured.
+  int64_t spoilt_captures = 0;              // The calls that would have spoilt that graph.
   double device_seconds = 0;                // The time spent on a GPU's arithmetic.
 };
 
@@ -58,13 +66,15 @@ struct Thread {
   int gpu = 0;
   bool has_context = false;
   int last_error = kSuccess;
+  int capture_mode = 0;
 };
 
 struct Machine {
   Meters meters;
   std::map<const char*, Block> blocks;
   std::map<const void*, std::string> kernel_names;
-  std::mutex mutex;  // Guards `blocks`.
+  std::set<std::string> loaded_kernels[kGpus];
+  std::mutex mutex;  // Guards `blocks` and `loaded_kernels`.
   pid_t owner = 0;   // The process that started CUDA.
 };
 
@@ -101,6 +111,13 @@ inline int start_driver() {
   return machine().owner == getpid() ? kSuccess : fail(kNotInitialized);
 }
 
+// Only a thread in relaxed mode may allocate, free or wait while a graph is being captured.
+inline int check_capture() {
+  if (!machine().meters.capturing || thread.capture_mode == kRelaxedCapture) return kSuccess;
+  ++machine().meters.spoilt_captures;
+  return fail(kCaptureUnsupported);
+}
+
 // As CUDA 12 does, this makes the GPU's context if there is none.
 inline int make_current(int gpu) {
   if (const int error = start_driver()) return error;
@@ -108,6 +125,7 @@ inline int make_current(int gpu) {
   if (meters.lost) return fail(kLaunchFailure);
   if (gpu < 0 || gpu >= kGpus) return fail(kInvalidDevice);
   if (!meters.contexts[gpu]) {
+    if (const int error = check_capture()) return error;
     if (has_fault("full", gpu)) return fail(kOutOfMemory);
     if (fault("exclusive") && !has_fault("exclusive", getpid())) return fail(kUnavailable);
     if (has_fault("taken", gpu)) return fail(kUnavailable);
@@ -120,6 +138,23 @@ inline int make_current(int gpu) {
 
 inline int need_context() {
   return thread.has_context && !machine().meters.lost ? kSuccess : make_current(thread.gpu);
+}
+
+// Of the current GPU.
+inline size_t free_bytes() {
+  const std::lock_guard lock(machine().mutex);
+  const Meters& meters = machine().meters;
+  const int64_t kernel_bytes = kKernelBytes * machine().loaded_kernels[thread.gpu].size();
+  return std::max<int64_t>(0, meters.total_bytes - meters.used_bytes[thread.gpu] - kernel_bytes);
+}
+
+// Returns false if the kernel is not yet on the current GPU, and does not fit.
+inline bool load_kernel(const std::string& name) {
+  const bool fits = free_bytes() >= kKernelBytes;
+  const std::lock_guard lock(machine().mutex);
+  std::set<std::string>& loaded = machine().loaded_kernels[thread.gpu];
+  if (fits) loaded.insert(name);
+  return loaded.count(name);
 }
 
 // The GPU that holds all of these bytes, or -1.

@@ -15,6 +15,8 @@ class Meters(ctypes.Structure):
         ("used_bytes", c_int64 * 2),
         ("total_bytes", c_int64),
         ("lost", c_int64),
+        ("capturing", c_int64),
+        ("spoilt_captures", c_int64),
         ("device_seconds", c_double),
     )
 
@@ -26,12 +28,18 @@ class Meters(ctypes.Structure):
         return counts
 
 
+def is_on_stand_in():
+    try:
+        return hasattr(ctypes.CDLL("libcuda.so.1"), "stand_in_reset")
+    except OSError:
+        return False
+
+
 def fresh_meters():
     """Resets the stand-in and returns its meters, or None if this process does not run on it."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-        driver.stand_in_reset()
-    except (AttributeError, OSError):
+    if not is_on_stand_in():
         return None
+    driver = ctypes.CDLL("libcuda.so.1")
+    driver.stand_in_reset()
     driver.stand_in_meters.restype = ctypes.POINTER(Meters)
     return driver.stand_in_meters().contents

@@ -1,4 +1,4 @@
-"""The few calls of the CUDA driver and runtime that `faiss-gpu` needs, through ctypes."""
+"""The few calls of the CUDA driver and runtime that ecore needs, through ctypes."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import os
+from collections.abc import Iterator
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
@@ -13,6 +14,10 @@ from typing import Any
 UPLOAD, DOWNLOAD, WITHIN_DEVICE = 1, 2, 3
 # CUdevice_attribute, and one CUcomputemode
 COMPUTE_MODE, CAPABILITY_MAJOR, EXCLUSIVE_PROCESS = 20, 75, 3
+# CUstreamCaptureMode
+RELAXED_CAPTURE = 2
+#: The relative error of a factor that is rounded to TF32.
+TF32_ROUNDOFF = 2.0**-10
 
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
@@ -60,6 +65,32 @@ def device_in_use() -> int | None:
 def attribute(which: int, device: int) -> int | None:
     """A GPU's attribute, once `Runtime.device_count` has started the driver."""
     return _ask_driver("cuDeviceGetAttribute", which, device)
+
+
+def swap_capture_mode(mode: int) -> int:
+    """Set this thread's stream capture mode and return the old one. This does not start CUDA.
+
+    In the default mode, allocating, freeing or waiting spoils a CUDA graph that any thread is
+    capturing, as torch does. In `RELAXED_CAPTURE`, such calls run and the graph is left alone.
+    """
+    swapped = c_int(mode)
+    function = getattr(_driver(), "cuThreadExchangeStreamCaptureMode", None)
+    return swapped.value if function and not function(byref(swapped)) else 0
+
+
+@contextlib.contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """Put this thread in `RELAXED_CAPTURE` for a `with` block."""
+    previous = swap_capture_mode(RELAXED_CAPTURE)
+    try:
+        yield
+    finally:
+        swap_capture_mode(previous)
+
+
+def forced_roundoff() -> float:
+    """The error to which the environment has cuBLAS round its factors, whoever calls it."""
+    return TF32_ROUNDOFF if os.environ.get("NVIDIA_TF32_OVERRIDE") == "1" else 0.0
 
 
 def loaded_runtime() -> Runtime | None:

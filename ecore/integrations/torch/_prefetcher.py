@@ -12,7 +12,14 @@ from typing import Any
 import torch
 
 from ecore._core.checks import as_int
+from ecore.backends._gpu import cuda as cuda_api
 from ecore.integrations.torch._tensors import map_tensors, to_tensors
+
+
+def _prepare_thread(gpu: torch.device) -> None:
+    torch.cuda.set_device(gpu)  # A new thread starts on GPU 0, and would make a context there.
+    # Otherwise its pinning and waiting would spoil any CUDA graph that the learner is capturing.
+    cuda_api.swap_capture_mode(cuda_api.RELAXED_CAPTURE)
 
 
 class Prefetcher:
@@ -29,7 +36,8 @@ class Prefetcher:
         sample: A function of no arguments, such as `lambda: buffer.sample(256)`. It must return
             fresh arrays, so no `out=`.
         device: Where the tensors go. For a CUDA device, batches go through pinned memory on a
-            stream of their own. That path has never run on a GPU.
+            stream of their own, and other threads may capture CUDA graphs meanwhile. That path has
+            never run on a GPU.
         depth: How many batches are drawn ahead.
     """
 
@@ -45,12 +53,11 @@ class Prefetcher:
         # This fails now if the device is unusable, and turns "cuda" into this thread's own GPU.
         self._device = torch.empty(0, device=device).device
         self._stream: torch.cuda.Stream | None = None
-        choose_gpu = None
+        prepare = None
         if self._device.type == "cuda":
             self._stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
-            # A new thread starts on GPU 0, and would make a context there.
-            choose_gpu = functools.partial(torch.cuda.set_device, self._device)
-        self._worker = ThreadPoolExecutor(1, "ecore-prefetch", initializer=choose_gpu)
+            prepare = functools.partial(_prepare_thread, self._device)
+        self._worker = ThreadPoolExecutor(1, "ecore-prefetch", initializer=prepare)
         self._pending: deque[Future[Any]] = deque()
         self._process = os.getpid()
         self._closed = False

@@ -16,6 +16,7 @@ pytest.importorskip("torch")
 import torch
 
 import ecore
+from ecore.backends._gpu import cuda as cuda_api
 from ecore.integrations.torch import Prefetcher, to_tensors
 
 pytestmark = pytest.mark.heavy
@@ -180,7 +181,7 @@ def test_bad_options_are_refused_at_once(arguments, message):
         Prefetcher(**{"sample": dict, **arguments})
 
 
-def test_a_prefetchers_thread_chooses_its_gpu_before_it_draws(monkeypatch):
+def test_a_prefetchers_thread_takes_its_gpu_and_relaxed_capture_before_it_draws(monkeypatch):
     gpu, seen = torch.device("cuda:1"), []
 
     def sample():
@@ -189,10 +190,9 @@ def test_a_prefetchers_thread_chooses_its_gpu_before_it_draws(monkeypatch):
 
     monkeypatch.setattr(torch, "empty", lambda *_, device: SimpleNamespace(device=device))
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: object())
-    monkeypatch.setattr(
-        torch.cuda, "set_device", lambda to: seen.append((to, threading.get_ident()))
-    )
+    for owner, name in (torch.cuda, "set_device"), (cuda_api, "swap_capture_mode"):
+        monkeypatch.setattr(owner, name, lambda to: seen.append((to, threading.get_ident())))
     assert list(Prefetcher(sample, device=gpu)) == []
     worker = seen[0][1]
-    assert seen[:2] == [(gpu, worker), ("sample", worker)]
+    assert seen[:3] == [(gpu, worker), (cuda_api.RELAXED_CAPTURE, worker), ("sample", worker)]
     assert worker != threading.get_ident()
