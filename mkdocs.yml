@@ -93,4 +93,5 @@ nav:
   - Internals:
       - internals/architecture.md
       - internals/kdtree.md
+      - internals/gpu.md
       - internals/portability.md
