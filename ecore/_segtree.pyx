@@ -1,12 +1,16 @@
 """Bindings for the segment trees. `_trees.py` gives them their public faces."""
 
 cimport numpy as cnp
+from cpython.number cimport PyNumber_Index
+from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from libc.math cimport INFINITY, isnan
 from libc.stdint cimport int64_t
 
 from ecore._core.convert cimport FLOAT64, as_column, as_indices, as_rows, new_vector
 from ecore._core.locks cimport Lock
 from ecore._core.runtime cimport run_in_chunks, share_runtime
+
+import numpy as np
 
 from ecore._core.checks import as_int, require_fit
 
@@ -20,7 +24,8 @@ cdef extern from "trees/any_tree.hpp" namespace "ecore::trees" nogil:
         double get(size_t leaf)
         double reduce(size_t begin, size_t end)
         bint accepts(double value)
-        bint may_overflow(const double* values, size_t count)
+        bint are_ordinary(const double* values, size_t count) except +
+        void get(const int64_t* leaves, double* values, size_t count)
         bint try_set(const int64_t* leaves, const double* values, size_t count) except +
         void clear() except +
         SumTree& sum() except +
@@ -36,6 +41,14 @@ cdef extern from "trees/any_tree.hpp" namespace "ecore::trees" nogil:
 cdef Py_ssize_t CHUNK = 4096
 # A mass that was computed in float32 may exceed the total by this factor.
 cdef double ROUNDING = 1 + 1e-6
+cdef object NUMPY_INTEGER = np.integer, NUMPY_FLOAT32 = np.float32
+
+
+cdef inline bint is_plain_number(value) except -1:
+    """Whether it is one number that a float64 holds exactly."""
+    if isinstance(value, float) or type(value) is NUMPY_FLOAT32:
+        return True
+    return type(value) is int and -1000_000_000 < value < 1000_000_000
 
 
 cdef class Tree:
@@ -78,30 +91,34 @@ cdef class Tree:
         with self._lock:
             self.tree.clear()
 
-    cdef bint is_leaf(self, index) except -1:
-        return type(index) is int and 0 <= index < self.capacity
+    cdef int64_t leaf_of(self, index) except -2:
+        """The leaf that one Python or NumPy integer names. -1 for anything else."""
+        if type(index) is not int:
+            if not PyObject_TypeCheck(index, <PyTypeObject*>NUMPY_INTEGER):
+                return -1
+            index = PyNumber_Index(index)
+        return index if 0 <= index < self.capacity else -1
 
     def __getitem__(self, index):
         cdef double value
-        if self.is_leaf(index):
+        cdef int64_t leaf = self.leaf_of(index)
+        if leaf >= 0:
             self._lock.acquire()
-            value = self.tree.get(index)
+            value = self.tree.get(leaf)
             self._lock.release()
             return value
         cdef cnp.ndarray leaves
         leaves, single = as_indices(index, self.capacity, "index")
         cdef cnp.ndarray values = new_vector(leaves.shape[0], cnp.NPY_FLOAT64)
-        cdef Py_ssize_t i
         with self._lock:
-            for i in range(leaves.shape[0]):
-                (<double*>values.data)[i] = self.tree.get((<int64_t*>leaves.data)[i])
+            self.tree.get(<const int64_t*>leaves.data, <double*>values.data, leaves.shape[0])
         return values.item() if single else values
 
     def __setitem__(self, index, value):
-        cdef int64_t leaf
+        cdef int64_t leaf = self.leaf_of(index)
         cdef double number
-        if self.is_leaf(index) and isinstance(value, float):
-            leaf, number = index, value
+        if leaf >= 0 and is_plain_number(value):
+            number = value
             self.assign(&leaf, &number, 1)
             return
         cdef cnp.ndarray leaves = as_indices(index, self.capacity, "index")[0]
@@ -109,18 +126,22 @@ cdef class Tree:
         self.assign(<int64_t*>leaves.data, <double*>values.data, leaves.shape[0])
 
     cdef int assign(self, const int64_t* leaves, const double* values, Py_ssize_t count) except -1:
-        cdef Py_ssize_t i, size
-        for i in range(count):
-            if not self.tree.accepts(values[i]):
-                expected = "a number" if isnan(values[i]) else "finite and at least 0"
-                raise ValueError(f"value must be {expected}, got {values[i]} for leaf {leaves[i]}")
+        cdef Py_ssize_t i, size = CHUNK
         self._lock.acquire()
         try:
-            # A batch that might be refused goes in one piece, so that it can be undone.
-            size = count if count <= CHUNK or self.tree.may_overflow(values, count) else CHUNK
+            if not self.tree.are_ordinary(values, count):
+                size = max(count, 1)  # It might be refused, so it goes in one piece, to be undone.
+                for i in range(count):
+                    self.require_accepted(leaves[i], values[i])
             return run_in_chunks(count, size, count < CHUNK, store, self.tree, leaves, values)
         finally:
             self._lock.release()
+
+    cdef int require_accepted(self, int64_t leaf, double value) except -1:
+        if not self.tree.accepts(value):
+            expected = "a number" if isnan(value) else "finite and at least 0"
+            raise ValueError(f"value must be {expected}, got {value} for leaf {leaf}")
+        return 0
 
     def reduce(self, start=0, end=None):
         """Combines the leaves in [start, end). An empty range gives the neutral value.
@@ -177,7 +198,7 @@ cdef class SearchableTree(Tree):
         Raises ValueError if the total is 0, or a mass lies outside [0, total].
         """
         cdef double number
-        if isinstance(mass, float):
+        if is_plain_number(mass):
             number = mass
             self._lock.acquire()
             try:

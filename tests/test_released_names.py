@@ -50,7 +50,11 @@ def surface(module):
 
 
 def takes_the_same_calls(new, old):
-    """Whether old parameters keep their names, places and defaults, and new ones are optional."""
+    """Whether old parameters keep their names, places and defaults, and new ones are optional.
+
+    A required parameter may gain a default.
+    """
+    new = [name if (name := word.partition("=")[0]) in old else word for word in new]
     positional = old[: old.index("*")]
     added = set(new) - set(old)
     optional = all("=" in word or word.startswith("*") for word in added)

@@ -361,9 +361,11 @@ cpdef tuple as_indices(object value, object limit, str name):
     if limit is None:
         return array, single
     cdef const int64_t* indices = <const int64_t*>array.data
-    cdef uint64_t end = limit
+    cdef uint64_t end = limit, signs = 0
     cdef Py_ssize_t i
-    for i in range(array.shape[0]):
+    for i in range(array.shape[0]):  # This loop vectorises. The next finds the fault, if any.
+        signs |= <uint64_t>indices[i] | (end - 1 - <uint64_t>indices[i])
+    for i in range(array.shape[0] if signs >> 63 else 0):
         if <uint64_t>indices[i] >= end:
             place = "" if single else place_of((i,))
             raise IndexError(f"{name} must be in [0, {limit}), got {indices[i]}{place}")

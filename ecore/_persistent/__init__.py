@@ -174,7 +174,9 @@ def _unpickle(
     return _restore(kind, MemorySource(json.loads(config), arrays, version), unsaved, subclass)
 
 
-def _restore(kind: str, source: Source, overrides: dict[str, Any], subclass: type | None) -> Any:
+def _restore(
+    kind: str, source: Source, overrides: dict[str, Any], subclass: type | None = None
+) -> Any:
     """Builds the object. A subclass's constructor is not run, as its arguments are unknown."""
     base = _class_of(kind)
     builder: Any = attributes.stand_in(base, subclass or base)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ecore import backends
 from ecore._core.checks import as_choice, as_float, as_int, require_fit
-from ecore._core.convert import as_handles
+from ecore._core.convert import as_handles, as_shaped
 from ecore._core.locks import Lock
 from ecore._persistent import Persistent
 from ecore._persistent.state import Chunks, Shape, Source, State, spans
@@ -116,7 +116,11 @@ class KeyedMemory(Persistent):
     @staticmethod
     def _shaped_like(shape: Shape, entries: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         """Gives arrays that have one row for each handle the handles' own axes."""
-        return {name: rows.reshape(shape + rows.shape[1:])[()] for name, rows in entries.items()}
+        if len(shape) == 1:
+            return entries
+        if not shape:
+            return {name: rows[0] for name, rows in entries.items()}
+        return {name: rows.reshape(shape + rows.shape[1:]) for name, rows in entries.items()}
 
     # Files list the entries table by table, in slot order. Columns go in and out by handle, a
     # chunk at a time, so saving and loading need no second copy of them.
@@ -216,3 +220,20 @@ class KeyedMemory(Persistent):
             ranks = Ranks(tables, table)
             for start, stop in spans(np.int64, used.shape):
                 tables.touch(tables.handles_at(table, ranks.to_slots(used[start:stop])))
+
+
+class MatchingMemory(KeyedMemory):
+    """A memory whose entries are found again, by their keys or ids."""
+
+    def set_keys(self, handles: ArrayLike, keys: ArrayLike) -> int:
+        """Gives (m,) entries new (m, dim) keys, as after training an encoder.
+
+        All else stays: handles, values, counts, edges and the LRU order. Entries are not merged,
+        even if their keys become equal. The last duplicate wins. Skips stale handles, and returns
+        how many were live.
+        """
+        handles, shape = self._as_handles(handles)
+        if len(shape) > 1:
+            keys = as_shaped(keys, np.dtype(np.float32), (*shape, self.dim), "keys")
+            keys = keys.reshape(-1, self.dim)
+        return self._tables.move_keys(handles, keys)

@@ -128,7 +128,7 @@ class CountBasedMemory(ValuedMemory, kind="CountBasedMemory"):
 
     def lookup(
         self,
-        keys: ArrayLike,
+        keys: ArrayLike | None = None,
         actions: ArrayLike | None = None,
         ids: ArrayLike | None = None,
         *,

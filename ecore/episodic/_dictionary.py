@@ -10,18 +10,18 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_flag, as_float, as_int, require_fit
-from ecore._core.convert import as_handle_array, as_keys, as_shaped, require_finite
+from ecore._core.convert import as_handle_array, as_keys
 from ecore._core.options import fixed_options
 from ecore._core.public import public_in
 from ecore._core.streams import Draws, RandomStream, Seed
 from ecore._persistent.state import Source, State
 from ecore.episodic._base import Backend, Handles
-from ecore.episodic._bindings.values import pull_gradients
+from ecore.episodic._bindings.values import one_for_each, pull_gradients
 from ecore.episodic._payloads import Payloads, payload_spec
 from ecore.episodic._valued import (
     Floats,
     Neighbors,
-    ValuedMemory,
+    PayloadMemory,
     as_delta,
     as_update,
 )
@@ -35,7 +35,7 @@ class ForwardPass(NamedTuple):
     values: Floats
     #: (m, k) float64. A row sums to 1, or to 0 if its table is empty.
     weights: Floats
-    #: The entries that were averaged.
+    #: The entries that were averaged, without their payloads, which `get` has.
     neighbors: Neighbors
     #: (m, dim) float32, as they were given.
     queries: NDArray[np.float32]
@@ -56,7 +56,7 @@ class Gradients(NamedTuple):
 
 
 @fixed_options()
-class DifferentiableDictionary(Draws, ValuedMemory, kind="DifferentiableDictionary"):
+class DifferentiableDictionary(Draws, PayloadMemory, kind="DifferentiableDictionary"):
     """A table per action whose keys and values learn by gradient descent (Pritzel et al. 2017).
 
     A query h reads Q = Σ wⱼvⱼ over its k nearest entries, with wⱼ ∝ 1/(‖h − hⱼ‖² + δ), even if one
@@ -154,17 +154,6 @@ class DifferentiableDictionary(Draws, ValuedMemory, kind="DifferentiableDictiona
         """
         return self._values.write(keys, values, actions, ids, merge, None, payloads)
 
-    def lookup(
-        self,
-        keys: ArrayLike,
-        actions: ArrayLike | None = None,
-        ids: ArrayLike | None = None,
-        *,
-        touch: bool = True,
-    ) -> Floats:
-        """The (m,) float64 stored values of the entries that a write would merge into, or NaN."""
-        return self._values.lookup(keys, actions, ids, touch)
-
     def estimate(self, keys: ArrayLike, *, touch: bool = True) -> Floats:
         """Every action's Q, as (m, num_actions) float64: for acting, where no gradient is due."""
         return self._values.estimate(keys, None, touch)
@@ -175,13 +164,17 @@ class DifferentiableDictionary(Draws, ValuedMemory, kind="DifferentiableDictiona
         """Reads Q for each of (m, dim) keys and its action, and keeps what `backward` needs."""
         rows, single = as_keys(keys, self.dim, "keys")
         queries = (rows[0] if single else rows).copy()
-        neighbors = self.query(queries, actions, touch=touch)
+        neighbors = self._neighbors(queries, actions, touch)
         kernels = 1 / (neighbors.distances + self._delta)
         totals = kernels.sum(axis=-1, keepdims=True)
         weights = kernels / np.where(totals > 0, totals, 1)
         means = (weights * neighbors.values).sum(axis=-1)
         values = np.where(totals[..., 0] > 0, means, self._default)[()]
         return ForwardPass(values, weights, neighbors, queries)
+
+    def _neighbors(self, keys: ArrayLike, actions: ArrayLike | None, touch: bool) -> Neighbors:
+        """As `query`, without the payloads, which may be far larger than all the rest."""
+        return Neighbors(*self._values.query(keys, actions, self._k, touch, with_payloads=False))
 
     def backward(self, forward: ForwardPass, value_gradients: ArrayLike) -> Gradients:
         """Passes a loss's (m,) gradients with respect to `forward.values` on to its inputs.
@@ -195,8 +188,8 @@ class DifferentiableDictionary(Draws, ValuedMemory, kind="DifferentiableDictiona
         if not isinstance(forward, ForwardPass):
             raise TypeError(f"forward must be a ForwardPass, got {type(forward).__name__}")
         neighbors, name = forward.neighbors, "value_gradients"
-        upstream = as_shaped(value_gradients, np.dtype(np.float64), np.shape(forward.values), name)
-        on_values = require_finite(upstream, name)[..., None] * forward.weights
+        upstream = one_for_each(value_gradients, np.shape(forward.values), name)
+        on_values = upstream[..., None] * forward.weights
         # Not forward.values, in which an empty table's default may be infinite.
         means = (forward.weights * neighbors.values).sum(axis=-1, keepdims=True)
         with np.errstate(over="ignore", invalid="ignore"):

@@ -10,11 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_choice, as_flag, as_float, as_int
-from ecore._core.convert import as_shaped
 from ecore._core.options import fixed_options
 from ecore._core.public import public_in
 from ecore._persistent.state import Chunks, Source, State, spans
-from ecore.episodic._base import MAX_TABLES, Backend, Handles, KeyedMemory
+from ecore.episodic._base import MAX_TABLES, Backend, Handles, MatchingMemory
 from ecore.episodic._bindings.graph import Graph
 from ecore.episodic._files.holes import Ranks
 from ecore.episodic._files.resizing import require_states
@@ -45,7 +44,7 @@ class GraphReading(NamedTuple):
 
 
 @fixed_options()
-class GraphMemory(KeyedMemory, kind="GraphMemory"):
+class GraphMemory(MatchingMemory, kind="GraphMemory"):
     """States, the steps between them, and action values that flow back along those steps.
 
     Episodes that cross share a state, so the memory finds routes that no single episode took.
@@ -140,9 +139,9 @@ class GraphMemory(KeyedMemory, kind="GraphMemory"):
         """Records steps, then runs up to `budget` backups. Returns the handles of `keys`, (m,).
 
         `keys` and `next_keys` are (m, dim), or (dim,) for one step. The rest are (m,), and one
-        action or flag may serve the whole batch. A terminal step's next key is not stored. A time
-        limit is not a termination. With backup="max" the batch is first backed up from its last
-        row to its first, so give an episode in the order played.
+        action, reward or flag may serve the whole batch. A terminal step's next key is not stored.
+        A time limit is not a termination. With backup="max" the batch is first backed up from its
+        last row to its first, so give an episode in the order played.
 
         Raises ValueError or IndexError, and changes nothing, for a wrong shape, an action out of
         range, a key beyond ±1e17, a reward beyond ±1e100, or only one of `ids` and `next_ids`.
@@ -188,11 +187,14 @@ class GraphMemory(KeyedMemory, kind="GraphMemory"):
         return self._graph.read(keys, ids, *weighting, as_flag(touch, "touch"), options["default"])
 
     def find(
-        self, keys: ArrayLike, actions: ArrayLike | None = None, ids: ArrayLike | None = None
+        self,
+        keys: ArrayLike | None = None,
+        actions: ArrayLike | None = None,
+        ids: ArrayLike | None = None,
     ) -> Handles:
         """The (m,) int64 handles of the states that match, or -1. It does not count as a use.
 
-        `actions` must be None, because all actions share the states.
+        `actions` must be None, because all actions share the states. With `ids`, `keys` may be too.
         """
         if actions is not None:
             raise ValueError(
@@ -245,17 +247,6 @@ class GraphMemory(KeyedMemory, kind="GraphMemory"):
                 "count": tallies[:, 0].astype(np.int64),
                 "reward": tallies[:, 1].copy(),
             }
-
-    def set_keys(self, handles: ArrayLike, keys: ArrayLike) -> int:
-        """Gives states new keys, (m, dim), as after training an encoder. It is not a use.
-
-        Edges and values stay. Stale handles are skipped: returns how many were live.
-        """
-        handles, shape = self._as_handles(handles)
-        if len(shape) > 1:
-            keys = as_shaped(keys, np.dtype(np.float32), (*shape, self.dim), "keys")
-            keys = keys.reshape(-1, self.dim)
-        return self._tables.move_keys(handles, keys)
 
     def clear(self) -> None:
         """Forgets every state and edge. Earlier handles stay stale."""

@@ -13,7 +13,7 @@ from ecore._core.options import fixed_options
 from ecore._core.public import public_in
 from ecore.episodic._base import MAX_TABLES, Backend, Handles
 from ecore.episodic._payloads import Payloads, payload_spec
-from ecore.episodic._valued import Floats, ValuedMemory, as_update, kernel_options
+from ecore.episodic._valued import Floats, PayloadMemory, as_update, kernel_options
 
 
 @public_in("ecore.episodic")
@@ -31,7 +31,7 @@ class Reading(NamedTuple):
 
 
 @fixed_options()
-class EpisodicMemory(ValuedMemory, kind="EpisodicMemory"):
+class EpisodicMemory(PayloadMemory, kind="EpisodicMemory"):
     """A table of values per action, searched by k nearest neighbours and evicted in LRU order.
 
     A key matches an entry with an equal key, or else the nearest one within `threshold`. Calls with
@@ -135,24 +135,13 @@ class EpisodicMemory(ValuedMemory, kind="EpisodicMemory"):
 
         Rows are taken in order, so each sees those before it. An insertion into a full table evicts
         the least recently used entry. With `merge=False` every row is inserted, match or not.
-        Returns the entries' (m,) int64 handles.
+        One value may serve all keys. Returns the entries' (m,) int64 handles.
 
         `payloads` has one for each key, and is required if the memory keeps them. Under
         ``update="max"`` a match's payload is replaced only by a write that raises its value. Under
         any other rule it is always replaced.
         """
         return self._values.write(keys, values, actions, ids, merge, None, payloads)
-
-    def lookup(
-        self,
-        keys: ArrayLike,
-        actions: ArrayLike | None = None,
-        ids: ArrayLike | None = None,
-        *,
-        touch: bool = True,
-    ) -> Floats:
-        """The (m,) float64 values of the matching entries, with NaN where nothing matches."""
-        return self._values.lookup(keys, actions, ids, touch)
 
     def estimate(
         self, keys: ArrayLike, ids: ArrayLike | None = None, *, touch: bool = True

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_choice, as_float, as_int
-from ecore._core.convert import as_shaped
 from ecore._core.public import public_in
 from ecore._persistent.state import Source, State
-from ecore.episodic._base import MAX_TABLES, Backend, Handles, KeyedMemory
+from ecore.episodic._base import MAX_TABLES, Backend, Handles, MatchingMemory
 from ecore.episodic._bindings.values import KERNELS, UPDATES, Values
-from ecore.episodic._payloads import blob_arrays, restore_blobs
+from ecore.episodic._payloads import Payloads, blob_arrays, restore_blobs
 
 Floats = NDArray[np.float64]
 
@@ -63,7 +62,7 @@ def kernel_options(kernel: Any, delta: Any, bandwidth: Any) -> dict[str, Any]:
     }
 
 
-class ValuedMemory(KeyedMemory):
+class ValuedMemory(MatchingMemory):
     """`options` are a subclass's checked keywords, for files; `rules` go to the native columns."""
 
     _tables_option = "num_actions"
@@ -150,9 +149,15 @@ class ValuedMemory(KeyedMemory):
         return Neighbors(*self._values.query(keys, actions, k, touch, radius, among))
 
     def find(
-        self, keys: ArrayLike, actions: ArrayLike | None = None, ids: ArrayLike | None = None
+        self,
+        keys: ArrayLike | None = None,
+        actions: ArrayLike | None = None,
+        ids: ArrayLike | None = None,
     ) -> Handles:
-        """The (m,) int64 handles of the entries that match, or -1. It does not count as a use."""
+        """The (m,) int64 handles of the entries that match, or -1. It does not count as a use.
+
+        With `ids`, no keys are needed.
+        """
         return self._tables.find(keys, actions, ids)
 
     def remove(self, handles: ArrayLike) -> int:
@@ -166,35 +171,51 @@ class ValuedMemory(KeyedMemory):
         """One action's int64 handles, or each action's in turn, the least recently used first."""
         return self._tables.handles(action)
 
-    def get(self, handles: ArrayLike) -> dict[str, NDArray[Any]]:
+    def get(
+        self, handles: ArrayLike, *, fields: str | Iterable[str] | None = None
+    ) -> dict[str, NDArray[Any]]:
         """Copies out (m,) entries, which does not count as a use.
 
         The dict has `key` (m, dim), and `action`, `value` and `count` (m,). Where the memory keeps
         them, it also has `id`, `internal`, `best_actions` and `payload`. Handles may have any
-        shape, which then stands for (m,). Raises IndexError for a stale handle.
+        shape, which then stands for (m,). `fields` names the only ones to copy. Raises
+        IndexError for a stale handle, and ValueError for a field that the memory does not keep.
         """
         handles, shape = self._as_handles(handles)
         with self._lock:
-            entries: dict[str, NDArray[Any]] = {
-                "key": self._tables.keys(handles),
-                "action": self._tables.locate(handles)[0].copy(),
-                **{name: self._values.gather(name, handles) for name in self._values.columns},
-            }
-            if self._values.blob_type:
-                entries["payload"] = self._values.gather_blobs(handles)
-            if self._tables.has_ids:
-                entries["id"] = self._tables.locate(handles)[3].copy()
+            entries = {name: self._field(name, handles) for name in self._field_names(fields)}
         return self._shaped_like(shape, entries)
+
+    def _field_names(self, fields: Any) -> list[str]:
+        kept = ["key", "action", *self._values.columns]
+        if self._values.blob_type:
+            kept.append("payload")
+        # An empty memory may yet be written with ids.
+        if self._tables.has_ids or (fields is not None and not len(self)):
+            kept.append("id")
+        if fields is None:
+            return kept
+        names = [fields] if isinstance(fields, str) or not np.iterable(fields) else [*fields]
+        for name in names:
+            if not isinstance(name, str) or name not in kept:
+                raise ValueError(f"fields must be among {', '.join(map(repr, kept))}, got {name!r}")
+        return names
+
+    def _field(self, name: str, handles: Handles) -> NDArray[Any]:
+        if name in self._values.columns:
+            return self._values.gather(name, handles)
+        if name == "key":
+            return self._tables.keys(handles)
+        if name == "payload":
+            return self._values.gather_blobs(handles)
+        return np.array(self._tables.locate(handles)[0 if name == "action" else 3])
 
     def set_values(self, handles: ArrayLike, values: ArrayLike) -> int:
         """Overwrites (m,) entries' values, with no visit or use counted. The last duplicate wins.
 
-        Skips stale handles, and returns how many were live. Raises ValueError for a value that is
-        not finite.
+        One value may serve all. Skips stale handles, and returns how many were live. Raises
+        ValueError for a value that is not finite.
         """
-        handles, shape = self._as_handles(handles)
-        if len(shape) > 1:
-            values = as_shaped(values, np.dtype(np.float64), shape, "values").ravel()
         return self._values.scatter("value", handles, values)
 
     def clear(self) -> None:
@@ -222,3 +243,29 @@ class ValuedMemory(KeyedMemory):
         if name == "count":
             source.require(rows.min() >= 1 and rows.max() <= 2**62, "a count is out of range")
         self._values.scatter(name, handles, rows)
+
+
+class PayloadMemory(ValuedMemory):
+    """A memory whose entries have one value each, and may have a payload."""
+
+    def lookup(
+        self,
+        keys: ArrayLike | None = None,
+        actions: ArrayLike | None = None,
+        ids: ArrayLike | None = None,
+        *,
+        touch: bool = True,
+    ) -> Floats:
+        """The (m,) float64 values of the entries that a write would merge into, or NaN.
+
+        With `ids`, no keys are needed.
+        """
+        return self._values.lookup(keys, actions, ids, touch)
+
+    def set_payloads(self, handles: ArrayLike, payloads: Payloads) -> int:
+        """Overwrites (m,) entries' payloads, with no visit or use counted.
+
+        The last duplicate wins. Skips stale handles, and returns how many were live. Raises
+        ValueError if the memory keeps no payloads.
+        """
+        return self._values.set_payloads(handles, payloads)

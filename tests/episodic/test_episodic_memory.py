@@ -168,7 +168,7 @@ def test_inputs_are_copied_and_outputs_are_fresh():
         (ValueError, "one action or 2", lambda m: m.query(np.eye(2), [0, 1, 0])),
         (ValueError, "actions must fit", lambda m: m.write([0, 1], 1, 0.5)),
         (IndexError, r"actions must be in \[0, 2\), got 2", lambda m: m.handles(2)),
-        (ValueError, "values must have shape", lambda m: m.write(np.eye(2), 1, 0)),
+        (ValueError, "values must have shape", lambda m: m.write(np.eye(2), [1], 0)),
         (ValueError, "values must be finite", lambda m: m.set_values(m.handles(), [1, math.nan])),
         (TypeError, "values must hold real", lambda m: m.write([0, 1], None, 0)),
         (ValueError, "written without ids", lambda m: m.write([0, 1], 1, 0, ids=3)),

@@ -116,3 +116,13 @@ def test_a_config_that_does_not_fit_the_weights_is_refused(change):
     state = ecore.RandomProjection(6, 8)._state()
     with pytest.raises(ecore.CheckpointError):
         _restore("RandomProjection", MemorySource(state.config | change, state.arrays), {})
+
+
+@pytest.mark.parametrize("dim", [3, 40, 73])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_floats_are_summed_in_order_so_that_stored_keys_still_match(simd, dim, dtype):
+    project, rng = ecore.RandomProjection(600, dim), np.random.default_rng(0)
+    rows = rng.normal(size=(11, 600)).astype(dtype)
+    rows[:, [5, 400]] = 1e13  # Where these cancel, the rounding on the way shows.
+    sums = np.cumsum(rows[:, :, None].astype(np.float64) * signs_of(project), axis=1)[:, -1]
+    assert project(rows).tobytes() == (sums * (1 / np.sqrt(dim))).astype(np.float32).tobytes()

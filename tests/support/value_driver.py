@@ -22,6 +22,7 @@ class Twins:
     """Keys lie on a small grid, so that repeats, ties and near misses are all common."""
 
     calls = ("write", "write", "lookup", "estimate", "query", "set_values", "find", "remove")
+    calls += ("set_keys", "set_payloads", "get_fields")
     cosine, payload_dtype = False, None
 
     def __init__(self, memory, model, seed, use_ids):
@@ -125,9 +126,15 @@ class Twins:
                     found.payloads[i].tolist() == [e.payload for e in entries] + [blank] * padding
                 )
 
+    def maybe(self, keys, ids):
+        """Ids need no keys."""
+        return keys if ids is None or self.coin() else None
+
     def find(self):
         keys, actions, ids, rows = self.batch()
-        found = [self.entry_of.get(h, h) for h in self.memory.find(keys, actions, ids)]
+        found = [
+            self.entry_of.get(h, h) for h in self.memory.find(self.maybe(keys, ids), actions, ids)
+        ]
         assert found == [self.model.match(*row) or -1 for row in rows]
 
     def remove(self):
@@ -141,7 +148,7 @@ class Twins:
         keys, actions, ids, rows = self.batch()
         touch = self.coin()
         matches = [self.model.match(*row, touch) for row in rows]
-        found = self.memory.lookup(keys, actions, ids, touch=touch)
+        found = self.memory.lookup(self.maybe(keys, ids), actions, ids, touch=touch)
         self.check_lookup(found, matches)
 
     def check_lookup(self, values, matches):
@@ -157,6 +164,30 @@ class Twins:
         assert self.memory.set_values(handles, values) == len(live)
         for i, entry in live:
             entry.value = values[i]
+
+    def set_keys(self):
+        keys, _, _, rows = self.batch()
+        handles = self.some_handles(len(keys))
+        live = self.live_entries(handles)
+        assert self.memory.set_keys(handles, keys) == len(live)
+        for i, entry in live:
+            entry.key = rows[i][0].copy()
+
+    def set_payloads(self):
+        if self.payload_dtype is not None:
+            handles, payloads = self.some_handles(2, 2), self.payloads(4)
+            live = self.live_entries(handles)
+            assert self.memory.set_payloads(handles, [payloads[:2], payloads[2:]]) == len(live)
+            for i, entry in live:
+                entry.payload = payloads[i]
+
+    def get_fields(self):
+        whole = self.memory.get(self.memory.handles())
+        names = self.rng.choice(list(whole), 2, replace=False).tolist()
+        part = self.memory.get(self.memory.handles(), fields=names)
+        assert list(part) == names
+        for name in names:
+            assert_array_equal(part[name], whole[name], strict=True)
 
     def clear(self):
         self.memory.clear()

@@ -174,3 +174,28 @@ class TreeMachine(RuleBasedStateMachine):
 
 
 TestTreeMachine = TreeMachine.TestCase
+
+
+@pytest.mark.parametrize("cls", [ecore.SumSegmentTree, ecore.MinSegmentTree, ecore.MaxSegmentTree])
+def test_a_run_of_leaves_gives_the_tree_that_any_order_does(cls):
+    rng, in_order, shuffled = np.random.default_rng(0), cls(10_000), cls(10_000)
+    for start, stop in (5003, 5021), (3, 9500), (60, 62):
+        values, order = rng.random(stop - start), rng.permutation(stop - start)
+        in_order[range(start, stop)] = values
+        shuffled[start + order] = values[order]
+        for ends in (0, None), *np.sort(rng.integers(10_000, size=(20, 2))):
+            assert in_order.reduce(*ends) == shuffled.reduce(*ends)
+    in_order[[0, 2, 1, 3]] = [0, 2, 1, 3]
+    assert in_order[range(4)].tolist() == [0, 1, 2, 3]
+
+
+def test_numpys_scalars_index_and_fill_a_tree():
+    tree = ecore.SumSegmentTree(4)
+    tree[np.int64(1)], tree[np.uint8(3)] = np.float32(0.5), 2
+    assert (tree[np.int32(1)], tree.sum(), tree.find_prefixsum_idx(np.float32(1))) == (0.5, 2.5, 3)
+    for bad in np.int64(-1), np.uint64(4):
+        with pytest.raises(IndexError, match=r"index must be in \[0, 4\)"):
+            tree[bad]
+    with pytest.raises(ValueError, match="overflow"):
+        tree[range(4)] = 1e308
+    assert tree.sum() == 2.5

@@ -2,7 +2,7 @@
 //
 // Invariant: a float may round to the nearest value of a float type, but not to infinity. Every
 // other cast must give exactly the number that it was given.
-// Complexity: O(count). The loop has no early exit, so that the compiler can vectorise it.
+// Complexity: O(count). A vectorised pass settles ordinary values, and an exact one any others.
 #pragma once
 
 #include <algorithm>
@@ -103,23 +103,55 @@ bool cast_one(From from, To& to) {
   }
 }
 
-// True only if the cast surely kept the meaning. Unlike the full tests, these two vectorise.
-template <class From, class To>
-bool cast_quickly(From from, To& to) {
-  constexpr int kDigits = std::numeric_limits<To>::digits;
-  if constexpr (!std::is_floating_point_v<To> || std::numeric_limits<From>::digits <= kDigits) {
-    return cast_one(from, to);
+template <class Float>
+using BitsOf = std::conditional_t<sizeof(Float) == 4, uint32_t, uint64_t>;
+
+// The bits of a two's complement number that lie beyond `kDigits` digits and maybe a sign.
+template <int kDigits, bool kSigned, class Unsigned>
+Unsigned excess(Unsigned number) {
+  if constexpr (kDigits + kSigned >= std::numeric_limits<Unsigned>::digits) {
+    return 0;
   } else {
-    constexpr To kLimit = std::is_integral_v<From> ? To(uint64_t{1} << kDigits) : To(INFINITY);
+    return Unsigned(number + (Unsigned{kSigned} << kDigits)) >> (kDigits + kSigned);
+  }
+}
+
+// As cast_one(), but it returns 0 if the cast surely kept the meaning, and may doubt a large number
+// that is fine. It uses only operations that every CPU has for whole vectors.
+template <class From, class To>
+auto cast_or_doubt(From from, To& to) {
+  using Plain = std::conditional_t<std::is_same_v<To, Flag>, bool, To>;
+  using Stored = std::conditional_t<std::is_same_v<To, Flag>, uint8_t, To>;
+  constexpr int kFrom = std::numeric_limits<From>::digits, kTo = std::numeric_limits<Plain>::digits;
+  if constexpr (std::is_same_v<To, Half> || sizeof(From) > 8) {
+    return int{!cast_one(from, to)};
+  } else if constexpr (std::is_integral_v<From>) {
+    constexpr bool kSigned = std::is_signed_v<From> && std::is_signed_v<Plain>;
+    if constexpr (std::is_same_v<To, float> && sizeof(From) == 8) {
+      to = float(int32_t(from));
+    } else {
+      to = To{Stored(from)};
+    }
+    return excess<std::min(kFrom, kTo), kSigned>(std::make_unsigned_t<From>(from));
+  } else if constexpr (std::is_floating_point_v<To>) {
     to = To(from);
-    return std::fabs(to) < kLimit;
+    return int{kFrom > kTo && std::fabs(to) == To(INFINITY)};
+  } else {
+    // Adding this rounds a small float to a whole number, which its low bits then hold.
+    constexpr From kAnchor = From(uint64_t{3} << (kFrom - 2));
+    using Bits = BitsOf<From>;
+    const From shifted = from + kAnchor;
+    const Bits whole = same_bits<Bits>(shifted) - same_bits<Bits>(kAnchor);
+    to = To{Stored(std::make_signed_t<Bits>(whole))};
+    const Bits fraction = (same_bits<Bits>(shifted - kAnchor) ^ same_bits<Bits>(from)) << 1;
+    return Bits(fraction | excess<std::min(kFrom - 2, kTo), std::is_signed_v<Plain>>(whole));
   }
 }
 
 template <class From, class To>
-size_t cast_all(const From* from, To* to, size_t count) {
-  int doubtful = 0;
-  for (size_t i = 0; i < count; ++i) doubtful |= !cast_quickly(plain(from[i]), to[i]);
+size_t cast_all(const From* __restrict from, To* __restrict to, size_t count) {
+  decltype(cast_or_doubt(plain(*from), *to)) doubtful = 0;
+  for (size_t i = 0; i < count; ++i) doubtful |= cast_or_doubt(plain(from[i]), to[i]);
   for (size_t i = 0; doubtful && i < count; ++i) {
     if (!cast_one(plain(from[i]), to[i])) return i;
   }

@@ -15,7 +15,9 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
+#include "base/paged_array.hpp"
 #include "base/runtime.hpp"
 
 #if defined(ECORE_X86)
@@ -86,13 +88,49 @@ inline double total(const uint8_t* inputs, size_t count) {
 
 // Row b holds the eight signs of byte b, as +-1.
 inline const std::array<Sums, 256>& sign_rows() {
-  static constexpr auto rows = [] {
+  alignas(kCacheLine) static constexpr auto rows = [] {
     std::array<Sums, 256> table{};
     for (size_t byte = 0; byte < 256; ++byte)
       for (size_t j = 0; j < kGroup; ++j) table[byte][j] = byte >> j & 1 ? 1.0 : -1.0;
     return table;
   }();
   return rows;
+}
+
+template <size_t kLanes>
+struct Doubles {
+  typedef double Vector __attribute__((vector_size(kLanes * sizeof(double))));
+};
+
+// Writes the signed sums of kRows rows for kGroups groups of outputs, all held in registers. Each
+// sum takes its inputs in order, so the shape of a tile does not change its bits.
+template <size_t kLanes, size_t kRows, size_t kGroups, class Real>
+ECORE_INLINE void sum_tile(const Real* rows, size_t inputs, const uint8_t* const* groups,
+                           Sums (&out)[kRows][kGroups]) {
+  using Vector = typename Doubles<kLanes>::Vector;
+  constexpr size_t kParts = kGroup / kLanes, kRun = 256;
+  const Sums* const table = sign_rows().data();
+  Vector sums[kRows][kGroups * kParts] = {};
+  for (size_t start = 0; start < inputs; start += kRun) {
+    const size_t length = std::min(kRun, inputs - start);
+    double wide[kRows][kRun];
+    for (size_t r = 0; r < kRows; ++r) std::copy_n(rows + r * inputs + start, length, wide[r]);
+    for (size_t i = 0; i < length; ++i) {
+#pragma GCC unroll 8
+      for (size_t v = 0; v < kGroups * kParts; ++v) {
+        Vector signs;
+        std::memcpy(&signs, &table[groups[v / kParts][start + i]][v % kParts * kLanes],
+                    sizeof(signs));
+#pragma GCC unroll 8
+        for (size_t r = 0; r < kRows; ++r) sums[r][v] += signs * wide[r][i];
+      }
+    }
+  }
+  for (size_t r = 0; r < kRows; ++r) {
+    for (size_t j = 0; j < kGroups * kGroup; ++j) {
+      out[r][j / kGroup][j % kGroup] = sums[r][j / kLanes][j % kLanes];
+    }
+  }
 }
 
 }  // namespace projection
@@ -102,36 +140,13 @@ struct Projection {
   const uint8_t* signs;
   size_t inputs, dim;
 
-  void project(const uint8_t* row, float* out) const {
-    auto* add = projection::add_selected;
-#if defined(ECORE_X86)
-    if (use_avx2()) add = projection::add_selected_avx2;
-#endif
-    const double total = projection::total(row, inputs);
-    by_groups(out, [&](const uint8_t* group, projection::Sums& sums) {
-      add(row, group, inputs, sums);
-      for (double& sum : sums) sum = 2 * sum - total;
-    });
-  }
-
-  template <class Real>
-  void project(const Real* row, float* out) const {
-    const auto& sign_rows = projection::sign_rows();
-    by_groups(out, [&](const uint8_t* group, projection::Sums& sums) {
-      projection::Sums local{};
-      for (size_t i = 0; i < inputs; ++i)
-        for (size_t j = 0; j < local.size(); ++j) local[j] += row[i] * sign_rows[group[i]][j];
-      sums = local;
-    });
-  }
-
   // Projects `count` rows, on the pool's threads if there are enough.
   template <class Input>
   void project_rows(const Input* rows, size_t count, float* out) const {
-    const size_t per_task = rows_costing(kWeightsPerTask);
+    const size_t per_task = round_up(rows_costing(kWeightsPerTask), kTileRows);
     parallel_for((count + per_task - 1) / per_task, [&](size_t task) {
-      for (size_t row = task * per_task; row < std::min(count, (task + 1) * per_task); ++row)
-        project(rows + row * inputs, out + row * dim);
+      const size_t first = task * per_task;
+      project(rows + first * inputs, std::min(per_task, count - first), out + first * dim);
     });
   }
 
@@ -141,15 +156,73 @@ struct Projection {
  private:
   static constexpr size_t kWeightsPerTask = 1 << 23;
 
-  template <class SumGroup>
-  void by_groups(float* out, SumGroup sum_group) const {
+  static constexpr size_t kTileRows = 4;
+
+  size_t num_groups() const { return (dim + projection::kGroup - 1) / projection::kGroup; }
+
+  // Scales one group's sums into a key. A group past the last writes nothing.
+  void store(const projection::Sums& sums, size_t group, float* key) const {
     const double scale = 1 / std::sqrt(double(dim));
-    for (size_t first = 0; first < dim; first += projection::kGroup) {
-      projection::Sums sums{};
-      sum_group(signs + first / projection::kGroup * inputs, sums);
-      for (size_t j = 0; j < std::min(sums.size(), dim - first); ++j)
-        out[first + j] = float(sums[j] * scale);
+    const size_t first = group * projection::kGroup;
+    for (size_t j = 0; j < sums.size() && first + j < dim; ++j) {
+      key[first + j] = float(sums[j] * scale);
     }
+  }
+
+  void project(const uint8_t* rows, size_t count, float* out) const {
+    auto* add = projection::add_selected;
+#if defined(ECORE_X86)
+    if (use_avx2()) add = projection::add_selected_avx2;
+#endif
+    for (; count > 0; --count, rows += inputs, out += dim) {
+      const double total = projection::total(rows, inputs);
+      for (size_t group = 0; group < num_groups(); ++group) {
+        projection::Sums sums{};
+        add(rows, signs + group * inputs, inputs, sums);
+        for (double& sum : sums) sum = 2 * sum - total;
+        store(sums, group, out);
+      }
+    }
+  }
+
+  template <class Real>
+  void project(const Real* rows, size_t count, float* out) const {
+#if defined(ECORE_X86)
+    if (simd_level() == Simd::avx512) return project_avx512(rows, count, out);
+    if (use_avx2()) return project_avx2(rows, count, out);
+#endif
+    project_tiles<2, 2, 1, 2>(rows, count, out);
+  }
+
+#if defined(ECORE_X86)
+  template <class Real>
+  ECORE_TARGET_AVX2 void project_avx2(const Real* rows, size_t count, float* out) const {
+    project_tiles<4, kTileRows, 1, 4>(rows, count, out);
+  }
+
+  template <class Real>
+  ECORE_TARGET_AVX512 void project_avx512(const Real* rows, size_t count, float* out) const {
+    project_tiles<8, kTileRows, 4, 8>(rows, count, out);
+  }
+#endif
+
+  // Tiles of kRows × kGroups, and then of 1 × kLoneGroups for the rows that are left.
+  template <size_t kLanes, size_t kRows, size_t kGroups, size_t kLoneGroups, class Real>
+  ECORE_INLINE void project_tiles(const Real* rows, size_t count, float* out) const {
+    for (; count >= kRows; count -= kRows, rows += kRows * inputs, out += kRows * dim) {
+      for (size_t first = 0; first < num_groups(); first += kGroups) {
+        const uint8_t* groups[kGroups];
+        for (size_t g = 0; g < kGroups; ++g) {
+          groups[g] = signs + std::min(first + g, num_groups() - 1) * inputs;
+        }
+        projection::Sums sums[kRows][kGroups];
+        projection::sum_tile<kLanes>(rows, inputs, groups, sums);
+        for (size_t r = 0; r < kRows; ++r) {
+          for (size_t g = 0; g < kGroups; ++g) store(sums[r][g], first + g, out + r * dim);
+        }
+      }
+    }
+    if constexpr (kRows > 1) project_tiles<kLanes, 1, kLoneGroups, 0>(rows, count, out);
   }
 };
 

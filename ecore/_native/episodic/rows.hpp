@@ -33,7 +33,7 @@ struct HandleBits {
 };
 
 struct Rows {
-  const float* keys = nullptr;
+  const float* keys = nullptr;  // Null only if rows are just matched, and by id.
   size_t count = 0;
   const int64_t* ids = nullptr;     // One per row, or null.
   const int64_t* tables = nullptr;  // One per row, or null if every row goes to `table`.
@@ -44,7 +44,7 @@ struct Rows {
 
   // At most `length` rows, from `start` on.
   Rows slice(size_t start, size_t length, size_t dim) const {
-    return {keys + start * dim,
+    return {keys ? keys + start * dim : nullptr,
             std::min(length, count - start),
             ids ? ids + start : nullptr,
             tables ? tables + start : nullptr,

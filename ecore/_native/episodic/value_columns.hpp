@@ -56,11 +56,14 @@ class ValueColumns {
 
   // If it throws, some columns have grown and others have not, which does no harm.
   void grow(size_t size) {
+    if (size <= size_) return;
     for (size_t c = 0; c < kColumns; ++c) bytes_[c].grow(size * widths_[c]);
     if (blobs_) blobs_->grow(size);
+    size_ = size;
   }
 
   void clear() {
+    size_ = 0;
     for (auto& column : bytes_) column.clear();
     if (blobs_) blobs_->clear();
   }
@@ -72,6 +75,7 @@ class ValueColumns {
   }
 
  private:
+  size_t size_ = 0;  // Every column has at least this many rows.
   std::array<size_t, kColumns> widths_;
   std::array<PagedArray<uint8_t>, kColumns> bytes_;
   std::unique_ptr<BlobColumn> blobs_;

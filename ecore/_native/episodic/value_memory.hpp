@@ -56,7 +56,7 @@ struct ValueOutputs {
   double* flags = nullptr;
 };
 
-// Where a query reports, k places to a row.
+// Where a query reports, k places to a row. `payloads` may be null.
 struct NeighborLists {
   double* distances = nullptr;
   int64_t* handles = nullptr;
@@ -175,7 +175,7 @@ class ValueMemory {
     const size_t bytes = columns_[0].width(column);
     for (size_t i = 0; i < count; ++i) {
       const Entry entry = live_entry(tables_, handles[i]);
-      std::copy_n(columns_[entry.table].row(column, entry.slot), bytes, out + i * bytes);
+      copy_row(columns_[entry.table].row(column, entry.slot), bytes, out + i * bytes);
     }
   }
 
@@ -184,7 +184,7 @@ class ValueMemory {
     const size_t bytes = columns_[0].width(column);
     return for_each_live(tables_, handles, count, [&](size_t i, Entry entry) {
       columns_[entry.table].grow(entry.slot + 1);  // When loading, the keys come first.
-      std::copy_n(in + i * bytes, bytes, columns_[entry.table].row(column, entry.slot));
+      copy_row(in + i * bytes, bytes, columns_[entry.table].row(column, entry.slot));
     });
   }
 
@@ -194,10 +194,16 @@ class ValueMemory {
     return columns_[entry.table].blobs()[entry.slot];
   }
 
-  void restore_blob(int64_t handle, Blob blob) {
-    const Entry entry = live_entry(tables_, handle);
-    columns_[entry.table].grow(entry.slot + 1);
-    columns_[entry.table].blobs().set(entry.slot, blob, BlobColumn::block_for(blob));
+  // As scatter(), for payloads of any length. If it throws, none has changed.
+  size_t scatter_blobs(const int64_t* handles, size_t count, const Blob* blobs) {
+    std::vector<BlobColumn::Block> blocks(count);
+    for_each_live(tables_, handles, count, [&](size_t i, Entry entry) {
+      columns_[entry.table].grow(entry.slot + 1);
+      blocks[i] = BlobColumn::block_for(blobs[i]);
+    });
+    return for_each_live(tables_, handles, count, [&](size_t i, Entry entry) {
+      columns_[entry.table].blobs().set(entry.slot, blobs[i], std::move(blocks[i]));
+    });
   }
 
  private:
@@ -208,6 +214,15 @@ class ValueMemory {
     size_t count;
     double total;
   };
+
+  // Most columns hold one number, which a copy of fixed size moves without a call.
+  static void copy_row(const uint8_t* from, size_t bytes, uint8_t* to) {
+    if (bytes == 8) {
+      std::memcpy(to, from, 8);
+    } else {
+      std::copy_n(from, bytes, to);
+    }
+  }
 
   // old + (target - old) * step, even where that difference overflows.
   static double moved(double old, double target, double step) {
@@ -308,6 +323,7 @@ class ValueMemory {
     out.handles[at] = tables_.handle(entry);
     out.values[at] = columns.total(entry.slot);
     std::copy_n(tables_.key(entry), dim, out.keys + at * dim);
+    if (!out.payloads) return;
     std::copy_n(columns.row(Column::payload, entry.slot), bytes, out.payloads + at * bytes);
   }
 
@@ -317,7 +333,7 @@ class ValueMemory {
     std::fill_n(out.handles + at, count, kNoHandle);
     std::fill_n(out.values + at, count, 0.0);
     std::fill_n(out.keys + at * dim, count * dim, 0.0f);
-    std::fill_n(out.payloads + at * bytes, count * bytes, 0);
+    if (out.payloads) std::fill_n(out.payloads + at * bytes, count * bytes, 0);
   }
 
   KeyedTables& tables_;

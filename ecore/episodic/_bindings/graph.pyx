@@ -65,7 +65,7 @@ cdef double REWARD_LIMIT = 1e100
 
 
 cdef cnp.ndarray as_rewards(object rewards, Py_ssize_t count):
-    cdef cnp.ndarray array = as_column(rewards, FLOAT64, count, "rewards")
+    cdef cnp.ndarray array = as_column(rewards, FLOAT64, count, "rewards", True)
     cdef const double* values = <const double*>array.data
     cdef Py_ssize_t i
     for i in range(count):

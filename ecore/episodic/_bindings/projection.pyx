@@ -1,6 +1,7 @@
 """Binds the random projection's kernels."""
 
 cimport numpy as cnp
+from libc.math cimport isfinite
 from libc.stdint cimport uint8_t
 
 from ecore._core.convert cimport FLOAT32, FLOAT64, as_rows, new_matrix, require_finite
@@ -27,8 +28,8 @@ cdef size_t WEIGHTS_PER_CHUNK = 1 << 28
 cdef cnp.dtype kernel_dtype(object value):
     """The narrowest dtype with a kernel that loses nothing. All three give the same bits."""
     dtype = getattr(value, "dtype", None)
-    if dtype is UINT8:
-        return UINT8
+    if dtype is UINT8 or dtype is FLOAT32 or dtype is FLOAT64:
+        return dtype
     name = str(dtype).removeprefix("torch.")
     return UINT8 if name == "uint8" else FLOAT32 if name == "float32" else FLOAT64
 
@@ -45,6 +46,14 @@ cdef int project_rows(
     else:
         projection.project_rows(<const double*>rows + first, end - begin, keys)
     return 0
+
+
+cdef bint all_finite(const float* keys, size_t count) noexcept:
+    cdef size_t i
+    for i in range(count):
+        if not isfinite(keys[i]):
+            return False
+    return True
 
 
 def project(cnp.ndarray signs not None, tuple input_shape not None, size_t dim, observations):
@@ -64,7 +73,7 @@ def project(cnp.ndarray signs not None, tuple input_shape not None, size_t dim, 
         project_rows, &projection, dtype.type_num, <const void*>rows.data, <float*>keys.data,
     )
     # Every input reaches every output, so the small result shows any bad input.
-    if dtype is not UINT8 and not np.isfinite(keys).all():
+    if dtype is not UINT8 and not all_finite(<const float*>keys.data, count * dim):
         require_finite(rows, "observations")
         largest = np.abs(rows).max()
         raise ValueError(f"observations must give keys that fit float32, got up to {largest}")

@@ -71,6 +71,8 @@ cdef class Tables:
 
     cdef tuple as_keys(self, object keys, str name, cnp.ndarray unused=*)
     cdef KeyRows batch(self, object keys, object tables, object ids)
+    cdef KeyRows batch_to_match(self, object keys, object tables, object ids)
+    cdef KeyRows addressed(self, KeyRows batch, object tables, object ids)
     cdef cnp.ndarray checked(self, object handles)
 
 

@@ -7,8 +7,8 @@ from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
 from ecore._core.convert cimport (
-    FLOAT64, INT64, as_column, as_handles, as_indices, as_keys, as_shaped, new_matrix, new_vector,
-    place_of,
+    FLOAT64, INT64, as_column, as_handles, as_indices, as_keys, as_shaped, is_clean, new_matrix,
+    new_vector,
 )
 from ecore.backends._key_store cimport Filter, KeyStore, LockedKeyStore, unit_keys
 from ecore.backends._router cimport Router, search_together
@@ -137,6 +137,21 @@ cdef class Tables:
         batch._keys, batch.single = self.as_keys(keys, "keys")
         batch.rows.keys = <const float*>batch._keys.data
         batch.rows.count = batch._keys.shape[0]
+        return self.addressed(batch, tables, ids)
+
+    cdef KeyRows batch_to_match(self, object keys, object tables, object ids):
+        """As `batch`, for a call that only matches, and so needs no keys where it has ids."""
+        if keys is not None:
+            return self.batch(keys, tables, ids)
+        if ids is None:
+            raise TypeError("keys or ids are required, got neither")
+        cdef KeyRows batch = KeyRows.__new__(KeyRows)
+        ids, batch.single = as_indices(ids, None, "ids")
+        batch.rows.count = len(ids)
+        return self.addressed(batch, tables, ids)
+
+    cdef KeyRows addressed(self, KeyRows batch, object tables, object ids):
+        """Gives each row its table and its id."""
         if type(tables) is int and 0 <= tables < self.num_tables:
             batch.rows.table = tables
         elif tables is not None:
@@ -150,6 +165,8 @@ cdef class Tables:
         return batch
 
     cdef cnp.ndarray checked(self, object handles):
+        if is_clean(handles, INT64) and (<cnp.ndarray>handles).ndim == 1:
+            return handles
         return as_handles(handles, self.largest_handle, "handles")[0]
 
     def largest_handle(self):
@@ -209,7 +226,7 @@ cdef class Tables:
 
     def find(self, keys, actions, ids):
         """The matches' handles, or -1. This is not a use."""
-        cdef KeyRows batch = self.batch(keys, actions, ids)
+        cdef KeyRows batch = self.batch_to_match(keys, actions, ids)
         cdef cnp.ndarray handles = new_vector(batch.rows.count, cnp.NPY_INT64)
         with self._lock, nogil:
             find_matches(self.native[0], batch.rows, integers(handles))

@@ -10,6 +10,7 @@ _Layout = tuple[np.dtype[Any], tuple[int, ...]]
 UPDATES: tuple[str, ...]
 KERNELS: tuple[str, ...]
 
+def one_for_each(values: object, shape: tuple[int, ...], name: str) -> NDArray[np.float64]: ...
 def discounted_sums(
     rewards: ArrayLike, count: int, gamma: float, name: str
 ) -> NDArray[np.float64]: ...
@@ -35,10 +36,10 @@ class Values:
         stored: list[int] | None = None,
     ) -> NDArray[np.int64]: ...  # fmt: skip
     def lookup(
-        self, keys: ArrayLike, actions: ArrayLike | None, ids: ArrayLike | None, touch: bool
+        self, keys: ArrayLike | None, actions: ArrayLike | None, ids: ArrayLike | None, touch: bool
     ) -> NDArray[np.float64]: ...
     def lookup_counts(
-        self, keys: ArrayLike, actions: ArrayLike | None, ids: ArrayLike | None, touch: bool
+        self, keys: ArrayLike | None, actions: ArrayLike | None, ids: ArrayLike | None, touch: bool
     ) -> tuple[NDArray[np.float64], NDArray[np.float64]]: ...
     def estimate(
         self, keys: ArrayLike, ids: ArrayLike | None, touch: bool
@@ -52,6 +53,7 @@ class Values:
         touch: bool,
         radius: float | None = None,
         among: ArrayLike | None = None,
+        with_payloads: bool = True,
     ) -> tuple[Any, ...]: ...
     def remove(self, handles: ArrayLike) -> int: ...
     def gather_blobs(self, handles: ArrayLike) -> NDArray[np.object_]: ...
@@ -60,6 +62,7 @@ class Values:
     def restore_blobs(
         self, handles: NDArray[np.int64], sizes: NDArray[np.int64], joined: bytes
     ) -> None: ...
+    def set_payloads(self, handles: ArrayLike, payloads: object) -> int: ...
     def gather(self, name: str, handles: ArrayLike) -> NDArray[Any]: ...
     def scatter(self, name: str, handles: ArrayLike, rows: ArrayLike) -> int: ...
     def descend(

@@ -7,8 +7,8 @@ from libc.stdint cimport int64_t, uint8_t
 from libcpp.vector cimport vector
 
 from ecore._core.convert cimport (
-    BOOL, FLOAT32, FLOAT64, INT64, as_column, as_handles, as_shaped, is_set, new_matrix,
-    new_vector, place_of, require_finite,
+    BOOL, FLOAT32, FLOAT64, INT64, as_array, as_column, as_handles, as_shaped, is_set,
+    new_matrix, new_vector, place_of, require_finite,
 )
 from ecore.episodic._bindings.tables cimport (
     Kernel, KernelKind, KeyedTables, KeyRows, Rows, Tables, as_actions
@@ -79,7 +79,7 @@ cdef extern from "episodic/gradient_step.hpp" namespace "ecore::episodic" nogil:
         void query(const Rows&, size_t k, const Restriction&, bint, const NeighborLists&) except +
         size_t remove(const int64_t* handles, size_t count) except +
         Blob blob(int64_t handle) except +
-        void restore_blob(int64_t handle, Blob blob) except +
+        size_t scatter_blobs(const int64_t* handles, size_t count, const Blob* blobs) except +
         void gather(Column, const int64_t* handles, size_t count, uint8_t* out) except +
         size_t scatter(Column, const int64_t* handles, size_t count, const uint8_t*) except +
 
@@ -113,7 +113,13 @@ cdef ValueOutputs readings(
 
 
 cdef cnp.ndarray as_values(object values, Py_ssize_t count, str name):
-    return require_finite(as_column(values, FLOAT64, count, name), name)
+    return require_finite(as_column(values, FLOAT64, count, name, True), name)
+
+
+cpdef cnp.ndarray one_for_each(object values, tuple shape, str name):
+    """Finite float64 numbers of this shape. One scalar serves for all."""
+    cdef cnp.ndarray array = require_finite(as_array(values, FLOAT64, name), name)
+    return np.full(shape, array) if array.ndim == 0 else as_shaped(array, FLOAT64, shape, name)
 
 
 cdef tuple unbatched(tuple arrays, bint single):
@@ -151,6 +157,14 @@ cdef list as_blobs(object payloads, type kind, Py_ssize_t count):
     return blobs
 
 
+cdef vector[Blob] borrowed(list payloads) except *:
+    """Views of bytes objects, for as long as the list lives."""
+    cdef vector[Blob] blobs
+    for blob in payloads:
+        blobs.push_back(Blob(PyBytes_AS_STRING(blob), len(blob)))
+    return blobs
+
+
 cdef object from_blob(Blob blob, type kind):
     cdef bytes copy = PyBytes_FromStringAndSize(blob.data, blob.size)
     return copy.decode("utf-8", "surrogatepass") if kind is str else copy
@@ -165,7 +179,10 @@ def discounted_sums(rewards, Py_ssize_t count, double gamma, str name):
 
 
 def pull_gradients(queries, keys, pulls, Py_ssize_t dim):
-    """Each pull times its query less its key, and before that minus their sum for each query."""
+    """Returns the gradients of the queries and of the keys.
+
+    A key's is pull × (query − key), and a query's is minus the sum of its keys'.
+    """
     cdef tuple shape = np.shape(pulls)
     cdef size_t count = math.prod(shape[:-1]), k = shape[-1]
     cdef cnp.ndarray factors = as_shaped(pulls, FLOAT64, shape, "pulls")
@@ -265,8 +282,7 @@ cdef class Values:
         if self.blob_type is None:
             written.payloads = <const uint8_t*>data_or_null(payloads)
         else:
-            for blob in payloads:
-                blobs.push_back(Blob(PyBytes_AS_STRING(blob), len(blob)))
+            blobs = borrowed(payloads)
             written.blobs = blobs.data()
         cdef cnp.ndarray handles = new_vector(count, cnp.NPY_INT64)
         if stored is not None:
@@ -302,14 +318,14 @@ cdef class Values:
 
     def lookup(self, keys, actions, ids, touch):
         """Values, with NaN for a miss."""
-        cdef KeyRows batch = self.tables.batch(keys, actions, ids)
+        cdef KeyRows batch = self.tables.batch_to_match(keys, actions, ids)
         values = new_vector(batch.rows.count, cnp.NPY_FLOAT64)
         self._lookup(batch, is_set(touch, "touch"), readings(values, None, None, None))
         return values[0] if batch.single else values
 
     def lookup_counts(self, keys, actions, ids, touch):
         """Values and counts, with NaN and 0 for a miss."""
-        cdef KeyRows batch = self.tables.batch(keys, actions, ids)
+        cdef KeyRows batch = self.tables.batch_to_match(keys, actions, ids)
         values = new_vector(batch.rows.count, cnp.NPY_FLOAT64)
         counts = new_vector(batch.rows.count, cnp.NPY_FLOAT64)
         self._lookup(batch, is_set(touch, "touch"), readings(values, counts, None, None))
@@ -343,7 +359,7 @@ cdef class Values:
         with self.tables._lock, nogil:
             self.native.estimate(batch.rows, touch, out)
 
-    def query(self, keys, actions, Py_ssize_t k, touch, radius=None, among=None):
+    def query(self, keys, actions, Py_ssize_t k, touch, radius=None, among=None, with_payloads=True):
         """Squared distances, handles, keys, values and payloads (or None), nearest first."""
         cdef KeyRows batch = self.tables.batch(keys, actions, None)
         cdef bint touching = is_set(touch, "touch")
@@ -370,7 +386,7 @@ cdef class Values:
         handles = new_matrix(count, k, cnp.NPY_INT64)
         values = new_matrix(count, k, cnp.NPY_FLOAT64)
         payloads = None
-        if "payload" in self.columns:
+        if with_payloads and "payload" in self.columns:
             dtype, shape = self.columns["payload"]
             payloads = np.empty((count, k, *shape), dtype)
         cdef NeighborLists out
@@ -382,7 +398,7 @@ cdef class Values:
         with self.tables._lock:
             with nogil:
                 self.native.query(batch.rows, k, restriction, touching, out)
-            if self.blob_type is not None:
+            if with_payloads and self.blob_type is not None:
                 payloads = self._blobs(handles, {-1: self.blob_type()}).reshape(count, k)
         return unbatched((distances, handles, found_keys, values, payloads), batch.single)
 
@@ -423,12 +439,32 @@ cdef class Values:
         """The inverse of `joined_blobs`, for checked sizes. Raises ValueError for broken text."""
         cdef Blob blob = Blob(PyBytes_AS_STRING(joined), 0)
         cdef Py_ssize_t i
+        cdef vector[Blob] blobs
+        for i in range(len(handles)):
+            blob = Blob(blob.data + blob.size, sizes[i])
+            if self.blob_type is str:
+                from_blob(blob, str)
+            blobs.push_back(blob)
+        if blobs.size():
+            with self.tables._lock:
+                self.native.scatter_blobs(&handles[0], blobs.size(), blobs.data())
+
+    def set_payloads(self, handles, payloads):
+        """Overwrites the payloads of handles of any shape, and returns how many were live."""
+        cdef cnp.ndarray given
+        given, shape = as_handles(handles, self.tables.largest_handle, "handles")
+        if self.blob_type is None:
+            if "payload" not in self.columns:
+                raise ValueError("this memory keeps no payloads: build it with payload_dtype=")
+            return self.scatter("payload", handles, payloads)
+        if len(shape) > 1:
+            payloads = np.asarray(payloads, None if hasattr(payloads, "__array__") else object)
+            if payloads.shape == shape:
+                payloads = payloads.reshape(-1)
+        cdef list owners = as_blobs(payloads, self.blob_type, given.shape[0])
+        cdef vector[Blob] blobs = borrowed(owners)
         with self.tables._lock:
-            for i in range(len(handles)):
-                blob = Blob(blob.data + blob.size, sizes[i])
-                if self.blob_type is str:
-                    from_blob(blob, str)
-                self.native.restore_blob(handles[i], blob)
+            return self.native.scatter_blobs(<const int64_t*>given.data, blobs.size(), blobs.data())
 
     def gather(self, str name, handles):
         """One column's rows. Raises IndexError for a stale handle."""
@@ -445,11 +481,13 @@ cdef class Values:
         """Overwrites one column's rows, and returns how many handles were live."""
         dtype, shape = self.columns[name]
         cdef Column column = <Column><int>COLUMNS.index(name)
-        cdef cnp.ndarray given = self.tables.checked(handles)
+        cdef cnp.ndarray given, clean
+        given, leading = as_handles(handles, self.tables.largest_handle, "handles")
         cdef size_t count = given.shape[0]
-        cdef cnp.ndarray clean = as_shaped(rows, dtype, (count, *shape), f"{name}s")
         if name in ("value", "internal"):
-            require_finite(clean, f"{name}s")
+            clean = one_for_each(rows, leading, name + "s")
+        else:
+            clean = as_shaped(rows, dtype, leading + shape, name + "s")
         with self.tables._lock:
             return self.native.scatter(
                 column, <const int64_t*>given.data, count, <const uint8_t*>clean.data
@@ -460,8 +498,11 @@ cdef class Values:
         cdef cnp.ndarray given = self.tables.checked(handles.reshape(-1))
         cdef size_t live = 0, count = given.shape[0]
         key_shape = (*handles.shape, self.tables.dim)
-        key_gradients = as_gradients(key_gradients, key_shape, "key_gradients")
-        value_gradients = as_gradients(value_gradients, handles.shape, "value_gradients")
+        if key_gradients is not None:
+            key_gradients = as_shaped(key_gradients, FLOAT64, key_shape, "key_gradients")
+            require_finite(key_gradients, "key_gradients")
+        if value_gradients is not None:
+            value_gradients = one_for_each(value_gradients, handles.shape, "value_gradients")
         cdef const double* on_keys = <const double*>data_or_null(key_gradients)
         cdef const double* on_values = <const double*>data_or_null(value_gradients)
         with self.tables._lock, nogil:
@@ -470,9 +511,3 @@ cdef class Values:
                 self.tables.is_cosine,
             )
         return live
-
-
-cdef object as_gradients(object gradients, tuple shape, str name):
-    if gradients is None:
-        return None
-    return require_finite(as_shaped(gradients, FLOAT64, shape, name), name)

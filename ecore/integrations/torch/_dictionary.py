@@ -122,7 +122,7 @@ class DictionaryModule(torch.nn.Module):
         return self.dictionary.apply_gradients(handles, learning_rate=0)
 
     def _read(self, embeddings: torch.Tensor, actions: Actions | None, touch: bool) -> torch.Tensor:
-        neighbors = self.dictionary.query(embeddings, actions, touch=touch)
+        neighbors = self.dictionary._neighbors(embeddings, actions, touch)
         # The gradient contains 1/δ², which half precision never holds, and float32 not always.
         least = torch.float32 if 1e-12 <= self.dictionary.delta <= 1e12 else torch.float64
         queries = embeddings.to(torch.promote_types(embeddings.dtype, least))
