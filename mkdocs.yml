@@ -59,6 +59,7 @@ nav:
       - guide/datasets.md
       - guide/collectors.md
       - guide/disk.md
+      - guide/device.md
       - guide/segment-trees.md
   - Episodic memory:
       - guide/episodic.md

@@ -23,6 +23,7 @@ PARTS = {
     "backends": "knn.backends",
     "replay": "replay.small_steps",
     "replay_wide": "replay.wide",
+    "replay_device": "replay.device",
     "replay_bytes": "replay.bytes_per_step",
     "replay_frames": "replay.frames",
     "replay_images": "replay.images",

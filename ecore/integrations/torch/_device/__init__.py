@@ -1,0 +1,1 @@
+"""DeviceReplayBuffer: replay in plain torch operations, none of which waits for the device."""

@@ -1,0 +1,519 @@
+"""DeviceReplayBuffer: the host buffer's calls, on tensors that never leave their device."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ecore._core.checks import as_float, as_int, require_fit
+from ecore._core.forks import call_in_forked_children
+from ecore._core.public import public_in
+from ecore._core.streams import Seed, random_state
+from ecore._fields import Field, Frames
+from ecore._fields.nesting import map_leaves
+from ecore._persistent.state import FORMAT_VERSION
+from ecore.integrations.torch._device import episodes
+from ecore.integrations.torch._device.batches import Batch, Reader
+from ecore.integrations.torch._device.draws import Priorities, random_fractions
+from ecore.integrations.torch._device.faults import Faults
+from ecore.integrations.torch._device.inputs import Declared, Inputs, Leaf, shape_of
+from ecore.integrations.torch._device.rings import Rings
+from ecore.replay import LinearSchedule, Prioritized, Uniform
+from ecore.replay._config import Config, as_spec
+from ecore.replay._gymnasium.environments import env_options
+
+_REWARD = Leaf("reward", torch.float32)
+_TERMINATED = Leaf("terminated", torch.bool, broadcast=True)
+_TRUNCATED = Leaf("truncated", torch.bool, broadcast=True)
+_EPISODE_END = Leaf("episode_end", torch.bool, broadcast=True)
+_PRIORITY = Leaf("priority", torch.float64, broadcast=True)
+_OUTCOME = [_REWARD, _TERMINATED, _TRUNCATED]
+
+_ROW = "row {place} of a call to add, which was not stored,"
+_PRIORITY_RULE = "must be finite, at least 0, and small enough for priority**alpha to be summed"
+_MESSAGES = {
+    "bad reward": f"reward must be finite, but {_ROW} had one that is not",
+    "bad priority": f"priority {_PRIORITY_RULE}, but {_ROW} had one that is not",
+    "bad update": f"priorities {_PRIORITY_RULE}, but number {{place}} was not, and was skipped",
+    "bad env_ids": "env_ids must be distinct and below num_envs, but number {place} was not, and "
+    "was skipped",
+    "bad beta": "beta must be finite and at least 0, but a batch was weighted by one that is not",
+    "empty": "a batch was drawn with no step stored, or with every priority 0. Its handles are -1, "
+    "and its weights 0",
+    "overflow": "the n-step reward in row {place} of a batch overflowed float32: scale the rewards",
+    **{kind: text.replace("{row}", _ROW) for kind, text in episodes.MESSAGES.items()},
+}
+
+
+@public_in("ecore.integrations.torch")
+class DeviceReplayBuffer:
+    """Stores steps on a torch device, and draws n-step windows there, as `ecore.ReplayBuffer` does.
+
+    `add`, `sample` and `update_priorities` never wait for the device, and have static shapes. A bad
+    shape or dtype raises at once. A row with a bad value, such as a NaN reward, is left out, and a
+    later call raises ValueError for it. Compiled or captured calls cannot raise, so call `len` now
+    and then, which waits. This class has never run on a GPU.
+
+    Args:
+        capacity: The most steps. Each environment has an equal share, rounded down, in which an
+            episode's final observation takes a step's place.
+        obs: A Field, which may be bfloat16, a Gymnasium space, or a nested dict or tuple of them.
+        action: Declared as `obs` is.
+        extras: Anything else to keep with each step, declared as `obs` is.
+        num_envs: Gives arguments an environment axis.
+        autoreset: Gymnasium's mode: "next_step", "same_step" or "disabled".
+        n_step: The most steps in a window.
+        gamma: The discount. It is required when `n_step` is above 1, and is 0.99 otherwise.
+        sampler: Uniform() by default, or Prioritized(). Neither may have `draw="distinct"`.
+        device: Where the steps are kept, all allocated at once. It defaults to torch's default.
+        seed: Starts the buffer's own random stream.
+    """
+
+    #: An argument of `add` that `for_env` found the environment to need.
+    _required_argument: str | None = None
+
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        obs: Any,
+        action: Any,
+        extras: Any = None,
+        num_envs: int | None = None,
+        autoreset: str | None = None,
+        n_step: int = 1,
+        gamma: float | None = None,
+        sampler: Uniform | Prioritized | None = None,
+        device: torch.device | str | None = None,
+        seed: Seed = None,
+    ) -> None:
+        self._config = config = Config(
+            capacity, obs, action, extras, sampler, n_step, gamma, num_envs, autoreset
+        )
+        self._check_options()
+        self._device = device = torch.empty(0, device=device).device
+        self._obs, self._next_obs = Declared(config.obs, "obs"), Declared(config.obs, "next_obs")
+        self._action = Declared(config.action, "action", first=len(_OUTCOME))
+        others, self._extras = [*_OUTCOME, *self._action.leaves], None
+        if config.extras is not None:
+            self._extras = Declared(config.extras, "extras", first=len(others))
+            others += self._extras.leaves
+        if device.type == "cpu":
+            step_bytes = sum(leaf.nbytes for leaf in (*self._obs.leaves, *others))
+            require_fit(config.capacity * step_bytes, f"a buffer of {config.capacity:,} such steps")
+
+        count = config.num_envs or 1
+        self._rings = Rings(count, config.capacity // count, self._obs.leaves, others, device)
+        self._streams = episodes.Streams(config, self._obs.leaves, device)
+        self._priorities = None
+        if isinstance(config.sampler, Prioritized):
+            self._priorities = Priorities(config.sampler, self._rings.size, device)
+        self._random = torch.tensor(int(random_state(seed).view("int64")[0]), device=device)
+        self._batches = torch.zeros_like(self._random)
+        self._seeded = seed is not None
+
+        finals = [f"info['_{key}']" for key in episodes.FINAL_KEYS]
+        leaves = (*self._obs.leaves, *self._next_obs.leaves, *others, _EPISODE_END, _PRIORITY)
+        casts = {
+            name: f"{name} must fit its dtype, but {_ROW} had a value that a cast would change"
+            for name in (*(leaf.name for leaf in leaves), *finals)
+        }
+        self._faults = Faults(_MESSAGES | casts, device)
+        trees = {"obs": self._obs.tree, "action": self._action.tree}
+        if self._extras is not None:
+            trees["extras"] = self._extras.tree
+        self._reader = Reader(config, trees, self._rings, self._priorities, self._faults)
+        self._lock = threading.RLock()
+        # The whole obs, and each leaf, if the last call to add also had it in next_obs.
+        self._shared: list[Any] = [None] * (1 + len(self._obs.leaves))
+        self._may_hold_steps = self._is_forked = False
+        call_in_forked_children(DeviceReplayBuffer._enter_child, self)
+
+    def _check_options(self) -> None:
+        sampler, capacity = self._config.sampler, self._config.capacity
+        if not isinstance(sampler, Uniform | Prioritized) or sampler.draw == "distinct":
+            raise ValueError(
+                "sampler must be one Uniform or Prioritized, without draw='distinct', got "
+                f"{sampler}: for others, use ecore.ReplayBuffer"
+            )
+        if capacity < (self._config.num_envs or 1):
+            raise ValueError(f"capacity must be at least num_envs, got {capacity}")
+
+    @classmethod
+    def for_env(cls, env: Any, capacity: int, **options: Any) -> DeviceReplayBuffer:
+        """A buffer with an environment's spaces, `num_envs` and autoreset mode.
+
+        `options` are the constructor's, and override those, as in `ReplayBuffer.for_env`. Images
+        are stored as plain Fields.
+        """
+        if options.get("obs") is not None:
+            Declared(as_spec(options["obs"], "obs"), "obs")  # This refuses the caller's own Frames.
+        found = env_options(env, options)
+        found["obs"] = map_leaves(_without_frames, found["obs"])
+        required = found.pop("_required_argument", None)
+        buffer = cls(capacity, **found)
+        buffer._required_argument = required
+        return buffer
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any = None,
+        *,
+        extras: Any = None,
+        info: Any = None,
+        env_ids: Any = None,
+        episode_end: Any = None,
+        priority: Any = None,
+    ) -> Tensor:
+        """Stores one step of each environment, as `ReplayBuffer.add` does, and returns the handles.
+
+        A handle is -1 for a row that only reset its environment, or that had a bad value. A final
+        observation in `info` may be a tensor with a row for every environment.
+        """
+        self._check_arguments(truncated, extras, info, episode_end)
+        with self._entered(wait=False):
+            envs, inputs = self._environments(env_ids)
+            shown = inputs.take_all(self._next_obs, next_obs)
+            reward = inputs.take(_REWARD, reward)
+            terminated = inputs.take(_TERMINATED, terminated)
+            truncated = inputs.take(_TRUNCATED, False if truncated is None else truncated)
+            others = [reward, terminated, truncated, *inputs.take_all(self._action, action)]
+            if self._extras is not None:
+                others += inputs.take_all(self._extras, extras)
+            resets = terminated | truncated
+            if episode_end is not None:
+                resets = inputs.take(_EPISODE_END, episode_end)
+            successors, had_final, has_reset = episodes.with_final_obs(
+                inputs, self._next_obs, shown, resets, info
+            )
+            starts = inputs.take_all(self._obs, obs)
+            if priority is not None:
+                priority = inputs.take(_PRIORITY, priority)
+
+            # Nothing below raises.
+            rows = episodes.Rows(
+                envs, bool(inputs.shape), starts, successors, reward,
+                ends=terminated | truncated | resets,
+                may_reset_next=resets & ~has_reset,
+                reused=self._reused(obs, next_obs),
+            )  # fmt: skip
+            only_resets, follows, found = self._streams.judge(rows)
+            found = [*inputs.found, ("bad reward", ~reward.isfinite()), *found]
+            if priority is not None:
+                found.append(("bad priority", self._are_bad(priority)))
+            if self._config.autoreset == "same_step":
+                found.append(("no final obs", resets & ~had_final))
+            stored = self._faults.note(found, self._places(inputs.count)) & ~only_resets
+            numbers, emptied = self._rings.append(envs, stored, follows, starts, successors, others)
+            self._streams.note(rows, stored, only_resets)
+            if self._priorities is not None:
+                filled = torch.where(stored, self._rings.row(envs, numbers), self._rings.size)
+                self._priorities.replace(emptied, filled, priority)
+            self._may_hold_steps = True
+            return torch.where(stored, self._handles(envs, numbers), -1).view(inputs.shape)
+
+    def _check_arguments(self, truncated: Any, extras: Any, info: Any, episode_end: Any) -> None:
+        if (extras is None) != (self._extras is None):
+            raise ValueError("extras must be given exactly when the buffer is made with extras=")
+        if episode_end is not None or self._config.autoreset not in ("next_step", "same_step"):
+            return
+        if truncated is None and (self._config.num_envs or self._required_argument == "truncated"):
+            raise TypeError(
+                "truncated must be given under autoreset, or else episode_end: without it, "
+                "episodes that reach a time limit would be joined. If there is no limit, pass "
+                "truncated=False"
+            )
+        is_ales = isinstance(info, Mapping) and "episode_frame_number" in info and "env_id" in info
+        if is_ales or self._required_argument == "info":
+            raise TypeError(
+                "episode_end must say which environments really reset, since ale-py may report a "
+                "lost life as a termination. ecore.ReplayBuffer tells that by itself"
+            )
+
+    def _environments(self, env_ids: Any) -> tuple[Tensor, Inputs]:
+        """The environment of each row, which is the spare one for a bad id."""
+        count = self._config.num_envs
+        if env_ids is None:
+            return self._places(count or 1), Inputs(() if count is None else (count,), self._device)
+        if count is None:
+            raise ValueError("env_ids needs a buffer made with num_envs=")
+        if getattr(env_ids, "dtype", None) in (torch.bool, bool) or len(shape_of(env_ids)) > 1:
+            raise TypeError("env_ids must be an integer or a vector of them, and not a mask")
+        inputs = Inputs(shape_of(env_ids), self._device)
+        envs = inputs.take(Leaf("env_ids", torch.int64), env_ids)
+        envs = torch.where((envs >= 0) & (envs < count), envs, count)
+        times = torch.zeros_like(self._rings.end).index_add_(0, envs, torch.ones_like(envs))
+        is_bad = (envs == count) | (times[envs] > 1)
+        inputs.found = [("bad env_ids", is_bad)]
+        return torch.where(is_bad, count, envs), inputs
+
+    def _reused(self, obs: Any, next_obs: Any) -> list[bool]:
+        """Which leaves of obs share memory with next_obs, and did so in the last call too."""
+        pairs = zip(
+            [obs, *self._obs.split(obs)], [next_obs, *self._obs.split(next_obs)], strict=True
+        )
+        shared = [one if episodes.share_memory(one, other) else None for one, other in pairs]
+        before, self._shared = self._shared, shared
+        whole, *leaves = [episodes.share_memory(*pair) for pair in zip(shared, before, strict=True)]
+        return [whole or leaf for leaf in leaves]
+
+    def end_episodes(self, env_ids: Any = None) -> None:
+        """Ends the episodes in progress, as before a manual reset, and expects no reset row."""
+        with self._entered(wait=False):
+            envs, inputs = self._environments(env_ids)
+            self._faults.note(inputs.found, self._places(inputs.count))
+            self._streams.end_episodes(envs)
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        beta: float | LinearSchedule | Tensor | None = None,
+        n_step: int | None = None,
+        gamma: float | None = None,
+        step: int | Tensor | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Batch:
+        """Draws n-step windows, as `ReplayBuffer.sample` does, as tensors on the device.
+
+        A captured graph fixes Python numbers, so `beta` and `step` may also be tensors. A schedule
+        that is given no `step` moves on with each batch, in a captured graph too.
+        """
+        count = as_int(batch_size, "batch_size")
+        reading = self._reader.reading(n_step, gamma, fields)
+        with self._entered(wait=False):
+            if not self._may_hold_steps:
+                raise ValueError("cannot sample: the buffer is empty")
+            beta = self._beta(beta, step)
+            if self._priorities is None:
+                envs, numbers = self._rings.pick(random_fractions(self._random, count))
+                weights = torch.ones_like(envs, dtype=torch.float32)
+                is_empty = self._rings.sizes().sum() == 0
+            else:
+                rows = self._priorities.draw(self._random, count)
+                envs, numbers = self._rings.step_in(rows)
+                weights = self._priorities.weights(rows, beta)
+                is_empty = self._priorities.are_all_zero()
+            self._batches.add_(1)
+            found = [("empty", is_empty), ("bad beta", ~(beta.isfinite() & (beta >= 0)))]
+            if reading.n_step > 1 and self._config.n_step == 1:
+                found.append(("unchecked cuts", self._streams.joins_less_cuts < 0))
+            self._faults.note(found, self._places(1))
+            handles = torch.where(is_empty, -1, self._handles(envs, numbers))
+            known = {"handle": handles, "weight": torch.where(is_empty, 0, weights)}
+            return self._reader.read(envs, numbers, reading, known)
+
+    def _beta(self, beta: Any, step: Any) -> Tensor:
+        def scalar(name: str, value: Any) -> Tensor:
+            return Inputs((), self._device).take(Leaf(name, torch.float64), value)[0]
+
+        if beta is None:
+            beta = getattr(self._config.sampler, "beta", 0.0)
+        if not isinstance(step, Tensor):
+            step = self._batches if step is None else as_int(step, "step")
+        if isinstance(beta, LinearSchedule):
+            progress = (scalar("step", step) / beta.steps).clamp(0, 1)
+            return beta.start + progress * (beta.end - beta.start)
+        # A float is checked on the device, so that one compiled graph serves all its values.
+        is_plain = isinstance(beta, Tensor) or (
+            torch.compiler.is_compiling() and type(beta) is float
+        )
+        return scalar("beta", beta if is_plain else as_float(beta, "beta", 0))
+
+    def get(
+        self,
+        handles: Any,
+        *,
+        n_step: int | None = None,
+        gamma: float | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Batch:
+        """The windows that start at these steps, with the leading axes of `handles`.
+
+        It waits for the device, so that it can raise IndexError for a stale handle.
+        """
+        reading = self._reader.reading(n_step, gamma, fields)
+        with self._entered(wait=True):
+            inputs, handles, envs, numbers = self._locate(handles)
+            stale = ~self._rings.is_stored(envs, numbers)
+            if not stale.is_meta and stale.any():
+                raise IndexError(f"handles must name stored steps, got {int(handles[stale][0])}")
+            known = {
+                "handle": handles.clone(),
+                "weight": torch.ones_like(envs, dtype=torch.float32),
+            }
+            batch = self._reader.read(envs, numbers, reading, known)
+        shaped: Batch = map_leaves(lambda one: one.view((*inputs.shape, *one.shape[1:])), batch)
+        return shaped
+
+    def update_priorities(self, handles: Any, priorities: Any) -> Tensor:
+        """Sets one priority for each handle, skips the stale, and returns how many were live.
+
+        The last duplicate wins. Under Uniform it only checks the input.
+        """
+        with self._entered(wait=False):
+            inputs, handles, envs, numbers = self._locate(handles)
+            given = inputs.take(Leaf("priorities", torch.float64), priorities)
+            found = [("bad update", self._are_bad(given))]
+            live = self._faults.note(found, self._places(inputs.count))
+            live = live & self._rings.is_stored(envs, numbers)
+            if self._priorities is not None:
+                rows = torch.where(live, self._rings.row(envs, numbers), self._rings.size)
+                self._priorities.set(rows, given + self._priorities.options.epsilon)
+            return live.sum()
+
+    def _are_bad(self, priorities: Tensor) -> Tensor:
+        is_bad = ~(priorities.isfinite() & (priorities >= 0))
+        return (
+            is_bad if self._priorities is None else is_bad | self._priorities.overflow(priorities)
+        )
+
+    def _handles(self, envs: Tensor, numbers: Tensor) -> Tensor:
+        return numbers * self._rings.num_envs + envs
+
+    def _locate(self, handles: Any) -> tuple[Inputs, Tensor, Tensor, Tensor]:
+        """The inputs that go with these handles, and the flat handles, environments and numbers."""
+        if getattr(handles, "dtype", torch.int64) not in (torch.int64, "int64"):
+            raise TypeError(f"handles must stay int64, or they may wrap, got {handles.dtype}")
+        inputs = Inputs(shape_of(handles), self._device)
+        flat = inputs.take(Leaf("handles", torch.int64), handles)
+        return inputs, flat, flat % self._rings.num_envs, flat // self._rings.num_envs
+
+    def _places(self, count: int) -> Tensor:
+        return torch.arange(count, device=self._device)
+
+    @contextlib.contextmanager
+    def _entered(self, *, wait: bool) -> Any:
+        """Holds the lock, and first raises for any earlier call's fault."""
+        if torch.compiler.is_compiling():
+            yield
+            return
+        if self._is_forked:
+            raise RuntimeError(
+                "a DeviceReplayBuffer cannot be used in a forked child, whose steps would be lost "
+                "and whose draws would repeat the parent's: use ecore.ReplayBuffer and its writer()"
+            )
+        with self._lock:
+            self._faults.raise_first(wait=wait)
+            yield
+
+    def _enter_child(self) -> None:
+        self._is_forked = True
+
+    def __len__(self) -> int:
+        """The number of stored steps. It waits for the device."""
+        with self._entered(wait=True):
+            return int(self._rings.sizes().sum())
+
+    def __repr__(self) -> str:
+        options = "".join(f"{name}={value!r}, " for name, value in self._options().items())
+        return f"DeviceReplayBuffer({options}device={str(self._device)!r})"
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that it holds on the device."""
+        trees = self._priorities.tensors() if self._priorities else []
+        return sum(one.nbytes for one in (*self._arrays().values(), *trees))
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the whole state on the CPU, which `torch.load` opens under its defaults."""
+        with self._entered(wait=True):
+            tensors = self._saved_tensors()
+            if self._priorities is not None:
+                tensors["priorities"] = self._priorities.get(self._places(self._rings.size))
+            where = "meta" if self._device.type == "meta" else "cpu"
+            state = {name: one.to(where, copy=True) for name, one in tensors.items()}
+        return {
+            "version": FORMAT_VERSION,
+            "layout": self._layout(),
+            "seeded": self._seeded,
+            **state,
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes on a saved state in place, so that compiled and captured graphs stay valid.
+
+        A buffer that was seeded goes on with the saved random stream. Raises ValueError, and
+        changes nothing, unless the saved buffer had this one's capacity, environments, autoreset
+        mode, fields and kind of sampler.
+        """
+        if state_dict.get("version", 0) > FORMAT_VERSION:
+            raise ValueError("state_dict has a newer format: upgrade ecore to load it")
+        for name, own in self._layout().items():
+            if (saved := state_dict.get("layout", {}).get(name)) != own:
+                raise ValueError(f"state_dict must have this buffer's {name}, {own}, got {saved}")
+        targets = self._saved_tensors()
+        expected = dict(targets)
+        if self._priorities is not None:
+            expected["priorities"] = torch.empty(
+                self._rings.size, dtype=torch.float64, device="meta"
+            )
+        for name, like in expected.items():
+            one = state_dict.get(name)
+            if not isinstance(one, Tensor) or (one.shape, one.dtype) != (like.shape, like.dtype):
+                raise ValueError(f"state_dict[{name!r}] must be {like.dtype} of {like.shape}")
+        if not state_dict.get("seeded"):  # Runs that start from one file then draw differently.
+            del targets["random"]
+        with self._entered(wait=True):
+            for name, target in targets.items():
+                target.copy_(state_dict[name])
+            if self._priorities is not None:
+                self._priorities.load(state_dict["priorities"])
+            self._streams.forget_cuts()
+            self._seeded |= bool(state_dict.get("seeded"))
+            self._may_hold_steps = True
+
+    def _layout(self) -> dict[str, Any]:
+        """What gives the saved tensors their meaning."""
+        leaves = (*self._rings.obs.leaves, *self._rings.others.leaves[len(_OUTCOME) :])
+        return {
+            "capacity": self._config.capacity,
+            "num_envs": self._config.num_envs,
+            "autoreset": self._config.autoreset,
+            "sampler": "Uniform" if self._priorities is None else "Prioritized",
+            "fields": ", ".join(f"{one.name} {one.dtype} {one.shape}" for one in leaves),
+        }
+
+    def _arrays(self) -> dict[str, Tensor]:
+        """Every array that ends with a spare row."""
+        rings = self._rings
+        return {
+            **rings.obs.named(),
+            **rings.others.named(),
+            **self._streams.arrays(),
+            **{name: getattr(rings, name) for name in ("positions", "first", "end", "newest")},
+        }
+
+    def _saved_tensors(self) -> dict[str, Tensor]:
+        tensors = {name: array[:-1] for name, array in self._arrays().items()}
+        if self._priorities is not None:
+            tensors["max_seen"] = self._priorities.max_seen
+        tensors["joins_less_cuts"] = self._streams.joins_less_cuts
+        return tensors | {"random": self._random, "batches": self._batches}
+
+    def _options(self) -> dict[str, Any]:
+        options = self._config.options().items()
+        return {name: value for name, value in options if value is not None and value is not False}
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._options(), self._device, self._required_argument, self.state_dict()
+
+    def __setstate__(self, saved: tuple[Any, ...]) -> None:
+        options, device, self._required_argument, state = saved
+        DeviceReplayBuffer.__init__(self, **options, device=device)
+        self.load_state_dict(state)
+        self._random.copy_(state["random"])  # A copy draws what its original would.
+
+
+def _without_frames(spec: Any) -> Any:
+    return Field(spec.shape, spec.dtype) if isinstance(spec, Frames) else spec

@@ -1,0 +1,189 @@
+"""Which rows are real steps, and which go on with an episode: the host buffer's rules, as masks.
+
+autoreset.hpp and step_checks.hpp, in _native/replay, state the rules. Where the host would refuse a
+call, the row at fault is left out here, and its fault is noted.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ecore.integrations.torch._device.cuts import CutMemory
+from ecore.integrations.torch._device.faults import Found
+from ecore.integrations.torch._device.inputs import Declared, Inputs, Leaf, any_in_row
+from ecore.integrations.torch._device.rings import Columns, bits_of
+from ecore.replay._config import Config
+
+FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
+
+# An environment's last row was one that no longer matters, a stored step in mid-episode, such a
+# step that was left out, or an episode's end that a reset row may follow.
+_IDLE, _OPEN, _LEFT_OUT, _ENDED = range(4)
+
+MESSAGES = {
+    "no final obs": "with autoreset='same_step', info['final_obs'] must hold the last observation "
+    "of each episode that ends, but it had none for {row}. Pass the info that the step returned. "
+    "If next_obs is already the last observation, use autoreset='disabled'",
+    "undeclared reset": "{row} started from an episode's final observation, with no reward and no "
+    "flag, as a row does that only resets its environment. Pass autoreset='next_step', or "
+    "autoreset='disabled' if such rows are real steps",
+    "unclear reset": "{row} came after an episode's end, but did not start from its final "
+    "observation, so it may be a reset or a real step. Call end_episodes() when you reset the "
+    "environments yourself, and otherwise pass the final observation on as obs",
+    "reused obs": "{row} had one tensor as both obs and next_obs, which the environment has "
+    "overwritten. Keep obs = next_obs.clone() before the next step",
+    "mixed stream": "{row} did not follow the step before it, but went on from an earlier one, so "
+    "several environments seem to share one stream. Declare num_envs, and give each its own "
+    "env_ids. If it is one environment that was reset, call end_episodes() at each reset",
+    "unchecked cuts": "n-step windows were drawn, though most steps do not follow the one before, "
+    "as when several environments share one stream. Declare num_envs, or make the buffer with "
+    "n_step=, so that it checks each step",
+}
+
+
+class Rows(NamedTuple):
+    """One call's rows. `next_obs` holds their true successors."""
+
+    envs: Tensor
+    has_env_axis: bool
+    obs: list[Tensor]
+    next_obs: list[Tensor]
+    reward: Tensor
+    #: Whether the episode ends, and whether the environment's reset may take a row of its own.
+    ends: Tensor
+    may_reset_next: Tensor
+    #: The leaves of obs that have shared next_obs's memory for two calls running.
+    reused: list[bool]
+
+
+class Streams:
+    """Each environment's last row, whether it was stored or not."""
+
+    def __init__(self, config: Config, obs: list[Leaf], device: torch.device) -> None:
+        self._autoreset, count = config.autoreset, config.num_envs or 1
+        self._last_obs = Columns(obs, count, device)
+        self._last_row = torch.zeros(count + 1, dtype=torch.uint8, device=device)
+        self._cut_memory = CutMemory(count, obs, device) if config.n_step > 1 else None
+        #: The steps in mid-episode that followed the one before, less those that did not.
+        self.joins_less_cuts = torch.zeros((), dtype=torch.int64, device=device)
+
+    def arrays(self) -> dict[str, Tensor]:
+        return self._last_obs.named("last_") | {"last_row": self._last_row}
+
+    def judge(self, rows: Rows) -> tuple[Tensor, Tensor, Found]:
+        """The rows that only reset their environment, those that follow a step, and any faults."""
+        differs = self._last_obs.differ(rows.envs, rows.obs)
+        repeats = torch.ones_like(rows.ends)
+        for mask in differs:
+            repeats = repeats & ~mask
+        last_row = self._last_row[rows.envs]
+        is_open = (last_row == _OPEN) | (last_row == _LEFT_OUT)
+        is_cut, follows = is_open & ~repeats, (last_row == _OPEN) & repeats
+        pairs = zip(differs, rows.reused, strict=True)
+        found = [("reused obs", is_open & mask) for mask, is_reused in pairs if is_reused]
+
+        may_reset = (last_row == _ENDED) & ~rows.ends
+        is_unclear = may_reset & (rows.reward == 0)
+        only_resets = torch.zeros_like(may_reset)
+        if self._autoreset == "next_step":
+            only_resets = may_reset & repeats
+            all_were_reset = is_cut.any() & (self.joins_less_cuts >= 0)
+            found.append(("unclear reset", is_unclear & ~repeats & ~all_were_reset))
+        elif self._autoreset is None and rows.has_env_axis:
+            found.append(("undeclared reset", is_unclear & repeats))
+
+        if self._cut_memory is not None:
+            starts = ~follows & ~only_resets
+            resumed = self._cut_memory.resumed(rows.envs, rows.obs, rows.next_obs, is_cut, starts)
+            found.append(("mixed stream", resumed))
+        self.joins_less_cuts.add_(follows.sum() - is_cut.sum())
+        return only_resets, follows, found
+
+    def note(self, rows: Rows, stored: Tensor, only_resets: Tensor) -> None:
+        last_row = torch.where(
+            rows.ends | only_resets, _IDLE, torch.where(stored, _OPEN, _LEFT_OUT)
+        )
+        last_row = torch.where(rows.may_reset_next, _ENDED, last_row)
+        self._last_row.index_copy_(0, rows.envs, last_row.to(torch.uint8))
+        self._last_obs.write(rows.envs, rows.next_obs, torch.ones_like(stored))
+
+    def end_episodes(self, envs: Tensor) -> None:
+        self._last_row.index_fill_(0, envs, _IDLE)
+
+    def forget_cuts(self) -> None:
+        """They are not saved, so a loaded state starts with none."""
+        if self._cut_memory is not None:
+            self._cut_memory.clear()
+
+
+def share_memory(one: Any, other: Any) -> bool:
+    """Whether two arguments are one array or dict. Compiled code sees only identities."""
+    if isinstance(one, Tensor) and isinstance(other, Tensor) and not torch.compiler.is_compiling():
+        return one.data_ptr() == other.data_ptr() and not one.is_meta
+    if isinstance(one, np.ndarray) and isinstance(other, np.ndarray):
+        return one.ctypes.data == other.ctypes.data
+    return isinstance(one, Tensor | Mapping | list) and one is other
+
+
+def with_final_obs(
+    inputs: Inputs, declared: Declared, next_obs: list[Tensor], resets: Tensor, info: Any
+) -> tuple[list[Tensor], Tensor, Tensor]:
+    """`next_obs`, with the final observations that `info` has for the rows that reset.
+
+    Also returns the rows that had one, and those that it changed.
+    """
+    changed = torch.zeros_like(resets)
+    if isinstance(info, list | tuple):  # A dict for each environment.
+        info = {"final_obs": [one.get(_final_key(one)) for one in info]}
+    if info is None or (key := _final_key(info)) is None:
+        return next_obs, changed, changed
+    entries, used = info[key], resets
+    if info.get(f"_{key}") is not None:
+        used = used & inputs.take(Leaf(f"info['_{key}']", torch.bool), info[f"_{key}"])
+    if inputs.shape and _has_one_for_each_row(entries):
+        given = [entry is not None for entry in entries]
+        used = used & inputs.take(Leaf(f"info[{key!r}]", torch.bool), given)
+        finals = _stacked(inputs, declared, entries)
+    else:
+        parts = zip(declared.leaves, declared.split(entries), strict=True)
+        finals = [inputs.take(leaf, part, used=used) for leaf, part in parts]
+
+    successors = []
+    for final, shown in zip(map(bits_of, finals), map(bits_of, next_obs), strict=True):
+        successors.append(torch.where(used.view(-1, *[1] * (final.ndim - 1)), final, shown))
+        changed = changed | any_in_row(final != shown)
+    return successors, used, changed & used
+
+
+def _final_key(info: Any) -> str | None:
+    if not isinstance(info, Mapping):
+        raise TypeError(f"info must be a dict or a list of dicts, got {type(info).__name__}")
+    keys = [key for key in FINAL_KEYS if info.get(key) is not None]
+    return keys[0] if keys else None
+
+
+def _has_one_for_each_row(entries: Any) -> bool:
+    """Gymnasium's own environments give an object for each row that ended, and None for others."""
+    return isinstance(entries, list) or (
+        isinstance(entries, np.ndarray) and entries.dtype == object
+    )
+
+
+def _stacked(inputs: Inputs, declared: Declared, entries: Any) -> list[Tensor]:
+    finals = [
+        torch.zeros(inputs.count, *leaf.shape, dtype=leaf.dtype, device=inputs.device)
+        for leaf in declared.leaves
+    ]
+    rows = torch.arange(inputs.count, device=inputs.device)
+    for row, entry in enumerate(entries):
+        if entry is not None:
+            one = Inputs((), inputs.device)
+            for final, value in zip(finals, one.take_all(declared, entry), strict=True):
+                final[row : row + 1] = value
+            inputs.found += [(name, changed & (rows == row)) for name, changed in one.found]
+    return finals

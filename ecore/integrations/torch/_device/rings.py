@@ -1,0 +1,173 @@
+"""Each environment's steps, in a ring of its own, with each observation stored once.
+
+An environment numbers its steps, and apart from them its observations. It holds the steps from
+`first` up to `end`, step k in place k % share, and the newest share + 1 observations. A step's
+`position` is the number of its obs, and its next_obs is the observation after that one.
+
+So step k + j continues the episode of step k exactly when its position is j further on. An
+episode's final observation leaves a gap in the positions, and windows stop there.
+
+Every array ends with a spare row. Rows that must not be stored are written there, which keeps all
+shapes static. Complexity: O(row bytes) to add a step, and O(row bytes + n) to read a window.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ecore.integrations.torch._device.inputs import Leaf, any_in_row
+
+#: The first columns of `Rings.others`.
+REWARD, TERMINATED, TRUNCATED = range(3)
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def bits_of(tensor: Tensor) -> Tensor:
+    """The same bytes as integers, which compare exactly, and which every torch operation takes."""
+    return tensor if tensor.dtype == torch.bool else tensor.view(_INTEGERS[tensor.dtype.itemsize])
+
+
+class Columns:
+    """One array for each leaf, of `size` rows and the spare one."""
+
+    def __init__(self, leaves: list[Leaf], size: int, device: torch.device) -> None:
+        self.leaves, self.spare = leaves, size
+        self.arrays = [
+            bits_of(torch.zeros(size + 1, *leaf.shape, dtype=leaf.dtype, device=device))
+            for leaf in leaves
+        ]
+
+    def named(self, prefix: str = "") -> dict[str, Tensor]:
+        pairs = zip(self.leaves, self.arrays, strict=True)
+        return {prefix + leaf.name: array.view(leaf.dtype) for leaf, array in pairs}
+
+    def read(self, number: int, rows: Tensor) -> Tensor:
+        bits, dtype = self.arrays[number].index_select(0, rows), self.leaves[number].dtype
+        return bits if bits.dtype == dtype else bits.view(dtype)
+
+    def write(self, rows: Tensor, values: list[Tensor], wanted: Tensor) -> None:
+        rows = torch.where(wanted, rows, self.spare)
+        for array, value in zip(self.arrays, values, strict=True):
+            array.index_copy_(0, rows, bits_of(value))
+
+    def differ(self, rows: Tensor, values: list[Tensor]) -> list[Tensor]:
+        """For each leaf, the rows whose stored bytes are not those of `values`."""
+        pairs = zip(self.arrays, values, strict=True)
+        return [any_in_row(array.index_select(0, rows) != bits_of(one)) for array, one in pairs]
+
+
+class Windows(NamedTuple):
+    """The rows that windows start and end in, and their sums."""
+
+    first_row: Tensor
+    last_row: Tensor
+    obs_row: Tensor
+    next_obs_row: Tensor
+    steps: Tensor
+    reward: Tensor
+    step_rewards: Tensor
+
+
+class Rings:
+    """Steps are named by (environment, number). The spare environment `num_envs` stores none."""
+
+    def __init__(
+        self, num_envs: int, share: int, obs: list[Leaf], others: list[Leaf], device: torch.device
+    ) -> None:
+        self.num_envs, self.share, self.size = num_envs, share, num_envs * share
+        self.obs = Columns(obs, num_envs * (share + 1), device)
+        self.others = Columns(others, self.size, device)
+        self.positions = torch.full((self.size + 1,), -1, dtype=torch.int64, device=device)
+        self.first = torch.zeros(num_envs + 1, dtype=torch.int64, device=device)
+        self.end = torch.zeros_like(self.first)
+        #: The number of each environment's newest observation.
+        self.newest = torch.full_like(self.first, -1)
+
+    def row(self, envs: Tensor, numbers: Tensor) -> Tensor:
+        return envs * self.share + numbers % self.share
+
+    def obs_row(self, envs: Tensor, positions: Tensor) -> Tensor:
+        return envs * (self.share + 1) + positions % (self.share + 1)
+
+    def sizes(self) -> Tensor:
+        return (self.end - self.first)[:-1]
+
+    def append(
+        self,
+        envs: Tensor,
+        stored: Tensor,
+        follows: Tensor,
+        obs: list[Tensor],
+        next_obs: list[Tensor],
+        others: list[Tensor],
+    ) -> tuple[Tensor, Tensor]:
+        """Adds the rows that are `stored`. Returns their numbers, and the evicted steps' rows."""
+        first, numbers = self.first[envs], self.end[envs]
+        positions = self.newest[envs] + ~follows
+
+        # One or two observations are overwritten, and so at most the two oldest steps go.
+        oldest = first[:, None] + torch.arange(2, device=envs.device)
+        rows = self.row(envs[:, None], oldest).clamp(max=self.size)
+        evicted = self.positions[rows] <= (positions - self.share)[:, None]
+        evicted &= (oldest < numbers[:, None]) & stored[:, None]
+
+        self.obs.write(self.obs_row(envs, positions), obs, stored & ~follows)
+        self.obs.write(self.obs_row(envs, positions + 1), next_obs, stored)
+        self.others.write(self.row(envs, numbers), others, stored)
+        self.positions.index_copy_(
+            0, torch.where(stored, self.row(envs, numbers), self.size), positions
+        )
+        changed = torch.where(stored, envs, self.num_envs)
+        self.first.index_copy_(0, changed, first + evicted.sum(1))
+        self.end.index_copy_(0, changed, numbers + 1)
+        self.newest.index_copy_(0, changed, positions + 1)
+        return numbers, torch.where(evicted, rows, self.size).flatten()
+
+    def pick(self, fractions: Tensor) -> tuple[Tensor, Tensor]:
+        """The steps that lie at these fractions of all stored steps, in O(num_envs) besides."""
+        # Most steps lie in the even layer that every environment fills, where a division finds
+        # them. Only those above it need a real search, whose branches a CPU cannot predict.
+        sizes = self.sizes()
+        depth = sizes.amin()
+        totals_above = (sizes - depth).cumsum(0)
+        ranks = (fractions * sizes.sum()).long()
+        ranks_above = ranks - depth * self.num_envs
+        found = torch.searchsorted(totals_above[:-1], ranks_above, right=True)
+        is_above, levels = ranks_above >= 0, ranks // self.num_envs
+        envs = torch.where(is_above, found, ranks - levels * self.num_envs)
+        above = ranks_above + (self.end[:-1] - totals_above).index_select(0, envs)
+        return envs, torch.where(is_above, above, levels + self.first.index_select(0, envs))
+
+    def step_in(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        envs = rows // self.share
+        first = self.first[envs]
+        return envs, first + (rows - first) % self.share
+
+    def is_stored(self, envs: Tensor, numbers: Tensor) -> Tensor:
+        return (self.first[envs] <= numbers) & (numbers < self.end[envs])
+
+    def windows(self, envs: Tensor, numbers: Tensor, n_step: int, gamma: float) -> Windows:
+        first_row = last_row = self.row(envs, numbers)
+        positions = self.positions.index_select(0, first_row)
+        if n_step == 1:
+            steps, reward = torch.ones_like(numbers), self.others.read(REWARD, first_row)
+            step_rewards = reward[:, None]
+        else:
+            # Past the newest step, the ring's positions are too low, so the window ends there.
+            ahead = torch.arange(n_step, device=envs.device)
+            rows = (
+                (numbers[:, None] + ahead).remainder_(self.share).add_(envs[:, None] * self.share)
+            )
+            found = self.positions.index_select(0, rows.flatten()).view(-1, n_step)
+            outside = found.sub_(ahead) != positions[:, None]
+            rewards = self.others.read(REWARD, rows.flatten()).view(-1, n_step)
+            step_rewards = rewards.masked_fill(outside, 0)
+            reward = torch.mv(step_rewards.double(), gamma ** ahead.double()).float()
+            steps = n_step - outside.sum(1)
+            last_row = self.row(envs, numbers + steps - 1)
+        obs_row, next_obs_row = self.obs_row(envs, positions), self.obs_row(envs, positions + steps)
+        return Windows(first_row, last_row, obs_row, next_obs_row, steps, reward, step_rewards)
