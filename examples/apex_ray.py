@@ -119,6 +119,7 @@ def main():
     args = parser.parse_args()
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)
+    ray.init(include_dashboard=False)  # It joins the cluster at RAY_ADDRESS, if that is set.
 
     buffer = ShardedReplayBuffer.for_env(
         make_envs(args.collectors * ENVS_PER_COLLECTOR),

@@ -7,6 +7,7 @@ tests/cuda_stand_in/run, it gives only the figures that mean something without o
 from __future__ import annotations
 
 import functools
+import importlib
 import itertools
 import os
 import threading
@@ -313,6 +314,8 @@ def run(report: Report, quick: bool) -> None:
     if "ray" in names and "ECORE_LOOPBACK_ONLY" not in os.environ:
         print("The ray backend would start Ray: use scripts/loopback-only to include it.")
         names.remove("ray")
+    elif "ray" in names:
+        importlib.import_module("ray").init(include_dashboard=False)
     if "faiss-cpu" in names:
         faiss_on_cpu(report, quick)
     if "faiss-gpu" in names:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 import time
@@ -69,6 +70,7 @@ def run(report: Report, quick: bool) -> None:
         command = [sys.executable, "-m", "bench", *["--quick"] * quick, "ray_replay"]
         os.execv(sys.executable, [sys.executable, wrapper, *command])
 
+    importlib.import_module("ray").init(include_dashboard=False)
     capacity = 8192 if quick else 1_000_000
     buffers = {
         "local": ecore.ReplayBuffer(capacity, **OPTIONS),

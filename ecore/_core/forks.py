@@ -9,6 +9,7 @@ Target = TypeVar("Target")
 
 # Targets are listed by id, since a user's subclass may be unhashable.
 _targets = weakref.WeakValueDictionary[tuple[int, Callable[[Any], None]], Any]()
+_forks = 0
 
 
 def call_in_forked_children(function: Callable[[Target], None], target: Target) -> None:
@@ -16,9 +17,19 @@ def call_in_forked_children(function: Callable[[Target], None], target: Target) 
     _targets[id(target), function] = target
 
 
+def count_forks() -> int:
+    """How many forks this process and its ancestors have begun. A child counts its own."""
+    return _forks
+
+
+def _before_fork() -> None:
+    global _forks
+    _forks += 1
+
+
 def _after_fork_in_child() -> None:
     for (_, function), target in list(_targets.items()):
         function(target)
 
 
-os.register_at_fork(after_in_child=_after_fork_in_child)
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)

@@ -38,7 +38,8 @@ class FollowsGlobalStream:
             with owner._lock:
                 stream = owner._stream
                 self._fill_words(stream.words)
-                stream.inherited = False  # These words are no copy of a parent process's.
+                # Forked children share the global stream too, so each batch takes their numbers.
+                stream.unmixed = stream.lineage
 
     def reseed(self, seed: Seed = None) -> None:
         """Gives this object a random stream of its own, which global seeds no longer reach.

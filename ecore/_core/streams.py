@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ecore._core.checks import as_int
-from ecore._core.forks import call_in_forked_children
-from ecore._core.warning import warn
+from ecore._core.forks import call_in_forked_children, count_forks
 
 if TYPE_CHECKING:
     from ecore._core.locks import Lock
@@ -68,42 +67,51 @@ def random_state(seed: Seed) -> NDArray[np.uint64]:
 class RandomStream:
     """The four `words` that an object draws from, and where they came from.
 
-    `seeded` means that the user chose them, by a seed or a file. `inherited` means that they are a
-    copy of another process's, and that nobody has been warned of it.
+    `seeded` means that the user chose them. A child process gets a copy of its parent's words, and
+    must not draw the same. An unseeded stream starts afresh there. A seeded one is mixed with the
+    child's number, so the run repeats. That waits for the first draw, so that a child which only
+    saves the object saves the parent's stream.
     """
-
-    __slots__ = ("__weakref__", "inherited", "seed", "seeded", "words")
 
     def __init__(self, seed: Seed) -> None:
         self.words = np.empty(4, np.uint64)
         self.reseed(seed)
-        call_in_forked_children(RandomStream.enter_child, self)
+        call_in_forked_children(RandomStream._enter_forked_child, self)
 
     def reseed(self, seed: Seed) -> None:
-        self.seed = as_seed(seed)
+        self.seed, self.seeded = as_seed(seed), seed is not None
         self.words[:] = random_state(self.seed)
-        self.seeded, self.inherited = seed is not None, False
+        self._forks_before, self._spawns = count_forks(), 0
+        #: The numbers of this process and its ancestors, and those that the words lack so far.
+        self.lineage: tuple[int, ...] = ()
+        self.unmixed: tuple[int, ...] = ()
 
     def take_over(self, other: RandomStream) -> None:
         """Goes on from where another stream is."""
         self.words[:] = other.words
-        self.seed, self.seeded, self.inherited = other.seed, other.seeded, other.inherited
+        self.seed, self.seeded = other.seed, other.seeded
+        self.lineage, self.unmixed = other.lineage, other.unmixed
 
-    def enter_child(self) -> None:
-        if self.seeded:
-            self.inherited = True
-        else:
+    def number_for_spawned_child(self) -> int:
+        self._spawns += 1
+        return self._count_children()
+
+    def enter_child(self, number: int) -> None:
+        lineage, unmixed = (*self.lineage, number), (*self.unmixed, number)
+        if not self.seeded:
             self.reseed(None)
+        self.lineage, self.unmixed = lineage, unmixed
 
-    def warn_if_inherited(self) -> None:
-        """Call it before each draw."""
-        if self.inherited:
-            self.inherited = False
-            warn(
-                "this object was seeded or loaded in the parent process, so every child process "
-                "makes the same random draws from it. Call its reseed() in each child, with a seed "
-                "of that child's own if runs must repeat"
-            )
+    def before_draw(self) -> None:
+        unmixed, self.unmixed = self.unmixed, ()
+        if unmixed:
+            self.words[:] = random_state([*self.words.tolist(), *unmixed])
+
+    def _count_children(self) -> int:
+        return count_forks() - self._forks_before + self._spawns
+
+    def _enter_forked_child(self) -> None:
+        self.enter_child(self._count_children())
 
 
 class Draws:
@@ -125,8 +133,14 @@ class Draws:
         with self._lock:
             self._stream.reseed(seed)
 
-    def _enter_spawned_child(self) -> None:
-        self._stream.enter_child()
+    def _enter_spawned_child(self, number: int) -> None:
+        self._stream.enter_child(number)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin = super().__deepcopy__(memo)  # type: ignore[misc]
+        # The copies that two workers make must draw differently too.
+        twin._stream.lineage, twin._stream.unmixed = self._stream.lineage, self._stream.unmixed
+        return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         reduced: Any = self.__reduce__()
@@ -135,13 +149,14 @@ class Draws:
         if context is None or context.get_spawning_popen() is None:
             return reduced
         rebuild, arguments, *rest = reduced
-        return _rebuild_in_child, (rebuild, arguments, self._stream.seeded), *rest
+        numbers = *self._stream.unmixed, self._stream.number_for_spawned_child()
+        return _rebuild_in_child, (rebuild, arguments, numbers), *rest
 
 
 def _rebuild_in_child(
-    rebuild: Callable[..., Draws], arguments: tuple[Any, ...], seeded: bool
+    rebuild: Callable[..., Draws], arguments: tuple[Any, ...], numbers: tuple[int, ...]
 ) -> Draws:
     twin = rebuild(*arguments)
-    twin._stream.seeded = seeded
-    twin._enter_spawned_child()
+    twin._stream.unmixed = numbers[:-1]
+    twin._enter_spawned_child(numbers[-1])
     return twin

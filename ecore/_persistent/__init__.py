@@ -122,7 +122,8 @@ def load(path: str | os.PathLike[str], *, progress: bool = False, **overrides: A
     buffer's index. They also give back the callbacks that a file cannot hold: a TypeError names any
     that is needed. So it does for a subclass, as `cls`, and for attributes of yours that are not
     plain data.
-    For an object that draws, `seed` replaces the saved random stream, as `reseed` would.
+    For an object that draws, `seed` replaces the saved random stream, as `reseed` would. One
+    that was never seeded gets a fresh stream.
     For a buffer, `directory` is as in its constructor, so the file may be larger than memory.
 
     `capacity` resizes a ReplayBuffer or an episodic memory as it loads. A smaller one keeps the
@@ -145,6 +146,8 @@ def load(path: str | os.PathLike[str], *, progress: bool = False, **overrides: A
     attributes.set_attributes(restored, {k: v for k, v in added_values.items() if k not in own})
     for seed in seeds:
         restored.reseed(seed)
+    if isinstance(restored, Draws) and not restored._stream.seeded:
+        restored._stream.reseed(None)  # Otherwise all runs that load this file would draw alike.
     return restored
 
 

@@ -33,7 +33,7 @@ class EditedSource(Source):
 
     def put(self, name: str, array: NDArray[Any]) -> None:
         """Replaces an array by this one."""
-        self.put_parts(name, array.dtype, array.shape, lambda: [array])
+        self.put_parts(name, array.dtype, array.shape, lambda: [np.atleast_1d(array)])
 
     def put_parts(
         self, name: str, dtype: DTypeLike, shape: Shape, make: Callable[[], Parts]
@@ -94,7 +94,7 @@ class EditedSource(Source):
     def _stream(self, name: str, shape: Shape, rows: int) -> Iterator[tuple[int, NDArray[Any]]]:
         if name not in self._makers:
             return self.original._stream(name, shape, rows)
-        return _in_even_chunks(self._makers[name](), self.layouts[name][0], shape, rows)
+        return _in_even_chunks(self._makers[name](), self.layouts[name][0], shape or (1,), rows)
 
 
 def _in_even_chunks(

@@ -49,12 +49,17 @@ def _from_version_2(kind: str, source: Source) -> Source:
     edited = EditedSource(source)
     if kind.startswith("compat."):  # These always had a random stream of their own.
         edited.config.setdefault("follows_global", False)
+    if "random" in source or "random_state" in source:  # Every stream was resumed exactly.
+        edited.put("seeded", np.array(True))
+    if "streams.clock" in source:  # No final observation was recorded.
+        streams = source.shape("streams.clock", np.int64, (None,))
+        edited.put("streams.final_hash", np.zeros(streams, np.uint64))
     return edited
 
 
 def shard_manifest(fields: dict[str, Any]) -> dict[str, Any]:
-    """A sharded buffer's manifest once left out `reseeded_at` if it had never been reseeded."""
-    return {"reseeded_at": 0} | fields
+    """Version 1 always resumed its streams, and might leave out a `reseeded_at` of 0."""
+    return {"reseeded_at": 0, "seeded": True} | fields
 
 
 def sb3_buffer_attributes(attributes: dict[str, Any]) -> dict[str, Any]:

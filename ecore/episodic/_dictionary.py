@@ -238,7 +238,7 @@ class DifferentiableDictionary(Draws, PayloadMemory, kind="DifferentiableDiction
         """
         count, balanced = as_int(count, "count"), as_flag(balanced, "balanced")
         require_fit(count * (8 + 4 * self.dim), f"a sample of {count:,} keys", "lower the count")
-        self._stream.warn_if_inherited()
+        self._stream.before_draw()
         with self._lock:
             return self._tables.keys(self._tables.draw(self._stream.words, count, balanced))
 
@@ -255,13 +255,14 @@ class DifferentiableDictionary(Draws, PayloadMemory, kind="DifferentiableDiction
     def _state(self) -> State:
         state = super()._state()
         state.arrays["random_state"] = self._stream.words
+        state.arrays["seeded"] = np.array(self._stream.seeded)
         return state
 
     def _load(self, source: Source) -> None:
         super()._load(source)
         source.read_into("random_state", self._stream.words)
         source.require(self._stream.words.any(), "the random state is all zeros")
-        self._stream.seeded = True
+        self._stream.seeded = bool(source.read("seeded", np.bool_, ()))
 
 
 def _across(units: NDArray[np.float32], gradients: Floats) -> Floats:

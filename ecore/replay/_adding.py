@@ -25,7 +25,7 @@ class AddsSteps:
         reward: Any,
         next_obs: Any,
         terminated: Any,
-        truncated: Any = False,
+        truncated: Any = None,
         *,
         extras: Any = None,
         info: Any = None,
@@ -42,17 +42,18 @@ class AddsSteps:
 
         A handle is -1 for a row that only reset its environment, or that waits for its episode.
         `env_ids` names a subset of the environments; with one integer, the arguments have no
-        environment axis. `info` is what the environment's step returned: same-step autoreset
-        needs its "final_obs" or "final_observation". `episode_end` tells which environments really
-        reset, if not just those that terminated or were truncated; ale-py's `info` tells that by
-        itself.
+        environment axis. `truncated` may be left out, unless a vector environment resets itself.
+        `info` is what the environment's step returned: its "final_obs" or "final_observation"
+        replaces `next_obs`, and same-step autoreset needs one. `episode_end` tells which
+        environments really reset, if not just those that terminated or were truncated; ale-py's
+        `info` tells that by itself.
 
         `priority` serves every channel, or is a dict by channel. `bootstrap` is the value of
         `next_obs`, for the returns of an episode that ends here without terminating. `snapshot`
         is bytes, or a list of them. `evict` gives the handle whose place each step takes.
 
-        Raises ValueError, TypeError or IndexError, and changes nothing, if any argument is bad.
-        Warns once if the environment overwrites `obs`, or if a row belies `autoreset`.
+        Raises ValueError, TypeError or IndexError, and changes nothing, if any argument is bad, or
+        if a row may be a step that never happened. A child process's copy raises RuntimeError.
         A writer returns None, since it does not wait for the handles.
         """
         rows = self._converter.add(
@@ -68,7 +69,7 @@ class AddsSteps:
         reward: Any,
         next_obs: Any,
         terminated: Any,
-        truncated: Any = False,
+        truncated: Any = None,
         *,
         extras: Any = None,
         env_ids: ArrayLike | None = None,
@@ -80,9 +81,9 @@ class AddsSteps:
     ) -> Any:
         """As `add`, with a leading time axis. Returns (T,) or (T, n) int64 handles.
 
-        Every row is a real transition, whatever `autoreset` is; it warns once if they look like a
-        raw rollout. If there are more rows than the buffer holds, the earliest handles are stale
-        already.
+        With an environment axis the rows are a rollout, whose reset rows are treated as `add`
+        treats them. Without one, every row is a real transition. If there are more rows than the
+        buffer holds, the earliest handles are stale already.
         """
         rows = self._converter.extend(
             obs, action, reward, next_obs, terminated, truncated, extras, env_ids, priority,

@@ -53,6 +53,9 @@ if TYPE_CHECKING:
     from ecore.replay._writers.sending import ProcessWriter
 
 
+_UNSHOWN = ("capacity", "_required_argument")
+
+
 def _option(name: str, doc: str) -> Any:
     """A read-only attribute. Dicts are copied, so that the caller cannot change the config."""
 
@@ -80,8 +83,8 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         n_step: The most steps in a window.
         gamma: The discount. It is required when `n_step` is above 1, and is 0.99 otherwise.
         num_envs: Gives arguments an environment axis. Each environment is its own stream.
-        autoreset: Gymnasium's mode: "next_step", "same_step" or "disabled". None means that every
-            row is a real transition.
+        autoreset: Gymnasium's mode: "next_step", "same_step" or "disabled". With None, a row that
+            looks like a vector environment's reset is refused.
         durations: Steps have durations, and one of duration d discounts by `gamma**d`.
         snapshots: Each step may carry some bytes, such as a simulator's state.
         demonstrations: A Demonstrations, to allow steps that are never evicted.
@@ -127,13 +130,14 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         index: KnnIndex | None = None,
         directory: str | os.PathLike[str] | None = None,
         seed: Seed = None,
+        _required_argument: str | None = None,
     ) -> None:
         self._config = config = Config(
             capacity=capacity, obs=obs, action=action, extras=extras, reward=reward,
             sampler=sampler, n_step=n_step, gamma=gamma, num_envs=num_envs, autoreset=autoreset,
             durations=durations, snapshots=snapshots, demonstrations=demonstrations,
             hindsight=hindsight, admission=admission, eviction=eviction, insert_limit=insert_limit,
-            index=index, directory=directory,
+            index=index, directory=directory, _required_argument=_required_argument,
         )  # fmt: skip
         self._stream = RandomStream(seed)
         self._layout = layout = Layout(config)
@@ -143,9 +147,8 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         self._search = None if index is None else StepSearch(config, layout, engine)
         judge = EpisodeAdmission(config, layout) if config.whole_episodes else None
         relabeler = None if hindsight is None else Relabeler(hindsight, layout)
-        aliases = self._converter.aliases
-        self._store = StepStore(engine, config, layout, judge, aliases, self._stream)
-        self._reader = Reader(engine, config, layout, relabeler, aliases)
+        self._store = StepStore(engine, config, layout, judge)
+        self._reader = Reader(engine, config, layout, relabeler)
 
     def _store_converted_rows(self, rows: StepRows) -> Any:
         return self._store.store(rows)
@@ -186,7 +189,7 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         from ecore.replay._writers.receiving import Receiver
         from ecore.replay._writers.sending import ProcessWriter, portable_options
 
-        self._engine.warn_if_copied()
+        self._engine.refuse_if_copied()
         with self._lock:
             receiver = self._receiver
         # This is not under the lock, because a fork takes the pipes' lock and then this one.
@@ -269,7 +272,7 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
 
     def eviction_candidates(self, count: int | None = None) -> NDArray[np.int64]:
         """Draws distinct unpinned steps as PrioritizedEviction would, by default as many."""
-        self._stream.warn_if_inherited()
+        self._stream.before_draw()
         return self._engine.eviction_candidates(count)
 
     def get_snapshots(self, handles: ArrayLike) -> Any:
@@ -311,7 +314,7 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         shown = [
             f"{name}={value!r}"
             for name, value in (self._config.options() | {"directory": self.directory}).items()
-            if value is not None and value is not False and name != "capacity"
+            if value is not None and value is not False and name not in _UNSHOWN
         ]
         return f"ReplayBuffer({len(self):,} of {self.capacity:,} steps, {', '.join(shown)})"
 
@@ -370,8 +373,8 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         """The number of steps, their total mass, their least positive p, and the most seen."""
         return self._engine.priority_stats(channel, pinned_only)
 
-    def _enter_spawned_child(self) -> None:
-        super()._enter_spawned_child()
+    def _enter_spawned_child(self, number: int) -> None:
+        super()._enter_spawned_child(number)
         if self.directory is None:  # One on disk has files of its own by now.
             self._engine.enter_child()
 
@@ -383,6 +386,7 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
 
     def _state(self) -> State:
         state = saving.describe(self._config, self._layout, self._engine)
+        state.arrays["seeded"] = np.array(self._stream.seeded)
         if self._search is not None:
             self._search.describe(state)
         return state
@@ -435,5 +439,5 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         saving.restore(source, buffer._config, buffer._layout, buffer._engine)
         if buffer._search is not None:
             buffer._search.index_loaded_steps()
-        buffer._stream.seeded = True
+        buffer._stream.seeded = bool(source.read("seeded", np.bool_, ()))
         return buffer

@@ -118,6 +118,8 @@ class Config:
     reward: Field | None = None
     directory: Any = None
     index: KnnIndex | None = None
+    #: An argument of `add` that `for_env` found this environment to need.
+    _required_argument: str | None = None
 
     def __post_init__(self) -> None:
         self.capacity = as_int(self.capacity, "capacity", 1, MAX_CAPACITY)
@@ -133,6 +135,8 @@ class Config:
             self.num_envs = as_int(self.num_envs, "num_envs", 1, 2**20)
         if self.autoreset is not None:
             as_choice(self.autoreset, "autoreset", ("next_step", "same_step", "disabled"))
+        if self._required_argument is not None:
+            as_choice(self._required_argument, "the required argument", ("info", "truncated"))
         self.durations = as_flag(self.durations, "durations")
         self.snapshots = as_flag(self.snapshots, "snapshots")
         if self.directory is not None:

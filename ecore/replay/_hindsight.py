@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ecore._core.convert import as_column, require_finite
+from ecore._core.convert import as_array, as_column, require_finite
 from ecore._fields.nesting import map_leaves
 from ecore.replay._bindings.batch import Nest
 from ecore.replay._layout import Layout
@@ -57,7 +57,10 @@ class Relabeler:
                 continue
             powers = self._discounts(windows, used[:, :span], gamma)
             if "reward" in target:
-                target["reward"][chosen] = (rewards[:, :span] * powers[..., :-1]).sum(axis=1)
+                sums = (rewards[:, :span] * powers[..., :-1]).sum(axis=1)
+                target["reward"][chosen] = as_array(
+                    sums, target["reward"].dtype, "a window's reward"
+                )
             if terminated is not None:
                 self._end_windows(target, chosen, windows, used[:, :span], terminated, powers)
             for key in ("obs", "next_obs"):

@@ -53,8 +53,8 @@ class ReadsSteps:
 
         Raises ValueError if there is nothing to draw.
         """
-        if self._stream.inherited:
-            self._stream.warn_if_inherited()
+        if self._stream.unmixed:
+            self._stream.before_draw()
         return self._reader.sample(
             batch_size, beta, n_step, gamma, channel, step, pinned_only, pinned_fraction, newest,
             fields, out,
@@ -89,7 +89,7 @@ class ReadsSteps:
         `pad="edge"` pads with the nearest valid step's data. `fields` may also name "all_obs",
         which has one position more: each `obs`, and then the last valid step's `next_obs`.
         """
-        self._stream.warn_if_inherited()
+        self._stream.before_draw()
         return self._reader.sample_sequences(
             batch_size, length, burn_in, cross_episodes, full, pad, beta, channel, step,
             pinned_only, pinned_fraction, newest, fields, out,

@@ -64,8 +64,9 @@ def test_priorities_steer_the_draws():
     buffer = three_steps(alpha=1.0)
     buffer.update_priorities([0, 1, 2], [1.0, 0.0, 3.0])
     _, actions, _, _, _, weights, idxes = buffer.sample(4, 1.0)
-    assert actions.tolist() == idxes.tolist() == [0, 2, 2, 2]
-    np.testing.assert_allclose(weights, [1, 1 / 3, 1 / 3, 1 / 3])
+    assert actions.tolist() == idxes.tolist()
+    assert sorted(idxes) == [0, 2, 2, 2]
+    np.testing.assert_allclose(weights, np.where(idxes == 0, 1, 1 / 3))
     with pytest.raises(ValueError, match="alpha"):
         three_steps().update_priorities([0], [1.0])
 

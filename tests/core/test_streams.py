@@ -1,5 +1,6 @@
 """Seeds in every form, `reseed`, `load(seed=)`, and what a child process draws."""
 
+import copy
 import multiprocessing
 import pickle
 import random
@@ -205,9 +206,11 @@ def test_an_adapter_with_its_own_stream_leaves_the_global_one_alone(build, modul
 
 
 @every_adapter
-def test_a_child_seeds_an_adapter_globally_or_takes_a_fresh_stream(build, module):
+def test_a_child_mixes_its_number_into_the_global_stream_or_takes_a_fresh_one(build, module):
     thing = pickle.loads(pickle.dumps(build(None)))
-    assert in_child(draw_after, module, 1, thing) == (draw_after(module, 1, thing), [])
+    first, second = (in_child(draw_after, module, 1, thing) for _ in range(2))
+    assert first != second
+    assert first == in_child(draw_after, module, 1, pickle.loads(pickle.dumps(build(None))))
     first, second = (in_child(lambda: thing.reseed() or draw(thing)) for _ in range(2))
     assert first != second
 
@@ -223,33 +226,38 @@ def test_an_unseeded_object_takes_a_fresh_stream_in_each_child(build):
 
 
 @every_kind
-@pytest.mark.parametrize("loaded", [False, True])
-def test_a_seeded_or_loaded_one_keeps_its_stream_and_warns_once(build, loaded):
-    thing = build(1)
-    if loaded:
-        thing.reseed()
-        thing = pickle.loads(pickle.dumps(thing))
-    drawn, said = in_child(lambda: [draw(thing), draw(thing)])
-    assert drawn == [draw(thing), draw(thing)]
-    assert ["reseed()" in message for message in said] == [True]
+@pytest.mark.parametrize("copied", [False, True])
+def test_the_children_of_a_seeded_object_differ_and_the_run_repeats(build, copied):
+    def run():
+        thing = build(1)
+        work = (lambda: draw(copy.deepcopy(thing))) if copied else (lambda: draw(thing))
+        grandchild = in_child(lambda: in_child(work)[0])
+        return [in_child(work), in_child(work), grandchild, (draw(thing), [])]
+
+    first = run()
+    assert len({drawn for drawn, _ in first}) == 4
+    assert first == run()
+    assert first[-1] == (draw(build(1)), [])
+
+
+def test_a_child_that_only_saves_keeps_its_parents_stream(tmp_path):
+    thing = buffer(0)
+    in_child(thing.save, tmp_path / "file")
+    assert draw(ecore.load(tmp_path / "file")) == draw(thing)
+
+
+@pytest.mark.parametrize("build", [buffer, dictionary])
+def test_runs_that_load_an_object_that_was_never_seeded_differ(build, tmp_path):
+    thing = build(None)
+    assert draw(copy.deepcopy(thing)) == draw(thing)
+    copy.deepcopy(thing).save(tmp_path / "file")
+    assert draw(ecore.load(tmp_path / "file")) != draw(ecore.load(tmp_path / "file"))
 
 
 @every_kind
-def test_a_child_that_reseeds_is_not_warned(build):
+def test_a_child_that_reseeds_draws_by_that_seed_alone(build):
     thing = build(1)
     assert in_child(lambda: thing.reseed(2) or draw(thing)) == (draw(build(2)), [])
-
-
-def test_only_a_call_that_draws_warns():
-    def mentions_of_reseed(function):
-        return sum("reseed()" in message for message in in_child(function)[1])
-
-    plain = buffer(1)
-    assert mentions_of_reseed(lambda: len(plain.get(plain.add(0, 0, 0, 1, False)))) == 0
-    evicting = buffer(1, sampler=ecore.Prioritized(), eviction=ecore.PrioritizedEviction())
-    assert mentions_of_reseed(lambda: evicting.add(0, 0, 0, 1, False)) == 1
-    assert len(in_child(evicting.eviction_candidates)[1]) == 1
-    assert len(in_child(lambda: len(plain.sample_sequences(1, 2)))[1]) == 1
 
 
 @pytest.mark.heavy
@@ -257,8 +265,8 @@ def test_a_spawned_child_follows_the_rule_for_fork():
     unseeded, seeded = buffer(None), buffer(1)
     drawn, said = in_child(draw, unseeded, method="spawn")
     assert (drawn != draw(unseeded), said) == (True, [])
-    drawn, said = in_child(draw, seeded, method="spawn")
-    assert (drawn, len(said)) == (draw(seeded), 1)
+    drawn = in_child(draw, seeded, method="spawn")
+    assert drawn == in_child(draw, buffer(1)) != in_child(draw, seeded)
 
 
 @pytest.mark.heavy

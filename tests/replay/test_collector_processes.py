@@ -59,7 +59,7 @@ def test_a_child_is_told_once_of_unsent_steps_and_of_adding_to_a_copy(method):
     """
     unsent, copied = lines_of(code, method)
     assert "3 steps unsent" in unsent
-    assert "own copy" in copied
+    assert "only a copy" in copied
     assert "writer()" in copied
 
 
@@ -98,7 +98,7 @@ def test_a_forked_child_leaves_its_parents_steps_and_pipes_alone():
     code = """
     def child():
         global buffer
-        in_child(lambda: print_warnings() or buffer.writer())
+        in_child(lambda: add_to_a_copy(buffer, lambda one: one.writer()))
         del buffer
         collect(writer, 1, 5)
 
@@ -108,7 +108,7 @@ def test_a_forked_child_leaves_its_parents_steps_and_pipes_alone():
     print(run_lengths())
     """
     copied, lengths = lines_of(code)
-    assert "own copy" in copied
+    assert "only a copy" in copied
     assert lengths == "[5, 6]"
 
 

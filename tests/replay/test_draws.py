@@ -59,7 +59,7 @@ def test_prioritized_draws_from_a_deep_tree_with_empty_stretches(simd):
 
 def test_stratified_draws_take_one_from_each_slice():
     buffer = filled(np.ones(600), 600, sampler=Prioritized())
-    assert np.array_equal(buffer.sample(300)["action"] // 2, np.arange(300))
+    assert np.array_equal(np.sort(buffer.sample(300)["action"]) // 2, np.arange(300))
 
 
 @pytest.mark.parametrize("count", [2, 3])
@@ -202,3 +202,20 @@ def test_the_same_seed_gives_the_same_bits_at_every_simd_level(simd):
     result = run()
     runtime.set_simd_level("scalar")
     assert run() == result
+
+
+@pytest.mark.parametrize("draw", ["stratified", "independent", "distinct"])
+@pytest.mark.parametrize("options", [{}, {"newest": 1500}, {"pinned_fraction": 0.5}], ids=str)
+def test_any_slice_of_a_batch_is_as_fair_as_the_whole(draw, options):
+    buffer = ecore.ReplayBuffer(
+        2000, obs=ecore.Field(), action=ecore.Field(), demonstrations=ecore.Demonstrations(),
+        sampler=ecore.Prioritized(alpha=1, draw=draw), seed=0,
+    )  # fmt: skip
+    places = np.arange(1000)
+    for pinned in (False, True):
+        buffer.extend(places, 0, places, places + 1, False, priority=places**2, pinned=pinned)
+    batches = [buffer.sample(1024, **options) for _ in range(20)]
+    means = np.mean([batch["obs"].reshape(2, 2, 256).mean(axis=2) for batch in batches], axis=0)
+    assert np.ptp(means) < 15
+    if "pinned_fraction" in options:
+        assert batches[0]["pinned"].tolist() == [True] * 512 + [False] * 512

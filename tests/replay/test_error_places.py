@@ -64,7 +64,7 @@ def test_a_bad_value_is_placed(name, value, method, num_envs, env_ids, shape, in
 def test_other_faults_of_a_vector_step_are_placed(changes, message):
     buffer = make(num_envs=8, autoreset="same_step")
     with pytest.raises((IndexError, TypeError, ValueError), match=message):
-        buffer.add(**step(3) | {"env_ids": [4, 5, 6]} | changes)
+        buffer.add(**step(3) | {"env_ids": [4, 5, 6], "truncated": False} | changes)
 
 
 def test_updates_and_the_other_memories_name_the_row():

@@ -153,7 +153,8 @@ def test_a_bad_call_is_refused(call, error, message):
 )
 def test_a_bad_vector_step_is_refused(changes, error, message):
     buffer = make(num_envs=2, autoreset="same_step", durations=True, snapshots=True)
-    buffer.add(**rows(2))
+    buffer.add(**rows(2, truncated=False))
+    changes = {"truncated": False} | changes
     assert_refused(buffer, error, message, lambda: buffer.add(**rows(2, **changes)))
 
 
@@ -246,7 +247,7 @@ def test_a_failed_episode_callback_loses_nothing_and_can_be_retried(name, functi
     buffer.extend([0, 1], 0, [1, 1], [1, 2], False)
     good, callbacks[name].function = callbacks[name].function, function
     assert_refused(buffer, error, message, lambda: buffer.add(2, 0, 1, 3, True))
-    assert_refused(buffer, error, message, lambda: buffer.add(7, 0, 1, 8, False))
+    assert_refused(buffer, error, message, lambda: buffer.extend([7, 8], 0, [1, 1], [8, 9], False))
     assert_refused(buffer, error, message, lambda: buffer.end_episodes(bootstrap=5))
     callbacks[name].function = good
     buffer.add(2, 0, 1, 3, True)

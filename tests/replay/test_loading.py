@@ -113,6 +113,7 @@ def test_impossible_episodes_are_named(change, message):
 
 def test_load_asks_for_callbacks_by_name_but_keeps_built_in_scores(tmp_path):
     buffer = energy_buffer(hindsight=ecore.Hindsight(goal_reward))
+    buffer.reseed(0)
     buffer.save(path := tmp_path / "buffer.npz")
     with pytest.raises(TypeError, match="compute_reward="):
         ecore.load(path)

@@ -131,6 +131,7 @@ def test_keys_may_have_any_dtype_and_shape(dtype):
     keys = keys > 0 if dtype == "bool" else keys if dtype[0] == "f" else keys.astype(int)
     keys = keys.astype(dtype) if dtype != "uint64" else np.abs(keys).astype(dtype) << 40
     put(buffer, keys)
+    keys = keys.astype(np.float32) if dtype == "uint32" else keys  # As the index holds them.
     assert_exact(buffer, keys[5:15], 3)
     found = buffer.nearest(keys[-2:], 3)
     assert_identical(buffer.nearest(keys[-2:].reshape(2, 6), 3), found)

@@ -182,9 +182,9 @@ def test_a_wrapper_may_take_the_axis_off_a_batch_of_one():
     assert ReplayBuffer.for_env(wrapped, 9).num_envs is None
 
 
-def test_a_wrapper_that_misses_the_final_observations_is_warned_of():
+def test_a_wrapper_that_misses_the_final_observations_is_refused():
     env = gym.wrappers.TransformObservation(IsaacLabEnv(), lambda obs: obs, None)
-    with pytest.warns(RuntimeWarning, match="TransformObservation changes .* not the final"):
+    with pytest.raises(ValueError, match=r"TransformObservation changes .* not the final"):
         ReplayBuffer.for_env(env, 9)
 
 
@@ -201,7 +201,7 @@ def test_a_dense_final_observation_is_converted_once_and_never_indexed():
 
     buffer = ReplayBuffer(4096, obs=Field(), action=Field(), num_envs=4096, autoreset="same_step")
     final, zeros = Dense(), np.zeros(4096)
-    handles = buffer.add(zeros, 0, zeros, zeros + 1, True, info={"final_obs": final})
+    handles = buffer.add(zeros, 0, zeros, zeros + 1, True, False, info={"final_obs": final})
     assert (buffer.get(handles)["next_obs"] == np.arange(4096)).all()
     assert final.conversions == 1
 
@@ -218,7 +218,7 @@ def test_only_the_final_observations_of_rows_that_ended_count(info):
     obs = (Field((), "uint8"), Field(2))
     buffer = ReplayBuffer(9, obs=obs, action=Field(), num_envs=2, autoreset="same_step")
     shown = ([1, 1], np.ones((2, 2)))
-    handles = buffer.add(shown, 0, [0, 0], shown, [False, True], info=info)
+    handles = buffer.add(shown, 0, [0, 0], shown, [False, True], False, info=info)
     np.testing.assert_equal(buffer.get(handles)["next_obs"], ([1, 7], [[1, 1], [8, 9]]))
 
 
@@ -226,7 +226,7 @@ def test_a_final_observation_that_its_mask_denies_is_missing():
     buffer = ReplayBuffer(9, obs=Field(), action=Field(), num_envs=2, autoreset="same_step")
     info = {"final_obs": np.zeros(2), "_final_obs": np.array([True, False])}
     with pytest.raises(ValueError, match="environment 1, but it is missing"):
-        buffer.add([0, 0], 0, [0, 0], [1, 1], True, info=info)
+        buffer.add([0, 0], 0, [0, 0], [1, 1], True, False, info=info)
 
 
 @pytest.mark.parametrize("ids", [[2], [0, 2], [2, 0], [2, 1, 0]])
@@ -235,8 +235,8 @@ def test_the_mask_follows_env_ids(ids, finals):
     buffer = ReplayBuffer(9, obs=Field(), action=Field(), num_envs=3, autoreset="same_step")
     ended, ones = np.array([False, False, True]), np.ones(len(ids))
     info = {"final_obs": finals[ids], "_final_obs": ended[ids]}
-    handles = buffer.add(ones, 0, ones, ones, ended[ids], info=info, env_ids=ids)
+    handles = buffer.add(ones, 0, ones, ones, ended[ids], False, info=info, env_ids=ids)
     assert buffer.get(handles)["next_obs"].tolist() == np.array([1, 1, 7])[ids].tolist()
     info["_final_obs"] = np.zeros_like(info["_final_obs"])
     with pytest.raises(ValueError, match="environment 2, but it is missing"):
-        buffer.add(ones, 0, ones, ones, ended[ids], info=info, env_ids=ids)
+        buffer.add(ones, 0, ones, ones, ended[ids], False, info=info, env_ids=ids)

@@ -5,7 +5,6 @@ import gc
 import math
 import threading
 import time
-import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -104,8 +103,8 @@ def test_shared_frames_keep_the_final_observation():
 
 def test_only_the_reset_row_is_dropped():
     buffer = make(num_envs=2, autoreset="next_step")
-    buffer.add([1, 10], 0, [0, 0], [2, 11], [True, False])
-    handles = buffer.add([2, 11], 0, [0, 0], [100, 12], False)
+    buffer.add([1, 10], 0, [0, 0], [2, 11], [True, False], False)
+    handles = buffer.add([2, 11], 0, [0, 0], [100, 12], False, False)
     assert handles[0] == -1
     assert buffer.get(buffer.handles())["next_obs"].tolist() == [2, 11, 12]
 
@@ -148,7 +147,7 @@ def test_same_step_leaves_the_callers_array_alone_and_takes_any_form_of_info():
     for info in (dense, {"final_obs": np.array([7, None])}, [{"final_obs": 7}, {}]):
         buffer = make(num_envs=2, autoreset="same_step")
         shown = np.float32([100, 11])
-        handles = buffer.add([6, 10], 0, [0, 0], shown, [True, False], info=info)
+        handles = buffer.add([6, 10], 0, [0, 0], shown, [True, False], False, info=info)
         assert buffer.get(handles)["next_obs"].tolist() == [7, 11]
         assert shown.tolist() == [100, 11]
 
@@ -157,7 +156,7 @@ def test_a_subset_of_the_environments_never_takes_another_s_final_observation():
     buffer = make(num_envs=3, autoreset="same_step")
     for info in ({"final_obs": np.float32([10, 11, 12])}, [{"final_obs": 10}] * 3):
         with pytest.raises(ValueError, match="each of the 1 environments"):
-            buffer.add([2], 0, [0], [99], True, env_ids=[2], info=info)
+            buffer.add([2], 0, [0], [99], True, False, env_ids=[2], info=info)
     assert len(buffer) == 0
 
 
@@ -314,16 +313,10 @@ def test_threads_that_each_judge_their_own_episodes_lose_none():
     assert sorted(buffer.episodes()["total_reward"]) == [1] * 100 + [2] * 100 + [3] * 100
 
 
-def test_frequent_cuts_are_counted_and_warned_of_once_if_windows_are_in_use():
+def test_frequent_cuts_are_counted_and_end_windows():
     buffer = make(100)
     buffer.extend(np.zeros(50), 0, np.zeros(50), np.ones(50), False)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        buffer.sample(1)
-        assert not caught
-        assert (buffer.sample(9, n_step=3)["steps"] == 1).all()
-        buffer.sample_sequences(1, 2)
-    assert [(w.filename, str(w.message)[:8]) for w in caught] == [(__file__, "49 of 49")]
+    assert (buffer.sample(9, n_step=3)["steps"] == 1).all()
     assert buffer.num_cuts == 49
 
 

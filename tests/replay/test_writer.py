@@ -63,8 +63,11 @@ def random_calls(buffer, random):
         shape = np.shape(now)
         call |= {"obs": observe(now), "action": now, "reward": random.random(shape)}
         call |= {"next_obs": observe(now + 1), "terminated": random.random(shape) < 0.1}
+        call["truncated"] = False
         if name == "add" and buffer.autoreset == "same_step":
             call["info"] = {"final_obs": observe(now + 7)}
+        elif buffer.autoreset == "same_step":
+            call["next_obs"] = observe(now + 1 + 6 * call["terminated"])
         if buffer._config.reward:
             call["reward"] = random.random((*shape, 2))
         if buffer.extras_spec:
@@ -237,16 +240,6 @@ def test_an_error_of_the_owners_reaches_the_collector_once(error, kind):
         assert "in admit" in str(caught.value.__cause__ or caught.value)
         writer.add(1, 0, 0, 2, True)  # The call that raised added nothing.
     assert stored(buffer) == [1]
-
-
-def test_the_owners_warnings_are_given_in_the_collector():
-    buffer = ReplayBuffer(100, **SCALARS, autoreset="next_step")
-    writer = buffer.writer()
-    writer.add(0, 0, 0, 1, True)
-    writer.add(5, 0, 0, 6, False)
-    with pytest.warns(RuntimeWarning, match="looks like a real step") as caught:
-        writer.flush()
-    assert [one.filename for one in caught] == [__file__]
 
 
 def test_a_writer_that_is_dropped_with_unsent_steps_warns():

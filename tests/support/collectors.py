@@ -1,5 +1,6 @@
 """Collectors for child processes. A spawned child imports this module, so it stays light."""
 
+import copy
 import warnings
 
 import ecore
@@ -29,9 +30,12 @@ def forget_to_flush(writer):
     count(writer, 0, 3, 0)
 
 
-def add_to_a_copy(buffer):
-    print_warnings()
-    count(buffer, 0, 3, 0)
+def add_to_a_copy(buffer, add=lambda buffer: count(buffer, 0, 3, 0)):
+    try:
+        add(buffer)
+    except RuntimeError as error:
+        print(error, flush=True)
+    count(copy.deepcopy(buffer), 0, 3, 0)
 
 
 def collect_until_the_owner_goes(writer, env_id, started):

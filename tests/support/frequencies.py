@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 from collections import Counter
 
 import numpy as np
@@ -20,9 +21,12 @@ def assert_frequencies(drawn, weights):
 
 
 def successive(weights, count):
-    """The chance of each ordered draw without replacement."""
+    """The chance of each batch that is drawn without replacement, and then shuffled."""
     chances = {}
     for order in itertools.permutations(range(len(weights)), count):
         left = sum(weights) - np.cumsum([0, *(weights[i] for i in order[:-1])])
         chances[order] = math.prod(weights[i] / rest for i, rest in zip(order, left, strict=True))
-    return chances
+    return {
+        order: statistics.fmean(map(chances.get, itertools.permutations(order)))
+        for order in chances
+    }

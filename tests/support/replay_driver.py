@@ -43,6 +43,7 @@ class Player:
         self.buffer, self.model = ecore.ReplayBuffer(**options, seed=seed), Model(**options)
         self.count, self.seen, self.log = 0, [], []
         self.current = {key: self.new_obs() for key in self.model.streams}
+        self.final_obs = {}
         self.num_envs = options.get("num_envs")
         self.shapes = [
             {
@@ -75,11 +76,19 @@ class Player:
         shape = self.options["reward"].shape if "reward" in self.options else None
         return 1.0 * self.rng.integers(-3, 2, shape)
 
-    def new_step(self, env=0, pinned=False):
+    def new_step(self, env=0, pinned=False, is_raw=False):
         obs = self.new_obs() if self.chance(0.05) else self.current[env, pinned]
         next_obs, ending = self.new_obs(obs), 0.3 if pinned else 0.1
         step = Step(obs, self.count, self.new_reward(), next_obs, False, False)
         step.terminated, step.truncated = self.chance(ending), self.chance(ending)
+        final_obs = self.final_obs.pop(env, None) if is_raw else None
+        if final_obs is not None and self.chance(0.8):
+            step.obs = final_obs
+        elif final_obs is not None:  # After a manual reset, a reward shows that the step is real.
+            step.reward += 5
+        resets_next = is_raw and self.options.get("autoreset") == "next_step"
+        if resets_next and (step.terminated or step.truncated):
+            self.final_obs[env] = next_obs
         step.pinned, step.snapshot = pinned, b""
         if "extras" in self.options:
             step.extras = self.new_extras()
@@ -132,7 +141,7 @@ class Player:
         lead = (() if times is None else (times,)) + ((len(envs),) if has_axis else ())
         envs = envs * (times or 1)
         pinned = self.may_pin(len(envs))
-        steps = [self.new_step(env, pinned) for env in envs]
+        steps = [self.new_step(env, pinned, times is None or has_axis) for env in envs]
         arguments = self.arguments(steps, lead) | {"env_ids": env_ids, "pinned": pinned}
         values, channels = self.some_priorities(len(steps)), []
         if not self.model.waits and self.chance(0.4):
@@ -151,7 +160,12 @@ class Player:
         for env, step, value, victim in zip(envs, steps, values, victims, strict=True):
             priority, bonus = dict.fromkeys(channels, value), self.model.bonus(values)
             self.model.add(
-                env, step, autoreset=times is None, priority=priority, bonus=bonus, evict=victim
+                env,
+                step,
+                autoreset=times is None or has_axis,
+                priority=priority,
+                bonus=bonus,
+                evict=victim,
             )
         self.settle()
         assert np.shape(handles) == lead
@@ -198,6 +212,7 @@ class Player:
         bootstrap = values if "admission" in self.options and self.chance(0.5) else None
         self.buffer.end_episodes(env_ids, bootstrap=bootstrap)
         self.model.end_episodes(envs, bootstrap)
+        self.final_obs = {env: obs for env, obs in self.final_obs.items() if env not in envs}
         self.settle()
 
     def update_priorities(self):

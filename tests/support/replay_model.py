@@ -63,7 +63,7 @@ class Step:
 class Stream:
     last: Step | None = None
     open: bool = False
-    resetting: bool = False
+    final_obs: Any = None  # It is set while a reset row is expected.
     waiting: list = field(default_factory=list)
 
 
@@ -87,7 +87,7 @@ class Model:
         self.steps, self.cuts = [], 0
         self.max_seen = dict.fromkeys(self.prioritized, 1.0)
         for key, stream in self.streams.items():
-            self.streams[key] = Stream(resetting=stream.resetting)
+            self.streams[key] = Stream(final_obs=stream.final_obs)
 
     @property
     def num_pinned(self):
@@ -120,10 +120,12 @@ class Model:
         ended = step.terminated or step.truncated
         if autoreset and self.options.get("autoreset") == "next_step":
             environment = self.streams[env, False]
-            if environment.resetting:
-                environment.resetting = False
+            final_obs, environment.final_obs = (
+                environment.final_obs,
+                step.next_obs if ended else None,
+            )
+            if final_obs is not None and not ended and same(final_obs, step.obs):
                 return False
-            environment.resetting = ended
         before = stream.waiting[-1] if stream.waiting else None if self.waits else stream.last
         if stream.open and before is not None:
             step.first = not same(before.next_obs, step.obs)
@@ -139,7 +141,7 @@ class Model:
         for i, env in enumerate(envs):
             for pinned in (False, True):
                 stream = self.streams[env, pinned]
-                stream.open = stream.resetting = False
+                stream.open, stream.final_obs = False, None
                 if stream.waiting and bootstrap is not None:
                     stream.waiting[-1].bootstrap = bootstrap[i]
 
@@ -153,6 +155,9 @@ class Model:
                     episodes.append([])
                 episodes[-1].append(step)
             stream.waiting = episodes.pop() if stream.open and episodes else []
+            if len(stream.waiting) == 1:  # Runs that were cut wait for the next one's second step.
+                while episodes and not (episodes[-1][-1].terminated or episodes[-1][-1].truncated):
+                    stream.waiting = episodes.pop() + stream.waiting
             finished += [(stream, episode) for episode in episodes]
         for stream, episode in sorted(finished, key=lambda pair: pair[1][-1].action):
             self._admit(stream, episode)

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "base/cold_pages.hpp"
+#include "replay/cut_memory.hpp"
 #include "replay/policies/eviction.hpp"
 #include "replay/policies/hindsight.hpp"
 #include "replay/policies/snapshots.hpp"
@@ -61,6 +62,7 @@ class Buffer {
     if (options.policy("snapshots")) snapshots.emplace(options.capacity, folder.get());
     if (auto* settings = options.policy("waiting"))
       waiting.emplace(*settings, columns, options, folder.get());
+    if (options.links_matter) cut_memory = std::make_unique<CutMemory>();
     const StoredSteps stored{options, columns, table, pinned ? &*pinned : nullptr,
                              episodes ? &*episodes : nullptr};
     for (const Settings& settings : options.samplers) {
@@ -77,8 +79,8 @@ class Buffer {
   const Counters& counts() const { return counters; }
   // A long read watches this, to notice that its slots are gone.
   uint64_t clears() const { return clears_; }
-  // Whether a sum of rewards has become infinite in float32.
-  bool has_overflowed() const { return overflowed; }
+  // Whether a window's reward has become infinite in float32 since this was last asked.
+  bool take_overflow() { return overflowed && overflowed.exchange(false); }
   uint8_t* scratch_row() { return spare_rows_.data(); }
   const uint8_t* zero_row() const { return spare_rows_.data() + columns.packed_bytes(); }
   size_t stream_of(size_t env, bool is_pinned) const {
@@ -195,7 +197,8 @@ class Buffer {
     table.clear();
     successors.clear();
     columns.clear();
-    for (Stream& stream : streams) stream = {stream.frame_number, kNoSlot, false, stream.next_row};
+    for (Stream& stream : streams) stream.last = kNoSlot, stream.open = false;
+    if (cut_memory) *cut_memory = {};
     for (size_t channel = 0; channel < samplers.size(); ++channel) {
       std::visit([](auto& sampler) { sampler.clear(); }, samplers[channel]);
       sampler(channel).max_seen = 1;
@@ -233,6 +236,7 @@ class Buffer {
   std::optional<WaitingRoom> waiting;
   std::optional<RecentFullStarts> full_starts;  // From the first draw of full sequences on.
   std::unique_ptr<IndexPolicy> index;
+  std::unique_ptr<CutMemory> cut_memory;  // From when the links between steps first matter.
   std::vector<AnySampler> samplers;
   Random random;
   Counters counters;

@@ -22,7 +22,7 @@ struct Settings {
 
 inline constexpr int kNoColumn = -1;
 
-enum class Autoreset { none, next_step, same_step };
+enum class Autoreset { unstated, next_step, same_step, disabled };
 
 struct Options {
   size_t capacity = 1;
@@ -30,7 +30,8 @@ struct Options {
   std::vector<Leaf> obs;
   std::vector<Leaf> others;
   double gamma = 1;
-  Autoreset autoreset = Autoreset::none;
+  Autoreset autoreset = Autoreset::unstated;
+  bool links_matter = false;       // Whether every batch depends on which step follows which.
   std::vector<Settings> samplers;  // One for each channel.
   std::vector<Settings> policies;
   std::string directory;  // Where the scratch files go. If it is empty, all is in memory.

@@ -22,6 +22,7 @@ class RestrictedDraw {
     if (distinct_) seen_.reset(count);
     const size_t found = by_rejection(slots, count);
     if (found < count) from_list(slots, found, count);
+    if (distinct_) shuffle(random_, slots, count);  // The heaviest steps tend to come first.
   }
 
  private:

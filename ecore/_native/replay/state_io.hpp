@@ -148,10 +148,11 @@ inline void check_streams(Buffer& buffer) {
   const StepTable& table = buffer.table;
   for (size_t index = 0; index < buffer.streams.size(); ++index) {
     const Stream& stream = buffer.streams[index];
-    require(
-        stream.open <= 1 && stream.next_row <= kResetIfGameRestarted &&
-            (stream.next_row == kTransition || buffer.options.autoreset == Autoreset::next_step),
-        "a stream's state is unknown");
+    const bool resets_next = buffer.options.autoreset == Autoreset::next_step;
+    const bool fits_mode =
+        resets_next ? stream.next_row < kFreshStart : stream.next_row == kFreshStart;
+    require(stream.open <= 1 && (stream.next_row == kTransition || fits_mode),
+            "a stream's state is unknown");
     require(stream.last == kNoSlot ||
                 (stream.last < table.size() && table[stream.last].stream == index &&
                  table[stream.last].next == kNoSlot),
@@ -200,6 +201,24 @@ inline void load_next_obs(Buffer& buffer, size_t index, size_t begin, size_t end
     const uint8_t* known = buffer.successors.of(buffer.table.row(slot)) + offset;
     if (std::memcmp(known, values, bytes) == 0) continue;
     std::memcpy(buffer.successors.own(slot) + offset, values, bytes);
+  }
+}
+
+// Where a final observation's hash is not recorded, the stream's newest step may still show it.
+inline void complete_final_hashes(Buffer& buffer) {
+  for (Stream& stream : buffer.streams) {
+    if (stream.next_row == kTransition || stream.final_hash != 0 || stream.last == kNoSlot)
+      continue;
+    if (!buffer.table[stream.last].ends_episode() || buffer.waiting) continue;
+    const uint8_t* row = buffer.table.row(stream.last);
+    const Outcome last{row, buffer.successors.of(row)};
+    for (size_t c = 0; c < buffer.options.obs.size(); ++c) {
+      std::vector<uint8_t> value(buffer.columns[c].value_bytes);
+      std::vector<uint8_t*> outputs(buffer.options.obs.size());
+      outputs[c] = value.data();
+      buffer.columns.copy_observations(&last, 1, outputs.data(), 0);
+      stream.final_hash = hash_bytes(stream.final_hash, value.data(), value.size());
+    }
   }
 }
 

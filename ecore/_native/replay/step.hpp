@@ -45,13 +45,18 @@ struct Step {
 };
 #pragma pack(pop)
 
-// What an environment's next row will be, under next-step autoreset. Part of the file format.
-enum NextRow : uint8_t { kTransition = 0, kReset = 1, kResetIfGameRestarted = 2 };
+// What is expected of an environment's next row. It is part of the file format.
+enum NextRow : uint8_t {
+  kTransition = 0,
+  kReset = 1,
+  kResetIfGameRestarted = 2,
+  kFreshStart = 3,  // It opens an episode, and so should not start from the final observation.
+};
 
-// The frame number and the next row belong to an environment, so only its unpinned stream uses
-// them.
+// All but `last` and `open` belong to an environment, so only its unpinned stream uses them.
 struct Stream {
   int64_t frame_number = -1;  // The emulator's, at the last row, or -1 if none was given.
+  uint64_t final_hash = 0;    // That of the last observation, unless a transition is expected.
   Slot last = kNoSlot;        // The newest stored step, unless it was evicted.
   uint8_t open = false;       // Whether an episode is in progress.
   uint8_t next_row = kTransition;

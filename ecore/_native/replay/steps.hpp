@@ -28,6 +28,13 @@ enum InputName {
   kColumnsInput,
 };
 
+// What is known of a batch as a whole.
+enum Trait : uint8_t {
+  kMayHoldResets = 1,  // The rows come straight from an environment, so autoreset.hpp judges them.
+  kHasNoInfo = 2,      // They came through `extend`, which takes no final observations.
+  kVetted = 4,         // A collector that saw the rows before them has made the checks already.
+};
+
 struct Steps {
   // Makes the table, with no input given yet.
   void open(const Options& options) {
@@ -38,6 +45,9 @@ struct Steps {
 
   const Input& operator[](size_t index) const { return inputs[index]; }
   const Input* columns() const { return inputs.data() + kColumnsInput; }
+  size_t obs_leaves() const { return first_priority - first_final_obs; }
+  bool has(Trait trait) const { return (traits & trait) != 0; }
+  void share_leaf(size_t leaf, const char* name) { shared_leaves.emplace_back(leaf, name); }
   const Input& priority(size_t channel) const { return inputs[first_priority + channel]; }
 
   size_t env(size_t row) const {
@@ -63,7 +73,9 @@ struct Steps {
   std::vector<int64_t> env_ids;  // Distinct and in range. If it is empty, they are 0, 1, 2...
   bool has_env_axis = false;
   bool pinned = false;
-  bool may_hold_resets = false;  // Whether autoreset applies to these rows.
+  uint8_t traits = 0;
+  // The obs leaves that share their memory with next_obs, and with the last call's next_obs.
+  std::vector<std::pair<size_t, std::string>> shared_leaves;
   std::vector<std::string_view> snapshots;
 
   std::vector<double> bonuses;  // For each channel, if the rows are pinned. ValueChecks fills it.

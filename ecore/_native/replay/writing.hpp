@@ -7,8 +7,8 @@
 
 #include <string>
 
-#include "replay/autoreset.hpp"
 #include "replay/buffer.hpp"
+#include "replay/stream_checks.hpp"
 
 namespace ecore::replay {
 
@@ -24,13 +24,15 @@ inline void require_unpinned(const Buffer& buffer, const Input& handles, size_t 
 }
 
 inline void check(Buffer& buffer, Steps& steps) {
-  if (buffer.options.autoreset == Autoreset::same_step) {
-    require_final_obs(steps, buffer.streams.data());
-  }
+  check_against_streams(buffer, steps);
   if (buffer.pinned) {
     size_t kept = 0;
-    for (size_t i = 0; i < steps.count; ++i) {
-      kept += !only_resets(buffer.streams[steps.env(i)], steps, i);
+    for (size_t lane = 0; lane < std::min(steps.width, steps.count); ++lane) {
+      Stream env = buffer.streams[steps.env(lane)];
+      for (size_t row = lane; row < steps.count; row += steps.width) {
+        kept += !only_resets(env, steps, row);
+        note_row(buffer.options.autoreset, env, steps, row);
+      }
     }
     buffer.require_room(kept, steps.pinned);
     if (steps[kTargetInput]) require_unpinned(buffer, steps[kTargetInput], steps.count, "evict");
@@ -39,20 +41,6 @@ inline void check(Buffer& buffer, Steps& steps) {
     steps.first_ticket = buffer.waiting->next_ticket;
     buffer.waiting->next_ticket += steps.count;
   }
-}
-
-// The stream's newest row, stored or waiting, if there is one.
-ECORE_INLINE Outcome newest_row(Buffer& buffer, size_t index) {
-  const Stream& stream = buffer.streams[index];
-  if (!buffer.waiting) {
-    if (stream.last == kNoSlot) return {};
-    const uint8_t* row = buffer.table.row(stream.last);
-    return {row, buffer.successors.of(row)};
-  }
-  const size_t size = buffer.waiting->size(index);
-  if (size == 0) return {};
-  const uint8_t* row = buffer.waiting->row(index, size - 1);
-  return {row, buffer.columns.packed_successor(row)};
 }
 
 // Whether row `i` goes on with the open episode that ends in the row `before`.
@@ -75,13 +63,13 @@ inline int64_t write_row(Buffer& buffer, const Steps& steps, size_t i, size_t en
 
   Columns& columns = buffer.columns;
   uint8_t* scratch = buffer.scratch_row();
-  const StepInputs step{steps.columns(), successor(buffer.options, buffer.streams[env], steps, i),
-                        i};
+  const StepInputs step{steps.columns(), successor(buffer.streams[env], steps, i).leaves, i};
   columns.store_frames(step, stream, scratch);
   const Outcome before = newest_row(buffer, stream);
   const bool repeats = before.row && columns.plain_obs_equal(step, before.successor);
   const bool follows = before.row && buffer.streams[stream].open &&
                        goes_on(buffer, steps, step, before.row, repeats);
+  if (buffer.cut_memory) note_link(buffer, steps, i, stream, before, follows);
   Step header{};
   header.stream = stream;
   header.reward = steps[kRewardInput].get<float>(i);
@@ -90,7 +78,7 @@ inline int64_t write_row(Buffer& buffer, const Steps& steps, size_t i, size_t en
     columns.pack(step, scratch, row, successor);
   };
 
-  buffer.streams[stream].open = !steps.end_flags(i) && !reports_reset(steps, i);
+  buffer.streams[stream].open = leaves_episode_open(steps, i);
   buffer.counters.inserts += !steps.pinned;
   if (buffer.waiting) {
     header.serial = steps.first_ticket + i;
@@ -113,7 +101,7 @@ inline void write(Buffer& buffer, const Steps& steps, size_t begin, size_t end, 
     const size_t env = steps.env(i);
     const bool dropped = only_resets(buffer.streams[env], steps, i);
     handles[i] = dropped ? kNoHandle : write_row(buffer, steps, i, env);
-    note_row(buffer.options, buffer.streams[env], steps, i);
+    note_row(buffer.options.autoreset, buffer.streams[env], steps, i);
   }
 }
 
@@ -122,9 +110,7 @@ inline void write(Buffer& buffer, const Steps& steps, size_t begin, size_t end, 
 inline void skip(Buffer& buffer, const Steps& steps) {
   for (size_t i = steps.count - std::min(steps.width, steps.count); i < steps.count; ++i) {
     buffer.streams[buffer.stream_of(steps.env(i), steps.pinned)].open = false;
-    Stream& env = buffer.streams[steps.env(i)];
-    if (steps.may_hold_resets) env.next_row = kTransition;
-    note_row(buffer.options, env, steps, i);
+    note_row(buffer.options.autoreset, buffer.streams[steps.env(i)], steps, i);
   }
 }
 

@@ -69,8 +69,7 @@ class ShardedReplayBuffer(AddsSteps):
     """A `ReplayBuffer` over several Ray actors, with draws and weights as if it were one.
 
     Environment e's stream stays on shard e mod `shards`. Each shard holds its streams' share of
-    `capacity`, and evicts its own oldest steps. If Ray is not running yet, this joins the cluster
-    at RAY_ADDRESS, or else starts a local one.
+    `capacity`, and evicts its own oldest steps. Call `ray.init()` first, or set RAY_ADDRESS.
 
     Passing the buffer to a Ray task or actor shares it: copies reach the same shards. Those live
     until `close`, until no copy is left, or until the process that made them ends. Any call that
@@ -85,7 +84,8 @@ class ShardedReplayBuffer(AddsSteps):
         **options: Those of `ecore.ReplayBuffer`. `num_envs` must be at least `shards`.
 
     Raises:
-        ValueError: An option cannot work across shards. Ray has not been started.
+        ValueError: An option cannot work across shards.
+        RuntimeError: Ray is not running, and RAY_ADDRESS is not set.
     """
 
     def __init__(
@@ -165,6 +165,8 @@ class ShardedReplayBuffer(AddsSteps):
         self._environments.check(rows)
         steps = pack(rows)
         parts = {shard: (part,) for shard, part in split(steps, self._count).items()}
+        if rows.needs_history and len(parts) > 1:  # No shard may store a call that another refuses.
+            self._shards.call("check", parts)
         replies = self._shards.call("store", parts)
         self._environments.note_rows(rows)
         share_maxima(self._shards, (maxima for _, maxima, _ in replies.values()))
@@ -365,7 +367,14 @@ class ShardedReplayBuffer(AddsSteps):
         folder = Path(folder).absolute()
         tag, batches = secrets.token_hex(8), list(self._batches.values())
         manifest = Manifest(
-            tag, self._count, self.num_envs, self._entropy, batches, [], self._reseeded_at
+            tag,
+            self._count,
+            self.num_envs,
+            self._entropy,
+            batches,
+            [],
+            self._reseeded_at,
+            self._seeded,
         )
         with saving_into(folder):
             calls = {shard: (manifest.path(folder, shard),) for shard in range(self._count)}
@@ -400,7 +409,7 @@ class ShardedReplayBuffer(AddsSteps):
             raise CheckpointError(f"the files in {folder} are not the shards of one buffer")
         buffer._batches = dict(zip(buffer._batches, saved.batches, strict=True))
         buffer._reseeded_at = saved.reseeded_at
-        for seed in seeds:
+        for seed in seeds or [None] * (not saved.seeded):
             buffer.reseed(seed)
         return buffer
 

@@ -26,7 +26,7 @@ def owners_of_draws(
         return np.searchsorted(masses.cumsum(), points, side="right")
     shares = random.random(count)
     if draw == "stratified":
-        shares = (np.arange(count) + shares) / count
+        shares = (random.permutation(count) + shares) / count
     edges = (masses / masses.max()).cumsum()
     owners = np.searchsorted(edges, shares * edges[-1], side="right")
     return np.asarray(np.minimum(owners, np.flatnonzero(masses)[-1]))  # Rounding may overshoot.

@@ -16,14 +16,14 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from ecore._core.checks import as_int
+from ecore._core.checks import as_flag, as_int
 from ecore._core.streams import MAX_SEED
 from ecore._persistent import upgrade
 from ecore._persistent.atomic_file import replacing
 from ecore._persistent.state import CheckpointError
 from ecore.integrations.ray._replay_shard import mask_bits
 
-_VERSION = 1
+_VERSION = 2
 _NAME = "manifest.json"
 _SHARD_FILE = re.compile(r"shard-\d+-([0-9a-f]{16})\.ecore")
 
@@ -72,6 +72,7 @@ class Manifest:
     batches: list[int]  # Drawn so far from each channel.
     masks: list[int]  # Of each shard's handles.
     reseeded_at: int = 0  # How many of the batches were drawn before `entropy` was chosen.
+    seeded: bool = True  # Whether the user chose it.
 
     def path(self, folder: Path, shard: int) -> str:
         return str(folder / f"shard-{shard}-{self.tag}.ecore")
@@ -88,7 +89,7 @@ class Manifest:
         text = (folder / _NAME).read_bytes()
         try:
             fields = json.loads(text)
-            if (version := fields.pop("version")) != _VERSION:
+            if (version := fields.pop("version")) not in range(1, _VERSION + 1):
                 raise ValueError(f"it has version {version}: upgrade ecore")
             if fields.pop("checksum") != _checksum(fields):
                 raise ValueError("its checksum is wrong")
@@ -103,6 +104,7 @@ class Manifest:
         self.entropy = as_int(self.entropy, "entropy", 0, MAX_SEED)
         self.batches = [as_int(count, "batches") for count in self.batches]
         self.reseeded_at = as_int(self.reseeded_at, "reseeded_at", 0, sum(self.batches))
+        self.seeded = as_flag(self.seeded, "seeded")
         widest = 2 ** mask_bits(self.shards) - 1
         self.masks = [as_int(mask, "masks", 0, widest) for mask in self.masks]
         if len(self.masks) != self.shards:

@@ -120,6 +120,9 @@ class ReplayShard:
         """No handle that this shard has issued is greater."""
         return self._buffer._engine.largest_handle() | self._mask
 
+    def check(self, steps: PackedSteps) -> None:
+        self._buffer._intake().check(steps)
+
     def store(self, steps: PackedSteps) -> tuple[NDArray[np.int64], Maxima, list[str]]:
         """Returns the steps' (T, n) handles, and any warnings."""
         with warnings.catch_warnings(record=True) as caught:

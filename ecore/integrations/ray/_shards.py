@@ -52,13 +52,18 @@ def import_ray() -> Any:
 
 
 def connect() -> str:
-    """Joins the cluster at RAY_ADDRESS or starts a local one, if need be. Names the connection."""
+    """Joins the cluster at RAY_ADDRESS, unless Ray is running. Names the connection."""
     try:
         ray = import_ray()
     except ImportError as error:
         raise ImportError(f"{error}: install ecore's `ray` extra, or `pip install ray`") from error
     if not ray.is_initialized():
-        ray.init(address=os.environ.get("RAY_ADDRESS") or "local", include_dashboard=False)
+        if not (address := os.environ.get("RAY_ADDRESS")):
+            raise RuntimeError(
+                "Ray is not running, and ecore does not start it, since it contacts outside "
+                "addresses as it starts: call ray.init() first, or set RAY_ADDRESS"
+            )
+        ray.init(address=address, include_dashboard=False)
     return _connection(ray)
 
 

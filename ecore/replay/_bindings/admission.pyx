@@ -66,4 +66,4 @@ cdef class WaitingCall:
             with self.engine.lock:
                 self.admission.undo()
             raise
-        return self.engine.warn_of_overflow()
+        return 0

@@ -4,7 +4,6 @@ from typing import Any, final
 import numpy as np
 from numpy.typing import NDArray
 
-from ecore.replay._bindings.aliases import AliasWatch
 from ecore.replay._bindings.rows import StepRows
 from ecore.replay._config import Config
 from ecore.replay._layout import Layout
@@ -20,7 +19,6 @@ class StepConverter:
     ) -> StepConverter: ...
     config: Config
     layout: Layout
-    aliases: AliasWatch
     def add(
         self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
         extras: Any, info: Any, env_ids: Any, episode_end: Any, priority: Any, duration: Any,

@@ -13,7 +13,7 @@ from ecore._core.convert cimport (
 from ecore._core.runtime cimport share_runtime
 from ecore.replay._bindings.aliases cimport AliasWatch
 from ecore.replay._bindings.batch cimport Nest
-from ecore.replay._bindings.info cimport InfoReader
+from ecore.replay._bindings.info cimport take_info
 from ecore.replay._bindings.rows cimport StepRows
 
 import collections
@@ -68,6 +68,9 @@ cdef int fill_options(native.Options& options, object config, object layout) exc
         options.autoreset = native.Autoreset.next_step
     elif config.autoreset == "same_step":
         options.autoreset = native.Autoreset.same_step
+    elif config.autoreset == "disabled":
+        options.autoreset = native.Autoreset.disabled
+    options.links_matter = config.n_step > 1 or config.whole_episodes or config.has_episodes
     for column in layout.columns:
         if column.group == "obs":
             options.obs.push_back(native_leaf(column.spec))
@@ -131,14 +134,13 @@ cdef class StepConverter:
     """Has a method for each kind of write, with the arguments of ReplayBuffer's own."""
 
     cdef readonly object config, layout
-    cdef readonly AliasWatch aliases
+    cdef AliasWatch aliases
     cdef object largest_handle  # A function that gives the greatest handle issued so far.
-    cdef InfoReader info_reader
     cdef native.Options options
     cdef native.ValueChecks* checks
     cdef Nest obs, next_obs, action, extras, duration, bootstrap, reward_vector
     cdef dict channels
-    cdef bint vectorized, whole_episodes
+    cdef bint vectorized, whole_episodes, resets_itself, needs_info, needs_truncated
 
     def __cinit__(self, config, layout, largest_handle):
         self.config, self.layout, self.largest_handle = config, layout, largest_handle
@@ -151,9 +153,10 @@ cdef class StepConverter:
         self.reward_vector = self.layout.input("reward", native.kColumnsInput)
         self.channels = config.channel_numbers
         self.vectorized, self.whole_episodes = config.num_envs is not None, config.whole_episodes
-        self.aliases = AliasWatch(self.obs, self.next_obs, self.options.num_envs)
-        if config.autoreset in ("next_step", "same_step"):
-            self.info_reader = InfoReader(self.next_obs, config.autoreset)
+        self.aliases = AliasWatch(self.obs)
+        self.resets_itself = config.autoreset in ("next_step", "same_step")
+        self.needs_info = config._required_argument == "info"
+        self.needs_truncated = config._required_argument == "truncated"
 
     def __dealloc__(self):
         del self.checks
@@ -168,6 +171,12 @@ cdef class StepConverter:
         cdef StepRows rows = self.rows_for(env_ids)
         if rows.steps.has_env_axis:
             rows.add_axis(rows.steps.width)
+        if self.resets_itself:
+            if episode_end is None:
+                self.require_flags(rows, truncated, info)
+            rows.steps.traits = native.kMayHoldResets
+        elif rows.steps.has_env_axis and self.options.autoreset == native.Autoreset.unstated:
+            rows.steps.traits = native.kMayHoldResets
         rows.take(self.obs, obs)
         self.take_outcome(rows, action, reward, next_obs, terminated, truncated)
         self.take_extras(rows, extras)
@@ -177,14 +186,14 @@ cdef class StepConverter:
         if evict is not None:
             self.require_recycling("evict")
             rows.take(TARGETS, as_handles(evict, self.largest_handle, "evict")[0])
-        if self.info_reader is not None:
-            self.info_reader.take(rows, info, self.options)
+        if info is not None:
+            take_info(rows, self.next_obs, info, self.options)
         self.checks.check(rows.steps)
         self.aliases.look_at(rows, obs, next_obs)
         return rows
 
     def extend(
-        self, obs, action, reward, next_obs, terminated, truncated=False, extras=None, env_ids=None,
+        self, obs, action, reward, next_obs, terminated, truncated=None, extras=None, env_ids=None,
         priority=None, duration=None, pinned=False, bootstrap=None, snapshot=None, first=None,
     ):
         """The flags `first` may say where episodes open, in place of the observations."""
@@ -197,6 +206,10 @@ cdef class StepConverter:
         rows.add_axis(size // each if each and size % each == 0 else rewards.shape[0])
         if rows.steps.has_env_axis:
             rows.add_axis(width)
+            if self.resets_itself:
+                self.require_flags(rows, truncated, None)
+            if self.options.autoreset != native.Autoreset.disabled:
+                rows.steps.traits = native.kMayHoldResets | native.kHasNoInfo
         rows.take(self.obs, obs)
         self.take_outcome(rows, action, rewards, next_obs, terminated, truncated)
         self.take_extras(rows, extras)
@@ -267,7 +280,6 @@ cdef class StepConverter:
             needs(self.bootstrap, "bootstrap", "admission=WholeEpisodes()")
             bootstrap = as_column(bootstrap, FLOAT32, rows.steps.width, "bootstrap", True)
             require_finite(bootstrap, "bootstrap")
-        self.aliases.forget()
         return rows, bootstrap, discard
 
     def unpack(self, packed, handles=None):
@@ -286,7 +298,7 @@ cdef class StepConverter:
             offset += into.bytes
         if packed.snapshots is not None:
             rows.take_snapshots(packed.snapshots, 0)
-        rows.steps.pinned, rows.steps.may_hold_resets = packed.pinned, packed.may_hold_resets
+        rows.steps.pinned, rows.steps.traits = packed.pinned, packed.traits
         if handles is None:
             self.checks.check(rows.steps)
         else:
@@ -331,6 +343,21 @@ cdef class StepConverter:
         rows.take(TARGETS, targets.reshape(shape))
         return rows
 
+    cdef int require_flags(self, StepRows rows, truncated, info) except -1:
+        """An environment that resets itself needs every sign of when it does."""
+        if truncated is None and (rows.steps.has_env_axis or self.needs_truncated):
+            raise TypeError(
+                f"truncated must be given with autoreset={self.config.autoreset!r}, or episodes "
+                "that reach a time limit would be joined to the next: pass the flags that the "
+                "step returned, or truncated=False if there is no time limit"
+            )
+        if info is None and self.needs_info:
+            raise TypeError(
+                "info must be given for ale-py's vector environment, as only that tells a lost "
+                "life from a reset: pass each step to add, with the info that it returned"
+            )
+        return 0
+
     cdef int require_recycling(self, str what) except -1:
         needs(self.config.eviction, what, "eviction=PrioritizedEviction()")
         if self.whole_episodes:
@@ -344,7 +371,7 @@ cdef class StepConverter:
         self.take_reward(rows, reward)
         rows.take(self.next_obs, next_obs)
         rows.take(TERMINATED, terminated)
-        return rows.take(TRUNCATED, truncated)
+        return rows.take(TRUNCATED, False if truncated is None else truncated)
 
     cdef int take_reward(self, StepRows rows, reward) except -1:
         if self.reward_vector is None:

@@ -16,39 +16,17 @@ import numpy as np
 
 from ecore._core.checks import as_float, as_int
 from ecore._core.forks import call_in_forked_children
-from ecore._core.warning import warn
 from ecore._core.streams import random_state
 from ecore.replay import _directory
 
 cnp.import_array()
 share_runtime()
 
-cdef enum:
-    CUTS_BEFORE_WARNING = 32
-
 cdef str ON_THE_PARENTS_DISK = (
     "this buffer's steps are in files that belong to the parent process, so a forked child cannot "
     "use it. To add steps from a child, give it a buffer.writer(). To read them there, save the "
     "buffer and load it in the child"
 )
-DROPPED_STEP = (
-    "with autoreset='next_step', the row after an episode's end is dropped as a reset, but this "
-    "one looks like a real step: its obs is not where that episode ended. Call end_episodes() "
-    "whenever you reset the environments yourself, as after loading a buffer. If they never reset "
-    "themselves, use autoreset='disabled'"
-)
-RAW_ROLLOUT = {
-    "next_step": (
-        "extend stores every row, and has been given reset rows: each row after an episode's end "
-        "starts from its last observation and has no reward. Pass a raw rollout to add, one time "
-        "step at a time, which drops them"
-    ),
-    "same_step": (
-        "extend stores next_obs as it comes, and has been given reset observations: each truncated "
-        "step's next_obs is the obs that opens the next episode. Put the final observations from "
-        "info in their place, or pass each step to add with its info"
-    ),
-}
 
 
 cdef object result(cnp.ndarray array, tuple shape):
@@ -72,58 +50,9 @@ cdef class Engine:
             what = f"a buffer of {config.capacity:,} such steps"
             _directory.warn_if_disk_too_small(config.directory, layout.full_bytes, 0, what)
         call_in_forked_children(Engine.enter_child, self)
-        self.watches_adds = config.autoreset == "next_step"
-        self.watches_extends = config.autoreset in ("next_step", "same_step")
-        self.stores_every_episode = config.admission is None or config.admission.admit == "all"
 
     def __dealloc__(self):
         del self.buffer
-
-    cdef int warn_of_cuts(self, aliases) except -1:
-        """For calls that rely on steps following one another."""
-        cdef int64_t cuts = self.buffer.counts().cuts, joins = self.buffer.counts().joins
-        if cuts >= CUTS_BEFORE_WARNING and cuts > joins and not self.warned_of_cuts:
-            if aliases.has_suspect:
-                return 0  # That warning names the cause.
-            self.warned_of_cuts = True
-            warn(
-                f"{cuts} of {cuts + joins} steps did not follow the step before, because their obs "
-                "was not its next_obs, so windows and episodes stop there. If several "
-                "environments share this buffer, declare num_envs. If the environment reuses its "
-                "arrays, copy each observation before the next step."
-            )
-        return 0
-
-    cdef int warn_of_resets(self, const native.Steps& steps) except -1:
-        """For steps that are about to be written to a buffer with autoreset."""
-        cdef bint suspect
-        if not (self.watches_adds if steps.may_hold_resets else self.watches_extends):
-            self.may_have_gap = not steps.may_hold_resets
-            return 0
-        self.lock.acquire()
-        if steps.may_hold_resets:
-            ends_are_stored = self.stores_every_episode and not self.may_have_gap
-            suspect = native.drops_a_real_step(self.buffer[0], steps, ends_are_stored)
-        else:
-            suspect = self.raw_rollout.weigh(self.buffer[0], steps)
-        self.may_have_gap = not steps.may_hold_resets
-        self.lock.release()
-        if suspect and steps.may_hold_resets:
-            self.watches_adds = False
-            warn(DROPPED_STEP)
-        elif suspect:
-            self.watches_extends = False
-            warn(RAW_ROLLOUT[self.config.autoreset])
-        return 0
-
-    cdef int warn_of_overflow(self) except -1:
-        if self.buffer.has_overflowed() and not self.warned_of_overflow:
-            self.warned_of_overflow = True
-            warn(
-                "a sum of rewards is beyond float32, so an n-step reward or a return is infinite: "
-                "scale the rewards down"
-            )
-        return 0
 
     def __len__(self):
         self.lock.acquire()
@@ -160,14 +89,14 @@ cdef class Engine:
             self.lock.refuse(ON_THE_PARENTS_DISK)
             self.buffer.leave_files_to_parent()
 
-    cpdef warn_if_copied(self):
-        if self.is_copy and self.config.directory is None:
-            self.is_copy = False
-            warn(
-                "this process has its own copy of the replay buffer, so the parent process will "
-                "not see the steps that are added here. To send them there, call an "
-                "ecore.ReplayBuffer's writer() in the parent, and pass the writer to this process"
-            )
+    cpdef refuse_if_copied(self):
+        if self.is_copy:
+            raise RuntimeError(ON_THE_PARENTS_DISK if self.config.directory else (
+                "this process has only a copy of its parent's replay buffer, so steps added here "
+                "would be lost when it ends. To send them to the parent, call buffer.writer() "
+                "there and pass the writer to this process. To keep them here, add to "
+                "copy.deepcopy(buffer)"
+            ))
 
     def expect_scan(self, bint scanning):
         """Says whether any files are about to be read from start to end. Hold the lock."""

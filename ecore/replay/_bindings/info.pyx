@@ -2,7 +2,7 @@
 
 cimport cython
 cimport numpy as cnp
-from libc.string cimport memcmp, memcpy
+from libc.string cimport memcpy
 
 from ecore._core.convert cimport BOOL, as_mapping, as_shaped
 from ecore._core.runtime cimport share_runtime
@@ -11,8 +11,6 @@ from ecore.replay._bindings.batch cimport parts_of
 from collections.abc import Mapping
 
 import numpy as np
-
-from ecore._core.warning import warn
 
 cnp.import_array()
 share_runtime()
@@ -179,62 +177,24 @@ cdef int take_final_obs(
     return finals.read(next_obs, info)
 
 
-cdef bint replaces_any_next_obs(StepRows rows, size_t leaves) noexcept:
-    cdef const native.Input* inputs = rows.steps.inputs.data()
-    cdef const native.Input* flags = inputs + <size_t>native.kHasFinalObsInput
-    cdef const native.Input* shown = inputs + <size_t>native.kColumnsInput + leaves
-    cdef const native.Input* final = inputs + rows.steps.first_final_obs
-    cdef size_t row, leaf
-    for row in range(rows.steps.count if flags.data != NULL else 0):
-        for leaf in range(leaves if flags.at(row)[0] else 0):
-            if memcmp(shown[leaf].at(row), final[leaf].at(row), shown[leaf].bytes) != 0:
-                return True
-    return False
+cdef bint may_have_final_obs(object info) except -1:
+    if isinstance(info, Mapping):
+        return final_key(info) is not None
+    return isinstance(info, (list, tuple)) and all([isinstance(one, Mapping) for one in info])
 
 
-@cython.final
-cdef class InfoReader:
-    def __cinit__(self, Nest next_obs not None, str autoreset):
-        self.next_obs, self.same_step = next_obs, autoreset == "same_step"
-
-    cdef int take(self, StepRows rows, object info, const native.Options& options) except -1:
-        rows.steps.may_hold_resets = True
-        if info is not None:
-            if type(info) is not dict or "episode_frame_number" in info:
-                if (frames := frame_numbers(info)) is not None:
-                    rows.take(FRAME, frames)
-            if any_reset(rows):
-                if self.same_step:
-                    try:
-                        take_final_obs(rows, self.next_obs, info, options)
-                    except ValueError:
-                        if any_certain_reset(rows):  # Else they may all be lost lives.
-                            raise
-                elif not self.warned:
-                    self.warn_of_mode(rows, info, options)
-        return 0
-
-    cdef int warn_of_mode(
-        self, StepRows rows, object info, const native.Options& options
-    ) except -1:
-        """Next step: a final observation that is not next_obs shows that the reset has happened."""
-        if isinstance(info, Mapping) and final_key(info) is None:
-            return 0
-        cdef size_t index
+cdef int take_info(
+    StepRows rows, Nest next_obs, object info, const native.Options& options
+) except -1:
+    """Takes the final observations under any mode, and under autoreset the frame numbers too."""
+    if options.autoreset in (native.Autoreset.next_step, native.Autoreset.same_step):
+        if type(info) is not dict or "episode_frame_number" in info:
+            if (frames := frame_numbers(info)) is not None:
+                rows.take(FRAME, frames)
+    if any_reset(rows) and may_have_final_obs(info):
         try:
-            take_final_obs(rows, self.next_obs, info, options)
-            has_reset = replaces_any_next_obs(rows, options.obs.size())
-        except (LookupError, TypeError, ValueError):
-            has_reset = False  # This mode needs none, so one that makes no sense is no error.
-        # They were taken only to be looked at.
-        rows.steps.inputs[<size_t>native.kHasFinalObsInput].data = NULL
-        for index in range(rows.steps.first_final_obs, rows.steps.first_priority):
-            rows.steps.inputs[index].data = NULL
-        if has_reset:
-            self.warned = True
-            warn(
-                "info has a final observation that is not next_obs, so this environment resets in "
-                "the step that ends an episode. With autoreset='next_step' the buffer stores the "
-                "wrong next_obs, and drops each episode's first step: use autoreset='same_step'"
-            )
-        return 0
+            take_final_obs(rows, next_obs, info, options)
+        except ValueError:
+            if any_certain_reset(rows):  # Otherwise they may all be lost lives, which need none.
+                raise
+    return 0

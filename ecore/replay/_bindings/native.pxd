@@ -51,7 +51,7 @@ cdef extern from "replay/frames/frame_store.hpp" namespace "ecore::replay" nogil
 
 cdef extern from "replay/options.hpp" namespace "ecore::replay" nogil:
     cdef enum class Autoreset:
-        none, next_step, same_step
+        unstated, next_step, same_step, disabled
 
     cdef cppclass Leaf:
         size_t bytes
@@ -67,16 +67,20 @@ cdef extern from "replay/options.hpp" namespace "ecore::replay" nogil:
         vector[Leaf] obs, others
         double gamma
         Autoreset autoreset
+        bool links_matter
         vector[Settings] samplers, policies
         string directory
         int reward_column, duration_column, return_column, score_column
 
-cdef extern from "replay/autoreset.hpp" namespace "ecore::replay" nogil:
+cdef extern from "replay/remote_environments.hpp" namespace "ecore::replay" nogil:
     const uint32_t kPinned, kNoSlot
 
     cdef enum InputName:
         kRewardInput, kTerminatedInput, kTruncatedInput, kEpisodeEndInput, kFirstInput
         kHasFinalObsInput, kFrameNumberInput, kTargetInput, kColumnsInput
+
+    cdef enum Trait:
+        kMayHoldResets, kHasNoInfo, kVetted
 
     cdef cppclass Input:
         const uint8_t* data
@@ -90,7 +94,9 @@ cdef extern from "replay/autoreset.hpp" namespace "ecore::replay" nogil:
         vector[Input] inputs
         size_t first_final_obs, first_priority, count, width
         vector[int64_t] env_ids
-        bool has_env_axis, pinned, may_hold_resets
+        bool has_env_axis, pinned
+        uint8_t traits
+        void share_leaf(size_t leaf, const char* name) except +
         vector[string_view] snapshots
 
     cdef cppclass ValueChecks:
@@ -103,8 +109,8 @@ cdef extern from "replay/autoreset.hpp" namespace "ecore::replay" nogil:
         pass
 
     cdef cppclass RemoteEnvironments:
-        void open(size_t num_envs) except +
-        void check(const Steps& steps) except +
+        Options options
+        void check(Steps& steps) except +
         void note_rows(const Steps& steps)
         void note_ending(const Steps& steps)
 
@@ -113,7 +119,7 @@ cdef extern from "replay/autoreset.hpp" namespace "ecore::replay" nogil:
 
 cdef extern from "replay/writing.hpp" namespace "ecore::replay" nogil:
     cdef cppclass Counters:
-        int64_t inserts, samples, cuts, joins
+        int64_t inserts, samples, cuts
 
     cdef cppclass Buffer:
         Buffer(const Options& options, const uint64_t* seed) except +
@@ -123,12 +129,14 @@ cdef extern from "replay/writing.hpp" namespace "ecore::replay" nogil:
         size_t nbytes()
         Counters counts()
         uint64_t clears()
-        bool has_overflowed()
+        bool take_overflow()
         void clear() except +
         void leave_files_to_parent()
         void expect_scan(bool scanning)
 
     void check(Buffer&, Steps&) except +
+    void check_against_streams(Buffer&, const Steps&) except +
+    void require_unmixed_streams(Buffer&) except +
     void write(Buffer&, const Steps&, size_t begin, size_t end, int64_t* handles) except +
     void skip(Buffer&, const Steps&)
     void end_episodes(Buffer&, const Steps&) except +
@@ -237,12 +245,6 @@ cdef extern from "replay/queries.hpp" namespace "ecore::replay" nogil:
     vector[EpisodeSummary] summarize_episodes(const Buffer&) except +
     void sum_reward_vectors(const Buffer&, const vector[EpisodeSummary]&, double* totals)
 
-cdef extern from "replay/reset_evidence.hpp" namespace "ecore::replay" nogil:
-    cdef cppclass RawRolloutSigns:
-        bool weigh(const Buffer&, const Steps&)
-
-    bool drops_a_real_step(const Buffer&, const Steps&, bool ends_are_stored)
-
 cdef extern from "replay/state_io.hpp" namespace "ecore::replay" nogil:
     cdef cppclass RawState:
         size_t stride, header, packed_bytes, num_streams
@@ -279,5 +281,6 @@ cdef extern from "replay/state_io.hpp" namespace "ecore::replay" nogil:
     void resize_rows(Buffer&, size_t size) except +
     void load_steps(Buffer&) except +
     void load_next_obs(Buffer&, size_t index, size_t begin, size_t end, const uint8_t*) except +
+    void complete_final_hashes(Buffer&) except +
     void load_episodes(Buffer&, const uint32_t* labels) except +
     void load_sampler(Buffer&, size_t channel, size_t first, size_t count, const double**) except +

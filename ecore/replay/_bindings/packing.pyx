@@ -8,10 +8,12 @@ from libc.string cimport memcpy
 from ecore._core.convert cimport new_vector
 from ecore._core.runtime cimport share_runtime
 from ecore.replay._bindings cimport native
+from ecore.replay._bindings.converter cimport fill_options
 from ecore.replay._bindings.rows cimport StepRows
 
 import numpy as np
 
+from ecore.replay._layout import Layout
 from ecore.replay._writers.packed import Ending, PackedSteps
 
 cnp.import_array()
@@ -62,7 +64,7 @@ cdef object described(StepRows rows, cnp.ndarray data, size_t length, list snaps
         if steps.inputs[index].data != NULL
     ]
     records = data.reshape(length, steps.width, record_bytes(steps))
-    return PackedSteps(records, sizes, rows.env_ids, steps.pinned, steps.may_hold_resets, snapshots)
+    return PackedSteps(records, sizes, rows.env_ids, steps.pinned, steps.traits, snapshots)
 
 
 def pack(StepRows rows not None):
@@ -78,7 +80,7 @@ cdef bint are_alike(native.Steps* one, native.Steps* other) noexcept:
     if (
         one.width != other.width
         or one.pinned != other.pinned
-        or one.may_hold_resets != other.may_hold_resets
+        or one.traits != other.traits
         or one.snapshots.empty() != other.snapshots.empty()
     ):
         return False
@@ -93,34 +95,29 @@ cdef bint are_alike(native.Steps* one, native.Steps* other) noexcept:
 
 @cython.final
 cdef class RemoteEnvironments:
-    """Makes the one check that needs the steps before, for a process that lacks the buffer.
+    """Makes the checks that need the steps before, for a process that lacks the buffer.
 
     A pickled copy starts afresh, as it may be for other environments.
     """
 
     cdef native.RemoteEnvironments envs
     cdef object config
-    cdef bint same_step
 
     def __cinit__(self, config):
-        self.config, self.same_step = config, config.autoreset == "same_step"
-        if self.same_step:
-            self.envs.open(config.num_envs or 1)
+        self.config = config
+        fill_options(self.envs.options, config, Layout(config))
 
     def __reduce__(self):
         return RemoteEnvironments, (self.config,)
 
     cpdef check(self, StepRows rows):
-        if self.same_step:
-            self.envs.check(rows.steps)
+        self.envs.check(rows.steps)
 
     cpdef note_rows(self, StepRows rows):
-        if self.same_step:
-            self.envs.note_rows(rows.steps)
+        self.envs.note_rows(rows.steps)
 
     cpdef note_ending(self, StepRows rows):
-        if self.same_step:
-            self.envs.note_ending(rows.steps)
+        self.envs.note_ending(rows.steps)
 
 
 @cython.final

@@ -13,7 +13,6 @@ class Reader:
         config: Config,
         layout: Layout,
         relabeler: Relabeler | None,
-        aliases: Any,
     ) -> Reader: ...
     def sample(
         self, batch_size: int, beta: Any, n_step: int | None, gamma: float | None,

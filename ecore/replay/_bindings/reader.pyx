@@ -75,20 +75,19 @@ cdef int read_rows(
 cdef class Reader:
     cdef Engine engine
     cdef native.Buffer* buffer
-    cdef object layout, relabeler, aliases
+    cdef object layout, relabeler
     cdef Nest window_plan, sequence_plan
     cdef size_t num_outputs, n_step
     cdef double gamma
     cdef list betas
-    cdef bint uses_episodes
 
-    def __cinit__(self, Engine engine not None, config, layout, relabeler, aliases):
+    def __cinit__(self, Engine engine not None, config, layout, relabeler):
         self.engine, self.buffer = engine, engine.buffer
-        self.layout, self.relabeler, self.aliases = layout, relabeler, aliases
+        self.layout, self.relabeler = layout, relabeler
         self.window_plan = layout.chosen_plan(None, timed=False)
         self.sequence_plan = layout.chosen_plan(None, timed=True)
         self.num_outputs, self.n_step = layout.num_outputs, config.n_step
-        self.gamma, self.uses_episodes = config.gamma, config.has_episodes
+        self.gamma = config.gamma
         self.betas = [getattr(sampler, "beta", 0.0) for sampler in config.channels.values()]
 
     def sample(
@@ -154,10 +153,6 @@ cdef class Reader:
             self.fill(batch, reading, slots.data(), count)
         if "weight" in batch.arrays:
             batch.arrays["weight"].fill(1)
-        return self.deliver(batch, out)
-
-    cdef object deliver(self, OutputArrays batch, out):
-        self.engine.warn_of_overflow()
         return with_callers_objects(batch.arrays, out)
 
     cdef int read_windows(self, native.ReadOptions& reading, n_step, gamma) except -1:
@@ -197,13 +192,13 @@ cdef class Reader:
     ):
         reading.channel = channel_index(self.engine.channels, channel)
         drawing.beta = self.beta_for(reading.channel, beta, step)
-        if reading.n_step > 1 or reading.sequence.length > 0 or self.uses_episodes:
-            self.engine.warn_of_cuts(self.aliases)
         cdef OutputArrays batch = self.allocate(reading, (drawing.count,), fields, out)
         cdef vector[int64_t] slots = vector[int64_t](drawing.count)
         cdef native.UndoableDraw undoable
         self.engine.lock.acquire()
         try:
+            if reading.n_step > 1 or reading.sequence.span() > 1:
+                native.require_unmixed_streams(self.buffer[0])
             self.draw(undoable, batch, reading.channel, drawing, slots.data())
             self.fill(batch, reading, slots.data(), drawing.count)
             if self.relabeler is not None:
@@ -220,7 +215,7 @@ cdef class Reader:
                 with self.engine.lock:
                     undoable.undo()
                 raise
-        return self.deliver(batch, out)
+        return with_callers_objects(batch.arrays, out)
 
     cdef int draw(
         self, native.UndoableDraw& undoable, OutputArrays batch, size_t channel,
@@ -243,6 +238,11 @@ cdef class Reader:
         if batch.pointers.size() > self.num_outputs:
             one_step.gamma = reading.gamma
             self.copy(batch.outputs(self.num_outputs), batch.nbytes, one_step, slots, count)
+        if self.buffer.take_overflow():
+            raise ValueError(
+                "the discounted sum of a window's rewards must fit float32, but one is beyond it: "
+                "lower n_step, or scale the rewards down with set_rewards"
+            )
         return 0
 
     cdef int copy(

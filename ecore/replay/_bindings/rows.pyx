@@ -49,6 +49,8 @@ cdef bint store_scalar(object value, cnp.dtype dtype, void* cell) except -1:
         if kind != cnp.NPY_FLOAT32:
             return False
         single = whole
+        if not -2**24 <= whole <= 2**24:  # It may not be exact, which `as_array` finds out.
+            return False
     else:
         return False
     memcpy(cell, &single, sizeof(single))
@@ -101,6 +103,11 @@ cdef class StepRows:
     def shape(self):
         """The leading axes of the arguments, and so of the handles."""
         return tuple([self.dims[axis] for axis in range(self.ndim)])
+
+    @property
+    def needs_history(self):
+        """Whether only the buffer's own streams can tell if these rows are real steps."""
+        return self.steps.traits & (native.kMayHoldResets | native.kVetted) == native.kMayHoldResets
 
     @property
     def env_ids(self):

@@ -33,10 +33,13 @@ STEP = np.dtype([
     ("reward", np.float32),
     ("flags", np.uint32),
 ])
-STREAM = np.dtype(
-    [("clock", np.int64), ("last", np.uint32), ("open", np.uint8), ("next_row", np.uint8)],
-    align=True,
-)
+STREAM = np.dtype([
+    ("clock", np.int64),
+    ("final_hash", np.uint64),
+    ("last", np.uint32),
+    ("open", np.uint8),
+    ("next_row", np.uint8),
+], align=True)
 
 
 @cython.final
@@ -154,6 +157,9 @@ cdef class StateIo:
     def load_next_obs(self, size_t column, size_t start, cnp.ndarray values not None):
         cdef size_t stop = start + values.shape[0]
         native.load_next_obs(self.buffer[0], column, start, stop, <const uint8_t*>values.data)
+
+    def complete_final_hashes(self):
+        native.complete_final_hashes(self.buffer[0])
 
     def episode_labels(self, size_t start, size_t stop):
         cdef cnp.ndarray labels = new_vector(stop - start, cnp.NPY_UINT32)

@@ -48,17 +48,14 @@ cdef class StepStore:
 
     cdef Engine engine
     cdef native.Buffer* buffer
-    cdef object admission, aliases, forecast
-    cdef object evicting_stream  # The random stream, if it chooses the steps to evict.
+    cdef object admission, forecast
     cdef readonly object waiter  # An InsertWaiter, or None.
     cdef size_t row_work, key_work, next_forecast
     cdef double head_start, inserts_per_sample
-    cdef bint uses_windows
 
-    def __cinit__(self, Engine engine not None, config, layout, admission, aliases, stream):
+    def __cinit__(self, Engine engine not None, config, layout, admission):
         self.engine, self.buffer = engine, engine.buffer
-        self.admission, self.aliases = admission, aliases
-        self.evicting_stream = None if config.eviction is None else stream
+        self.admission = admission
         if (limit := config.insert_limit) is not None:
             self.waiter = InsertWaiter(limit.timeout)
             self.head_start, self.inserts_per_sample = limit.head_start, limit.inserts_per_sample
@@ -66,7 +63,6 @@ cdef class StepStore:
         # Work is counted as the bytes that could be copied in the same time.
         self.key_work = 0 if config.index is None else 4096 + 64 * layout.key_dim
         self.row_work = layout.value_bytes + 256 * (1 + candidates) + self.key_work
-        self.uses_windows = config.n_step > 1 or config.hindsight is not None or bool(admission)
         self.forecast = SizeForecast(config, layout, engine)
         self.next_forecast = 1 if layout.compresses else SIZE_MAX
 
@@ -115,13 +111,7 @@ cdef class StepStore:
             array = cnp.PyArray_EMPTY(rows.ndim, rows.dims, cnp.NPY_INT64, 0)
             handles = <int64_t*>array.data
         if self.engine.is_copy:
-            self.engine.warn_if_copied()
-        if self.evicting_stream is not None and self.buffer.size() == self.engine.config.capacity:
-            self.evicting_stream.warn_if_inherited()
-        if self.uses_windows:
-            self.engine.warn_of_cuts(self.aliases)
-        if self.engine.watches_adds or self.engine.watches_extends:
-            self.engine.warn_of_resets(rows.steps)
+            self.engine.refuse_if_copied()
         if self.admission is None:
             self.lock_for(rows.steps)
             try:
@@ -137,7 +127,11 @@ cdef class StepStore:
     def skip(self, StepRows rows not None):
         with self.engine.lock:
             native.skip(self.buffer[0], rows.steps)
-            self.engine.may_have_gap = True
+
+    def check(self, StepRows rows not None):
+        """Raises what `store` would if these rows are at odds with the steps before them."""
+        with self.engine.lock:
+            native.check_against_streams(self.buffer[0], rows.steps)
 
     cdef int lock_for(self, native.Steps& steps) except -1:
         """Takes the lock, once the insert limit lets these steps in."""

@@ -207,6 +207,7 @@ def _load_rows(source: Source, config: Config, layout: Layout, io: StateIo) -> i
     for index, name, spec in _plain_next_obs(layout):
         for first, part in source.chunks(name, spec.dtype, (size, *spec.shape)):
             io.load_next_obs(index, first, part)
+    io.complete_final_hashes()
     return size
 
 

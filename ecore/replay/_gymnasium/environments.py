@@ -6,8 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from ecore._core.warning import warn
-from ecore.replay._gymnasium.spaces import from_space, gymnasium_classes
+from ecore.replay._gymnasium.spaces import from_space, gymnasium_classes, is_gymnasiums
 
 _MODES = {"nextstep": "next_step", "samestep": "same_step", "disabled": "disabled"}
 _WRAPPERS = {"Wrapper", "VectorWrapper", "VectorEnvWrapper"}
@@ -24,7 +23,10 @@ def env_options(env: Any, options: Mapping[str, Any]) -> dict[str, Any]:
         if "autoreset" not in options:
             found["autoreset"] = _vector_autoreset(layers)
         if found["autoreset"] == "same_step":
-            _warn_of_unwrapped_final_observations(layers)
+            _refuse_unwrapped_final_observations(layers)
+        is_ale = any(cls.__module__.startswith("ale_py.") for cls in type(layers[-1]).__mro__)
+        if is_ale and found["autoreset"] in ("next_step", "same_step"):
+            found["_required_argument"] = "info"
         spaces = {name: _space_of_one(layers, space) for name, space in _SPACES.items()}
     elif _own(env, "step_wait"):
         raise TypeError(
@@ -33,6 +35,8 @@ def env_options(env: Any, options: Mapping[str, Any]) -> dict[str, Any]:
         )
     elif hasattr(env, "observation_space") and hasattr(env, "action_space"):
         found = {"autoreset": _single_autoreset(layers), **options}
+        if found["autoreset"] in ("next_step", "same_step") and "autoreset" not in options:
+            found["_required_argument"] = "truncated"
         spaces = {name: (getattr(env, space), False) for name, space in _SPACES.items()}
     else:
         raise TypeError(f"env must be a Gymnasium environment or vector environment, got {env!r}")
@@ -152,14 +156,17 @@ def _single_autoreset(layers: list[Any]) -> str | None:
     return "next_step" if "Autoreset" in kinds else None
 
 
-def _warn_of_unwrapped_final_observations(layers: list[Any]) -> None:
-    """Gymnasium's wrappers for single environments do not look into a batch's info."""
+def _refuse_unwrapped_final_observations(layers: list[Any]) -> None:
+    """Gymnasium's wrappers for single environments do not look into a batch's info.
+
+    One that has a `step` of the user's may do so, and is trusted.
+    """
     for wrapper in layers[:-1]:
         kinds, cls = gymnasium_classes(wrapper), type(wrapper)
-        if cls.__name__ in kinds and "Wrapper" in kinds and kinds & _OBSERVATION_WRAPPERS:
-            warn(
+        if "Wrapper" in kinds and kinds & _OBSERVATION_WRAPPERS and is_gymnasiums(cls.step):
+            raise ValueError(
                 f"{cls.__name__} changes this vector environment's observations, but not the final "
-                "ones in its info, so each episode's last next_obs would be stored unchanged. Wrap "
-                "the single environments instead, or transform the batches that you sample"
+                "ones in its info, so each episode's last next_obs would be wrong. Wrap the single "
+                "environments instead, give the wrapper a step that changes info's too, or store "
+                "the unwrapped observations and transform the batches that you sample"
             )
-            return

@@ -15,13 +15,14 @@ _MIN_FRAME_BYTES = 64  # Below this, sharing frames saves less than their ids co
 _MAX_CHANNELS = 32
 
 
+def is_gymnasiums(definition: Any) -> bool:
+    """Whether a class or a function is Gymnasium's (or Gym's) own."""
+    return definition.__module__.partition(".")[0] in ("gymnasium", "gym")
+
+
 def gymnasium_classes(value: object) -> set[str]:
     """The names of the Gymnasium (or Gym) classes that `value` is an instance of."""
-    return {
-        cls.__name__
-        for cls in type(value).__mro__
-        if cls.__module__.partition(".")[0] in ("gymnasium", "gym")
-    }
+    return {cls.__name__ for cls in type(value).__mro__ if is_gymnasiums(cls)}
 
 
 def is_space(value: object) -> bool:

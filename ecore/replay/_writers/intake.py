@@ -21,6 +21,9 @@ class Intake:
         if self._store.waiter is not None:
             self._store.waiter.is_abandoned = True
 
+    def check(self, steps: PackedSteps) -> None:
+        self._store.check(self._converter.unpack(steps))
+
     def store(self, steps: PackedSteps) -> Any:
         """Returns their (time, environment) handles."""
         return self._store.store(self._converter.unpack(steps))

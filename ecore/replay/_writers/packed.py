@@ -19,7 +19,7 @@ class PackedSteps(NamedTuple):
     sizes: list[tuple[int, int]]
     env_ids: NDArray[np.int64]
     pinned: bool
-    may_hold_resets: bool
+    traits: int  # The Trait flags of replay/steps.hpp.
     snapshots: list[list[bytes]] | None
 
     @property

@@ -94,3 +94,10 @@ def test_one_shard_draws_in_one_round_trip(monkeypatch):
         assert batch["obs"].tolist() == [1] + [9] * 9
         np.testing.assert_allclose(batch["weight"], batch["obs"] ** -beta, rtol=1e-6)
     assert len(sent) == 3
+
+
+def test_any_slice_of_a_stratified_batch_is_as_fair_as_the_whole(buffer):
+    for env_id in range(2):
+        put(buffer, np.arange(50) + 50 * env_id, env_id)
+    means = buffer.sample(4096, channel="stratified")["obs"].reshape(4, -1).mean(axis=1)
+    assert np.ptp(means) < 6

@@ -176,3 +176,16 @@ def test_a_writers_reset_rows_take_no_room_from_pinned_steps():
 def test_a_writer_dropped_with_unsent_steps_warns(buffer):
     with pytest.warns(RuntimeWarning, match="2 steps unsent"):
         put(buffer.writer(), [1, 2], 1)
+
+
+def test_the_row_after_an_end_follows_the_local_rule_and_no_shard_stores_a_refused_call(tmp_path):
+    saved = ShardedReplayBuffer(40, num_envs=2, autoreset="next_step", **SCALARS)
+    saved.add([1, 11], 0, [0, 0], [2, 12], [True, False], False)
+    saved.save(tmp_path)
+    assert saved.add([21, 31], 0, [0, 0], [22, 32], [True, False], False).min() >= 0
+    assert (saved.add([22, 32], 0, [0, 0], [40, 33], False, False) < 0).tolist() == [True, False]
+    loaded, other = (ShardedReplayBuffer.load(tmp_path) for _ in range(2))
+    with pytest.raises(ValueError, match="end_episodes"):
+        loaded.add([21, 12], 0, [0, 0], [22, 13], False, False)
+    assert len(loaded) == 2
+    assert (loaded.sample(64)["handle"] != other.sample(64)["handle"]).any()

@@ -10,6 +10,7 @@ import ecore
 from ecore.integrations.ray import ShardedReplayBuffer
 from ecore.integrations.ray._drawing import owners_of_draws
 from ecore.integrations.ray._folder import Manifest
+from ecore.integrations.ray._shards import connect
 
 
 @pytest.mark.parametrize(
@@ -99,3 +100,12 @@ def test_actor_options_that_void_the_order_of_writes_are_refused(options):
     fields = {"obs": ecore.Field(), "action": ecore.Field()}
     with pytest.raises(ValueError, match=f"must not set {next(iter(options))}.*order"):
         ShardedReplayBuffer(9, **fields, num_envs=2, actor_options=options)
+
+
+def test_ray_is_not_started_unasked(monkeypatch):
+    ray = pytest.importorskip("ray")
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("it started Ray"))
+    with pytest.raises(RuntimeError, match=r"call ray\.init\(\) first"):
+        connect()

@@ -95,9 +95,16 @@ class FrameStore {
     for (size_t i = 0; i < layout_.stack; ++i) pool_.release(ids[i]);
   }
 
-  bool equals(const FrameId* ids, const uint8_t* observation) noexcept {
+  // A given or a stored observation, frame after frame. Each is valid until the next of its kind.
+  const uint8_t* in_frame_order(const uint8_t* observation) noexcept { return split(observation); }
+  const uint8_t* in_frame_order(const FrameId* ids) noexcept {
     decode(ids, {}, scratch(1), scratch(2));
-    return std::memcmp(scratch(1), split(observation), layout_.observation_bytes()) == 0;
+    return scratch(1);
+  }
+
+  bool equals(const FrameId* ids, const uint8_t* observation) noexcept {
+    const uint8_t* stored = in_frame_order(ids);
+    return std::memcmp(stored, split(observation), layout_.observation_bytes()) == 0;
   }
 
   void clear() {

@@ -37,7 +37,7 @@ class Admission {
     for (size_t lane = 0; lane < steps.width; ++lane) {
       streams.push_back(buffer.stream_of(steps.env(lane), steps.pinned));
       // Autoreset keeps its notes in the unpinned stream.
-      if (steps.pinned && steps.may_hold_resets) streams.push_back(steps.env(lane));
+      if (steps.pinned && steps.has(kMayHoldResets)) streams.push_back(steps.env(lane));
     }
     begin(buffer, std::move(streams));
   }
@@ -54,8 +54,7 @@ class Admission {
   void find_finished() {
     WaitingRoom& room = *buffer_->waiting;
     for (size_t stream : streams_) {
-      const size_t end =
-          buffer_->streams[stream].open ? room.newest_episode(stream) : room.size(stream);
+      const size_t end = end_of_finished(stream);
       // A signal handler can add rows in the middle of an earlier call, so a stream's tickets
       // do not always rise. The running maximum does.
       int64_t order = 0;
@@ -88,11 +87,9 @@ class Admission {
     WaitingRoom& room = *buffer_->waiting;
     std::vector<size_t> taken(buffer_->streams.size());
     for (const FinishedEpisode& episode : finished) {
-      const size_t begin = taken[episode.stream], end = begin + episode.length;
-      if (end > room.size(episode.stream)) continue;
-      if (room.step(episode.stream, end - 1).serial != episode.ticket) continue;
-      take(episode, begin, handles, count);
-      taken[episode.stream] = end;
+      if (!is_at(episode, taken[episode.stream])) continue;
+      take(episode, taken[episode.stream], handles, count);
+      taken[episode.stream] += episode.length;
     }
     for (size_t stream : streams_) {
       if (taken[stream] > 0) room.keep(stream, taken[stream], room.size(stream));
@@ -138,10 +135,57 @@ class Admission {
     first_ticket_ = buffer.waiting->next_ticket;
   }
 
+  // A run that was cut waits until the next run has a second step. Until then the cut may turn out
+  // to be another environment's turn in the same stream, which would make its returns wrong.
+  size_t end_of_finished(size_t stream) const {
+    WaitingRoom& room = *buffer_->waiting;
+    if (!buffer_->streams[stream].open) return room.size(stream);
+    size_t end = room.newest_episode(stream);
+    if (end + 1 < room.size(stream) || end > CutMemory::kCells) return end;
+    // Episodes that ended in earlier calls have left already.
+    for (; end > 0 && room.step(stream, end - 1).serial >= first_ticket_; --end) {
+      if (room.step(stream, end - 1).ends_episode()) return end;
+    }
+    return 0;
+  }
+
+  // Calls visit(row, return) for an episode's steps, from its last to its first.
+  template <class Visit>
+  void for_each_return(const FinishedEpisode& episode, size_t begin, Visit visit) const {
+    WaitingRoom& room = *buffer_->waiting;
+    const size_t last = begin + episode.length - 1;
+    double value = episode.bootstrap;
+    if (std::isnan(value)) value = returns().get<float>(room.row(episode.stream, last));
+    if (room.step(episode.stream, last).is(kTerminated)) value = 0;
+    for (size_t i = last + 1; i-- > begin;) {
+      uint8_t* row = room.row(episode.stream, i);
+      value = room.step(episode.stream, i).reward +
+              buffer_->discount(row, buffer_->options.gamma) * value;
+      visit(row, value);
+    }
+  }
+
+  const Column& returns() const { return buffer_->columns[buffer_->options.return_column]; }
+
+  // Whether an episode still waits where it was found, which another thread may have changed.
+  bool is_at(const FinishedEpisode& episode, size_t begin) const {
+    WaitingRoom& room = *buffer_->waiting;
+    const size_t end = begin + episode.length;
+    return end <= room.size(episode.stream) &&
+           room.step(episode.stream, end - 1).serial == episode.ticket;
+  }
+
   void check_and_reserve() {
     size_t pinned = 0, unpinned = 0;
     for (const FinishedEpisode& episode : finished) {
       if (!episode.admitted) continue;
+      if (buffer_->options.return_column != kNoColumn && is_at(episode, episode.begin)) {
+        for_each_return(episode, episode.begin, [](uint8_t*, double value) {
+          if (std::abs(value) <= FLT_MAX) return;
+          refuse("a return", "within float32", value,
+                 ": scale the rewards down, and drop this episode with end_episodes(discard=True)");
+        });
+      }
       (episode.pinned ? pinned : unpinned) += episode.length;
       for (const AnySampler& sampler : buffer_->samplers) {
         const auto* by_episode = std::get_if<EpisodeSampler>(&sampler);
@@ -154,26 +198,13 @@ class Admission {
     buffer_->reserve(pinned + unpinned, pinned, finished.size());
   }
 
-  void write_returns(const FinishedEpisode& episode, size_t begin) {
-    WaitingRoom& room = *buffer_->waiting;
-    const Column& column = buffer_->columns[buffer_->options.return_column];
-    const size_t last = begin + episode.length - 1;
-    double value = episode.bootstrap;
-    if (std::isnan(value)) value = column.get<float>(room.row(episode.stream, last));
-    if (room.step(episode.stream, last).is(kTerminated)) value = 0;
-    for (size_t i = last + 1; i-- > begin;) {
-      uint8_t* row = room.row(episode.stream, i);
-      value = room.step(episode.stream, i).reward +
-              buffer_->discount(row, buffer_->options.gamma) * value;
-      column.set<float>(row, value);
-      if (std::isinf(column.get<float>(row))) buffer_->overflowed = true;
-    }
-  }
-
   void take(const FinishedEpisode& episode, size_t begin, int64_t* handles, size_t count) {
     Buffer& buffer = *buffer_;
     const Options& options = buffer.options;
-    if (options.return_column != kNoColumn) write_returns(episode, begin);
+    if (options.return_column != kNoColumn && episode.admitted) {
+      for_each_return(episode, begin,
+                      [&](uint8_t* row, double value) { returns().set<float>(row, value); });
+    }
     const size_t room = episode.admitted ? options.capacity - buffer.num_pinned() : 0;
     const size_t dropped = episode.length - std::min(episode.length, room);
     // What is left of a long episode must not pass for the rest of the one before it.

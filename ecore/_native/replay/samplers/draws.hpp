@@ -69,6 +69,13 @@ inline void draw_uniform(Random& random, size_t n, Draw how, int64_t* out, size_
   }
 }
 
+// Puts draws in a random order, so that any slice of them is as fair as the whole.
+inline void shuffle(Random& random, int64_t* out, size_t count) {
+  Random local = random;
+  for (size_t i = count; i > 1; --i) std::swap(out[i - 1], out[local.below(i)]);
+  random = local;
+}
+
 // Independent or stratified draws. Needs a positive total.
 inline void draw_by_mass(Random& random, const SumTree& tree, Draw how, int64_t* out,
                          size_t count) {
@@ -85,6 +92,7 @@ inline void draw_by_mass(Random& random, const SumTree& tree, Draw how, int64_t*
     tree.find(masses, out + first, block);
   }
   random = local;
+  if (stratified) shuffle(random, out, count);
 }
 
 // The working memory of draw_distinct(). One that has served a count serves it again without

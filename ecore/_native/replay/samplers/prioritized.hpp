@@ -60,6 +60,7 @@ class PrioritizedSampler : public Sampler {
       DistinctScratch scratch;
       require_distinct(wanted.count,
                        draw_distinct(random, from.masses(), slots, wanted.count, scratch));
+      shuffle(random, slots, wanted.count);  // The heaviest steps tend to come first.
     } else {
       draw_by_mass(random, from.masses(), how_, slots, wanted.count);
     }

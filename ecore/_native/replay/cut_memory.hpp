@@ -1,0 +1,94 @@
+// Remembers where streams were cut, to notice several environments that take turns in one stream.
+//
+// A cut alone may be a reset that the buffer was not told of. But a step that comes after one cut,
+// and starts where an earlier one left off, resumes another environment's episode. Where there are
+// few states, a reset may land there by chance. So an observation that has opened an episode before
+// proves nothing, and if whole stretches of steps lie between the cuts, most cuts must resume.
+// Layout: two tables of hashes, in which a newer one replaces an older one in its cell.
+// Complexity: O(1), plus O(obs bytes) to hash an observation.
+#pragma once
+
+#include <array>
+
+#include "replay/observations.hpp"
+
+namespace ecore::replay {
+
+class CutMemory {
+ public:
+  static constexpr size_t kCells = 2048;
+
+  bool has_cuts() const { return cuts_ > 0; }
+  void note_join() { ++uncut_steps_; }
+
+  void note_start(uint64_t obs) {
+    starts_[obs % kCells] = obs;
+    ++uncut_steps_;
+  }
+
+  // A stream left off at one observation, and its next step starts from another.
+  void note_cut(size_t stream, uint64_t left_at, uint64_t obs) {
+    resumes_ += resumed(stream, obs) != nullptr;
+    ++cuts_;
+    starts_[obs % kCells] = obs;
+    ends_[(left_at + stream) % kCells] = {left_at + stream, uncut_steps_};
+  }
+
+  // Whether a cut to this observation shows that environments take turns.
+  bool shows_turns(size_t stream, uint64_t obs) const {
+    const End* end = resumed(stream, obs);
+    return end &&
+           (end->uncut_steps == uncut_steps_ || (resumes_ >= 2 && 2 * resumes_ + 1 >= cuts_));
+  }
+
+ private:
+  struct End {
+    uint64_t hash, uncut_steps;
+  };
+
+  const End* resumed(size_t stream, uint64_t obs) const {
+    const End& end = ends_[(obs + stream) % kCells];
+    return end.hash == obs + stream && starts_[obs % kCells] != obs ? &end : nullptr;
+  }
+
+  std::array<End, kCells> ends_{};
+  std::array<uint64_t, kCells> starts_{};
+  uint64_t uncut_steps_ = 0, cuts_ = 0, resumes_ = 0;
+};
+
+// These two give equal hashes for equal observations. Frames are hashed in the order of their
+// store.
+inline uint64_t given_hash(const Columns& columns, const Observations& given, size_t row) {
+  uint64_t hash = 0;
+  for (size_t c = 0; c < given.count; ++c) {
+    const uint8_t* value = given.leaves[c].at(row);
+    if (columns[c].frames) value = columns[c].frames->in_frame_order(value);
+    hash = hash_bytes(hash, value, columns[c].value_bytes);
+  }
+  return hash;
+}
+
+// That of a row's next_obs if it comes with a successor, and else that of its obs.
+inline uint64_t stored_hash(const Columns& columns, size_t leaves, Outcome stored) {
+  uint64_t hash = 0;
+  for (size_t c = 0; c < leaves; ++c) {
+    const Column& column = columns[stored.successor ? leaves + c : c];
+    const uint8_t* plain = stored.successor ? stored.successor : stored.row;
+    const uint8_t* value = column.frames ? column.frames->in_frame_order(column.ids(stored.row))
+                                         : plain + column.offset;
+    hash = hash_bytes(hash, value, column.value_bytes);
+  }
+  return hash;
+}
+
+[[noreturn]] inline void refuse_mixed_stream(const std::string& which) {
+  throw std::invalid_argument(
+      which +
+      " does not follow the one before it, but goes on from an earlier one, so several "
+      "environments "
+      "seem to share one stream. That would cut their windows and returns short: declare num_envs, "
+      "and give each environment its own env_ids. If it is one environment that was reset, call "
+      "end_episodes() at each reset");
+}
+
+}  // namespace ecore::replay

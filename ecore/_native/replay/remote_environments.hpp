@@ -1,0 +1,87 @@
+// Follows the environments of a collector whose buffer is in another process, so that a false step
+// is refused there, before it is accepted.
+//
+// Layout: for each environment that it has seen, its Stream and a copy of its last next_obs.
+// It knows nothing of the rows before its first, so the buffer has the last word on that one.
+#pragma once
+
+#include <unordered_map>
+
+#include "replay/step_checks.hpp"
+
+namespace ecore::replay {
+
+class RemoteEnvironments {
+ public:
+  Options options;
+
+  // Marks the rows as vetted if they pass, and it has seen all their environments before.
+  void check(Steps& steps) {
+    History history{{}, steps};
+    bool knows_all = true;
+    for (size_t lane = 0; lane < steps.width; ++lane) {
+      Environment& env = envs_[steps.env(lane)];
+      env.next_obs.resize(steps.obs_leaves());
+      for (size_t c = 0; c < steps.obs_leaves(); ++c) env.next_obs[c].resize(options.obs[c].bytes);
+      history.lanes.push_back(&env);
+      knows_all &= env.is_known;
+    }
+    steps.traits &= ~kVetted;
+    StepChecks(options, history, steps, cuts_ <= joins_).run();
+    if (knows_all) steps.traits |= kVetted;
+    if (options.autoreset == Autoreset::next_step && steps.count > 0 && history.is_open(0)) {
+      ++(is_cut(history, steps, 0) ? cuts_ : joins_);
+    }
+  }
+
+  // For checked rows that have been taken. A row that is tried again must not follow itself.
+  void note_rows(const Steps& steps) {
+    for (size_t lane = 0; lane < std::min(steps.width, steps.count); ++lane) {
+      Environment& env = envs_[steps.env(lane)];
+      for (size_t row = lane; row < steps.count; row += steps.width) {
+        note_row(options.autoreset, env.stream, steps, row);
+      }
+      const size_t last = steps.count - steps.width + lane;
+      env.is_known |= steps.has(kMayHoldResets);
+      env.stream.open = leaves_episode_open(steps, last);
+      for (size_t c = 0; c < env.next_obs.size(); ++c) {
+        std::copy_n(next_obs_of(steps).leaves[c].at(last), env.next_obs[c].size(),
+                    env.next_obs[c].data());
+      }
+    }
+  }
+
+  void note_ending(const Steps& steps) {
+    for (size_t lane = 0; lane < steps.width; ++lane) {
+      if (auto found = envs_.find(steps.env(lane)); found != envs_.end()) {
+        end_episode(found->second.stream);
+      }
+    }
+  }
+
+ private:
+  struct Environment {
+    // The buffer may have seen a game's earlier frames. Starting from the lowest one passes every
+    // first row that could be a lost life.
+    Stream stream{0};
+    std::vector<std::vector<uint8_t>> next_obs;
+    bool is_known = false;
+  };
+
+  struct History {
+    std::vector<const Environment*> lanes;
+    const Steps& steps;
+
+    const Stream& env(size_t row) const { return lanes[row]->stream; }
+    bool is_open(size_t row) const { return env(row).open; }
+    bool follows(size_t row, size_t leaf) const {
+      const std::vector<uint8_t>& last = lanes[row]->next_obs[leaf];
+      return std::equal(last.begin(), last.end(), steps.columns()[leaf].at(row));
+    }
+  };
+
+  std::unordered_map<size_t, Environment> envs_;
+  int64_t cuts_ = 0, joins_ = 0;  // Those of each call's first row.
+};
+
+}  // namespace ecore::replay
