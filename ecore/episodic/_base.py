@@ -35,6 +35,12 @@ def _require_hooks_alone(cls: type[backends.KnnBackend]) -> None:
                 f"the backend {cls.name!r} overrides {name}(), which a memory never calls: move "
                 f"that code to on_{name}()"
             )
+    base = backends.KnnBackend
+    if cls.on_set is not base.on_set and cls.on_clear is base.on_clear:
+        raise TypeError(
+            f"the backend {cls.name!r} overrides on_set() alone, and so would keep the keys that "
+            "a memory clears: give it on_clear() too"
+        )
 
 
 class KeyedMemory(Persistent):

@@ -187,6 +187,8 @@ class ValuedMemory(MatchingMemory):
         return self._shaped_like(shape, entries)
 
     def _field_names(self, fields: Any) -> list[str]:
+        if type(fields) is str and fields in self._values.columns:  # Fast path: one column.
+            return [fields]
         kept = ["key", "action", *self._values.columns]
         if self._values.blob_type:
             kept.append("payload")

@@ -144,3 +144,9 @@ def test_a_backend_that_would_miss_the_memorys_changes_is_refused(name):
     backend = type("Deaf", (ecore.backends.KnnBackend,), {name: lambda *_: None})
     with pytest.raises(TypeError, match=rf"overrides {name}\(\).*on_{name}\(\)"):
         ecore.EpisodicMemory(10, 1, backend=backend)
+
+
+def test_a_backend_that_would_keep_cleared_keys_is_refused():
+    backend = type("Hoarder", (ecore.backends.KnnBackend,), {"on_set": lambda *_: None})
+    with pytest.raises(TypeError, match=r"give it on_clear\(\) too"):
+        ecore.EpisodicMemory(10, 1, backend=backend)
