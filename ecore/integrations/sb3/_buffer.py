@@ -86,8 +86,8 @@ class ReplayBuffer(HasSb3Layout, FollowsGlobalStream, buffers.ReplayBuffer):  # 
         n_envs: The number of environments.
         optimize_memory_usage: Observations are stored once either way.
         handle_timeout_termination: With False, a time limit ends bootstrapping too.
-        n_steps: The length of n-step targets.
-        gamma: The algorithm's discount. It is required when `n_steps` is above 1.
+        n_steps: The length of n-step targets. An algorithm's own `n_steps` sets it too.
+        gamma: The discount. Without an algorithm, it is required when `n_steps` is above 1.
         obs: A Field or Frames, or a dict of them for some keys. Without it, uint8 images are kept
             as compressed frames, whose stacking is read from the first step.
         sampler: An ecore.Uniform, or an ecore.Prioritized for a `train` that calls
@@ -134,14 +134,13 @@ class ReplayBuffer(HasSb3Layout, FollowsGlobalStream, buffers.ReplayBuffer):  # 
         )
         self.n_steps = as_int(n_steps, "n_steps", 1)
         self.gamma = None if gamma is None else as_float(gamma, "gamma", 0, 1)
-        if self.n_steps > 1 and gamma is None:
-            raise ValueError(
-                f"n_steps={n_steps} needs the algorithm's gamma in replay_buffer_kwargs too, "
-                "as SB3 does not forward it"
-            )
         if (owner := builder()) is not None:
+            self.n_steps = owner.n_steps if self.n_steps == 1 else self.n_steps
+            self.gamma = owner.gamma if gamma is None else self.gamma
             prioritized = isinstance(sampler, replay.Prioritized)
             check_owner(owner, n_steps=self.n_steps, gamma=self.gamma, prioritized=prioritized)
+        if self.n_steps > 1 and self.gamma is None:
+            raise ValueError(f"n_steps={n_steps} needs gamma too, as no algorithm builds this buffer")
 
         # The direct parent would allocate SB3's own arrays. SB3 counts sizes per environment.
         n_envs = as_int(n_envs, "n_envs", 1)

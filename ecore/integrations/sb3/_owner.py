@@ -40,9 +40,8 @@ def check_owner(
     """Raises ValueError if the algorithm and the buffer that it builds disagree."""
     if owner.n_steps not in (1, n_steps):
         raise ValueError(
-            f"the algorithm has n_steps={owner.n_steps}, but its buffer has {n_steps}, as SB3 does "
-            "not forward it: leave it out, and pass "
-            f"replay_buffer_kwargs={{'n_steps': {owner.n_steps}, 'gamma': {owner.gamma}}}"
+            f"the algorithm has n_steps={owner.n_steps}, but replay_buffer_kwargs has {n_steps}: "
+            "leave one of them out"
         )
     if gamma is not None and gamma != owner.gamma:
         raise ValueError(

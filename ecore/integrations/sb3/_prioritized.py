@@ -70,14 +70,13 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         self.replay_buffer_class = self.replay_buffer_class or ReplayBuffer
         self._check_options(self.replay_buffer_class)
         given = self.replay_buffer_kwargs
-        forwarded = {"n_steps": self.n_steps, "gamma": self.gamma, "sampler": self.sampler}
-        self.replay_buffer_kwargs = forwarded | given
+        self.replay_buffer_kwargs = given | {"sampler": self.sampler}
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", r"`n_steps=\d+` is ignored")  # Here it is not.
                 super()._setup_model()
         finally:
-            self.replay_buffer_kwargs = given  # A saved copy would outlive a change of gamma.
+            self.replay_buffer_kwargs = given  # A saved copy would outlive a change of sampler.
 
     def _check_options(self, buffer_class: type) -> None:
         if not issubclass(buffer_class, ReplayBuffer):

@@ -222,9 +222,7 @@ def test_a_refused_step_changes_nothing(shape):
 @pytest.mark.parametrize(
     ("options", "buffer_options", "message"),
     [
-        ({"n_steps": 3}, {}, "n_steps=3"),
         ({"n_steps": 3}, {"n_steps": 5, "gamma": 0.99}, "n_steps=3"),
-        ({}, {"n_steps": 3}, "gamma"),
         ({"gamma": 0.9}, {"n_steps": 3, "gamma": 0.99}, "gamma.*0.9, got 0.99"),
         ({}, {"sampler": ecore.Prioritized()}, "sampler.*PrioritizedDQN"),
         ({}, {"sampler": "prioritized"}, "sampler"),
@@ -241,6 +239,16 @@ def test_an_option_that_cannot_be_honoured_is_refused_by_name(options, buffer_op
     }
     with pytest.raises((ValueError, TypeError), match=message):
         build(TD3, noise(), **options)
+
+
+@pytest.mark.filterwarnings("ignore:`n_steps")
+@pytest.mark.parametrize("options", [{"n_steps": 3}, {"replay_buffer_kwargs": {"n_steps": 3}}])
+def test_the_algorithms_n_steps_and_gamma_reach_the_buffer(options):
+    ours = build(TD3, noise(), gamma=0.5, replay_buffer_class=ReplayBuffer, **options).learn(20)
+    stock = build(TD3, noise(), gamma=0.5, n_steps=3).learn(20)
+    assert_same_samples(every_row(ours.replay_buffer), every_row(stock.replay_buffer))
+    with pytest.raises(ValueError, match="needs gamma too"):
+        ReplayBuffer(9, VECTOR, TORQUE, n_steps=3)
 
 
 def test_an_index_searches_the_steps_even_if_the_first_add_replaces_the_memory():

@@ -118,6 +118,7 @@ def test_the_algorithms_index_directory_and_seed_are_not_dropped(tmp_path):
     assert_same_samples(first.sample(20), second.sample(20))
 
 
+@pytest.mark.filterwarnings("ignore:The last trajectory")
 def test_hindsight_relabels_as_the_algorithm_says():
     old = goal_dqn(n_sampled_goal=9).learn(24)
     buffer = hand_over(old, goal_dqn(n_sampled_goal=0, goal_selection_strategy="final"))

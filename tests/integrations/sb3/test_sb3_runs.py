@@ -241,7 +241,7 @@ def test_it_takes_sb3s_positional_arguments_and_passes_over_spare_keys():
 @pytest.mark.parametrize(
     ("options", "buffer_options", "message"),
     [
-        ({"n_steps": 3}, {}, "n_steps=3"),
+        ({"n_steps": 3}, {"n_steps": 2}, "n_steps=3"),
         ({"gamma": 0.9}, {"n_steps": 3, "gamma": 0.99}, "must be the algorithm's, 0.9"),
         ({}, {"sampler": ecore.Prioritized()}, "sampler must be uniform"),
     ],
