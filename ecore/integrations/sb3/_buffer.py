@@ -31,7 +31,13 @@ from ecore.integrations.sb3._forms import FORMS_OF, Forms, env_observation_space
 from ecore.integrations.sb3._layout import HasSb3Layout
 from ecore.integrations.sb3._moving import move_steps
 from ecore.integrations.sb3._observations import Declaration, declare, restack
-from ecore.integrations.sb3._owner import algorithm_inside, buffer_settings, builder, check_owner
+from ecore.integrations.sb3._owner import (
+    ResetWatch,
+    algorithm_inside,
+    buffer_settings,
+    builder,
+    check_owner,
+)
 from ecore.integrations.torch._tensors import to_tensors
 from ecore.replay._directory import as_directory
 
@@ -107,6 +113,7 @@ class ReplayBuffer(HasSb3Layout, FollowsGlobalStream, buffers.ReplayBuffer):  # 
     _options: dict[str, Any]
     #: The environment's own observation space, once an algorithm is known to use this buffer.
     _env_space: spaces.Space[Any] | None = None
+    _resets: ResetWatch | None = None
 
     def __init__(
         self,
@@ -140,7 +147,9 @@ class ReplayBuffer(HasSb3Layout, FollowsGlobalStream, buffers.ReplayBuffer):  # 
             prioritized = isinstance(sampler, replay.Prioritized)
             check_owner(owner, n_steps=self.n_steps, gamma=self.gamma, prioritized=prioritized)
         if self.n_steps > 1 and self.gamma is None:
-            raise ValueError(f"n_steps={n_steps} needs gamma too, as no algorithm builds this buffer")
+            raise ValueError(
+                f"n_steps={n_steps} needs gamma too, as no algorithm builds this buffer"
+            )
 
         # The direct parent would allocate SB3's own arrays. SB3 counts sizes per environment.
         n_envs = as_int(n_envs, "n_envs", 1)
@@ -183,9 +192,12 @@ class ReplayBuffer(HasSb3Layout, FollowsGlobalStream, buffers.ReplayBuffer):  # 
 
     def _meet(self, owner: OffPolicyAlgorithm | None) -> None:
         """Notes that an algorithm uses this buffer, and so that the steps have SB3's forms."""
-        if owner is not None and owner.env is not None:
+        if owner is None:
+            return
+        self._resets = ResetWatch(owner)
+        if owner.env is not None:
             self._env_space = env_observation_space(owner.env)
-        elif owner is not None and self._env_space is None:
+        elif self._env_space is None:
             self._env_space = self.observation_space
 
     def _forms(self) -> Forms:
@@ -240,7 +252,7 @@ class ReplayBuffer(HasSb3Layout, FollowsGlobalStream, buffers.ReplayBuffer):  # 
 
     def __getstate__(self) -> dict[str, Any]:
         follows = not self.memory._stream.seeded and self._follows_global
-        state = {name: value for name, value in vars(self).items() if name != "_options"}
+        state = {k: value for k, value in vars(self).items() if k not in ("_options", "_resets")}
         return state | {"_follows_global": follows}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -315,6 +327,8 @@ class ReplayBuffer(HasSb3Layout, FollowsGlobalStream, buffers.ReplayBuffer):  # 
         steps = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
         steps["terminated"], steps["truncated"] = terminated, truncated
         if len(self.memory):
+            if self._resets is not None and self._resets.has_reset():
+                self.memory.end_episodes()
             self._store(self.memory.add, steps, infos)
             return
         memory = self._memory_fitting(obs, next_obs, action)
@@ -344,8 +358,7 @@ class ReplayBuffer(HasSb3Layout, FollowsGlobalStream, buffers.ReplayBuffer):  # 
                 memory = self._memory_fitting(*map_leaves(lambda rows: rows[:1], first))
             self._store(memory.extend, steps, stretch.infos)
             self._keep(memory)
-            if not stretch.goes_on:
-                memory.end_episodes()
+            memory.end_episodes(stretch.ended)
         self._end_episodes()
 
     def _stretches(self, source: Any) -> Iterator[_sources.Stretch]:

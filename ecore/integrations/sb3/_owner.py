@@ -8,6 +8,7 @@ checks are skipped, and the buffer assumes nothing about how its actions are sca
 from __future__ import annotations
 
 import inspect
+import weakref
 from typing import Any
 
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -32,6 +33,23 @@ def builder() -> OffPolicyAlgorithm | None:
     """The algorithm that is building its buffer. Any further buffer is its own business."""
     owner = algorithm_inside("_setup_model")
     return owner if owner is not None and owner.replay_buffer is None else None
+
+
+class ResetWatch:
+    """Notices when an algorithm resets its environments, of which SB3 tells no buffer.
+
+    An off-policy algorithm makes a new `_last_episode_starts` at each reset, and at no other time.
+    """
+
+    def __init__(self, owner: OffPolicyAlgorithm) -> None:
+        self._owner, self._seen = weakref.ref(owner), owner._last_episode_starts
+
+    def has_reset(self) -> bool:
+        """Whether it has done so since the last call."""
+        owner, before = self._owner(), self._seen
+        if owner is not None:
+            self._seen = owner._last_episode_starts
+        return self._seen is not before
 
 
 def check_owner(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,11 +19,11 @@ _KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 
 
 class Stretch(NamedTuple):
-    """`extend`'s arguments, any infos, and whether the next stretch continues these episodes."""
+    """`extend`'s arguments, any infos, and the environments that end here: by default all."""
 
     steps: Steps
     infos: Any = None
-    goes_on: bool = False
+    ended: Any = None
 
     @property
     def env_ids(self) -> int | None:
@@ -56,11 +58,31 @@ def read_arrays(source: buffers.ReplayBuffer, n_envs: int) -> Iterator[Stretch]:
     count = max(_STRETCH_BYTES // max(sum(part[0].nbytes for part in parts), 1), 1)
     for envs in [slice(None)] if source.n_envs == n_envs else range(source.n_envs):
         for start in range(0, len(rows), count):
-            stretch = _read_rows(source, rows[start : start + count], envs)
-            yield stretch._replace(goes_on=start + count < len(rows))
+            # One row more shows whether the last one is continued.
+            steps, infos = _read_rows(source, rows[start : start + count + 1], envs)
+            yield from _split_at_resets(steps, infos, count)
 
 
-def _read_rows(source: Any, rows: Any, envs: Any) -> Stretch:
+def _split_at_resets(steps: Steps, infos: Any, count: int) -> Iterator[Stretch]:
+    """The first `count` rows. SB3 resets its environments at each `learn`, and sets no flag."""
+    flagged = steps["terminated"] | steps["truncated"]
+    is_cut = np.zeros_like(flagged)
+    is_cut[-1] = True
+
+    def compare(obs: Any, next_obs: Any) -> None:
+        differs = (obs[1:] != next_obs[:-1]) & ~(np.isnan(obs[1:]) & np.isnan(next_obs[:-1]))
+        is_cut[:-1] |= differs.any(axis=tuple(range(flagged.ndim, obs.ndim)))
+
+    map_leaves(compare, steps["obs"], steps["next_obs"])
+    is_cut = (is_cut & ~flagged).reshape(len(flagged), -1)[:count]
+    stops = np.union1d(np.flatnonzero(is_cut.any(axis=1)) + 1, [len(is_cut)])
+    for start, stop in itertools.pairwise([0, *stops]):
+        part = map_leaves(operator.itemgetter(slice(start, stop)), steps)
+        ended = np.flatnonzero(is_cut[stop - 1])
+        yield Stretch(part, None if infos is None else infos[start:stop], ended)
+
+
+def _read_rows(source: Any, rows: Any, envs: Any) -> tuple[Steps, Any]:
     def read(arrays: Any, rows: Any = rows) -> Any:
         return map_leaves(lambda array: array[rows, envs], arrays)
 
@@ -77,4 +99,4 @@ def _read_rows(source: Any, rows: Any, envs: Any) -> Stretch:
         "terminated": (read(source.dones) != 0) & ~truncated,
         "truncated": truncated,
     }
-    return Stretch(steps, read(source.infos) if getattr(source, "copy_info_dict", False) else None)
+    return steps, read(source.infos) if getattr(source, "copy_info_dict", False) else None

@@ -177,6 +177,50 @@ def test_steps_move_to_another_number_of_environments_and_collection_goes_on(kin
         assert set(visible) == set(stored(buffer.memory)["reward"])
 
 
+class Ring(gym.Env):
+    """Starts anywhere on a ring and pays nothing, so resets often look like steps that go on."""
+
+    action_space = CHOICE
+
+    def __init__(self, size):
+        self.observation_space, self.lengths = spaces.Discrete(size), []
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = self.np_random.integers(self.observation_space.n)
+        self.lengths.append(0)
+        return self.place, {}
+
+    def step(self, action):
+        self.place = (self.place + 1) % self.observation_space.n
+        self.lengths[-1] += 1
+        return self.place, 0.0, self.np_random.random() < 0.1, self.lengths[-1] == 4, {}
+
+
+@pytest.mark.parametrize("n_steps", [1, 3])
+@pytest.mark.parametrize(("size", "n_envs"), [(1, 2), (30, 1), (30, 2)])
+def test_many_short_runs_are_not_refused_and_keep_their_episodes_apart(size, n_envs, n_steps):
+    def rings(kind=ReplayBuffer, options=None):
+        env = DummyVecEnv([lambda: Ring(size)] * n_envs)
+        return build(env, kind, options, buffer_size=999, learning_starts=999)
+
+    model, own = rings(options={"n_steps": n_steps}), rings(None)
+    for turn in range(60):
+        for one in (model, own):
+            one.learn(3 * n_envs, reset_num_timesteps=turn % 5 > 0)
+    lengths = sorted(length for env in model.env.envs for length in env.lengths if length)
+    dataset = to_minari(model.replay_buffer, "ring-v0")
+    assert sorted(map(len, dataset)) == lengths
+
+    offline = from_minari(dataset, n_step=3, gamma=0.9, num_envs=2)
+    assert sorted(offline.episodes()["length"]) == lengths
+    for source in (offline, model.replay_buffer, own.replay_buffer):
+        buffer = rings(options={"n_steps": 3}).replay_buffer
+        buffer.extend_from(source)
+        assert len(buffer.memory) == sum(lengths)
+        assert len(buffer.sample(4).rewards) == len(offline.sample(4)["reward"]) == 4
+
+
 def test_a_memory_optimized_source_loses_only_the_row_that_sb3_has_overwritten():
     options = {"buffer_options": {"handle_timeout_termination": False}, "buffer_size": 20}
     env = noise()

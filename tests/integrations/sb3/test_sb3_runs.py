@@ -163,13 +163,13 @@ def test_a_stream_of_its_own_goes_on_after_loading(seeded, tmp_path):
 def test_an_older_file_follows_global_seeds_if_it_followed_its_algorithm(old, follows, monkeypatch):
     def as_released(buffer):
         state = vars(buffer) | old
-        del state["_follows_global"], state["_options"]
+        del state["_follows_global"], state["_options"], state["_resets"]
         return state
 
     model, resumed = dqn({"seed": 123}).learn(40), dqn()
     monkeypatch.setattr(ReplayBuffer, "__getstate__", as_released)
     resumed.replay_buffer = pickle.loads(pickle.dumps(model.replay_buffer))
-    assert vars(resumed.replay_buffer).keys() == vars(model.replay_buffer).keys()
+    assert vars(resumed.replay_buffer).keys() == vars(model.replay_buffer).keys() - {"_resets"}
     assert (draws(resumed) == draws(model)) != follows
     assert (draws(resumed, 1) == draws(resumed, 1)) == follows
 
