@@ -169,6 +169,41 @@ def test_weights_equal_the_hosts_under_a_schedule(initial, normalize):
         assert_same(*weights)
 
 
+@pytest.mark.parametrize("n_step", [1, 2])
+@pytest.mark.parametrize("autoreset", [None, "next_step", "same_step", "disabled"])
+def test_arbitrary_rows_are_refused_or_dropped_exactly_when_the_host_does_so(autoreset, n_step):
+    rng, refusals = np.random.default_rng(0), 0
+    options = {"num_envs": 2, "autoreset": autoreset, "n_step": n_step, "gamma": 0.5}
+    for _ in range(40):
+        host = ecore.ReplayBuffer(99, obs=Field(), action=Field(), **options)
+        device = DeviceReplayBuffer(99, obs=Field(), action=Field(), **options)
+        last = np.zeros(2)
+        for _ in range(12):
+            obs = np.where(rng.random(2) < 0.75, last, rng.integers(8, size=2))
+            last, flags = 1.0 * rng.integers(8, size=2), rng.random((3, 2)) < 0.15
+            row, given = (obs, 0, rng.integers(2, size=2), last, *flags[:2]), {}
+            if rng.random() < (0.9 if autoreset == "same_step" else 0.2):
+                given["info"] = {"final_obs": last + rng.integers(2)}
+            if rng.random() < 0.1:
+                given["episode_end"] = flags[2]
+            ours = device.add(*row, **given)
+            try:
+                theirs = host.add(*row, **given)
+            except ValueError:
+                refusals += 1
+                with pytest.raises(ValueError, match="not stored"):
+                    len(device)
+                assert (ours < 0).any()
+                break
+            assert len(device) == len(host)
+            map_leaves(
+                assert_same,
+                device.get(ours[ours >= 0], fields=["obs", "next_obs"]),
+                host.get(theirs[theirs >= 0], fields=["obs", "next_obs"]),
+            )
+    assert refusals > 0 or (autoreset, n_step) == ("disabled", 1)
+
+
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_for_env_stores_a_gymnasium_environments_steps_as_the_host_does(mode):
     gym = pytest.importorskip("gymnasium")

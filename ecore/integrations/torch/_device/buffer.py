@@ -21,7 +21,7 @@ from ecore.integrations.torch._device import episodes
 from ecore.integrations.torch._device.batches import Batch, Reader
 from ecore.integrations.torch._device.draws import Priorities, random_fractions
 from ecore.integrations.torch._device.faults import Faults
-from ecore.integrations.torch._device.inputs import Declared, Inputs, Leaf, shape_of
+from ecore.integrations.torch._device.inputs import Declared, Inputs, Leaf, environments, shape_of
 from ecore.integrations.torch._device.rings import Rings
 from ecore.replay import LinearSchedule, Prioritized, Uniform
 from ecore.replay._config import Config, as_spec
@@ -33,21 +33,6 @@ _TRUNCATED = Leaf("truncated", torch.bool, broadcast=True)
 _EPISODE_END = Leaf("episode_end", torch.bool, broadcast=True)
 _PRIORITY = Leaf("priority", torch.float64, broadcast=True)
 _OUTCOME = [_REWARD, _TERMINATED, _TRUNCATED]
-
-_ROW = "row {place} of a call to add, which was not stored,"
-_PRIORITY_RULE = "must be finite, at least 0, and small enough for priority**alpha to be summed"
-_MESSAGES = {
-    "bad reward": f"reward must be finite, but {_ROW} had one that is not",
-    "bad priority": f"priority {_PRIORITY_RULE}, but {_ROW} had one that is not",
-    "bad update": f"priorities {_PRIORITY_RULE}, but number {{place}} was not, and was skipped",
-    "bad env_ids": "env_ids must be distinct and below num_envs, but number {place} was not, and "
-    "was skipped",
-    "bad beta": "beta must be finite and at least 0, but a batch was weighted by one that is not",
-    "empty": "a batch was drawn with no step stored, or with every priority 0. Its handles are -1, "
-    "and its weights 0",
-    "overflow": "the n-step reward in row {place} of a batch overflowed float32: scale the rewards",
-    **{kind: text.replace("{row}", _ROW) for kind, text in episodes.MESSAGES.items()},
-}
 
 
 @public_in("ecore.integrations.torch")
@@ -119,11 +104,7 @@ class DeviceReplayBuffer:
 
         finals = [f"info['_{key}']" for key in episodes.FINAL_KEYS]
         leaves = (*self._obs.leaves, *self._next_obs.leaves, *others, _EPISODE_END, _PRIORITY)
-        casts = {
-            name: f"{name} must fit its dtype, but {_ROW} had a value that a cast would change"
-            for name in (*(leaf.name for leaf in leaves), *finals)
-        }
-        self._faults = Faults(_MESSAGES | casts, device)
+        self._faults = Faults([*(leaf.name for leaf in leaves), *finals], device)
         trees = {"obs": self._obs.tree, "action": self._action.tree}
         if self._extras is not None:
             trees["extras"] = self._extras.tree
@@ -180,9 +161,12 @@ class DeviceReplayBuffer:
         A handle is -1 for a row that only reset its environment, or that had a bad value. A final
         observation in `info` may be a tensor with a row for every environment.
         """
-        self._check_arguments(truncated, extras, info, episode_end)
+        if (extras is None) != (self._extras is None):
+            raise ValueError("extras must be given exactly when the buffer is made with extras=")
         with self._entered(wait=False):
-            envs, inputs = self._environments(env_ids)
+            envs, inputs = environments(env_ids, self._config.num_envs, self._device)
+            if episode_end is None and self._config.autoreset in ("next_step", "same_step"):
+                self._require_flags(bool(inputs.shape), truncated, info)
             shown = inputs.take_all(self._next_obs, next_obs)
             reward = inputs.take(_REWARD, reward)
             terminated = inputs.take(_TERMINATED, terminated)
@@ -222,12 +206,9 @@ class DeviceReplayBuffer:
             self._may_hold_steps = True
             return torch.where(stored, self._handles(envs, numbers), -1).view(inputs.shape)
 
-    def _check_arguments(self, truncated: Any, extras: Any, info: Any, episode_end: Any) -> None:
-        if (extras is None) != (self._extras is None):
-            raise ValueError("extras must be given exactly when the buffer is made with extras=")
-        if episode_end is not None or self._config.autoreset not in ("next_step", "same_step"):
-            return
-        if truncated is None and (self._config.num_envs or self._required_argument == "truncated"):
+    def _require_flags(self, has_env_axis: bool, truncated: Any, info: Any) -> None:
+        """An environment that resets itself needs every sign of when it does."""
+        if truncated is None and (has_env_axis or self._required_argument == "truncated"):
             raise TypeError(
                 "truncated must be given under autoreset, or else episode_end: without it, "
                 "episodes that reach a time limit would be joined. If there is no limit, pass "
@@ -239,23 +220,6 @@ class DeviceReplayBuffer:
                 "episode_end must say which environments really reset, since ale-py may report a "
                 "lost life as a termination. ecore.ReplayBuffer tells that by itself"
             )
-
-    def _environments(self, env_ids: Any) -> tuple[Tensor, Inputs]:
-        """The environment of each row, which is the spare one for a bad id."""
-        count = self._config.num_envs
-        if env_ids is None:
-            return self._places(count or 1), Inputs(() if count is None else (count,), self._device)
-        if count is None:
-            raise ValueError("env_ids needs a buffer made with num_envs=")
-        if getattr(env_ids, "dtype", None) in (torch.bool, bool) or len(shape_of(env_ids)) > 1:
-            raise TypeError("env_ids must be an integer or a vector of them, and not a mask")
-        inputs = Inputs(shape_of(env_ids), self._device)
-        envs = inputs.take(Leaf("env_ids", torch.int64), env_ids)
-        envs = torch.where((envs >= 0) & (envs < count), envs, count)
-        times = torch.zeros_like(self._rings.end).index_add_(0, envs, torch.ones_like(envs))
-        is_bad = (envs == count) | (times[envs] > 1)
-        inputs.found = [("bad env_ids", is_bad)]
-        return torch.where(is_bad, count, envs), inputs
 
     def _reused(self, obs: Any, next_obs: Any) -> list[bool]:
         """Which leaves of obs share memory with next_obs, and did so in the last call too."""
@@ -270,7 +234,7 @@ class DeviceReplayBuffer:
     def end_episodes(self, env_ids: Any = None) -> None:
         """Ends the episodes in progress, as before a manual reset, and expects no reset row."""
         with self._entered(wait=False):
-            envs, inputs = self._environments(env_ids)
+            envs, inputs = environments(env_ids, self._config.num_envs, self._device)
             self._faults.note(inputs.found, self._places(inputs.count))
             self._streams.end_episodes(envs)
 
@@ -423,7 +387,8 @@ class DeviceReplayBuffer:
     def nbytes(self) -> int:
         """The bytes that it holds on the device."""
         trees = self._priorities.tensors() if self._priorities else []
-        return sum(one.nbytes for one in (*self._arrays().values(), *trees))
+        tensors = *self._arrays().values(), *trees, *self._streams.remembered_cuts()
+        return sum(one.nbytes for one in tensors)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the whole state on the CPU, which `torch.load` opens under its defaults."""
@@ -443,7 +408,7 @@ class DeviceReplayBuffer:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes on a saved state in place, so that compiled and captured graphs stay valid.
 
-        A buffer that was seeded goes on with the saved random stream. Raises ValueError, and
+        The saved random stream goes on, if it was seeded. Raises ValueError, and
         changes nothing, unless the saved buffer had this one's capacity, environments, autoreset
         mode, fields and kind of sampler.
         """
@@ -469,7 +434,8 @@ class DeviceReplayBuffer:
                 target.copy_(state_dict[name])
             if self._priorities is not None:
                 self._priorities.load(state_dict["priorities"])
-            self._streams.forget_cuts()
+            for table in self._streams.remembered_cuts():
+                table.zero_()
             self._seeded |= bool(state_dict.get("seeded"))
             self._may_hold_steps = True
 

@@ -1,8 +1,9 @@
 """Notices environments that take turns in one stream, as _native/replay/cut_memory.hpp does.
 
 A cut alone may be a reset that nobody announced. But a row that is cut off from the last one, and
-starts where an earlier cut left off, goes on with another environment's episode. That does not hold
-for an observation that has opened an episode before, as a maze's first cell has.
+starts where an earlier cut left off, resumes another environment's episode. Where there are few
+states, a reset may land there by chance. So an observation that has opened an episode before proves
+nothing, and if whole stretches of steps lie between the cuts, most cuts must resume.
 """
 
 from __future__ import annotations
@@ -27,25 +28,44 @@ class CutMemory:
         self._factors = torch.split(
             scrambled(1 + torch.arange(sum(sizes), device=device)) | 1, sizes
         )
-        self._cuts = torch.zeros(_CELLS + 1, dtype=torch.int64, device=device)
-        self._starts = torch.zeros_like(self._cuts)
-        self._last_hash = torch.zeros(num_envs + 1, dtype=torch.int64, device=device)
 
-    def clear(self) -> None:
-        for table in (self._cuts, self._starts, self._last_hash):
-            table.zero_()
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=torch.int64, device=device)
 
-    def resumed(
-        self, envs: Tensor, obs: list[Tensor], next_obs: list[Tensor], cut: Tensor, starts: Tensor
+        self._starts, self._last_hash = zeros(_CELLS + 1), zeros(num_envs + 1)
+        #: Where each cut left off, and how many uncut steps had come by then.
+        self._ends = zeros(_CELLS + 1, 2)
+        #: How many steps were uncut, were cut, and resumed a cut.
+        self._counts = zeros(3)
+
+    def tensors(self) -> list[Tensor]:
+        return [self._starts, self._last_hash, self._ends, self._counts]
+
+    def shows_turns(
+        self,
+        envs: Tensor,
+        obs: list[Tensor],
+        next_obs: list[Tensor],
+        *,
+        is_step: Tensor,
+        is_cut: Tensor,
+        follows: Tensor,
     ) -> Tensor:
-        """Remembers the rows that are `cut`, or start anew. Returns those that resume a cut."""
-        start, last = self._hash(envs, obs), self._last_hash[envs] + envs
-        is_known = self._starts[start % _CELLS] == start
-        resumed = cut & (self._cuts[(start + envs) % _CELLS] == start + envs) & ~is_known
-        self._cuts.index_copy_(0, torch.where(cut, last % _CELLS, _CELLS), last)
-        self._starts.index_copy_(0, torch.where(starts & ~resumed, start % _CELLS, _CELLS), start)
+        """Remembers these rows, and returns those that show that environments take turns."""
+        start, left_at = self._hash(envs, obs), self._last_hash[envs] + envs
+        uncut_steps, cuts, resumes = self._counts.clone().unbind()
+        end, uncut_then = self._ends[(start + envs) % _CELLS].unbind(1)
+        resumed = is_cut & (end == start + envs) & (self._starts[start % _CELLS] != start)
+        most_resume = (resumes >= 2) & (2 * resumes + 1 >= cuts)
+        turns = resumed & ((uncut_then == uncut_steps) | most_resume)
+
+        is_uncut, is_start = is_step & ~is_cut, is_step & ~follows & ~turns
+        ends = torch.stack([left_at, uncut_steps + is_uncut.cumsum(0)], dim=1)
+        self._ends.index_copy_(0, torch.where(is_cut, left_at % _CELLS, _CELLS), ends)
+        self._starts.index_copy_(0, torch.where(is_start, start % _CELLS, _CELLS), start)
         self._last_hash.index_copy_(0, envs, self._hash(envs, next_obs))
-        return resumed
+        self._counts.add_(torch.stack([is_uncut, is_cut, resumed]).sum(1))
+        return turns
 
     def _hash(self, envs: Tensor, leaves: list[Tensor]) -> Tensor:
         total = torch.ones_like(envs)

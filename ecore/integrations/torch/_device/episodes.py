@@ -25,26 +25,6 @@ FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 # step that was left out, or an episode's end that a reset row may follow.
 _IDLE, _OPEN, _LEFT_OUT, _ENDED = range(4)
 
-MESSAGES = {
-    "no final obs": "with autoreset='same_step', info['final_obs'] must hold the last observation "
-    "of each episode that ends, but it had none for {row}. Pass the info that the step returned. "
-    "If next_obs is already the last observation, use autoreset='disabled'",
-    "undeclared reset": "{row} started from an episode's final observation, with no reward and no "
-    "flag, as a row does that only resets its environment. Pass autoreset='next_step', or "
-    "autoreset='disabled' if such rows are real steps",
-    "unclear reset": "{row} came after an episode's end, but did not start from its final "
-    "observation, so it may be a reset or a real step. Call end_episodes() when you reset the "
-    "environments yourself, and otherwise pass the final observation on as obs",
-    "reused obs": "{row} had one tensor as both obs and next_obs, which the environment has "
-    "overwritten. Keep obs = next_obs.clone() before the next step",
-    "mixed stream": "{row} did not follow the step before it, but went on from an earlier one, so "
-    "several environments seem to share one stream. Declare num_envs, and give each its own "
-    "env_ids. If it is one environment that was reset, call end_episodes() at each reset",
-    "unchecked cuts": "n-step windows were drawn, though most steps do not follow the one before, "
-    "as when several environments share one stream. Declare num_envs, or make the buffer with "
-    "n_step=, so that it checks each step",
-}
-
 
 class Rows(NamedTuple):
     """One call's rows. `next_obs` holds their true successors."""
@@ -98,9 +78,9 @@ class Streams:
             found.append(("undeclared reset", is_unclear & repeats))
 
         if self._cut_memory is not None:
-            starts = ~follows & ~only_resets
-            resumed = self._cut_memory.resumed(rows.envs, rows.obs, rows.next_obs, is_cut, starts)
-            found.append(("mixed stream", resumed))
+            masks = {"is_step": ~only_resets, "is_cut": is_cut, "follows": follows}
+            turns = self._cut_memory.shows_turns(rows.envs, rows.obs, rows.next_obs, **masks)
+            found.append(("mixed stream", turns))
         self.joins_less_cuts.add_(follows.sum() - is_cut.sum())
         return only_resets, follows, found
 
@@ -115,10 +95,9 @@ class Streams:
     def end_episodes(self, envs: Tensor) -> None:
         self._last_row.index_fill_(0, envs, _IDLE)
 
-    def forget_cuts(self) -> None:
-        """They are not saved, so a loaded state starts with none."""
-        if self._cut_memory is not None:
-            self._cut_memory.clear()
+    def remembered_cuts(self) -> list[Tensor]:
+        """These are not saved, and all zeros means none."""
+        return [] if self._cut_memory is None else self._cut_memory.tensors()
 
 
 def share_memory(one: Any, other: Any) -> bool:

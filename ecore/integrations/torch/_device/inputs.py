@@ -134,6 +134,24 @@ class Inputs:
         return tensor.to(self.device)
 
 
+def environments(env_ids: Any, num_envs: int | None, device: torch.device) -> tuple[Tensor, Inputs]:
+    """Each row's environment, which is the spare one for a bad id, and the call's Inputs."""
+    if env_ids is None:
+        inputs = Inputs(() if num_envs is None else (num_envs,), device)
+        return torch.arange(inputs.count, device=device), inputs
+    if num_envs is None:
+        raise ValueError("env_ids needs a buffer made with num_envs=")
+    if getattr(env_ids, "dtype", None) in (torch.bool, bool) or len(shape_of(env_ids)) > 1:
+        raise TypeError("env_ids must be an integer or a vector of them, and not a mask")
+    inputs = Inputs(shape_of(env_ids), device)
+    envs = inputs.take(Leaf("env_ids", torch.int64), env_ids)
+    envs = torch.where((envs >= 0) & (envs < num_envs), envs, num_envs)
+    times = envs.new_zeros(num_envs + 1).index_add_(0, envs, torch.ones_like(envs))
+    is_bad = (envs == num_envs) | (times[envs] > 1)
+    inputs.found = [("bad env_ids", is_bad)]
+    return torch.where(is_bad, num_envs, envs), inputs
+
+
 def shape_of(value: Any) -> Shape:
     return tuple(value.shape if isinstance(value, Tensor) else np.shape(value))
 
