@@ -28,7 +28,11 @@ def documented_arguments(cls):
 
 def arguments(cls):
     _, *parameters = inspect.signature(cls.__init__).parameters.values()
-    return [STARS.get(parameter.kind, "") + parameter.name for parameter in parameters]
+    return [
+        STARS.get(parameter.kind, "") + parameter.name
+        for parameter in parameters
+        if parameter.name[0] != "_"
+    ]
 
 
 @pytest.mark.parametrize("name", MODULES)

@@ -41,7 +41,10 @@ def create(
         BackendUnavailableError: The backend is unknown or cannot run here. The message gives
             the cause and the fix; no other backend takes its place.
     """
-    return create_tables(backend, 1, capacity, dim, options)[0]
+    name, cls = _resolve(backend)
+    index = cls(capacity, dim, **options)
+    index.name = name
+    return index
 
 
 def create_tables(
@@ -49,12 +52,28 @@ def create_tables(
 ) -> list[KnnBackend]:
     """As `create`, for the tables of one memory, which may share their trips to a device."""
     name, cls = _resolve(backend)
+    _require_hooks_alone(name, cls)
     tables = [cls(capacity, dim, **options) for _ in range(count)]
     for table in tables:
         table.name = name
     if count > 1:
         cls._join(tables)
     return tables
+
+
+def _require_hooks_alone(backend: str, cls: type[KnnBackend]) -> None:
+    """Refuses a backend that would miss a memory's writes, and so return wrong neighbours."""
+    for name in ("set", "remove", "clear"):
+        if getattr(cls, name) is not getattr(KnnBackend, name):
+            raise TypeError(
+                f"the backend {backend!r} overrides {name}(), which a memory never calls: move "
+                f"that code to on_{name}()"
+            )
+    if cls.on_set is not KnnBackend.on_set and cls.on_clear is KnnBackend.on_clear:
+        raise TypeError(
+            f"the backend {backend!r} overrides on_set() alone, and so would keep the keys that "
+            "a memory clears: give it on_clear() too"
+        )
 
 
 def resolve(backend: str | type[KnnBackend]) -> type[KnnBackend]:

@@ -27,22 +27,6 @@ MAX_TABLES = 2**16
 _BOOKKEEPING_BYTES = 38  # Per entry: LRU links, handle, hash cells, and the key store's flags.
 
 
-def _require_hooks_alone(cls: type[backends.KnnBackend]) -> None:
-    """Refuses a backend that would miss a memory's writes, and so return wrong neighbours."""
-    for name in ("set", "remove", "clear"):
-        if getattr(cls, name) is not getattr(backends.KnnBackend, name):
-            raise TypeError(
-                f"the backend {cls.name!r} overrides {name}(), which a memory never calls: move "
-                f"that code to on_{name}()"
-            )
-    base = backends.KnnBackend
-    if cls.on_set is not base.on_set and cls.on_clear is base.on_clear:
-        raise TypeError(
-            f"the backend {cls.name!r} overrides on_set() alone, and so would keep the keys that "
-            "a memory clears: give it on_clear() too"
-        )
-
-
 class KeyedMemory(Persistent):
     """Holds `num_tables` tables of `capacity` entries, each searched through its own backend.
 
@@ -77,7 +61,6 @@ class KeyedMemory(Persistent):
             "lower the capacity, or project the keys to a smaller width",
         )
         tables = create_tables(backend, num_tables, capacity, dim, options)
-        _require_hooks_alone(type(tables[0]))
         self._backend = backend_to_save(backend, options, tables[0])
         self._tables = Tables(tables, self._threshold, is_cosine)
 

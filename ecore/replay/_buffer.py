@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.locks import Lock
+from ecore._core.options import fixed_options
 from ecore._core.streams import Draws, RandomStream, Seed
 from ecore._fields import Field
 from ecore._persistent import Persistent
@@ -68,6 +69,7 @@ def _option(name: str, doc: str) -> Any:
     return property(get, doc=doc)
 
 
+@fixed_options()
 class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"):
     """Stores steps, and draws n-step windows or sequences of them.
 

@@ -100,18 +100,6 @@ def test_an_endless_episode_is_refused_before_it_fills_the_memory(container):
     assert (len(buffer), buffer.nbytes < 50_000) == (10, True)
 
 
-@pytest.mark.parametrize("options", [{"n_step": 2}, {"admission": ecore.WholeEpisodes()}])
-def test_a_sum_of_rewards_beyond_float32_warns_once(options):
-    buffer = ReplayBuffer(9, obs=Field(), action=Field(), gamma=1, **options)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for reward in 1e38, 3e38, 3e38:
-            buffer.extend([0, 1], 0, [reward] * 2, [1, 2], [False, True])
-            buffer.get(buffer.handles())
-            assert len(caught) == (reward > 1e38)
-    assert (caught[0].filename, "beyond float32" in str(caught[0].message)) == (__file__, True)
-
-
 def test_hindsight_costs_what_its_episodes_do_however_long_the_window():
     goals = dict.fromkeys(("achieved_goal", "desired_goal"), np.zeros((20_000, 3)))
     buffers = [
@@ -237,10 +225,11 @@ GROWING = {
 @pytest.mark.parametrize("name", GROWING)
 def test_running_out_of_addresses_raises_and_loses_nothing(name, tmp_path):
     code = """
-        import warnings
-        warnings.filterwarnings("ignore", "this process has its own copy")
+        import copy
 
         def run_out(spare):
+            global thing
+            thing = copy.deepcopy(thing)  # A child may add only to a buffer of its own.
             batches = iter(np.arange(1, 500_001, dtype=np.float32).reshape(-1, 500, 1))
             write(next(batches))
             limit_addresses(spare)

@@ -10,7 +10,7 @@ import ecore
 from ecore import compat
 from ecore.backends import _registry
 
-NEEDED = {"env_name": "game", "alpha": 0.5}
+NEEDED = {"obs": ecore.Field(), "action": ecore.Field(), "env_name": "game", "alpha": 0.5}
 #: The options that may be assigned. The tests below show that each takes effect.
 ASSIGNABLE = {compat.QDND: {"learning_rate", "override_existing_keys", "rebuild_on_every_update"}}
 CLASSES = {
@@ -19,7 +19,6 @@ CLASSES = {
     for name in module.__all__
     if isinstance(cls := getattr(module, name), type)
     and not issubclass(cls, Exception)
-    and not cls.__module__.startswith(("ecore.replay", "ecore._fields"))
     and cls.__module__ != "ecore"
 }
 
@@ -44,7 +43,9 @@ def test_the_classes_are_found():
 @pytest.mark.parametrize("cls", CLASSES.values(), ids=CLASSES)
 def test_an_option_cannot_be_assigned(cls):
     options = options_of(cls)
-    instance = cls(*(NEEDED.get(n, 4) for n, one in options.items() if one.default is one.empty))
+    instance = cls(
+        **{n: NEEDED.get(n, 4) for n, one in options.items() if one.default is one.empty}
+    )
     for each in instance, copy.deepcopy(instance):
         assert_fixed(each, options.keys() - ASSIGNABLE.get(cls, set()))
         each.note = "An attribute of the user's own is welcome."

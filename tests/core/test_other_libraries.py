@@ -97,7 +97,9 @@ def test_a_tensordict_serves_wherever_a_dict_does():
     buffer = ReplayBuffer(9, **declared, num_envs=3, autoreset="same_step")
     info = tensordict.TensorDict({"final_obs": state(30)}, [3])
     ended = torch.tensor([False, True, False])
-    handles = buffer.add(state(0), state(10), [0] * 3, state(20), ended, extras=state(0), info=info)
+    handles = buffer.add(
+        state(0), state(10), [0] * 3, state(20), ended, 0, extras=state(0), info=info
+    )
     buffer.set_extras(handles, state(40).select("arm"))
     out = tensordict.TensorDict({"next_obs": {"arm": torch.zeros(3, 2)}}, [3])
     batch = buffer.get(handles, out=out)

@@ -1,6 +1,7 @@
 """Threads, fork and signals: no torn row, no deadlock, and every saved file is consistent."""
 
 import _thread
+import copy
 import os
 import re
 import signal
@@ -159,7 +160,7 @@ def test_fork_while_other_threads_are_inside():
 
     def check():
         assert_identical(index.search(queries, 5), expected)
-        specimen.step(buffer, rng)
+        specimen.step(copy.deepcopy(buffer), rng)
         contents(buffer)
 
     def fork(rng):

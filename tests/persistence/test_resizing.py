@@ -100,6 +100,7 @@ def test_compressed_frames_keep_the_chains_that_they_rest_on(admission, reloaded
     rng, spec = np.random.default_rng(0), ecore.Frames((2, 32, 32), stack=2, compress=True)
     obs = np.stack([film(rng, 201), film(rng, 201)], axis=1)
     options = {"obs": spec, "action": ecore.Field(), "num_envs": 2, "admission": admission}
+    options["autoreset"] = "disabled"
     buffer, whole = ecore.ReplayBuffer(70, **options), ecore.ReplayBuffer(400, **options)
     codecs = set()
     for start, capacity in zip(range(0, 200, 40), (31, 90, 60, 1, 9), strict=True):

@@ -129,9 +129,9 @@ def test_keys_may_have_any_dtype_and_shape(dtype):
     rng, buffer = np.random.default_rng(0), build(20, Field((2, 3), dtype))
     keys = rng.standard_normal((30, 2, 3)) * 50
     keys = keys > 0 if dtype == "bool" else keys if dtype[0] == "f" else keys.astype(int)
+    keys = np.abs(keys) << 20 if dtype == "uint32" else keys
     keys = keys.astype(dtype) if dtype != "uint64" else np.abs(keys).astype(dtype) << 40
     put(buffer, keys)
-    keys = keys.astype(np.float32) if dtype == "uint32" else keys  # As the index holds them.
     assert_exact(buffer, keys[5:15], 3)
     found = buffer.nearest(keys[-2:], 3)
     assert_identical(buffer.nearest(keys[-2:].reshape(2, 6), 3), found)
@@ -364,3 +364,11 @@ def test_it_follows_collector_processes_which_need_no_backend():
     assert [worker.exitcode for worker in workers] == [0, 0]
     assert len(buffer) == 100
     assert_exact(buffer, np.eye(3), 3)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int64", "uint64"])
+def test_an_integer_key_that_the_index_would_round_is_refused(dtype):
+    buffer = build(20, Field((2,), dtype))
+    with pytest.raises(ValueError, match="the index's key, must fit float32 without changing"):
+        put(buffer, np.array([[0, 2**24], [0, 2**24 + 1]], dtype))
+    assert len(buffer) == 0

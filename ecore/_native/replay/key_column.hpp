@@ -23,7 +23,8 @@ class KeyColumn {
         dim_(settings.number("dim")),
         is_cosine_(settings.is("metric", "cosine")),
         name_(settings.words.at("field")),
-        convert_(converter_for(settings.words.at("dtype"))) {}
+        convert_(converter_for(settings.words.at("dtype"))),
+        dtype_(settings.words.at("dtype")) {}
 
   size_t column() const { return column_; }
   size_t dim() const { return dim_; }
@@ -44,6 +45,15 @@ class KeyColumn {
       if (!has_direction) has_direction = has_nonzero(block, count);
     }
     return has_direction ? "" : "must not be all zeros under metric='cosine', got a zero vector";
+  }
+
+  // Whether the value has an integer that float32 would round, and so merge with its neighbours.
+  bool would_round(const uint8_t* value) const {
+    if (dtype_[0] == 'f') return false;
+    return dtype_ == "int32"    ? has_inexact<int32_t>(value)
+           : dtype_ == "uint32" ? has_inexact<uint32_t>(value)
+           : dtype_ == "int64"  ? has_inexact<int64_t>(value)
+                                : dtype_ == "uint64" && has_inexact<uint64_t>(value);
   }
 
   bool is_valid(const float* key) const {
@@ -81,6 +91,18 @@ class KeyColumn {
       std::memcpy(&number, value + (begin + i) * sizeof number, sizeof number);
       out[i] = static_cast<float>(number);
     }
+  }
+
+  // The value is within the keys' limit, so its float converts back.
+  template <class Integer>
+  bool has_inexact(const uint8_t* value) const {
+    for (size_t i = 0; i < dim_; ++i) {
+      Integer number;
+      std::memcpy(&number, value + i * sizeof number, sizeof number);
+      if (static_cast<int64_t>(static_cast<float>(number)) != static_cast<int64_t>(number))
+        return true;
+    }
+    return false;
   }
 
   static Convert converter_for(const std::string& dtype) {
@@ -121,6 +143,7 @@ class KeyColumn {
   bool is_cosine_;
   std::string name_;
   Convert convert_;
+  std::string dtype_;
 };
 
 }  // namespace ecore::replay

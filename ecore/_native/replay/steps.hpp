@@ -147,7 +147,12 @@ class ValueChecks {
     if (!keys_) return;
     const Input& values = steps.columns()[keys_->column()];
     for (size_t i = 0; values && i < steps.count; ++i) {
-      const std::string fault = keys_->fault(values.at(i));
+      std::string fault = keys_->fault(values.at(i));
+      if (fault.empty() && keys_->would_round(values.at(i))) {
+        fault =
+            "must fit float32 without changing (index a float field if rounding is meant), got an "
+            "integer that does not";
+      }
       if (fault.empty()) continue;
       throw std::invalid_argument(keys_->name() + ", the index's key, " + fault + steps.place(i));
     }
