@@ -35,6 +35,8 @@ cdef extern from "base/checked_cast.hpp" namespace "ecore":
 
     size_t checked_cast(const void* source, NumberType, void* target, NumberType, size_t count)
 
+cdef tuple DLPACK_CPU = (1, 0)  # The kind of device, and its number.
+
 cdef str ROUNDING_ADVICE = (
     ". This integer would be rounded: convert it to a float first if that is meant, and otherwise "
     "keep it in an integer dtype, as ids are and as a field or payload can be"
@@ -91,6 +93,21 @@ cdef object from_tensor(object tensor):
         return tensor.float().numpy()
 
 
+class CopiedToHost:
+    """Asks an array on a device for a copy on the CPU, as NumPy itself can only from 2.1 on."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options | {"dl_device": DLPACK_CPU})
+
+
+cdef object from_dlpack(object value):
+    is_on_host = not hasattr(value, "__dlpack_device__") or value.__dlpack_device__() == DLPACK_CPU
+    return np.from_dlpack(value if is_on_host else CopiedToHost(value))
+
+
 cdef object untangled(object value, int depth):
     """Replaces other libraries' values, however nested in lists, by what NumPy can stack."""
     if isinstance(value, (int, float, str, bytes)):
@@ -105,12 +122,12 @@ cdef object untangled(object value, int depth):
         except TypeError:  # An array on a device may refuse to be copied without being asked.
             if not hasattr(value, "__dlpack__"):
                 raise
-            return np.from_dlpack(value, device="cpu")
+            return from_dlpack(value)
         if value.dtype != object:
             return in_numpys_own_dtype(value)
         value = value.tolist()
     elif hasattr(value, "__dlpack__"):
-        return np.from_dlpack(value)
+        return from_dlpack(value)
     elif hasattr(value, "__index__"):
         return operator.index(value)
     if isinstance(value, (list, tuple, MappingView)) and depth > 0:

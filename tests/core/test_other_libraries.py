@@ -34,8 +34,30 @@ def test_an_index_is_a_number():
     assert ecore.EpisodicMemory(Three(), Three()).dim == 3
 
 
-def test_dlpack_is_enough():
-    assert as_array(OnlyDlpack(np.arange(3)), np.dtype("f4"), "x").tolist() == [0, 1, 2]
+class OnDevice(OnlyDlpack):
+    """As the array API has it, its numbers reach the host only if `dl_device` asks for that."""
+
+    def __dlpack__(self, *, dl_device=None, **options):
+        if dl_device != (1, 0):
+            raise BufferError("the array is on a device")
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+
+def refusing_numpy(cls):
+    def refuse(self, *arguments, **options):
+        raise TypeError("implicit conversion is not allowed")
+
+    return type(cls.__name__, (cls,), {"__array__": refuse})
+
+
+@pytest.mark.parametrize(
+    "cls", [OnlyDlpack, OnDevice, refusing_numpy(OnlyDlpack), refusing_numpy(OnDevice)]
+)
+def test_dlpack_is_enough(cls):
+    assert as_array(cls(np.arange(3)), np.dtype("f4"), "x").tolist() == [0, 1, 2]
 
 
 @pytest.mark.heavy
