@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import numbers
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -50,6 +51,15 @@ _SAVED_CLASSES: dict[str, Any] = {
 }
 
 
+def _as_key(key: Any, name: str) -> str | int:
+    """NumPy's integers and an IntEnum's members become plain ones, which they equal as keys."""
+    if isinstance(key, str):
+        return key
+    if isinstance(key, numbers.Integral):
+        return int(key)
+    raise TypeError(f"the keys of {name} must be strings or integers, got {key!r}")
+
+
 def as_spec(value: Any, name: str, depth: int = 0) -> Spec:
     """A declaration as plain dicts and tuples of Field and Frames."""
     if isinstance(value, Field | Frames):
@@ -59,11 +69,15 @@ def as_spec(value: Any, name: str, depth: int = 0) -> Spec:
     if is_space(value):
         return as_spec(from_space(value, name), name, depth)
     if isinstance(value, Mapping):
-        if strange := [key for key in value if not isinstance(key, str)]:
-            raise TypeError(f"the keys of {name} must be strings, got {strange[0]!r}")
+        keys = [_as_key(key, name) for key in value]
+        if twins := [key for key in keys if isinstance(key, int) and str(key) in keys]:
+            raise ValueError(
+                f"{name} has the keys {twins[0]} and '{twins[0]}', which a dotted name in fields= "
+                "could not tell apart: rename one"
+            )
         return {
             key: None if part is None else as_spec(part, f"{name}[{key!r}]", depth + 1)
-            for key, part in value.items()
+            for key, part in zip(keys, value.values(), strict=True)
         }
     if isinstance(value, tuple):
         return tuple(as_spec(part, f"{name}[{i}]", depth + 1) for i, part in enumerate(value))
@@ -274,7 +288,7 @@ class Config:
 def encode(value: Any, name: str, callbacks: dict[str, Any]) -> Any:
     """An option as JSON. Users' functions go into `callbacks`, under their options' names."""
     if isinstance(value, dict):
-        return {"dict": [[key, encode(part, key, callbacks)] for key, part in value.items()]}
+        return {"dict": [[key, encode(part, name, callbacks)] for key, part in value.items()]}
     if isinstance(value, tuple):
         return [encode(part, name, callbacks) for part in value]
     if isinstance(value, float) and math.isinf(value):

@@ -19,6 +19,7 @@ from ecore.replay._policies import KnnIndex, Settings
 _STEP_KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 _ONE_STEP_KEYS = ("reward", "next_obs", "terminated", "truncated", "discount")
 _UNTIMED_KEYS = ("weight", "handle", "priority")
+_BROADCAST_GROUPS = ("action", "duration", "return")
 _HEADER_BYTES = 32
 _FRAME_INDEX_BYTES = 12
 _MAX_ROW_BYTES = 1 << 30
@@ -176,12 +177,15 @@ class Layout:
         """The column of a group that is one array, or -1."""
         return int(self.groups.get(group, -1))
 
-    def input(self, group: str, offset: int) -> Nest | None:
-        """How this group's argument is read, if the buffer has it. Columns start at `offset`."""
+    def input(self, group: str, offset: int, *, one_for_all: bool = False) -> Nest | None:
+        """How this group's argument is read, if the buffer has it. Columns start at `offset`.
+
+        With `one_for_all`, one row's value may serve every row, whatever its shape.
+        """
 
         def leaf(name: str, index: int) -> Nest:
             spec = self.columns[index].spec
-            broadcast = group in ("action", "duration", "return")
+            broadcast = one_for_all or (group in _BROADCAST_GROUPS and not spec.shape)
             return Nest.leaf(name, offset + index, spec.dtype, spec.shape, broadcast=broadcast)
 
         name = "bootstrap" if group == "return" else group

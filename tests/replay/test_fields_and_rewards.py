@@ -83,7 +83,7 @@ def test_a_reward_that_is_no_float32_vector_is_refused(reward):
         ({}, [1, np.nan]),
         ({}, [1, 2, 3]),
         ({"reward": Field(2)}, [[1, 1], [1, np.inf]]),
-        ({"reward": Field(2)}, [1, 2]),
+        ({"reward": Field(2)}, [1, 2, 3]),
     ],
 )
 def test_bad_rewards_change_none(options, rewards):

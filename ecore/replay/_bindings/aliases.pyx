@@ -23,10 +23,10 @@ cdef size_t address_of(object value) except? 0:
     return <size_t><void*>value
 
 
-cdef object part_of(object value, object key):
+cdef object part_of(object value, object key, bint is_tuple):
     if type(value) is dict:
         return (<dict>value).get(key, MISSING)
-    is_branch = isinstance(value, (tuple, list)) if type(key) is int else hasattr(value, "keys")
+    is_branch = isinstance(value, (tuple, list)) if is_tuple else hasattr(value, "keys")
     return value[key] if is_branch else MISSING
 
 
@@ -34,16 +34,16 @@ cdef int note_shared(StepRows rows, Nest nest, obs, next_obs, last, bint all_sha
     """Lists the leaves that all three share. If one dict is all three, so is each of its leaves."""
     cdef Py_ssize_t i
     cdef size_t address
+    cdef bint is_tuple = nest.keys is None
     if nest.children is not None:
         all_shared = all_shared or (obs is next_obs and obs is last)
         for i in range(len(nest.children)):
-            key = i if nest.keys is None else nest.keys[i]
+            key = i if is_tuple else nest.keys[i]
             if all_shared:
                 note_shared(rows, nest.children[i], None, None, None, True)
-            elif (part := part_of(obs, key)) is not MISSING:
-                note_shared(
-                    rows, nest.children[i], part, part_of(next_obs, key), part_of(last, key), False
-                )
+            elif (part := part_of(obs, key, is_tuple)) is not MISSING:
+                after, before = part_of(next_obs, key, is_tuple), part_of(last, key, is_tuple)
+                note_shared(rows, nest.children[i], part, after, before, False)
         return 0
     if not all_shared:
         if isinstance(obs, (int, float)):  # Python shares equal numbers, which never change.

@@ -58,10 +58,10 @@ cdef class Nest:
     def leaf(
         str name, index, dtype, tuple shape=(), *, timed=False, broadcast=False, one_longer=False
     ):
-        """`timed` outputs have a time axis. One scalar may stand for a `broadcast` input."""
+        """`timed` outputs have a time axis. One row's value may fill a `broadcast` input."""
         cdef Nest nest = Nest.__new__(Nest)
         nest.name, nest.index, nest.dtype, nest.shape = name, index, np.dtype(dtype), shape
-        nest.timed, nest.broadcast = timed, broadcast and not shape
+        nest.timed, nest.broadcast = timed, broadcast
         nest.one_longer = one_longer
         nest.ndim, nest.nbytes = len(shape), nest.dtype.itemsize
         for axis, length in enumerate(shape):

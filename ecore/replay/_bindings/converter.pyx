@@ -30,7 +30,7 @@ cnp.import_array()
 share_runtime()
 
 cdef Nest REWARD = Nest.leaf("reward", native.kRewardInput, "float32")
-cdef Nest NO_REWARD = Nest.leaf("reward", native.kRewardInput, "float32", broadcast=True)
+cdef Nest ONE_REWARD = Nest.leaf("reward", native.kRewardInput, "float32", broadcast=True)
 cdef Nest TERMINATED = Nest.leaf("terminated", native.kTerminatedInput, "bool", broadcast=True)
 cdef Nest TRUNCATED = Nest.leaf("truncated", native.kTruncatedInput, "bool", broadcast=True)
 cdef Nest EPISODE_END = Nest.leaf("episode_end", native.kEpisodeEndInput, "bool", broadcast=True)
@@ -120,6 +120,13 @@ cdef object widened(object value):
     return wide
 
 
+cdef inline int take_reward(StepRows rows, reward, Nest scalar, Nest vector) except -1:
+    if vector is None:
+        return rows.take(scalar, reward)
+    rows.take(ONE_REWARD, 0.0)
+    return rows.take(vector, reward)
+
+
 def none_issued():
     return -1
 
@@ -139,6 +146,7 @@ cdef class StepConverter:
     cdef native.Options options
     cdef native.ValueChecks* checks
     cdef Nest obs, next_obs, action, extras, duration, bootstrap, reward_vector
+    cdef Nest edited_extras, edited_reward_vector  # In an edit, one value may serve every handle.
     cdef dict channels
     cdef bint vectorized, whole_episodes, resets_itself, needs_info, needs_truncated
 
@@ -151,6 +159,10 @@ cdef class StepConverter:
             for group in ("obs", "next_obs", "action", "extras", "duration", "return")
         ]
         self.reward_vector = self.layout.input("reward", native.kColumnsInput)
+        self.edited_extras, self.edited_reward_vector = [
+            self.layout.input(group, native.kColumnsInput, one_for_all=True)
+            for group in ("extras", "reward")
+        ]
         self.channels = config.channel_numbers
         self.vectorized, self.whole_episodes = config.num_envs is not None, config.whole_episodes
         self.aliases = AliasWatch(self.obs)
@@ -235,7 +247,7 @@ cdef class StepConverter:
     def set_extras(self, handles, extras):
         needs(self.extras, "set_extras", "extras=")
         cdef StepRows rows = self.rows_on(handles)
-        rows.take(self.extras, extras, 0, True)
+        rows.take(self.edited_extras, extras, 0, True)
         self.checks.check_keys(rows.steps)
         return rows
 
@@ -246,7 +258,7 @@ cdef class StepConverter:
                 "stored returns and scores would no longer match the rewards"
             )
         cdef StepRows rows = self.rows_on(handles)
-        self.take_reward(rows, rewards)
+        take_reward(rows, rewards, ONE_REWARD, self.edited_reward_vector)
         self.checks.check(rows.steps)
         return rows
 
@@ -259,10 +271,11 @@ cdef class StepConverter:
         cdef native.Steps rows
         rows.count = targets.shape[0]
         wide = widened(priorities)
-        cdef cnp.ndarray values = (
-            as_column(wide, FLOAT64, rows.count, "priorities") if len(shape) < 2
-            else as_shaped(wide, FLOAT64, shape, "priorities").reshape(-1)
-        )
+        cdef cnp.ndarray values = as_array(wide, FLOAT64, "priorities")
+        if len(shape) < 2 or values.ndim == 0:
+            values = as_column(values, FLOAT64, rows.count, "priorities", True)
+        else:
+            values = as_shaped(values, FLOAT64, shape, "priorities").reshape(-1)
         if wide is priorities:  # Other threads may run later, and must not change checked values.
             values = cnp.PyArray_Copy(values)
         cdef native.Input given
@@ -368,16 +381,10 @@ cdef class StepConverter:
         self, StepRows rows, action, reward, next_obs, terminated, truncated
     ) except -1:
         rows.take(self.action, action)
-        self.take_reward(rows, reward)
+        take_reward(rows, reward, REWARD, self.reward_vector)
         rows.take(self.next_obs, next_obs)
         rows.take(TERMINATED, terminated)
         return rows.take(TRUNCATED, False if truncated is None else truncated)
-
-    cdef int take_reward(self, StepRows rows, reward) except -1:
-        if self.reward_vector is None:
-            return rows.take(REWARD, reward)
-        rows.take(NO_REWARD, 0.0)
-        return rows.take(self.reward_vector, reward)
 
     cdef int take_extras(self, StepRows rows, extras) except -1:
         if self.extras is None:

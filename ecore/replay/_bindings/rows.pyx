@@ -57,6 +57,10 @@ cdef bint store_scalar(object value, cnp.dtype dtype, void* cell) except -1:
     return True
 
 
+cdef inline bint is_one_value(Nest leaf, cnp.ndarray array) except -1:
+    return array.ndim == leaf.ndim and (leaf.ndim == 0 or (<object>array).shape == leaf.shape)
+
+
 cdef object by_key(Nest nest, object value, bint partial):
     """Turns a list of dicts, one for each row, into a dict of lists. Anything else stays."""
     if not isinstance(value, (list, tuple)) and getattr(value, "dtype", None) != object:
@@ -163,7 +167,7 @@ cdef class StepRows:
             into.data, into.stride = <const uint8_t*>cell, 0
             return 0
         array = <cnp.ndarray>value if is_clean(value, leaf.dtype) else self.converted(leaf, value)
-        if leaf.broadcast and array.ndim == 0:
+        if leaf.broadcast and is_one_value(leaf, array):
             into.stride = 0
         else:
             if not self.fits(leaf, array):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import Any
 
 import numpy as np
 
 from ecore._fields import Field, Frames
+from ecore._fields.nesting import Path
 
 _ARRAY_SPACES = {"Box", "Discrete", "MultiDiscrete", "MultiBinary"}
 _MIN_FRAME_BYTES = 64  # Below this, sharing frames saves less than their ids cost.
@@ -39,7 +39,8 @@ def from_space(
     for a space whose samples have no fixed shape.
     """
 
-    def declare(space: Any, override: Any, path: tuple[str | int, ...]) -> Any:
+    def declare(space: Any, override: Any, path: Path, keys: Path) -> Any:
+        """`keys` is the part of `path` that goes through dicts only."""
         kinds = gymnasium_classes(space)
         if "Dict" in kinds and (override is None or isinstance(override, dict)):
             given = override or {}
@@ -50,33 +51,38 @@ def from_space(
                 )
             left_out = {key for key, part in given.items() if part is None}
             return {
-                key: None if key in left_out else declare(part, given.get(key), (*path, key))
+                key: None
+                if key in left_out
+                else declare(
+                    part, given.get(key), (*path, key), (*keys, key) if keys == path else keys
+                )
                 for key, part in space.spaces.items()
             }
         if override is not None:
             return override
         if "Tuple" in kinds:
-            return tuple(declare(part, None, (*path, i)) for i, part in enumerate(space.spaces))
+            return tuple(
+                declare(part, None, (*path, i), keys) for i, part in enumerate(space.spaces)
+            )
         if not kinds & _ARRAY_SPACES:
             raise TypeError(
                 f"the space of {_spelled(name, path)} must be a Box, Discrete, MultiDiscrete, "
-                f"MultiBinary, Dict or Tuple, got {space!r}{_how_to_leave_out(name, path)}"
+                f"MultiBinary, Dict or Tuple, got {space!r}{_how_to_leave_out(name, keys)}"
             )
         shape = tuple(map(int, space.shape))[batched:]
         if images and "Box" in kinds:
             return observation_field(shape, space.dtype)
         return Field(shape, space.dtype)
 
-    return declare(space, override, ())
+    return declare(space, override, (), ())
 
 
-def _spelled(name: str, path: tuple[str | int, ...]) -> str:
+def _spelled(name: str, path: Path) -> str:
     return name + "".join(f"[{key!r}]" for key in path)
 
 
-def _how_to_leave_out(name: str, path: tuple[str | int, ...]) -> str:
+def _how_to_leave_out(name: str, keys: Path) -> str:
     """Only a dict's key can be left out, so this names the innermost that is not inside a tuple."""
-    keys = list(itertools.takewhile(lambda key: isinstance(key, str), path))
     if not keys:
         return ""
     override: Any = None

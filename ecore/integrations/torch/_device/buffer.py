@@ -321,13 +321,13 @@ class DeviceReplayBuffer:
         return shaped
 
     def update_priorities(self, handles: Any, priorities: Any) -> Tensor:
-        """Sets one priority for each handle, skips the stale, and returns how many were live.
+        """Sets each handle's priority, or one for all, and returns how many were not stale.
 
         The last duplicate wins. Under Uniform it only checks the input.
         """
         with self._entered(wait=False):
             inputs, handles, envs, numbers = self._locate(handles)
-            given = inputs.take(Leaf("priorities", torch.float64), priorities)
+            given = inputs.take(Leaf("priorities", torch.float64, broadcast=True), priorities)
             found = [("bad update", self._are_bad(given))]
             live = self._faults.note(found, self._places(inputs.count))
             live = live & self._rings.is_stored(envs, numbers)
