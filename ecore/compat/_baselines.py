@@ -12,9 +12,9 @@ from ecore._core.checks import as_float, as_int
 from ecore._core.global_streams import fill_from_python
 from ecore._core.options import fixed_options
 from ecore._core.streams import Seed
+from ecore._fields.spaces import observation_field
 from ecore._persistent.state import Source, State
 from ecore.compat._replay_adapter import TRANSITION, ReplayAdapter, like_first
-from ecore.replay._gymnasium.spaces import observation_field
 
 
 def _declare(value: Any, name: str) -> Any:

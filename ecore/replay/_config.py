@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-import numbers
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
 from ecore._core.checks import as_choice, as_flag, as_float, as_int
-from ecore._fields import Field, Frames
+from ecore._fields import Field, declaring
+from ecore._fields.declaring import Spec, as_spec
 from ecore.replay._directory import as_directory
 from ecore.replay._energy import TrajectoryEnergy
-from ecore.replay._gymnasium.spaces import from_space, is_space
 from ecore.replay._policies import (
     Demonstrations,
     EpisodePrioritized,
@@ -29,11 +28,7 @@ from ecore.replay._policies import (
     WholeEpisodes,
 )
 
-#: A Field, a Frames, or a dict or tuple of specs. In a dict, None marks a key that is left out.
-Spec = Any
-
 MAX_CAPACITY = 2**31 - 1
-_MAX_DEPTH = 16
 _POLICIES = {
     "demonstrations": Demonstrations,
     "hindsight": Hindsight,
@@ -45,46 +40,10 @@ _POLICIES = {
 _SAVED_CLASSES: dict[str, Any] = {
     cls.__name__: cls
     for cls in (
-        *(Field, Frames, *get_args(Sampler)),
+        *(*declaring.LEAF_CLASSES.values(), *get_args(Sampler)),
         *(LinearSchedule, TrajectoryEnergy, *_POLICIES.values()),
     )
 }
-
-
-def _as_key(key: Any, name: str) -> str | int:
-    """NumPy's integers and an IntEnum's members become plain ones, which they equal as keys."""
-    if isinstance(key, str):
-        return key
-    if isinstance(key, numbers.Integral):
-        return int(key)
-    raise TypeError(f"the keys of {name} must be strings or integers, got {key!r}")
-
-
-def as_spec(value: Any, name: str, depth: int = 0) -> Spec:
-    """A declaration as plain dicts and tuples of Field and Frames."""
-    if isinstance(value, Field | Frames):
-        return value
-    if depth > _MAX_DEPTH:
-        raise ValueError(f"{name} must nest at most {_MAX_DEPTH} deep")
-    if is_space(value):
-        return as_spec(from_space(value, name), name, depth)
-    if isinstance(value, Mapping):
-        keys = [_as_key(key, name) for key in value]
-        if twins := [key for key in keys if isinstance(key, int) and str(key) in keys]:
-            raise ValueError(
-                f"{name} has the keys {twins[0]} and '{twins[0]}', which a dotted name in fields= "
-                "could not tell apart: rename one"
-            )
-        return {
-            key: None if part is None else as_spec(part, f"{name}[{key!r}]", depth + 1)
-            for key, part in zip(keys, value.values(), strict=True)
-        }
-    if isinstance(value, tuple):
-        return tuple(as_spec(part, f"{name}[{i}]", depth + 1) for i, part in enumerate(value))
-    raise TypeError(
-        f"{name} must be a Field, Frames, a Gymnasium space, or a dict or tuple of them, "
-        f"got {value!r}"
-    )
 
 
 def _stored_form(spec: Spec) -> Any:
@@ -285,37 +244,5 @@ class Config:
         return {name: getattr(self, name) for name in names}
 
 
-def encode(value: Any, name: str, callbacks: dict[str, Any]) -> Any:
-    """An option as JSON. Users' functions go into `callbacks`, under their options' names."""
-    if isinstance(value, dict):
-        return {"dict": [[key, encode(part, name, callbacks)] for key, part in value.items()]}
-    if isinstance(value, tuple):
-        return [encode(part, name, callbacks) for part in value]
-    if isinstance(value, float) and math.isinf(value):
-        return {"float": "inf"}
-    # A user's subclass of a callable one is a function like any other.
-    for cls in (type(value),) if callable(value) and name != "beta" else type(value).__mro__:
-        if _SAVED_CLASSES.get(cls.__name__) is cls:
-            names = [one.name for one in dataclasses.fields(cls) if not one.metadata.get("apart")]
-            return {cls.__name__: {n: encode(getattr(value, n), n, callbacks) for n in names}}
-    if callable(value):
-        callbacks[name] = value
-        return {"function": name}
-    return value.name if name == "dtype" else value
-
-
-def decode(value: Any, callback: Callable[[str], Any], depth: int = 0) -> Any:
-    """Undoes `encode`, asking `callback` for each function by name."""
-    if depth > 2 * _MAX_DEPTH:
-        raise ValueError("the options nest too deep")
-    if isinstance(value, list):
-        return tuple(decode(part, callback, depth + 1) for part in value)
-    if not isinstance(value, dict):
-        return value
-    ((kind, content),) = value.items()
-    if kind == "function":
-        return callback(content)
-    if kind == "float":
-        return float(content)
-    parts = {key: decode(part, callback, depth + 1) for key, part in dict(content).items()}
-    return parts if kind == "dict" else _SAVED_CLASSES[kind](**parts)
+encode = functools.partial(declaring.encode, classes=_SAVED_CLASSES)
+decode = functools.partial(declaring.decode, classes=_SAVED_CLASSES)

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 from ecore._core import machine
 from ecore._core.checks import require_fit
 from ecore._fields import Field, Frames
+from ecore._fields.declaring import Spec
 from ecore._fields.nesting import Path, paths_in, pruned
 from ecore.replay._bindings.batch import OUTPUTS, Nest
-from ecore.replay._config import Config, Spec
+from ecore.replay._config import Config
 from ecore.replay._policies import KnnIndex, Settings
 
 _STEP_KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")

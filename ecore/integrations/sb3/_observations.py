@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from stable_baselines3.common.preprocessing import get_obs_shape
 
 from ecore._fields import Field, Frames
-from ecore.replay._gymnasium.spaces import from_space
+from ecore._fields.spaces import from_space
 
 Declaration = Field | Frames | dict[str, Any]
 

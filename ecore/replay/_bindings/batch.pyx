@@ -9,6 +9,7 @@ from libc.stdint cimport int64_t
 
 from ecore._core.convert cimport as_mapping
 from ecore._core.runtime cimport share_runtime
+from ecore._fields.splitting cimport dict_parts, tuple_parts
 from ecore.replay._bindings cimport native
 
 import numpy as np
@@ -84,28 +85,8 @@ cdef class Nest:
 cdef object parts_of(Nest nest, object value, bint partial, str name):
     """A branch's value as a dict, a tuple or a list. With `partial`, a dict may lack keys."""
     if nest.keys is None:
-        if not isinstance(value, (tuple, list)):
-            raise TypeError(f"{name} must be a tuple, got {type(value).__name__}")
-        if len(value) != len(nest.children):
-            raise ValueError(f"{name} must have {len(nest.children)} items, got {len(value)}")
-        return value
-    cdef dict parts = value if type(value) is dict else as_mapping(value)
-    cdef Py_ssize_t found = 0
-    if parts is None:
-        raise TypeError(
-            f"{name} must be a dict with the keys {list(nest.keys)}, got {type(value).__name__}"
-        )
-    for key in parts:
-        if key in nest.template:
-            found += 1
-        elif key not in nest.left_out:
-            advice = "" if partial else f", or declare {key!r}: None to have it left out"
-            raise ValueError(
-                f"{name} has the unknown key {key!r}: give only {list(nest.keys)}{advice}"
-            )
-    if not partial and found != len(nest.keys):
-        raise ValueError(f"{name} lacks the keys {[key for key in nest.keys if key not in parts]}")
-    return parts
+        return tuple_parts(len(nest.children), value, name)
+    return dict_parts(nest.template, nest.left_out, value, partial, name)
 
 
 # malloc returns a freed batch of images to the system, and faulting its pages back in costs ten

@@ -11,9 +11,8 @@ from libcpp.string_view cimport string_view
 
 from ecore._core.convert cimport as_array, as_shaped, is_clean
 from ecore._core.runtime cimport share_runtime
+from ecore._fields.splitting cimport by_key
 from ecore.replay._bindings.batch cimport parts_of
-
-from collections.abc import Mapping
 
 import numpy as np
 
@@ -61,28 +60,11 @@ cdef inline bint is_one_value(Nest leaf, cnp.ndarray array) except -1:
     return array.ndim == leaf.ndim and (leaf.ndim == 0 or (<object>array).shape == leaf.shape)
 
 
-cdef object by_key(Nest nest, object value, bint partial):
-    """Turns a list of dicts, one for each row, into a dict of lists. Anything else stays."""
-    if not isinstance(value, (list, tuple)) and getattr(value, "dtype", None) != object:
-        return value
-    if isinstance(value, np.ndarray) and value.ndim == 0:
-        return value.item()
-    items = list(value)
-    if items and not isinstance(items[0], (list, tuple, np.ndarray, np.void, Mapping)):
-        return value
-    items = [
-        parts_of(nest, by_key(nest, item, partial), partial, f"row {row} of {nest.name}")
-        for row, item in enumerate(items)
-    ]
-    keys = [key for key in nest.keys if not partial or any([key in item for item in items])]
-    return {key: [item.get(key) for item in items] for key in keys}
-
-
 cdef int take_branch(StepRows rows, Nest nest, value, Py_ssize_t offset, bint partial) except -1:
     """It is apart from `take`, so that a plain array does not pay for its set-up."""
     cdef Py_ssize_t i
     if rows.ndim and nest.keys is not None and type(value) is not dict:
-        value = by_key(nest, value, partial)
+        value = by_key(nest.template, nest.left_out, value, partial, nest.name)
     value = parts_of(nest, value, partial, nest.name)
     for i in range(len(nest.children)):
         if nest.keys is None:

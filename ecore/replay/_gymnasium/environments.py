@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from ecore.replay._gymnasium.spaces import from_space, gymnasium_classes, is_gymnasiums
+from ecore._fields.spaces import from_space, gymnasium_classes, is_gymnasiums
 
 _MODES = {"nextstep": "next_step", "samestep": "same_step", "disabled": "disabled"}
 _WRAPPERS = {"Wrapper", "VectorWrapper", "VectorEnvWrapper"}

@@ -15,6 +15,7 @@ from ecore._core.forks import call_in_forked_children
 from ecore._core.public import public_in
 from ecore._core.streams import Seed, random_state
 from ecore._fields import Field, Frames
+from ecore._fields.declaring import as_spec
 from ecore._fields.nesting import map_leaves
 from ecore._persistent.state import FORMAT_VERSION
 from ecore.integrations.torch._device import episodes
@@ -24,7 +25,7 @@ from ecore.integrations.torch._device.faults import Faults
 from ecore.integrations.torch._device.inputs import Declared, Inputs, Leaf, environments, shape_of
 from ecore.integrations.torch._device.rings import Rings
 from ecore.replay import LinearSchedule, Prioritized, Uniform
-from ecore.replay._config import Config, as_spec
+from ecore.replay._config import Config
 from ecore.replay._gymnasium.environments import env_options
 
 _REWARD = Leaf("reward", torch.float32)

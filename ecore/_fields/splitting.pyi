@@ -1,0 +1,1 @@
+# This module is called only from Cython.
