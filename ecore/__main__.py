@@ -72,8 +72,8 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME=VALUE",
         help="an option of the backend, such as device=1",
     )
-    info = commands.add_parser("info", help="describe a saved file without loading it")
-    info.add_argument("file")
+    info = commands.add_parser("info", help="describe a file or a checkpoint without loading it")
+    info.add_argument("path", help="a saved file, or a checkpoint's folder")
     return parser
 
 
@@ -84,7 +84,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.command == "check":
             _check(options.backend, dict(options.option))
         elif options.command == "info":
-            print(describe(options.file))
+            print(describe(options.path))
         else:
             _show_installation()
     except (AssertionError, OSError, TypeError, ValueError, ecore.BackendUnavailableError) as error:

@@ -1,4 +1,4 @@
-"""Says in words what a saved file holds, for `python -m ecore info`.
+"""Says in words what a saved file or a checkpoint holds, for `python -m ecore info`.
 
 It reads the header and a few bookkeeping arrays, and never the steps, frames or keys themselves.
 """
@@ -15,7 +15,8 @@ import numpy as np
 
 from ecore._persistent import load_keywords, upgrade
 from ecore._persistent.additions import Additions
-from ecore._persistent.archive import blaming_the_file, open_header
+from ecore._persistent.header import blaming_the_file
+from ecore._persistent.opening import open_saved
 from ecore._persistent.state import Source
 from ecore.replay._bindings.state_io import PINNED
 
@@ -138,7 +139,7 @@ def _additions(kind: str, source: Source) -> Facts:
 
 def describe(path: str | os.PathLike[str]) -> str:
     """A file's contents, config and arrays. Raises CheckpointError or OSError."""
-    with open_header(path) as archive, blaming_the_file("its header is malformed"):
+    with open_saved(path) as archive, blaming_the_file("its header is malformed"):
         sections = {
             "contents": [
                 *_contents(upgrade.saved_state(archive.kind, archive)),

@@ -4,19 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import importlib
 import inspect
 import json
 import os
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from numpy.typing import NDArray
 
 from ecore._core import attributes
-from ecore._core.checks import TooLargeError, as_int
+from ecore._core.checks import TooLargeError, as_flag, as_int
 from ecore._core.streams import Draws
 from ecore._persistent import additions, upgrade
-from ecore._persistent.archive import open_archive, write_archive
+from ecore._persistent.archive import InOrder, write_archive
 from ecore._persistent.atomic_file import replacing
+from ecore._persistent.checkpoints import manifest
+from ecore._persistent.checkpoints.reading import Checkpoint
+from ecore._persistent.checkpoints.series import Outcome, Series, Work
+from ecore._persistent.opening import PathOrFile, is_open_file, is_sharded, open_saved
 from ecore._persistent.state import (
     FORMAT_VERSION,
     CheckpointError,
@@ -32,17 +40,20 @@ from ecore._persistent.undisturbed import collector_paused, handlers_deferred
 if TYPE_CHECKING:
     from ecore._core.locks import Lock
 
-_KINDS: dict[str, type[Persistent]] = {}
+_KINDS: dict[str, type[Savable]] = {}
+# The kinds that `import ecore` does not define, by the start of their names.
+_ADAPTERS = {"sb3": "ecore.integrations.sb3"}
 
 
-class Persistent(attributes.KeepsAttributes):
-    """Gives `save`, `load`, pickle and deepcopy to a class with `_state` and `_restore`.
+class Savable(attributes.KeepsAttributes):
+    """Gives `save`, `checkpoint` and `load` to a class with `_state` and `_restore`.
 
     `class Tree(Persistent, kind="Tree")` names the class in files, so a kind never changes.
     """
 
     __slots__ = ()
     _kind: ClassVar[str]
+    _checkpoints: Series  # From the first checkpoint on.
 
     if TYPE_CHECKING:
 
@@ -72,22 +83,63 @@ class Persistent(attributes.KeepsAttributes):
         """
         raise NotImplementedError
 
-    def save(self, path: str | os.PathLike[str], *, progress: bool = False) -> None:
+    @contextlib.contextmanager
+    def _held_still(self) -> Iterator[None]:
+        """Surrounds the reading of `_state`. The caller has deferred signal handlers."""
+        with self._lock, collector_paused(), self._scanning():
+            yield
+
+    def save(self, path: PathOrFile, *, progress: bool = False) -> None:
         """Writes the whole state to one file, for `ecore.load`.
 
         The file is synced and then renamed into place, so `path` always holds the old file or the
-        new one. Other threads' calls on this object wait while it is written, and so do signal
+        new one. It may also be an open binary file, which is written in order and left open.
+        Other threads' calls on this object wait while it is written, and so do signal
         handlers. `progress` shows a progress line on standard error. Raises OSError, with nothing
         lost, if the disk refuses or the old file is write-protected.
         """
-        with (
-            handlers_deferred(),
-            replacing(path) as file,
-            self._lock,
-            collector_paused(),
-            self._scanning(),
-        ):
+        is_open = is_open_file(path, "write")
+        opened: Any = (
+            contextlib.nullcontext(InOrder(path)) if is_open else replacing(cast(str, path))
+        )
+        with handlers_deferred(), opened as file, self._held_still():
             write_archive(file, self._kind, self._file_state(), progress=progress)
+
+    def checkpoint(self, folder: str | os.PathLike[str], *, wait: bool = True) -> Future[None]:
+        """Makes `folder` hold the present state, for `ecore.load`, and writes only what changed.
+
+        The folder always holds one whole state: that of the latest call that finished. Other calls
+        wait only while the changes are copied. With `wait=False` they are then written in the
+        background, and the future says when that is done. A call first waits for an unfinished
+        one, and raises its failure if nobody has read that.
+
+        Raises ValueError if the folder holds other things, or if another live object writes its
+        checkpoints there. Raises OSError, with nothing lost, if the disk refuses.
+        """
+        return self._checkpoint(Path(os.fsdecode(folder)), manifest.NAME, as_flag(wait, "wait"))
+
+    def _checkpoint(self, folder: Path, manifest_name: str, wait: bool) -> Outcome:
+        series = self._series()
+
+        def capture() -> Work:
+            destination = series.claim(folder.resolve())
+            with self._held_still():
+                return series.capture(destination, manifest_name, self._kind, self._file_state())
+
+        with handlers_deferred():
+            return series.run_next(self._lock, capture, wait=wait)
+
+    def _series(self) -> Series:
+        return cast(Series, vars(self).setdefault("_checkpoints", Series()))
+
+    def _go_on_from(self, loaded: Checkpoint) -> None:
+        """Lets the next checkpoint build on the one that this object was just loaded from."""
+        with self._lock:
+            state = self._state()
+            # An upgraded or resized object has other arrays.
+            is_resized = state.config.get("capacity") != loaded.config.get("capacity")
+            if loaded.version == FORMAT_VERSION and not is_resized:
+                self._series().start_from(loaded.folder, loaded.as_known(), state)
 
     def _file_state(self) -> State:
         """The state, with what a user has added. Pickles carry that in Python's own way."""
@@ -95,17 +147,23 @@ class Persistent(attributes.KeepsAttributes):
         state.arrays |= additions.to_arrays(self._subclass(), attributes.added_attributes(self))
         return state
 
+    def _subclass(self) -> type | None:
+        """The user's subclass that this object belongs to, if any."""
+        return None if type(self) is _KINDS[self._kind] else type(self)
+
+
+class Persistent(Savable):
+    """Gives pickle and deepcopy too, from the same description of the state."""
+
+    __slots__ = ()
+
     def __reduce__(self) -> tuple[Any, ...]:
-        with handlers_deferred(), self._lock, collector_paused():
+        with handlers_deferred(), self._held_still():
             state = self._state()
             config = json.dumps(state.config)
             arrays = {name: whole_copy(array) for name, array in state.arrays.items()}
         arguments = (self._kind, FORMAT_VERSION, config, arrays, state.unsaved, self._subclass())
         return _unpickle, arguments, self._pickled_attributes()
-
-    def _subclass(self) -> type | None:
-        """The user's subclass that this object belongs to, if any."""
-        return None if type(self) is _KINDS[self._kind] else type(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         rebuild, arguments, added = self.__reduce__()
@@ -115,8 +173,10 @@ class Persistent(attributes.KeepsAttributes):
         return twin
 
 
-def load(path: str | os.PathLike[str], *, progress: bool = False, **overrides: Any) -> Any:
-    """Opens a file written by `save`, and returns a tree or memory that goes on exactly as it was.
+def load(path: PathOrFile, *, progress: bool = False, **overrides: Any) -> Any:
+    """Opens what `save` or `checkpoint` wrote, as an object that goes on exactly as it was.
+
+    `path` names a file or a checkpoint's folder, or is a binary file, which is read to its end.
 
     `overrides` may name another `backend` and `backend_options` for an episodic memory or a
     buffer's index. They also give back the callbacks that a file cannot hold: a TypeError names any
@@ -134,16 +194,21 @@ def load(path: str | os.PathLike[str], *, progress: bool = False, **overrides: A
     Raises CheckpointError for a damaged, foreign, newer or impossible file, and OSError for one
     that cannot be read.
     """
+    if is_sharded(path):
+        sharded = importlib.import_module("ecore.integrations.ray").ShardedReplayBuffer
+        return sharded.load(path, **overrides)
     if (capacity := overrides.pop("capacity", None)) is not None:
         overrides["capacity"] = as_int(capacity, "capacity", 1, 2**31 - 1)
-    with open_archive(path, progress=progress) as archive:
+    with open_saved(path, progress=progress) as archive, archive.verifying():
         base = _class_of(archive.kind)
         added = additions.Additions.read(archive)
         subclass, added_values = added.take(base, overrides, load_keywords(archive.kind))
-        seeds = [overrides.pop("seed")] if "seed" in overrides and issubclass(base, Draws) else []
+        seeds = [overrides.pop("seed")] if "seed" in overrides and hasattr(base, "reseed") else []
         restored = _restore(archive.kind, archive, overrides, subclass)
     own = attributes.own_names(base)  # A later ecore may have taken one of the names.
     attributes.set_attributes(restored, {k: v for k, v in added_values.items() if k not in own})
+    if isinstance(archive, Checkpoint):
+        restored._go_on_from(archive)
     for seed in seeds:
         restored.reseed(seed)
     if isinstance(restored, Draws) and not restored._stream.seeded:
@@ -157,7 +222,9 @@ def load_keywords(kind: str) -> set[str]:
     return {"path", "progress", "cls", "seed", "capacity", *list(overrides)[1:]}
 
 
-def _class_of(kind: str) -> type[Persistent]:
+def _class_of(kind: str) -> type[Savable]:
+    if kind not in _KINDS and (adapter := _ADAPTERS.get(kind.partition(".")[0])):
+        importlib.import_module(adapter)
     if kind not in _KINDS:
         raise CheckpointError(f"it holds a {kind!r}, which this version of ecore does not know")
     return _KINDS[kind]

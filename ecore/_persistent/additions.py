@@ -7,6 +7,7 @@ All of it lies in two arrays, so that the header stays small: a JSON text, and t
 from __future__ import annotations
 
 import ast
+import collections
 import contextlib
 import itertools
 import json
@@ -17,11 +18,12 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from ecore._persistent.archive import blaming_the_file
+from ecore._persistent.header import blaming_the_file
 from ecore._persistent.state import Chunks, MissingArgumentError, Source, parts_of
 
-_TEXT, _BYTES = "added.json", "added.bytes"
+_ADDED = "added"
 _MAX_DEPTH = 50
+_CONTAINERS: dict[str, Any] = {"tuple": tuple, "dict": dict, "OrderedDict": collections.OrderedDict}
 
 
 def _encode(value: Any, arrays: list[NDArray[Any]], depth: int = 0) -> Any:
@@ -34,8 +36,8 @@ def _encode(value: Any, arrays: list[NDArray[Any]], depth: int = 0) -> Any:
     if kind in (list, tuple):
         items = [_encode(item, arrays, depth + 1) for item in value]
         return items if kind is list else {"tuple": items}
-    if kind is dict:
-        return {"dict": [_encode(list(pair), arrays, depth) for pair in list(value.items())]}
+    if kind in (dict, collections.OrderedDict):
+        return {kind.__name__: [_encode(list(pair), arrays, depth) for pair in list(value.items())]}
     if kind not in (np.ndarray, np.memmap) and not isinstance(value, np.generic):
         raise ValueError("it is not plain data")
     array = np.asarray(value)
@@ -52,8 +54,8 @@ def _decode(value: Any, blobs: list[NDArray[np.uint8]]) -> Any:
     if not isinstance(value, dict):
         return value
     ((kind, content),) = value.items()
-    if kind in ("tuple", "dict"):
-        return (tuple if kind == "tuple" else dict)(_decode(content, blobs))
+    if kind in _CONTAINERS:
+        return _CONTAINERS[kind](_decode(content, blobs))
     number, description, shape = content
     # NumPy refuses to make Python objects from a buffer.
     dtype = npy.descr_to_dtype(ast.literal_eval(description))
@@ -69,26 +71,34 @@ def is_plain(value: Any) -> bool:
     return False
 
 
+def pack(name: str, value: Any) -> dict[str, NDArray[Any] | Chunks]:
+    """Two arrays that hold some plain data."""
+    arrays: list[NDArray[Any]] = []
+    encoded = _encode(value, arrays, -2)  # It may wrap values that are as deep as can be.
+    sizes = [array.nbytes for array in arrays]
+    text = json.dumps({"value": encoded, "sizes": sizes})
+    parts = (part.view(np.uint8) for array in arrays for part in parts_of(array))
+    return {
+        f"{name}.json": np.frombuffer(text.encode(), np.uint8),
+        f"{name}.bytes": Chunks(np.uint8, (sum(sizes),), parts),
+    }
+
+
+def unpack(source: Source, name: str) -> Any:
+    text, joined = (source.read(f"{name}.{part}", np.uint8, (None,)) for part in ("json", "bytes"))
+    with blaming_the_file(f"{name}.json is malformed"):
+        saved = json.loads(text.tobytes())
+        return _decode(saved["value"], np.split(joined, list(itertools.accumulate(saved["sizes"]))))
+
+
 def to_arrays(
     subclass: type | None, attributes: dict[str, Any]
 ) -> dict[str, NDArray[Any] | Chunks]:
     if subclass is None and not attributes:
         return {}
-    arrays: list[NDArray[Any]] = []
-    kept = {name: _encode(value, arrays) for name, value in attributes.items() if is_plain(value)}
-    text = json.dumps(
-        {
-            "class": subclass and f"{subclass.__module__}.{subclass.__qualname__}",
-            "kept": kept,
-            "asked": [name for name in attributes if name not in kept],
-            "sizes": [array.nbytes for array in arrays],
-        }
-    )
-    parts = (part.view(np.uint8) for array in arrays for part in parts_of(array))
-    return {
-        _TEXT: np.frombuffer(text.encode(), np.uint8),
-        _BYTES: Chunks(np.uint8, (sum(array.nbytes for array in arrays),), parts),
-    }
+    kept = {name: value for name, value in attributes.items() if is_plain(value)}
+    class_name = None if subclass is None else f"{subclass.__module__}.{subclass.__qualname__}"
+    return pack(_ADDED, [class_name, kept, [name for name in attributes if name not in kept]])
 
 
 class Additions(NamedTuple):
@@ -98,14 +108,12 @@ class Additions(NamedTuple):
 
     @classmethod
     def read(cls, source: Source) -> Additions:
-        if _TEXT not in source:
+        if f"{_ADDED}.json" not in source:
             return cls(None, {}, [])
-        text, joined = (source.read(name, np.uint8, (None,)) for name in (_TEXT, _BYTES))
         with blaming_the_file("its added attributes are malformed"):
-            saved = json.loads(text.tobytes())
-            blobs = np.split(joined, list(itertools.accumulate(saved["sizes"])))
-            kept = {name: _decode(value, blobs) for name, value in saved["kept"].items()}
-            return cls(saved["class"], kept, [str(name) for name in saved["asked"]])
+            class_name, kept, asked = unpack(source, _ADDED)
+            kept = {str(name): value for name, value in kept.items()}
+            return cls(class_name, kept, [str(name) for name in asked])
 
     def keywords(self, reserved: Collection[str]) -> dict[str, str]:
         """The attribute that each keyword gives. A name that `load` uses gets an underscore."""

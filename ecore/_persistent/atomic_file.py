@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-_SUFFIX = ".ecore-partial"
+PARTIAL_SUFFIX = ".ecore-partial"
 # On a shared disk, another machine's locks may be invisible. Its files must also be this old.
 _ABANDONED_AFTER_SECONDS = 3600
 
@@ -41,7 +41,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         file.flush()
         _sync(file.fileno())
         os.replace(file.name, target)
-    _sync_folder(target.parent)
+    sync_folder(target.parent)
 
 
 def require_writable(path: Path) -> None:
@@ -63,7 +63,7 @@ def _this_machine() -> str:
 @contextlib.contextmanager
 def _partial_file(folder: Path) -> Iterator[BinaryIO]:
     while True:
-        path = folder / f"{_this_machine()}{os.urandom(8).hex()}{_SUFFIX}"
+        path = folder / f"{_this_machine()}{os.urandom(8).hex()}{PARTIAL_SUFFIX}"
         try:
             with open(path, "xb") as file:
                 with contextlib.suppress(OSError):  # Some network disks have no locks.
@@ -77,18 +77,19 @@ def _partial_file(folder: Path) -> Iterator[BinaryIO]:
 
 
 def _remove_abandoned(folder: Path) -> None:
-    for path in folder.glob(f".*{_SUFFIX}"):
+    for path in folder.glob(f".*{PARTIAL_SUFFIX}"):
         with contextlib.suppress(OSError), open(path, "r+b") as file:
             old = time.time() - os.fstat(file.fileno()).st_mtime > _ABANDONED_AFTER_SECONDS
-            if _is_unlocked(file, if_unknown=old) and (
+            if is_unlocked(file.fileno(), if_unknown=old) and (
                 old or path.name.startswith(_this_machine())
             ):
                 path.unlink()
 
 
-def _is_unlocked(file: BinaryIO, *, if_unknown: bool) -> bool:
+def is_unlocked(descriptor: int, *, if_unknown: bool) -> bool:
+    """Takes the lock, if it is free."""
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     except OSError:
@@ -109,7 +110,12 @@ def _sync(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_file(path: Path) -> None:
+    with open(path, "rb") as file:
+        _sync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
     """Makes the rename itself survive a power cut, on disks that can promise that."""
     try:
         descriptor = os.open(folder, os.O_RDONLY)

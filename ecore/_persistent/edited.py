@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ecore._persistent.state import Indices as Indices
 from ecore._persistent.state import Layout, Shape, Source
 
-Indices = NDArray[np.int64]
 Parts = Iterable[NDArray[Any]]
 
 
@@ -41,6 +41,10 @@ class EditedSource(Source):
         """Replaces an array by the rows that `make` gives, in parts of any lengths."""
         self._edited_layouts[name] = np.dtype(dtype), shape
         self._makers[name] = make
+
+    def rename(self, old: str, new: str) -> None:
+        layout = self._edited_layouts.pop(old)
+        self.put_parts(new, *layout, lambda: (p for _, p in self.original.chunks(old, *layout)))
 
     def change(self, name: str, function: Callable[[NDArray[Any]], NDArray[Any]]) -> None:
         """Passes each part of an array through a function that keeps its layout."""

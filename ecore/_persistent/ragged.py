@@ -9,9 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ecore._persistent.edited import EditedSource, Indices
-from ecore._persistent.state import CHUNK_BYTES, Chunks, Source
-
-_ROW_OVERHEAD = 16  # Even empty rows take time, so each counts as this many bytes more.
+from ecore._persistent.state import Chunks, Marks, Source, Tracked, groups_of, marked_view
 
 
 class RaggedArrays(NamedTuple):
@@ -22,11 +20,28 @@ class RaggedArrays(NamedTuple):
     what: str
 
     def to_save(
-        self, sizes: Indices, join: Callable[[int, int], NDArray[np.uint8]]
+        self,
+        sizes: Indices,
+        join: Callable[[int, int], NDArray[np.uint8]],
+        marks: Marks | None = None,
     ) -> dict[str, NDArray[Any] | Chunks]:
-        """`join(start, stop)` gives those rows' bytes. It is asked for about a chunk at a time."""
-        parts = (join(*group) for group in _groups(sizes))
-        return {self.sizes: sizes, self.joined: Chunks(np.uint8, (int(sizes.sum()),), parts)}
+        """`join(start, stop)` gives those rows' bytes. It is asked for about a chunk at a time.
+
+        With `marks` that cover every change to the rows, a checkpoint need not read them all.
+        """
+
+        def read(rows: Indices) -> NDArray[np.uint8]:
+            runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+            return np.concatenate([join(int(run[0]), int(run[-1]) + 1) for run in runs])
+
+        parts = (join(*group) for group in groups_of(sizes))
+        joined = Chunks(np.uint8, (int(sizes.sum()),), parts, lengths=sizes)
+        if marks is None:
+            return {self.sizes: sizes, self.joined: joined}
+        return {
+            self.sizes: marked_view(sizes, marks),
+            self.joined: joined._replace(tracked=Tracked(marks, read, sizes.take)),
+        }
 
     def read(self, source: Source, count: int) -> Iterator[tuple[int, Indices, bytes]]:
         """Streams the `count` saved rows as (first row, some sizes, those rows' bytes)."""
@@ -34,7 +49,7 @@ class RaggedArrays(NamedTuple):
             pass  # All sizes are checked before any is used.
         sizes = source.read(self.sizes, np.int64, (count,))
         chunks, waiting = source.chunks(self.joined, np.uint8, (None,)), bytearray()
-        for start, stop in _groups(sizes):
+        for start, stop in groups_of(sizes):
             length = int(sizes[start:stop].sum())
             while len(waiting) < length:
                 waiting += next(chunks)[1].data
@@ -65,12 +80,3 @@ class RaggedArrays(NamedTuple):
             yield first, sizes, ends
             end = int(ends[-1])
         source.require(end == total, problem)
-
-
-def _groups(sizes: Indices) -> Iterator[tuple[int, int]]:
-    """The (start, stop) of runs of rows that make about a chunk, or of one that is longer."""
-    ends, start = np.cumsum(sizes + _ROW_OVERHEAD), 0
-    while start < len(sizes):
-        stop = int(np.searchsorted(ends, ends[start] + CHUNK_BYTES))
-        yield start, stop
-        start = stop

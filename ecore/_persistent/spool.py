@@ -75,6 +75,5 @@ def from_spool(spool: Spool, unsaved: dict[str, Any], subclass: type | None) -> 
         file.seek(0)
         archive = Archive(file, progress=False)
         overrides = {**unsaved, "directory": spool.directory}
-        restored = _restore(archive.kind, archive, overrides, subclass)
-        archive.verify(only_begun=False)
-    return restored
+        with archive.verifying():
+            return _restore(archive.kind, archive, overrides, subclass)

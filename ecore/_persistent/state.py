@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,6 +14,9 @@ from numpy.typing import DTypeLike, NDArray
 FORMAT_VERSION = 3
 CHUNK_BYTES = 1 << 20
 
+_ROW_OVERHEAD = 16  # Even empty rows take time, so each counts as this many bytes more.
+
+Indices = NDArray[np.int64]
 Shape = tuple[int, ...]
 Layout = tuple[np.dtype[Any], Shape]
 #: An expected shape, in which None stands for any length.
@@ -34,12 +37,35 @@ class UnusableArgumentError(ValueError):
     """The file is sound, but cannot be loaded as the caller asked."""
 
 
+class Marks(NamedTuple):
+    """An object's own account of which of some items have changed, such as a buffer's steps."""
+
+    name: str
+    num_items: int
+    #: Gives a bit for each item that is new or changed since the last call, the lowest first.
+    take: Callable[[], NDArray[np.uint64]]
+
+
+class Tracked(NamedTuple):
+    """Lets a checkpoint read only the changed items of an array. Without it, all are compared."""
+
+    marks: Marks
+    #: A copy of the rows of these items, which rise.
+    read: Callable[[Indices], NDArray[Any]]
+    #: How many rows each of these items has. Without it, each has one.
+    lengths: Callable[[Indices], Indices] | None = None
+
+
 class Chunks(NamedTuple):
     """An array that is never whole in memory: `parts` gives its rows in order, once."""
 
     dtype: DTypeLike
     shape: Shape
     parts: Iterable[NDArray[Any]]
+    #: For items of any length, joined: how many rows each has. A checkpoint then compares item by
+    #: item, and one that changes its length does not make all after it differ.
+    lengths: Indices | None = None
+    tracked: Tracked | None = None
 
 
 @dataclass
@@ -56,6 +82,10 @@ class State:
     unsaved: dict[str, Any] = field(default_factory=dict)
 
 
+def nbytes_of(layout: Layout) -> int:
+    return layout[0].itemsize * math.prod(layout[1])
+
+
 def rows_per_chunk(dtype: DTypeLike, shape: Shape) -> int:
     """How many rows of such an array make about one chunk."""
     return max(1, CHUNK_BYTES // max(1, np.dtype(dtype).itemsize * math.prod(shape[1:])))
@@ -67,14 +97,51 @@ def spans(dtype: DTypeLike, shape: Shape) -> Iterator[tuple[int, int]]:
     return ((start, min(start + rows, shape[0])) for start in range(0, shape[0], rows))
 
 
+def groups_of(sizes: Indices, nbytes: int = CHUNK_BYTES) -> Iterator[tuple[int, int]]:
+    """The (start, stop) of runs of rows that make about so many bytes, or of one that is longer."""
+    ends, start = np.cumsum(sizes + _ROW_OVERHEAD), 0
+    while start < len(sizes):
+        stop = int(np.searchsorted(ends, ends[start] + nbytes))
+        yield start, stop
+        start = stop
+
+
+def marked_array(
+    dtype: DTypeLike, row_shape: Shape, tracked: Tracked, num_rows: int | None = None
+) -> Chunks:
+    """An array that is read only by `tracked`. With `lengths`, it needs the number of rows."""
+    count = tracked.marks.num_items
+    row_bytes = nbytes_of((np.dtype(dtype), row_shape))
+
+    def parts() -> Iterator[NDArray[Any]]:
+        for span in spans(np.int64, (count,)):
+            items = np.arange(*span)
+            lengths = tracked.lengths(items) if tracked.lengths else np.ones_like(items)
+            for start, stop in groups_of(lengths * row_bytes):
+                yield tracked.read(items[start:stop])
+
+    shape = (count if num_rows is None else num_rows, *row_shape)
+    return Chunks(dtype, shape, parts(), tracked=tracked)
+
+
+def marked_view(view: NDArray[Any], marks: Marks) -> Chunks:
+    """A view of live storage, with one row for each of the marks' items."""
+    return Chunks(view.dtype, view.shape, [view], tracked=Tracked(marks, view.__getitem__))
+
+
+def plain_elements(rows: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
+    """The elements as a file holds them, flat and contiguous."""
+    flat = np.ascontiguousarray(rows, dtype).reshape(-1)
+    # NumPy takes any byte but 0 for True. Files hold only 1.
+    return flat.view(np.uint8) != 0 if flat.dtype == np.bool_ else flat
+
+
 def parts_of(array: NDArray[Any] | Chunks) -> Iterator[NDArray[Any]]:
     """The array's elements in C order, as flat contiguous pieces of about one chunk."""
     remaining = math.prod(array.shape)
     for part in array.parts if isinstance(array, Chunks) else [np.atleast_1d(array)]:
         for start, stop in spans(part.dtype, part.shape):
-            piece = np.ascontiguousarray(part[start:stop], array.dtype).reshape(-1)
-            if piece.dtype == np.bool_:  # NumPy takes any byte but 0 for True. Files hold only 1.
-                piece = piece.view(np.uint8) != 0
+            piece = plain_elements(part[start:stop], array.dtype)
             remaining -= piece.size
             yield piece
     if remaining:

@@ -54,12 +54,22 @@ def _from_version_2(kind: str, source: Source) -> Source:
     if "streams.clock" in source:  # No final observation was recorded.
         streams = source.shape("streams.clock", np.int64, (None,))
         edited.put("streams.final_hash", np.zeros(streams, np.uint64))
+    _give_every_step_its_next_obs(edited)
     return edited
+
+
+def _give_every_step_its_next_obs(edited: EditedSource) -> None:
+    """Until format 3, a file held a plain next_obs even where the next step's obs repeated it."""
+    for name in edited.names("steps.next_obs."):
+        number = name.removeprefix("steps.next_obs.")
+        if f"frames.obs.{number}.whole" not in edited:
+            edited.put("steps.keeps_next_obs", np.broadcast_to(True, edited.layouts[name][1][:1]))
+            edited.rename(name, f"next_obs.{number}")
 
 
 def shard_manifest(fields: dict[str, Any]) -> dict[str, Any]:
     """Version 1 always resumed its streams, and might leave out a `reseeded_at` of 0."""
-    return {"reseeded_at": 0, "seeded": True} | fields
+    return {"reseeded_at": 0, "seeded": True, "is_checkpoint": False} | fields
 
 
 def sb3_buffer_attributes(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -137,18 +137,30 @@ def test_plain_data_comes_back_from_a_file_with_its_types(tmp_path):
 
 def test_load_asks_for_the_class_and_all_else_at_once(tmp_path):
     buffer, path = Counting(), tmp_path / "buffer"
-    buffer.recent, buffer._log, buffer.seed = collections.deque(), print, np.random.default_rng()
+    buffer.recent, buffer._log, buffer.progress = (
+        collections.deque(),
+        print,
+        np.random.default_rng(),
+    )
     buffer.loop = [[]]
     buffer.loop[0].append(buffer.loop)
     buffer.save(path)
-    with pytest.raises(TypeError, match=r"Counting.*cls=\.+, recent=\.+, _log=\.+, seed_=.*loop="):
+    with pytest.raises(
+        TypeError, match=r"Counting.*cls=\.+, recent=\.+, _log=\.+, progress_=.*loop="
+    ):
         ecore.load(path)
-    assert "recent=, _log=, seed_=, loop=" in describe(path)
-    given = {"recent": None, "_log": len, "seed_": 5, "loop": 6}
+    assert "recent=, _log=, progress_=, loop=" in describe(path)
+    given = {"recent": None, "_log": len, "progress_": 5, "loop": 6}
     with pytest.raises(TypeError, match="cls must be ReplayBuffer or a subclass"):
         ecore.load(path, cls=Guarded, **given)
     twin = ecore.load(path, cls=Counting, seed=1, capacity=4, **given)
-    assert (twin.recent, twin._log, twin.seed, twin.capacity, twin.scale) == (None, len, 5, 4, 1)
+    assert (twin.recent, twin._log, twin.progress, twin.capacity, twin.scale) == (
+        None,
+        len,
+        5,
+        4,
+        1,
+    )
     assert type(ecore.load(path, cls=ecore.ReplayBuffer, **given)) is ecore.ReplayBuffer
 
 

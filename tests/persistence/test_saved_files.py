@@ -16,14 +16,16 @@ from tests.support.specimens import SPECIMENS, assert_identical, contents, flatt
 
 SAVED = Path(__file__).parent / "saved"
 CURRENT = SAVED / f"v{FORMAT_VERSION}"
-FILES = sorted(SAVED.glob("v*/*.ecore"))
+FILES = sorted([*SAVED.glob("v*/*.ecore"), *SAVED.glob("v*/*.checkpoint")])
+IN_FOLDERS_TOO = {"replay_recycling", "replay_episodes", "archive"}
 
 
 def test_the_current_format_has_a_file_of_each_specimen():
     assert {path.stem for path in CURRENT.glob("*.ecore")} == set(SPECIMENS)
+    assert {path.stem for path in CURRENT.glob("*.checkpoint")} == IN_FOLDERS_TOO
 
 
-@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.name}")
 def test_an_old_file_holds_what_it_held_and_goes_on(path):
     specimen = SPECIMENS[path.stem]
     thing = ecore.load(path, **specimen.callbacks)
@@ -64,3 +66,9 @@ if __name__ == "__main__":
             thing = specimen.used()
             thing.save(CURRENT / f"{name}.ecore")
             np.savez_compressed(CURRENT / f"{name}.npz", **flattened(contents(thing)))
+    for name in IN_FOLDERS_TOO:
+        if not (folder := CURRENT / f"{name}.checkpoint").exists():
+            thing, rng = SPECIMENS[name].build(), np.random.default_rng(0)
+            for _ in range(40):  # These are the steps of `used`.
+                SPECIMENS[name].step(thing, rng)
+                thing.checkpoint(folder)

@@ -43,12 +43,23 @@ inline void copy_waiting(Buffer& buffer, uint8_t* out) {
   }
 }
 
-// Copies one plain next_obs column of the slots in [begin, end).
-inline void copy_next_obs(const Buffer& buffer, size_t index, size_t begin, size_t end,
+inline ChangedRows* changed_steps(Buffer& buffer) { return &buffer.table.changed; }
+inline ChangedRows* changed_priorities(Buffer& buffer, size_t channel) {
+  return &buffer.sampler(channel).changed;
+}
+
+// A file holds a step's plain next_obs only where memory does: where no later obs repeats it.
+inline size_t num_kept_next_obs(const Buffer& buffer) { return buffer.successors.num_copies(); }
+inline bool keeps_next_obs(const Buffer& buffer, size_t slot) {
+  return buffer.successors.has_copy(slot);
+}
+
+// Copies one plain next_obs column of these slots.
+inline void copy_next_obs(const Buffer& buffer, size_t index, const int64_t* slots, size_t count,
                           uint8_t* out) {
   const Column& column = buffer.columns[index];
-  for (size_t slot = begin; slot < end; ++slot) {
-    const uint8_t* value = buffer.successors.of(buffer.table.row(slot)) + column.offset;
+  for (size_t i = 0; i < count; ++i) {
+    const uint8_t* value = buffer.successors.of(buffer.table.row(slots[i])) + column.offset;
     out = std::copy_n(value, column.value_bytes, out);
   }
 }
@@ -192,12 +203,13 @@ inline void load_steps(Buffer& buffer) {
   }
 }
 
-// Takes one plain next_obs column for the slots in [begin, end). A step gets a copy only where a
+// Takes one plain next_obs column for these slots. A step gets a copy only where a
 // value is not the next step's obs.
-inline void load_next_obs(Buffer& buffer, size_t index, size_t begin, size_t end,
+inline void load_next_obs(Buffer& buffer, size_t index, const int64_t* slots, size_t count,
                           const uint8_t* values) {
   const size_t offset = buffer.columns[index].offset, bytes = buffer.columns[index].value_bytes;
-  for (size_t slot = begin; slot < end && bytes > 0; ++slot, values += bytes) {
+  for (size_t i = 0; i < count && bytes > 0; ++i, values += bytes) {
+    const Slot slot = slots[i];
     const uint8_t* known = buffer.successors.of(buffer.table.row(slot)) + offset;
     if (std::memcmp(known, values, bytes) == 0) continue;
     std::memcpy(buffer.successors.own(slot) + offset, values, bytes);

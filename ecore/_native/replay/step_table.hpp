@@ -3,6 +3,8 @@
 // Layout: size() rows of one stride, with no holes: a row is only ever removed to make way for
 // another. A handle is (generation << slot_bits) | slot.
 // Invariants: those of step.hpp. A slot's generation rises with each new step, and across clear().
+// Whoever changes a stored row marks it in `changed`, or checkpoints miss it. Linking and unlinking
+// do so, which covers every insertion: a slot is either new, or has been unlinked.
 // Complexity: O(1), but for clear() and by_age().
 #pragma once
 
@@ -12,6 +14,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/changed_rows.hpp"
 #include "base/paged_array.hpp"
 #include "replay/step.hpp"
 
@@ -76,6 +79,7 @@ class StepTable {
   }
 
   void link(Slot before, Slot after) {
+    changed.mark(before);
     (*this)[before].next = after;
     (*this)[after].previous = before;
     if (!(*this)[after].is(kFirst)) (*this)[before].flags |= kContinues;
@@ -83,8 +87,10 @@ class StepTable {
 
   void unlink(Slot slot) {
     Step& step = (*this)[slot];
+    changed.mark(slot);
     if (step.next != kNoSlot) (*this)[step.next].previous = kNoSlot;
     if (step.previous != kNoSlot) {
+      changed.mark(step.previous);
       (*this)[step.previous].next = kNoSlot;
       (*this)[step.previous].flags &= ~kContinues;
     }
@@ -118,11 +124,13 @@ class StepTable {
       first_generation = std::max(first_generation, (*this)[slot].generation + 1);
     }
     bytes_.clear();
+    changed.mark_all();
     size_ = 0;
   }
 
   uint32_t first_generation = 0;  // That of a slot's first step since the last clear().
   int64_t next_serial = 0;
+  ChangedRows changed;
 
  private:
   PagedArray<uint8_t> bytes_;

@@ -26,6 +26,9 @@ class Successors {
 
   size_t nbytes() const { return copies_.nbytes(); }
 
+  size_t num_copies() const { return used_; }
+  bool has_copy(Slot slot) const { return bytes_ > 0 && number(table_.row(slot)) != 0; }
+
   // The plain next_obs of a row of the table. It is valid until the next reserve() or change.
   const uint8_t* of(const uint8_t* row) const {
     if (bytes_ == 0) return row;

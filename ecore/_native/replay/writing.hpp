@@ -151,6 +151,7 @@ inline size_t set_columns(Buffer& buffer, const Steps& steps, size_t begin, size
     if (slot == kNoSlot) continue;
     buffer.columns.reserve_row();
     if (moves_keys) buffer.index->reserve({1, buffer.size(), buffer.num_pinned()});
+    buffer.table.changed.mark(slot);
     buffer.columns.overwrite(steps.columns(), i, buffer.table.row(slot));
     if (moves_keys) buffer.index->on_insert(slot);
     if (steps[kRewardInput]) buffer.table[slot].reward = steps[kRewardInput].get<float>(i);

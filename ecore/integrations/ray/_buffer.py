@@ -11,17 +11,19 @@ import itertools
 import os
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ecore._core.checks import as_int
+from ecore._core.checks import as_flag, as_int
 from ecore._core.convert import as_handle_array, as_handles, as_shaped
 from ecore._core.streams import Seed, as_seed
 from ecore._fields.nesting import map_leaves
 from ecore._persistent.state import CheckpointError
+from ecore.integrations.ray import _checkpoints
 from ecore.integrations.ray._drawing import (
     global_handles,
     merged,
@@ -365,8 +367,25 @@ class ShardedReplayBuffer(AddsSteps):
         The folder holds the old save until all of the new one is written. Flush writers first.
         """
         folder = Path(folder).absolute()
+        manifest = self._new_manifest()
+        with saving_into(folder):
+            calls = {shard: (manifest.path(folder, shard),) for shard in range(self._count)}
+            manifest.masks += self._shards.call("save", calls).values()
+            manifest.write(folder)
+
+    def checkpoint(self, folder: str | os.PathLike[str], *, wait: bool = True) -> Future[None]:
+        """As `ReplayBuffer.checkpoint`. Every node must see `folder` at the same path.
+
+        The folder holds the old checkpoint until every shard has written its part of the new one.
+        Flush writers first.
+        """
+        manifest = dataclasses.replace(self._new_manifest(), is_checkpoint=True)
+        folder, wait = Path(folder).absolute(), as_flag(wait, "wait")
+        return _checkpoints.checkpoint(self._shards, manifest, folder, wait=wait)
+
+    def _new_manifest(self) -> Manifest:
         tag, batches = secrets.token_hex(8), list(self._batches.values())
-        manifest = Manifest(
+        return Manifest(
             tag,
             self._count,
             self.num_envs,
@@ -376,10 +395,6 @@ class ShardedReplayBuffer(AddsSteps):
             self._reseeded_at,
             self._seeded,
         )
-        with saving_into(folder):
-            calls = {shard: (manifest.path(folder, shard),) for shard in range(self._count)}
-            manifest.masks += self._shards.call("save", calls).values()
-            manifest.write(folder)
 
     @classmethod
     def load(

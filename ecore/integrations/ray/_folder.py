@@ -1,7 +1,7 @@
-"""A saved sharded buffer: a manifest, and one ordinary ecore file for each shard.
+"""A saved sharded buffer: a manifest, and an ordinary file or checkpoint for each shard.
 
-The shards' files carry a fresh tag at each save, and the manifest that names it is replaced last.
-So the folder always holds one whole save.
+The shards' files, or their checkpoints' manifests, carry a fresh tag at each save. The manifest
+that names it is replaced last. So the folder always holds one whole save.
 """
 
 from __future__ import annotations
@@ -19,19 +19,23 @@ from pathlib import Path
 from ecore._core.checks import as_flag, as_int
 from ecore._core.streams import MAX_SEED
 from ecore._persistent import upgrade
-from ecore._persistent.atomic_file import replacing
+from ecore._persistent.atomic_file import replacing, require_writable
+from ecore._persistent.checkpoints.folder import delete_unnamed_segments, refuse_other_things
+from ecore._persistent.checkpoints.manifest import TAGGED_NAME
 from ecore._persistent.state import CheckpointError
 from ecore.integrations.ray._replay_shard import mask_bits
 
 _VERSION = 2
 _NAME = "manifest.json"
 _SHARD_FILE = re.compile(r"shard-\d+-([0-9a-f]{16})\.ecore")
+_SHARD_FOLDER = re.compile(r"shard-\d+")
 
 
 @contextlib.contextmanager
 def saving_into(folder: Path) -> Iterator[None]:
     """Keeps other savers out, and before and after deletes the shard files of no whole save."""
     folder.mkdir(parents=True, exist_ok=True)
+    require_writable(folder / _NAME)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):  # Some network disks have no locks.
@@ -57,6 +61,19 @@ def _delete_unnamed(folder: Path) -> None:
     for path in folder.iterdir():
         if (match := _SHARD_FILE.fullmatch(path.name)) and match[1] != tag:
             path.unlink(missing_ok=True)
+        elif _SHARD_FOLDER.fullmatch(path.name) and path.is_dir():
+            for name in filter(TAGGED_NAME.fullmatch, os.listdir(path)):
+                if name != f"manifest-{tag}.json":
+                    (path / name).unlink(missing_ok=True)
+            delete_unnamed_segments(path)
+            with contextlib.suppress(OSError):  # It goes only if it is empty.
+                path.rmdir()
+
+
+def require_only_a_save(folder: Path) -> None:
+    names = os.listdir(folder)
+    ours = {name for name in names if _SHARD_FILE.fullmatch(name) or _SHARD_FOLDER.fullmatch(name)}
+    refuse_other_things(folder, set(names) - (ours | {_NAME} if ours else ours))
 
 
 def _checksum(fields: dict[str, object]) -> int:
@@ -73,8 +90,11 @@ class Manifest:
     masks: list[int]  # Of each shard's handles.
     reseeded_at: int = 0  # How many of the batches were drawn before `entropy` was chosen.
     seeded: bool = True  # Whether the user chose it.
+    is_checkpoint: bool = False
 
     def path(self, folder: Path, shard: int) -> str:
+        if self.is_checkpoint:
+            return str(folder / f"shard-{shard}" / f"manifest-{self.tag}.json")
         return str(folder / f"shard-{shard}-{self.tag}.ecore")
 
     def write(self, folder: Path) -> None:

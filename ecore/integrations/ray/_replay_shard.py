@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -56,6 +58,7 @@ class ReplayShard:
         self._number = number
         self._mask = 0
         self._shared: Maxima = {}
+        self._writing: Future[None] | None = None
 
     @property
     def _buffer(self) -> ReplayBuffer:
@@ -83,6 +86,19 @@ class ReplayShard:
         """Writes the buffer's file, and returns the mask to load it with."""
         self._buffer.save(path)
         return self._mask
+
+    def checkpoint(self, manifest: str) -> int:
+        """Starts a checkpoint, and returns the mask to load it with."""
+        path = Path(manifest)
+        self._writing = self._buffer._checkpoint(path.parent, path.name, wait=False)
+        return self._mask
+
+    def has_checkpointed(self) -> bool:
+        """False while it is still writing. Raises the checkpoint's failure, once."""
+        if self._writing is not None and self._writing.done():
+            finished, self._writing = self._writing, None
+            finished.result()
+        return self._writing is None
 
     def call(self, method: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         function = functools.partial(getattr(self._buffer, method), *arguments, **options)

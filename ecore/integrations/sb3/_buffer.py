@@ -38,6 +38,7 @@ from ecore.integrations.sb3._owner import (
     builder,
     check_owner,
 )
+from ecore.integrations.sb3._saving import SavesMemory
 from ecore.integrations.torch._tensors import to_tensors
 from ecore.replay._directory import as_directory
 
@@ -75,7 +76,9 @@ class WeightedSamples(NamedTuple):
 
 
 @public_in("ecore.integrations.sb3")
-class ReplayBuffer(HasSb3Layout, FollowsGlobalStream, buffers.ReplayBuffer):  # type: ignore[override]
+class ReplayBuffer(  # type: ignore[override]
+    HasSb3Layout, FollowsGlobalStream, SavesMemory, buffers.ReplayBuffer, kind="sb3.ReplayBuffer"
+):
     """A `replay_buffer_class` for SB3's and SBX's DQN, SAC and TD3, with any of their spaces.
 
     The algorithm passes the arguments up to `optimize_memory_usage`. The others go in its
@@ -252,7 +255,8 @@ class ReplayBuffer(HasSb3Layout, FollowsGlobalStream, buffers.ReplayBuffer):  # 
 
     def __getstate__(self) -> dict[str, Any]:
         follows = not self.memory._stream.seeded and self._follows_global
-        state = {k: value for k, value in vars(self).items() if k not in ("_options", "_resets")}
+        left_out = ("_options", "_resets", "_checkpoints")
+        state = {name: value for name, value in vars(self).items() if name not in left_out}
         return state | {"_follows_global": follows}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

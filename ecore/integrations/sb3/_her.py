@@ -5,8 +5,10 @@ from __future__ import annotations
 import copy
 import dataclasses
 import math
+import os
 import pickle
 import warnings
+from collections.abc import Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -20,6 +22,9 @@ from stable_baselines3.her import GoalSelectionStrategy
 from ecore import replay
 from ecore._core.checks import as_choice, as_flag, as_float
 from ecore._core.public import public_in
+from ecore._persistent.additions import is_plain, pack, unpack
+from ecore._persistent.state import Source, State
+from ecore.backends._saving import Backend
 from ecore.integrations.sb3._arrays import Handles, StoredArray, rows_of
 from ecore.integrations.sb3._buffer import ReplayBuffer, Samples
 from ecore.integrations.sb3._observations import Declaration
@@ -58,7 +63,7 @@ class EnvReward:
 
 # SB3 gives the environment only to subclasses of its own class.
 @public_in("ecore.integrations.sb3")
-class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc, override]
+class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer, kind="sb3.HerReplayBuffer"):  # type: ignore[misc, override]
     """Replaces SB3's HerReplayBuffer as a `replay_buffer_class`, and takes the same arguments.
 
     A relabelled step gets its reward from the first environment's `compute_reward`. Steps can be
@@ -84,6 +89,10 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc, 
         TypeError: A subclass overrides the private steps of SB3's `sample`, which would never be
             called.
     """
+
+    _reward: EnvReward
+    _copies_infos: bool
+    _hindsight: replay.Hindsight
 
     def __init__(
         self,
@@ -161,6 +170,37 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc, 
         strategy = _strategy_name(settings.get("goal_selection_strategy", "future"))
         k = settings.get("n_sampled_goal", 4)
         self._hindsight = dataclasses.replace(self._hindsight, strategy=strategy, k=k)
+
+    def _state(self) -> State:
+        state, ring = super()._state(), self._reward.infos
+        if ring is not None:
+            if not is_plain(infos := ring.tolist()):
+                raise TypeError(
+                    "files hold only infos of numbers, text and arrays, but some hold other "
+                    "objects: use the algorithm's save_replay_buffer"
+                )
+            state.arrays |= pack("infos", infos)
+        return state
+
+    @classmethod
+    def _restore(
+        cls,
+        source: Source,
+        *,
+        env: VecEnv | None = None,
+        directory: str | os.PathLike[str] | None = None,
+        backend: Backend | None = None,
+        backend_options: Mapping[str, Any] | None = None,
+    ) -> Any:
+        reward, copies_infos = EnvReward(env), source.config["engine"]["extras"] is not None
+        options = {"directory": directory, "backend": backend, "backend_options": backend_options}
+        more = {"env": env, "copy_info_dict": copies_infos}
+        adapter = cls._around_memory(source, options | {"compute_reward": reward}, more)
+        source.require(adapter.memory.hindsight, "its memory does not relabel goals")
+        adapter._reward, adapter._hindsight = reward, adapter.memory.hindsight
+        if copies_infos:
+            reward.infos = np.fromiter(unpack(source, "infos"), object, adapter.memory.capacity)
+        return adapter
 
     def _info_ring(self) -> Any:
         return self._reward.infos

@@ -29,7 +29,12 @@ cdef extern from "replay/frames/frame_store.hpp" namespace "ecore::replay" nogil
         size_t stack
         size_t inner
 
+    cdef cppclass ChangedRows "ecore::ChangedRows":
+        void take(size_t rows, uint64_t* out) except +
+
     cdef cppclass FramePool:
+        ChangedRows changed_whole, changed_patches
+        size_t all_patch_bytes()
         size_t frame_bytes()
         size_t num_whole_slots()
         size_t num_patch_slots()
@@ -271,7 +276,11 @@ cdef extern from "replay/state_io.hpp" namespace "ecore::replay" nogil:
     Snapshots* snapshots_of(Buffer&)
     const double* saved_array(const Buffer&, size_t channel, size_t index)
     void copy_waiting(Buffer&, uint8_t* out)
-    void copy_next_obs(const Buffer&, size_t index, size_t begin, size_t end, uint8_t* out)
+    ChangedRows* changed_steps(Buffer&)
+    ChangedRows* changed_priorities(Buffer&, size_t channel)
+    size_t num_kept_next_obs(const Buffer&)
+    bool keeps_next_obs(const Buffer&, size_t slot)
+    void copy_next_obs(const Buffer&, size_t index, const int64_t* slots, size_t, uint8_t* out)
     void label_episodes(const Buffer&, size_t begin, size_t end, uint32_t* labels)
     SavedCounters save_counters(Buffer&)
     double max_seen(Buffer&, size_t channel)
@@ -280,7 +289,7 @@ cdef extern from "replay/state_io.hpp" namespace "ecore::replay" nogil:
     void load_waiting(Buffer&, uint8_t* rows, size_t count) except +
     void resize_rows(Buffer&, size_t size) except +
     void load_steps(Buffer&) except +
-    void load_next_obs(Buffer&, size_t index, size_t begin, size_t end, const uint8_t*) except +
+    void load_next_obs(Buffer&, size_t index, const int64_t* slots, size_t, const uint8_t*) except +
     void complete_final_hashes(Buffer&) except +
     void load_episodes(Buffer&, const uint32_t* labels) except +
     void load_sampler(Buffer&, size_t channel, size_t first, size_t count, const double**) except +

@@ -2,7 +2,7 @@
 
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport uint8_t, uint32_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 from libcpp.string cimport string
 from libcpp.vector cimport vector
@@ -11,11 +11,11 @@ from ecore._core.convert cimport new_vector
 from ecore._core.runtime cimport share_runtime
 from ecore.replay._bindings cimport native
 from ecore.replay._bindings.engine cimport Engine
-from ecore.replay._bindings.native cimport FramePool, FrameStore, kPieceBytes
+from ecore.replay._bindings.native cimport ChangedRows, FramePool, FrameStore, kPieceBytes
 
 import numpy as np
 
-from ecore._persistent.state import CHUNK_BYTES, CheckpointError, Chunks
+from ecore._persistent.state import CheckpointError, Marks, Tracked, marked_array, marked_view
 
 cnp.import_array()
 share_runtime()
@@ -94,6 +94,18 @@ cdef class StateIo:
         cdef const double* values = native.saved_array(self.buffer[0], channel, index)
         return self.view(values, self.buffer.size(), np.float64)
 
+    def step_marks(self):
+        return self.marks("steps", native.changed_steps(self.buffer[0]), self.buffer.size())
+
+    def sampler_marks(self, size_t channel):
+        cdef ChangedRows* changed = native.changed_priorities(self.buffer[0], channel)
+        return self.marks(f"channel.{channel}", changed, self.buffer.size())
+
+    cdef marks(self, str name, ChangedRows* changed, size_t rows):
+        cdef MarkTaker taker = MarkTaker.__new__(MarkTaker)
+        taker.changed, taker.rows, taker.io = changed, rows, self
+        return Marks(name, rows, taker.take)
+
     def counters(self):
         cdef dict counters = native.save_counters(self.buffer[0])
         channels = range(len(self.engine.channels))
@@ -111,10 +123,16 @@ cdef class StateIo:
         saver.store, saver.io = native.column_of(self.buffer[0], column).frames, self
         cdef FramePool* pool = &saver.store.pool()
         whole = self.view(pool.whole_slots(), pool.num_whole_slots() * pool.frame_bytes(), np.uint8)
+        whole = whole.reshape(pool.num_whole_slots(), pool.frame_bytes())
+        of_whole = self.marks(f"{prefix}whole", &pool.changed_whole, pool.num_whole_slots())
+        of_patches = self.marks(f"{prefix}patches", &pool.changed_patches, pool.num_patch_slots())
+        pieces = Tracked(of_patches, saver.pieces, saver.num_pieces)
         return {
-            f"{prefix}whole": whole.reshape(pool.num_whole_slots(), pool.frame_bytes()),
-            f"{prefix}patches": Chunks(np.uint32, (pool.num_patch_slots(), 3), saver.patches()),
-            f"{prefix}pieces": Chunks(np.uint8, (saver.num_pieces(), kPieceBytes), saver.pieces()),
+            f"{prefix}whole": marked_view(whole, of_whole),
+            f"{prefix}patches": marked_array(np.uint32, (3,), Tracked(of_patches, saver.patches)),
+            f"{prefix}pieces": marked_array(
+                np.uint8, (kPieceBytes,), pieces, pool.all_patch_bytes() // kPieceBytes
+            ),
             f"{prefix}streams": saver.streams(),
         }
 
@@ -148,15 +166,30 @@ cdef class StateIo:
         with nogil:
             native.load_steps(self.buffer[0])
 
-    def next_obs(self, size_t column, size_t start, size_t stop, spec):
-        """A copy of one plain next_obs column, for these slots."""
-        cdef cnp.ndarray values = np.empty((stop - start, *spec.shape), spec.dtype)
-        native.copy_next_obs(self.buffer[0], column, start, stop, <uint8_t*>values.data)
+    def num_kept_next_obs(self):
+        return native.num_kept_next_obs(self.buffer[0])
+
+    def keeps_next_obs(self, const int64_t[::1] slots):
+        """Whether each of these steps has a plain next_obs that no later obs repeats."""
+        cdef cnp.ndarray kept = new_vector(slots.shape[0], cnp.NPY_BOOL)
+        cdef Py_ssize_t i
+        for i in range(slots.shape[0]):
+            kept.data[i] = native.keeps_next_obs(self.buffer[0], slots[i])
+        return kept
+
+    def next_obs(self, size_t column, spec, slots):
+        """A copy of one plain next_obs column, for those of these slots that keep theirs."""
+        cdef cnp.ndarray kept = slots[self.keeps_next_obs(slots)]
+        cdef cnp.ndarray values = np.empty((len(kept), *spec.shape), spec.dtype)
+        native.copy_next_obs(
+            self.buffer[0], column, <int64_t*>kept.data, len(kept), <uint8_t*>values.data
+        )
         return values
 
-    def load_next_obs(self, size_t column, size_t start, cnp.ndarray values not None):
-        cdef size_t stop = start + values.shape[0]
-        native.load_next_obs(self.buffer[0], column, start, stop, <const uint8_t*>values.data)
+    def load_next_obs(self, size_t column, const int64_t[::1] slots, cnp.ndarray values not None):
+        native.load_next_obs(
+            self.buffer[0], column, &slots[0], slots.shape[0], <const uint8_t*>values.data
+        )
 
     def complete_final_hashes(self):
         native.complete_final_hashes(self.buffer[0])
@@ -204,17 +237,23 @@ cdef class StateIo:
 
 
 @cython.internal
+cdef class MarkTaker:
+    cdef ChangedRows* changed
+    cdef size_t rows
+    cdef StateIo io
+
+    def take(self):
+        cdef cnp.ndarray words = np.empty((self.rows + 63) // 64, np.uint64)
+        self.changed.take(self.rows, <uint64_t*>words.data)
+        return words
+
+
+@cython.internal
 cdef class FrameSaver:
-    """Gives the frames' arrays of the file format, as views and lazy chunks."""
+    """Copies out the frames' arrays of the file format, for any of the patches' slots."""
 
     cdef FrameStore* store
     cdef StateIo io
-
-    cdef size_t num_pieces(self) noexcept:
-        cdef size_t slot, total = 0
-        for slot in range(self.store.pool().num_patch_slots()):
-            total += self.store.pool().patch_bytes(slot)
-        return total // kPieceBytes
 
     cdef streams(self):
         table = np.empty((self.store.num_streams(), self.store.stream_words()), np.uint32)
@@ -223,32 +262,34 @@ cdef class FrameSaver:
             self.store.save_stream(stream, &words[stream, 0])
         return table
 
-    def patches(self):
+    def patches(self, const int64_t[::1] slots):
         cdef FramePool* pool = &self.store.pool()
-        cdef uint32_t[:, ::1] rows
-        cdef size_t i, start = 0
-        while start < pool.num_patch_slots():
-            part = np.empty((min(CHUNK_BYTES // 12, pool.num_patch_slots() - start), 3), np.uint32)
-            rows = part
-            for i in range(<size_t>rows.shape[0]):
-                rows[i, 0] = pool.patch_base(start + i)
-                rows[i, 1] = pool.patch_bytes(start + i) // kPieceBytes
-                rows[i, 2] = pool.patch_codec(start + i)
-            start += rows.shape[0]
-            yield part
+        cdef Py_ssize_t i
+        part = np.empty((slots.shape[0], 3), np.uint32)
+        cdef uint32_t[:, ::1] rows = part
+        for i in range(slots.shape[0]):
+            rows[i, 0] = pool.patch_base(slots[i])
+            rows[i, 1] = pool.patch_bytes(slots[i]) // kPieceBytes
+            rows[i, 2] = pool.patch_codec(slots[i])
+        return part
 
-    def pieces(self):
+    def num_pieces(self, const int64_t[::1] slots):
+        cdef cnp.ndarray counts = new_vector(slots.shape[0], cnp.NPY_INT64)
+        cdef Py_ssize_t i
+        for i in range(slots.shape[0]):
+            (<int64_t*>counts.data)[i] = self.store.pool().patch_bytes(slots[i]) // kPieceBytes
+        return counts
+
+    def pieces(self, const int64_t[::1] slots):
         cdef FramePool* pool = &self.store.pool()
-        cdef size_t size, slot = 0, chunk = CHUNK_BYTES
-        cdef char* out
-        while slot < pool.num_patch_slots():
-            part = np.empty(chunk + pool.frame_bytes(), np.uint8)
-            out, size = cnp.PyArray_BYTES(part), 0
-            while slot < pool.num_patch_slots() and size < chunk:
-                memcpy(out + size, pool.patch_data(slot), pool.patch_bytes(slot))
-                size += pool.patch_bytes(slot)
-                slot += 1
-            yield part[:size].reshape(-1, kPieceBytes)
+        cdef Py_ssize_t i
+        part = np.empty((self.num_pieces(slots).sum(), kPieceBytes), np.uint8)
+        cdef char* out = cnp.PyArray_BYTES(part)
+        for i in range(slots.shape[0]):
+            if pool.patch_bytes(slots[i]):
+                memcpy(out, pool.patch_data(slots[i]), pool.patch_bytes(slots[i]))
+                out += pool.patch_bytes(slots[i])
+        return part
 
 
 cdef _restore_whole(FramePool* pool, str prefix, source):

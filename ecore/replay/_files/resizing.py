@@ -17,7 +17,7 @@ from ecore._persistent.state import Source, UnusableArgumentError
 from ecore.replay._bindings.state_io import NO_SLOT, PINNED
 from ecore.replay._config import MAX_CAPACITY
 from ecore.replay._files.resizing_frames import keep_shown_frames
-from ecore.replay._files.saving import SNAPSHOTS
+from ecore.replay._files.saving import KEEPS_NEXT_OBS, SNAPSHOTS
 
 # Generations have 32 bits. Starting in the lower half leaves them the upper half to rise through.
 _MAX_FIRST_GENERATION = 2**31
@@ -56,12 +56,27 @@ def resized(source: Source, capacity: int) -> Source:
     generation = _unused_generation(source, count, saved_capacity, capacity)
     edited.put("steps.generation", np.broadcast_to(np.uint32(generation), kept.shape))
     edited.config["counters"] = {**counters, "cursor": 0, "first_generation": generation}
+    _keep_next_obs(edited, count, kept, turn)
     if SNAPSHOTS.sizes in source:
         SNAPSHOTS.keep_rows(edited, count, kept[turn:], kept[:turn])
     for name in edited.names("frames."):
         if name.endswith(".whole"):
             keep_shown_frames(edited, name.removeprefix("frames.").removesuffix(".whole"))
     return edited
+
+
+def _keep_next_obs(edited: EditedSource, count: int, kept: Indices, turn: int) -> None:
+    """A kept step's next step is kept too, so no other step comes to need a next_obs of its own."""
+    if KEEPS_NEXT_OBS not in edited:
+        return
+    places, total = np.empty_like(kept), 0
+    for first, keeps in edited.original.chunks(KEEPS_NEXT_OBS, np.bool_, (count,)):
+        here = slice(*np.searchsorted(kept, [first, first + len(keeps)]))
+        slots = kept[here] - first
+        places[here] = np.where(keeps[slots], total + keeps.cumsum(dtype=np.int32)[slots] - 1, -1)
+        total += int(keeps.sum())
+    for name in edited.names("next_obs."):
+        edited.keep_rows(name, total, *(run[run >= 0] for run in (places[turn:], places[:turn])))
 
 
 def _slots_to_keep(source: Source, count: int, capacity: int) -> Indices:

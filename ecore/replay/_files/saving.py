@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,9 +14,13 @@ from ecore._fields import Field, Frames
 from ecore._persistent.ragged import RaggedArrays
 from ecore._persistent.state import (
     Chunks,
+    Marks,
     Source,
     State,
+    Tracked,
     UnusableArgumentError,
+    marked_array,
+    marked_view,
     rows_per_chunk,
     spans,
 )
@@ -28,6 +33,7 @@ from ecore.replay._layout import Column, Layout
 Arrays = dict[str, NDArray[Any] | Chunks]
 
 SNAPSHOTS = RaggedArrays("snapshots.size", "snapshots.bytes", "snapshots")
+KEEPS_NEXT_OBS = "steps.keeps_next_obs"
 
 _WAITING_HEADER = ("stream", "reward", "flags")
 _STORED_HEADER = (*_WAITING_HEADER, "serial", "generation", "next")
@@ -59,13 +65,19 @@ def _plain_next_obs(layout: Layout) -> Iterator[tuple[int, str, Field | Frames]]
     """Each such column's number, the name of its array, and its declaration."""
     for index, column in enumerate(layout.columns):
         if column.in_successor:
-            yield index, f"steps.{_name(column)}", column.spec
+            yield index, _name(column), column.spec
 
 
-def _next_obs_chunks(io: StateIo, index: int, spec: Field | Frames, size: int) -> Chunks:
-    shape = (size, *spec.shape)
-    parts = (io.next_obs(index, start, stop, spec) for start, stop in spans(spec.dtype, shape))
-    return Chunks(spec.dtype, shape, parts)
+def _next_obs_arrays(io: StateIo, layout: Layout, marks: Marks) -> Arrays:
+    def lengths(slots: NDArray[np.int64]) -> NDArray[np.int64]:
+        return io.keeps_next_obs(slots).astype(np.int64)
+
+    arrays: Arrays = {}
+    for index, name, spec in _plain_next_obs(layout):
+        tracked = Tracked(marks, functools.partial(io.next_obs, index, spec), lengths)
+        arrays[KEEPS_NEXT_OBS] = marked_array(np.bool_, (), Tracked(marks, io.keeps_next_obs))
+        arrays[name] = marked_array(spec.dtype, spec.shape, tracked, io.num_kept_next_obs())
+    return arrays
 
 
 def _frame_stores(layout: Layout) -> Iterator[tuple[int, str]]:
@@ -96,14 +108,29 @@ def _narrow_columns(rows: NDArray[Any], names: list[str]) -> dict[str, NDArray[A
     return copies
 
 
-def _row_arrays(prefix: str, rows: NDArray[Any], names: list[str], on_disk: bool = False) -> Arrays:
-    columns = {name: rows[name] for name in names}
-    if on_disk:
-        columns |= _narrow_columns(rows, names)
-    arrays: Arrays = {f"{prefix}.{name}": column for name, column in columns.items()}
-    flags = (columns["flags"][a:b] & _SAVED_FLAGS for a, b in spans(np.uint32, rows.shape))
-    arrays[f"{prefix}.flags"] = Chunks(np.uint32, rows.shape, flags)
-    return arrays
+def _step_arrays(rows: NDArray[Any], names: list[str], marks: Marks, *, on_disk: bool) -> Arrays:
+    copies = functools.cache(lambda: _narrow_columns(rows, names) if on_disk else {})
+
+    def saved(name: str, values: NDArray[Any]) -> NDArray[Any]:
+        return values & _SAVED_FLAGS if name == "flags" else values
+
+    def parts(name: str) -> Iterator[NDArray[Any]]:
+        column = copies().get(name, rows[name])
+        for start, stop in spans(column.dtype, column.shape):
+            yield saved(name, column[start:stop])
+
+    def read(name: str, slots: NDArray[np.int64]) -> NDArray[Any]:
+        return saved(name, rows[name][slots])
+
+    return {
+        f"steps.{name}": Chunks(
+            rows[name].dtype,
+            rows[name].shape,
+            parts(name),
+            tracked=Tracked(marks, functools.partial(read, name)),
+        )
+        for name in names
+    }
 
 
 def describe(config: Config, layout: Layout, engine: Engine) -> State:
@@ -112,21 +139,22 @@ def describe(config: Config, layout: Layout, engine: Engine) -> State:
     rows, streams = io.rows_view(_row_dtype(io, layout)), io.streams_view()
     arrays: Arrays = {"random": io.random_view()}
     arrays |= {f"streams.{name}": streams[name] for name in STREAM.names or ()}
-    on_disk = config.directory is not None
-    arrays |= _row_arrays("steps", rows, [*_STORED_HEADER, *_column_names(layout)], on_disk)
-    for index, name, spec in _plain_next_obs(layout):
-        arrays[name] = _next_obs_chunks(io, index, spec, len(rows))
+    marks, names = io.step_marks(), [*_STORED_HEADER, *_column_names(layout)]
+    arrays |= _step_arrays(rows, names, marks, on_disk=config.directory is not None)
+    arrays |= _next_obs_arrays(io, layout, marks)
     if config.whole_episodes:
         waiting = io.waiting_rows(_row_dtype(io, layout, waiting=True))
         names = [*_WAITING_HEADER, *_column_names(layout, waiting=True)]
-        arrays |= _row_arrays("waiting", waiting, names)
+        waiting["flags"] &= _SAVED_FLAGS
+        arrays |= {f"waiting.{name}": waiting[name] for name in names}
     if config.has_episodes:
         labels = (io.episode_labels(a, b) for a, b in spans(np.uint32, rows.shape))
         arrays["steps.episode"] = Chunks(np.uint32, rows.shape, labels)
     for channel, names in _sampler_arrays(config):
-        arrays |= {name: io.sampler_view(channel, index) for index, name in enumerate(names)}
+        for index, name in enumerate(names):
+            arrays[name] = marked_view(io.sampler_view(channel, index), io.sampler_marks(channel))
     if config.snapshots:
-        arrays |= SNAPSHOTS.to_save(io.snapshot_sizes(), io.joined_snapshots)
+        arrays |= SNAPSHOTS.to_save(io.snapshot_sizes(), io.joined_snapshots, marks)
     for index, prefix in _frame_stores(layout):
         arrays |= io.frames(index, prefix)
     options = {name: encode(value, name, callbacks) for name, value in config.options().items()}
@@ -191,6 +219,18 @@ def _load_counters(source: Source, io: StateIo) -> None:
     source.require(io.random_view().any(), "the random stream is all zeros")
 
 
+def _load_next_obs(source: Source, layout: Layout, io: StateIo, size: int) -> None:
+    if not (columns := list(_plain_next_obs(layout))):
+        return
+    slots = np.flatnonzero(source.read(KEEPS_NEXT_OBS, np.bool_, (size,)))
+    # So far, just the steps that have no next step keep one.
+    are_all_given = io.keeps_next_obs(slots).sum() == io.num_kept_next_obs()
+    source.require(are_all_given, "a step has neither a next_obs nor a next step")
+    for index, name, spec in columns:
+        for first, part in source.chunks(name, spec.dtype, (len(slots), *spec.shape)):
+            io.load_next_obs(index, slots[first : first + len(part)], part)
+
+
 def _load_rows(source: Source, config: Config, layout: Layout, io: StateIo) -> int:
     if config.whole_episodes:
         dtype = _row_dtype(io, layout, waiting=True)
@@ -204,9 +244,7 @@ def _load_rows(source: Source, config: Config, layout: Layout, io: StateIo) -> i
     io.resize(size)
     _read_rows(source, "steps", io.rows_view(dtype), names)
     io.load_steps()
-    for index, name, spec in _plain_next_obs(layout):
-        for first, part in source.chunks(name, spec.dtype, (size, *spec.shape)):
-            io.load_next_obs(index, first, part)
+    _load_next_obs(source, layout, io, size)
     io.complete_final_hashes()
     return size
 

@@ -133,3 +133,54 @@ def test_a_shard_on_a_lost_node_is_named_and_restored_from_its_file(cluster, tmp
     buffer.restore_shard(lost)
     assert len(buffer) == 2
     buffer.close()  # It holds the nodes' resources.
+
+
+def contents_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_checkpoints_are_whole_and_write_only_what_changed(tmp_path):
+    def add(target, count, env):
+        obs = np.random.default_rng(count).random((count + 1, 1, 400), np.float32)
+        zeros = np.zeros((count, 1))
+        target.extend(obs[:-1], zeros, zeros, obs[1:], False, env_ids=[env])
+        target.end_episodes()
+
+    def bytes_written(target):
+        before = contents_of(folder)
+        target.checkpoint(folder, wait=False).result()
+        return sum(len(data) for path, data in contents_of(folder).items() if path not in before)
+
+    fields = {"obs": ecore.Field((400,)), "action": ecore.Field(), "autoreset": "disabled"}
+    buffer = ShardedReplayBuffer(2000, **fields, num_envs=2, shards=2, seed=0)
+    folder = tmp_path / "folder"
+    add(buffer, 1000, 0)
+    add(buffer, 1000, 1)
+    buffer.save(folder)
+    whole = bytes_written(buffer)
+    add(buffer, 20, 1)
+    assert bytes_written(buffer) < whole / 20
+    assert sum(map(len, contents_of(folder).values())) < 1.1 * whole
+
+    before = contents_of(folder)
+    (folder / "shard-1" / "notes").touch()  # So one shard fails, and the other does not.
+    add(buffer, 21, 0)
+    with pytest.raises(ValueError, match="holds 'notes'"):
+        buffer.checkpoint(folder)
+    (folder / "shard-1" / "notes").unlink()
+    assert contents_of(folder) == before
+
+    buffer.checkpoint(folder)
+    twin = ecore.load(folder)
+    assert_same(twin.sample(16), buffer.sample(16), but=())
+    with pytest.raises(ValueError, match="another live object"):
+        twin.checkpoint(folder)
+    twin.close()
+    buffer.restore_shard(1, folder)
+    assert len(buffer) == 2000
+    assert bytes_written(buffer) < whole / 20
+    with pytest.raises(ValueError, match="holds 'folder'"):
+        buffer.checkpoint(tmp_path)
+    buffer.save(folder)
+    assert len(list(folder.iterdir())) == 3
+    buffer.close()

@@ -18,6 +18,7 @@
 #include <cstring>
 #include <new>
 
+#include "base/changed_rows.hpp"
 #include "base/paged_array.hpp"
 #include "replay/frames/frame_patch.hpp"
 #include "replay/frames/index_allocator.hpp"
@@ -94,6 +95,7 @@ class FramePool {
     const uint32_t slot = whole_slots_.take();
     std::memcpy(whole_.data() + slot * frame_bytes_, frame, frame_bytes_);
     whole_refs_[slot] = 1;
+    changed_whole.mark(slot);
     return slot + 1;
   }
 
@@ -114,6 +116,7 @@ class FramePool {
       if (--patches_[slot].refs > 0) return;
       id = patches_[slot].base;
       patches_[slot] = {};
+      changed_patches.mark(slot);
       log_.erase(slot);
       patch_slots_.free(slot);
     }
@@ -127,6 +130,8 @@ class FramePool {
     whole_.clear();
     patches_.clear();
     log_.clear();
+    changed_whole.mark_all();
+    changed_patches.mark_all();
   }
 
   Chain chain(FrameId id) const {
@@ -206,6 +211,8 @@ class FramePool {
   uint32_t patch_codec(size_t slot) const { return static_cast<uint32_t>(patches_[slot].codec); }
   size_t patch_bytes(size_t slot) const { return log_.size(slot); }
   const uint8_t* patch_data(size_t slot) const { return log_.data(slot); }
+  size_t all_patch_bytes() const { return log_.total_size(patch_slots_.used()); }
+  ChangedRows changed_whole, changed_patches;
 
   // Loading, into an empty pool: every slot in order, then link_loaded(), adopt() for each outside
   // reference, and drop_unused(). Until then each slot holds one provisional reference. Impossible
@@ -280,6 +287,7 @@ class FramePool {
     const uint32_t slot = patch_slots_.take();
     log_.insert(slot, patch, bytes);
     patches_[slot] = {1, base, codec};
+    changed_patches.mark(slot);
     return kFirstPatch + slot;
   }
 

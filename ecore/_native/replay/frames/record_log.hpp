@@ -29,6 +29,7 @@ class RecordLog {
 
   const uint8_t* data(uint32_t index) const { return bytes_.data() + places_[index].offset; }
   size_t size(uint32_t index) const { return places_[index].size; }
+  size_t total_size(size_t num_records) const { return live_ - num_records * sizeof(Header); }
   void prefetch_place(uint32_t index) const { prefetch(&places_[index]); }
 
   bool has_room() const { return bytes_.size() + segment_bytes_ <= bytes_.max_size(); }

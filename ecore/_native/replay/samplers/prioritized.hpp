@@ -116,6 +116,7 @@ class PrioritizedSampler : public Sampler {
       last_mass_ = mass_of(priority);
     }
     all_.set(slot, priority, last_mass_);
+    changed.mark(slot);
     max_seen = std::max(max_seen, priority);
     mirror(slot, priority, last_mass_);
   }
@@ -127,6 +128,7 @@ class PrioritizedSampler : public Sampler {
     for (size_t i = 0; i < count; ++i) {
       if (priorities[i] == 0) masses[i] = 0;
       if (priorities[i] > max_seen) max_seen = priorities[i];
+      changed.mark(slots[i]);
     }
     all_.set(slots, priorities, masses, count);
     if (!greatest_ && !of_pinned_) return;
@@ -151,6 +153,7 @@ class PrioritizedSampler : public Sampler {
 
   void clear() {
     all_.clear();
+    changed.mark_all();
     if (of_pinned_) of_pinned_->clear();
     if (greatest_) greatest_->clear();
   }

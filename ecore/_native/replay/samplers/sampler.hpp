@@ -97,6 +97,7 @@ class Sampler : public Policy {
 
   // The float64 arrays, by slot, that its Python option names as its saved state.
   const double* saved_array(size_t /*index*/) const { return nullptr; }
+  ChangedRows changed;  // The slots at which those arrays have changed.
   // Takes a stretch of slots from each of those arrays, which came from a file. The steps are
   // loaded by now. It is called for every slot, even if there are no arrays.
   void load(size_t /*first*/, size_t /*count*/, const double* const* /*arrays*/) {}
