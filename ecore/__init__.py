@@ -2,6 +2,7 @@
 
 from ecore import backends, compat
 from ecore._core.runtime import get_num_threads, set_num_threads
+from ecore._fields import Ragged, Text
 from ecore._persistent import load
 from ecore._persistent.state import CheckpointError
 from ecore._trees import MaxSegmentTree, MinSegmentTree, SumSegmentTree
@@ -52,9 +53,11 @@ __all__ = [
     "MinSegmentTree",
     "Prioritized",
     "PrioritizedEviction",
+    "Ragged",
     "RandomProjection",
     "ReplayBuffer",
     "SumSegmentTree",
+    "Text",
     "TrajectoryEnergy",
     "Uniform",
     "WholeEpisodes",

@@ -1,16 +1,19 @@
-"""Declarations of what a step holds: Field and Frames."""
+"""Declarations of what a step holds: Field, Frames, Text and Ragged."""
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ecore._core.checks import as_dtype, as_flag, as_int, dtype_name
 from ecore._core.public import public_in
 
 _MAX_AXES = 16
 _MAX_BYTES = 1 << 40
+#: The most that one value of a Text or a Ragged may take.
+MAX_ENTRY_BYTES = 1 << 30
 
 
 def _as_shape(shape: Any) -> tuple[int, ...]:
@@ -97,3 +100,82 @@ class Frames:
             f"Frames({self.shape}, {self.dtype.name!r}, stack={self.stack}, axis={self.axis}, "
             f"compress={self.compress})"
         )
+
+
+@public_in("ecore")
+@dataclass(frozen=True)
+class Text:
+    """A str of up to 1 GiB in UTF-8, which comes back exactly. Batches give object arrays of them.
+
+    A batch of inputs is a list. In a buffer, a text that the next step repeats is stored once.
+    """
+
+
+@public_in("ecore")
+@dataclass(frozen=True, init=False, repr=False)
+class Ragged:
+    """An array of any number of rows, of up to 1 GiB. Batches give a `Ragged.Rows`.
+
+    A batch of inputs is a list of arrays, or a `Ragged.Rows`. In a buffer, an array that the next
+    step repeats is stored once.
+
+    Args:
+        shape: The shape of one row: (3,) for a cloud of points, and () for tokens.
+        dtype: As for Field.
+    """
+
+    @public_in("ecore")
+    class Rows(NamedTuple):
+        """A batch of a Ragged's arrays.
+
+        Attributes:
+            values: The rows of all the arrays, joined: (lengths.sum(), *shape).
+            lengths: How many rows each array has, as int64 in the batch's leading shape.
+        """
+
+        values: NDArray[Any]
+        lengths: NDArray[np.int64]
+
+        def padded(self, length: int | None = None) -> NDArray[Any]:
+            """The arrays as one of (..., length, *shape), with zeros after each one's rows.
+
+            Args:
+                length: By default, that of the longest array.
+
+            Raises:
+                ValueError: If an array has more rows than `length`.
+            """
+            values, lengths = self
+            longest = int(lengths.max()) if 0 not in lengths.shape else 0
+            length = longest if length is None else as_int(length, "length", 0, 2**62)
+            if longest > length:
+                raise ValueError(
+                    f"length must be at least {longest}, the most rows in this batch, got {length}"
+                )
+            shape = (*lengths.shape, length, *values.shape[1:])
+            given: Any = self
+            if hasattr(values, "new_zeros"):  # They are torch tensors, on any device.
+                padded = given.values.new_zeros(shape)
+                positions = given.lengths.new_ones(length).cumsum(0) - 1
+            else:
+                padded, positions = np.zeros(shape, values.dtype), np.arange(length)
+            padded[positions < lengths[..., None]] = values
+            return padded  # type: ignore[no-any-return]
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def __init__(self, shape: Any = (), dtype: Any = "float32") -> None:
+        object.__setattr__(self, "shape", _as_shape(shape))
+        object.__setattr__(self, "dtype", as_dtype(dtype, "dtype"))
+        if not 0 < self._row_bytes <= MAX_ENTRY_BYTES:
+            raise ValueError(
+                f"shape is that of one row, which must take from 1 byte to 1 GiB, got {self.shape}"
+            )
+
+    @property
+    def _row_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"Ragged({self.shape}, {self.dtype.name!r})"

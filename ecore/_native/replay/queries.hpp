@@ -53,7 +53,7 @@ inline Slot ring_position(const Buffer& buffer) {
 }
 
 inline std::string snapshot_of(const Buffer& buffer, int64_t handle) {
-  return (*buffer.snapshots)[live_slot(buffer, handle)];
+  return std::string((*buffer.snapshots)[live_slot(buffer, handle)]);
 }
 
 inline void copy_priorities(const Buffer& buffer, size_t channel, const int64_t* handles,
