@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,7 @@ from ecore._core.public import public_in
 from ecore._persistent import upgrade
 from ecore.episodic import DifferentiableDictionary
 from ecore.integrations.torch._dictionary_state import load_state_tensors, state_tensors
-from ecore.integrations.torch._gradients import PendingGradients, new_marker
+from ecore.integrations.torch._gradients import PendingGradients, new_marker, will_accumulate
 
 Actions = ArrayLike | torch.Tensor
 
@@ -78,7 +77,8 @@ class DictionaryModule(torch.nn.Module):
 
         Call it after the optimizer's step, and before `zero_grad`. Returns how many neighbours were
         still stored. Raises ValueError, and changes nothing, if a gradient is not finite; under a
-        `GradScaler` it skips that step instead.
+        `GradScaler` it skips that step instead. Raises RuntimeError if the program has a
+        `GradScaler`, and the optimizer that holds `marker` has not stepped.
         """
         pending = self._gradients()
         pending.prepare_step()
@@ -132,7 +132,7 @@ class DictionaryModule(torch.nn.Module):
             queries = queries / queries.detach().abs().amax(dim=-1, keepdim=True)
             queries = queries / queries.square().sum(dim=-1, keepdim=True).sqrt()
 
-        # One leaf holds each neighbour's key and then its value, so one hook gets both gradients.
+        # One tensor holds each neighbour's key and then its value, so one hook gets both gradients.
         parts = [torch.from_numpy(neighbors.keys), torch.from_numpy(neighbors.values[..., None])]
         entries = torch.cat([part.to(queries) for part in parts], dim=-1)
         if self.marker.requires_grad and torch.is_grad_enabled():
@@ -147,23 +147,19 @@ class DictionaryModule(torch.nn.Module):
 
     def _tracked(self, entries: torch.Tensor, handles: NDArray[np.int64]) -> torch.Tensor:
         """The same entries, whose gradients `backward()` will leave here."""
-        if self.learning_rate > 0:
-            one = entries.new_ones(1, 1, dtype=torch.float32)
-            in_float16 = (one @ one).dtype == torch.float16  # Only autocast narrows this product.
-            keep = functools.partial(self._keep_gradient, handles, in_float16)
-            entries.requires_grad_().register_post_accumulate_grad_hook(keep)  # type: ignore[no-untyped-call]
         # At 0, a penalty on the model's weights adds nothing to the marker's gradient.
         self.marker.data.zero_()
-        # An empty sum puts the marker in the graph, for tools that expect every parameter there.
-        return entries + self.marker[:0].sum().to(entries)
+        # Through an empty sum, the entries get a gradient exactly when the marker does.
+        tracked = entries + self.marker[:0].sum().to(entries)
+        node = torch.autograd.graph.get_gradient_edge(self.marker).node
 
-    def _keep_gradient(
-        self, handles: NDArray[np.int64], in_float16: bool, entries: torch.Tensor
-    ) -> None:
-        assert entries.grad is not None
-        rows = entries.grad.detach().flatten(end_dim=-2)
-        self._gradients().add(handles, rows, in_float16=in_float16)
-        entries.grad = None  # A second backward pass through this graph must not count it again.
+        def keep(gradient: torch.Tensor | None) -> None:
+            if gradient is not None and will_accumulate(node):
+                self._gradients().add(handles, gradient.detach().flatten(end_dim=-2))
+
+        if self.learning_rate > 0:
+            tracked.register_hook(keep)  # type: ignore[no-untyped-call]
+        return tracked
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """The marker follows `to()` to any device, but stays float32, as the stored keys do."""

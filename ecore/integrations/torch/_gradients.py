@@ -25,6 +25,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from ecore.integrations.torch._scalers import has_enabled_scaler
+
 # Powers of two scale exactly, and these are too small to add to the norm.
 _SHARE = 2.0**-16
 _PROBE = 2.0**-40
@@ -34,6 +36,14 @@ _ALL_PENDING: weakref.WeakValueDictionary[int, PendingGradients] = weakref.WeakV
 
 def new_marker() -> torch.nn.Parameter:
     return torch.nn.Parameter(torch.zeros(3, dtype=torch.float32))
+
+
+def will_accumulate(node: torch.autograd.graph.Node) -> bool:
+    """Whether the running backward pass adds to `grad` at this node of a parameter."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # This is torch's answer under autograd.grad, which only returns them.
+        return False
 
 
 class PendingGradients:
@@ -52,7 +62,7 @@ class PendingGradients:
         self.counts: NDArray[np.int64] = np.empty(0, np.int64)
         self._may_be_scaled = self._optimizer_stepped = False
 
-    def add(self, handles: NDArray[np.int64], rows: torch.Tensor, *, in_float16: bool) -> None:
+    def add(self, handles: NDArray[np.int64], rows: torch.Tensor) -> None:
         """Adds one backward pass's gradients. Handles may repeat, or be -1."""
         self._follow_marker()
         counts = np.concatenate([self.counts, np.ones_like(handles)])
@@ -61,7 +71,7 @@ class PendingGradients:
         rows = torch.cat([self.rows, rows.cpu().double()])
         sums = rows.new_zeros(len(self.handles), self._dim + 1)
         self.rows = sums.index_add_(0, torch.from_numpy(places), rows)
-        self._may_be_scaled, self._optimizer_stepped = in_float16, False
+        self._may_be_scaled, self._optimizer_stepped = True, False
         if self.marker.grad is None:
             self.marker.grad = torch.zeros_like(self.marker)
         self.show()
@@ -75,10 +85,11 @@ class PendingGradients:
                 "before the dictionary's own: call this module's step() before zero_grad()"
             )
         self.show()
-        if self._may_be_scaled:
+        if self._may_be_scaled and has_enabled_scaler():
             raise RuntimeError(
-                "these gradients come from float16 autocast, but no GradScaler has unscaled them: "
-                "give this module's parameters() to the optimizer, and step the optimizer first"
+                "this program has a GradScaler, which may have scaled the dictionary's gradients, "
+                "but has not unscaled them: give this module's parameters() to the optimizer, and "
+                "step the optimizer before this module"
             )
 
     def show(self) -> None:

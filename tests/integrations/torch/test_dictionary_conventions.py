@@ -134,18 +134,59 @@ def test_an_overflow_in_the_encoder_alone_never_gives_a_scaled_step(torch, model
     assert_allclose(entries(model)[:, 2].sum(), 6 if fused else 5.8, rtol=1e-6)
 
 
-def test_float16_gradients_that_no_scaler_reached_are_refused(torch, model, x):
+@pytest.mark.parametrize("autocast", [None, "bfloat16", "float16"])
+@pytest.mark.parametrize("encoder_steps_first", [False, True])
+def test_gradients_that_no_scaler_reached_are_refused(
+    torch, model, x, autocast, encoder_steps_first
+):
     scaler = torch.amp.GradScaler("cpu", init_scale=256)
-    with torch.autocast("cpu", torch.float16):
+    with torch.autocast("cpu", autocast and getattr(torch, autocast), enabled=bool(autocast)):
         loss = model(x).float().sum()
     scaler.scale(loss).backward()
     optimizers = [torch.optim.SGD(layer.parameters()) for layer in model]
-    scaler.step(optimizers[0])
-    with pytest.raises(RuntimeError, match=r"parameters\(\) to the optimizer"):
-        model[1].step()
+    if encoder_steps_first:
+        scaler.step(optimizers[0])
+    for call in model[1].step, model[1].take_gradients:
+        with pytest.raises(RuntimeError, match=r"parameters\(\) to the optimizer"):
+            call()
     scaler.step(optimizers[1])
     model[1].step()
     assert_allclose(entries(model)[:, 2].sum(), 5.8, rtol=1e-4)
+
+
+def test_only_a_live_and_enabled_scaler_counts_whenever_it_is_made(torch, model, x):
+    class Scaler(torch.amp.GradScaler):
+        pass
+
+    def train(scaler):
+        optimizer = torch.optim.SGD(model[0].parameters())
+        scaler.scale(model(x).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return model[1].step()
+
+    assert train(Scaler("cpu", enabled=False)) == 6
+    with pytest.raises(RuntimeError, match="GradScaler"):
+        train(Scaler("cpu"))
+    model.zero_grad()
+    garbage = Scaler("cpu")
+    garbage.itself = garbage
+    del garbage
+    assert train(Scaler("cpu", enabled=False)) == 6
+
+
+def test_a_backward_pass_trains_the_entries_exactly_when_it_is_for_the_marker(
+    torch, model, plain, x
+):
+    for one in (model, plain):
+        one(-x).sum().backward(inputs=list(one[0].parameters()))
+        torch.autograd.grad(one(2 * x).sum(), list(one.parameters()))
+        one(x).sum().backward(inputs=list(one.parameters()))
+        (slopes,) = torch.autograd.grad(one(x).sum(), one[0].bias, create_graph=True)
+        slopes.square().sum().backward(inputs=list(one[1].parameters()))
+        torch.optim.SGD(one.parameters(), lr=0.1).step()
+    assert model[1].step() == 12
+    assert_alike(model, plain)
 
 
 @pytest.mark.parametrize(
