@@ -37,7 +37,7 @@ class _HiddenOption(_StoredOption):
     def __get__(self, owner: object, cls: type) -> Any:
         if owner is None:
             return self
-        if self._name in vars(owner):  # A subclass's own, from an old pickle.
+        if self._name in vars(owner):  # Loading may have set an attribute of the user's.
             return vars(owner)[self._name]
         raise AttributeError(f"{cls.__name__!r} object has no attribute {self._name!r}")
 

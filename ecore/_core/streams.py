@@ -144,19 +144,27 @@ class Draws:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         reduced: Any = self.__reduce__()
-        # A process that is spawned gets its objects by pickle. They follow the rule for fork.
+        # A process that is spawned gets its objects by pickle, and so does a pool's task.
         context = sys.modules.get("multiprocessing.context")
-        if context is None or context.get_spawning_popen() is None:
+        is_spawning = context is not None and context.get_spawning_popen() is not None
+        if (
+            not is_spawning
+            and sys._getframe(1).f_globals.get("__name__") != "multiprocessing.reduction"
+        ):
             return reduced
         rebuild, arguments, *rest = reduced
         numbers = *self._stream.unmixed, self._stream.number_for_spawned_child()
-        return _rebuild_in_child, (rebuild, arguments, numbers), *rest
+        return _rebuild_in_child, (rebuild, arguments, numbers, is_spawning), *rest
 
 
 def _rebuild_in_child(
-    rebuild: Callable[..., Draws], arguments: tuple[Any, ...], numbers: tuple[int, ...]
+    rebuild: Callable[..., Draws],
+    arguments: tuple[Any, ...],
+    numbers: tuple[int, ...],
+    is_spawned: bool,
 ) -> Draws:
     twin = rebuild(*arguments)
     twin._stream.unmixed = numbers[:-1]
-    twin._enter_spawned_child(numbers[-1])
+    enter = twin._enter_spawned_child if is_spawned else twin._stream.enter_child
+    enter(numbers[-1])
     return twin

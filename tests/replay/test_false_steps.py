@@ -199,6 +199,22 @@ def test_no_false_step_is_stored_if_only_the_reset_gives_a_fresh_array():
     assert_all_real(buffer, count=1)
 
 
+def test_a_copy_of_next_obs_for_the_call_alone_does_not_hide_a_reused_array(target_of):
+    target = target_of(ReplayBuffer.for_env(envs := counters(copy=False, length=50), 100))
+    steps = ((*step[:3], step[3].copy(), *step[4:]) for step, _ in play(envs, 2))
+    target.add(*next(steps))
+    with pytest.raises(ValueError, match="Copy each observation"):
+        target.add(*next(steps))
+
+
+def test_a_loop_that_does_not_copy_the_observation_from_reset_is_refused(target_of):
+    target, shared = target_of(ReplayBuffer(9, obs=Field(1), action=Field())), np.zeros(1)
+    target.add(shared - 1, 0, 0, shared, True)
+    shared[:] = 101  # The reset showed 100 here, and then the step overwrote that.
+    with pytest.raises(ValueError, match=r"reset\(\)'s too"):
+        target.add(shared, 0, 0, shared, False)
+
+
 def test_views_of_a_reused_array_are_refused_for_each_environment_alone():
     buffer, shared = ReplayBuffer(9, obs=Field(2), action=Field(), num_envs=3), np.zeros((3, 2))
     for env in range(3):

@@ -4,6 +4,7 @@ import warnings
 
 import gymnasium as gym
 import numpy as np
+import pytest
 
 from ecore import ReplayBuffer
 
@@ -37,6 +38,11 @@ def check(env, mode, stored):
     env.close()
 
 
+class Unchanged(gym.ObservationWrapper):
+    def observation(self, obs):
+        return obs
+
+
 def envs():
     return gym.vector.SyncVectorEnv([Counter] * 2)
 
@@ -50,6 +56,9 @@ if __name__ == "__main__":
         check(gym.Wrapper(gym.wrappers.VectorListInfo(envs())), "same_step", 24)
         check(gym.wrappers.RecordEpisodeStatistics(envs()), "same_step", 24)
         check(gym.Wrapper(gym.wrappers.AutoResetWrapper(Counter())), "same_step", 12)
+        check(gym.wrappers.AutoResetWrapper(Unchanged(Counter())), "same_step", 12)
+        with pytest.raises(ValueError, match="Unchanged changes"):
+            ReplayBuffer.for_env(Unchanged(gym.wrappers.AutoResetWrapper(Counter())), 9)
     else:
         wrappers = gym.wrappers.vector
         check(envs(), "next_step", 18)

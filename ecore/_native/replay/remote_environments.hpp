@@ -42,6 +42,7 @@ class RemoteEnvironments {
         note_row(options.autoreset, env.stream, steps, row);
       }
       const size_t last = steps.count - steps.width + lane;
+      env.has_last = true;
       env.is_known |= steps.has(kMayHoldResets);
       env.stream.open = leaves_episode_open(steps, last);
       for (size_t c = 0; c < env.next_obs.size(); ++c) {
@@ -65,6 +66,7 @@ class RemoteEnvironments {
     // first row that could be a lost life.
     Stream stream{0};
     std::vector<std::vector<uint8_t>> next_obs;
+    bool has_last = false;
     bool is_known = false;
   };
 
@@ -73,6 +75,7 @@ class RemoteEnvironments {
     const Steps& steps;
 
     const Stream& env(size_t row) const { return lanes[row]->stream; }
+    bool has_last(size_t row) const { return lanes[row]->has_last; }
     bool is_open(size_t row) const { return env(row).open; }
     bool follows(size_t row, size_t leaf) const {
       const std::vector<uint8_t>& last = lanes[row]->next_obs[leaf];

@@ -1,11 +1,12 @@
 // Refuses the rows that may be steps that never happened, given the rows that came before them.
 //
 // A buffer makes these checks, and so does a collector before it accepts a step. Each has a
-// History:
+// History, which knows about the environment of each row in a batch's first time step:
 //
-//   const Stream& env(size_t row);           the state of the row's environment
-//   bool is_open(size_t row);                whether its episode is in progress, and so has a last
-//   step bool follows(size_t row, size_t leaf);   whether a leaf of its obs is that step's next_obs
+//   const Stream& env(size_t row);           its state
+//   bool has_last(size_t row);               whether its last step is known
+//   bool is_open(size_t row);                whether that step's episode is still in progress
+//   bool follows(size_t row, size_t leaf);   whether a leaf of obs is that step's next_obs
 //
 // They change nothing, and throw std::invalid_argument.
 // Complexity: O(1) a row, plus O(obs bytes) for one that follows an episode's end or shares memory.
@@ -95,16 +96,22 @@ class StepChecks {
   }
 
   void refuse_reused_memory() {
-    for (const auto& [leaf, name] : steps_.shared_leaves) {
+    for (const auto& [leaf, name, was_copied] : steps_.shared_leaves) {
+      const Input &obs = obs_of(steps_).leaves[leaf], &next_obs = next_obs_of(steps_).leaves[leaf];
       for (size_t row = 0; row < steps_.count; ++row) {
-        if (!history_.is_open(row) || history_.follows(row, leaf)) continue;
+        // A loop that copies its observations may have missed the one from reset().
+        if (!(was_copied ? history_.has_last(row) : history_.is_open(row))) continue;
+        if (history_.follows(row, leaf) || std::memcmp(obs.at(row), next_obs.at(row), obs.bytes))
+          continue;
         throw std::invalid_argument(
-            name + " and next_" + name + " are the same memory, which was overwritten after the " +
-            "last step" + steps_.place(row) +
+            name + " and next_" + name +
+            " are the same memory, or a copy of it, which was overwritten after the last step" +
+            steps_.place(row) +
             ", so the observation before this step is lost. Copy each observation before the next "
-            "step, as in obs = copy.deepcopy(next_obs), or have the environment copy it (copy=True "
-            "in Gymnasium's vector environments). If a reset overwrote it, call end_episodes() "
-            "after each reset");
+            "step, reset()'s too, as in obs = copy.deepcopy(next_obs), or have the environment "
+            "copy "
+            "it (copy=True in Gymnasium's vector environments). If only a reset overwrote it, call "
+            "end_episodes() after each reset");
       }
     }
   }

@@ -35,6 +35,13 @@ enum Trait : uint8_t {
   kVetted = 4,         // A collector that saw the rows before them has made the checks already.
 };
 
+// A leaf of obs whose memory the call before passed too, so the environment may write over it.
+struct SharedLeaf {
+  size_t leaf;
+  std::string name;
+  bool was_copied;  // Whether that call's obs was other memory, and only its next_obs was this.
+};
+
 struct Steps {
   // Makes the table, with no input given yet.
   void open(const Options& options) {
@@ -47,7 +54,6 @@ struct Steps {
   const Input* columns() const { return inputs.data() + kColumnsInput; }
   size_t obs_leaves() const { return first_priority - first_final_obs; }
   bool has(Trait trait) const { return (traits & trait) != 0; }
-  void share_leaf(size_t leaf, const char* name) { shared_leaves.emplace_back(leaf, name); }
   const Input& priority(size_t channel) const { return inputs[first_priority + channel]; }
 
   size_t env(size_t row) const {
@@ -74,13 +80,16 @@ struct Steps {
   bool has_env_axis = false;
   bool pinned = false;
   uint8_t traits = 0;
-  // The obs leaves that share their memory with next_obs, and with the last call's next_obs.
-  std::vector<std::pair<size_t, std::string>> shared_leaves;
+  std::vector<SharedLeaf> shared_leaves;
   std::vector<std::string_view> snapshots;
 
   std::vector<double> bonuses;  // For each channel, if the rows are pinned. ValueChecks fills it.
   int64_t first_ticket = 0;     // That of row 0, if rows wait for their episode's end.
 };
+
+inline void share_leaf(Steps& steps, size_t leaf, const char* name, bool was_copied) {
+  steps.shared_leaves.push_back({leaf, name, was_copied});
+}
 
 [[noreturn]] inline void refuse(const char* name, const char* expected, double value,
                                 const std::string& place = "") {

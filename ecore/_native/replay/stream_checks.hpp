@@ -32,6 +32,7 @@ struct StoredHistory {
   size_t stream(size_t row) const { return buffer.stream_of(steps.env(row), steps.pinned); }
   const Stream& env(size_t row) const { return buffer.streams[steps.env(row)]; }
   Outcome newest(size_t row) const { return newest_row(buffer, stream(row)); }
+  bool has_last(size_t row) const { return newest(row).row; }
   bool is_open(size_t row) const { return buffer.streams[stream(row)].open && newest(row).row; }
 
   bool follows(size_t row, size_t leaf) const {

@@ -6,7 +6,7 @@ from ecore.replay._bindings.rows cimport StepRows
 
 @cython.final
 cdef class AliasWatch:
-    cdef Nest obs
-    cdef list last_next_obs
+    cdef Nest obs, next_obs
+    cdef list last
 
     cdef int look_at(self, StepRows rows, object obs, object next_obs) except -1

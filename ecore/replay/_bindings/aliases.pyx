@@ -6,10 +6,15 @@ a correct program whose state stays the same. step_checks.hpp tells the two apar
 
 cimport cython
 cimport numpy as cnp
+from cpython.object cimport PyObject
+from libc.string cimport memcmp
 
 from ecore.replay._bindings cimport native
 
 cnp.import_array()
+
+cdef extern from "replay/steps.hpp" namespace "ecore::replay":
+    void share_leaf(native.Steps&, size_t leaf, const char* name, bint was_copied) except +
 
 cdef object MISSING = object()
 
@@ -18,6 +23,8 @@ cdef size_t address_of(object value) except? 0:
     """Where a value's numbers are, before any conversion. Only a living value has that address."""
     if cnp.PyArray_Check(value):
         return <size_t>cnp.PyArray_DATA(<cnp.ndarray>value)
+    if value is MISSING or type(value) is dict:
+        return <size_t><void*>value
     if (data_ptr := getattr(value, "data_ptr", None)) is not None and not hasattr(value, "keys"):
         return data_ptr()
     return <size_t><void*>value
@@ -30,49 +37,71 @@ cdef object part_of(object value, object key, bint is_tuple):
     return value[key] if is_branch else MISSING
 
 
-cdef int note_shared(StepRows rows, Nest nest, obs, next_obs, last, bint all_shared) except -1:
-    """Lists the leaves that all three share. If one dict is all three, so is each of its leaves."""
+cdef int note_shared(StepRows rows, Nest nest, Nest twin, tuple values) except -1:
+    """`values` are this call's obs and next_obs, and the last call's. `twin` is next_obs's nest."""
     cdef Py_ssize_t i
-    cdef size_t address
     cdef bint is_tuple = nest.keys is None
-    if nest.children is not None:
-        all_shared = all_shared or (obs is next_obs and obs is last)
-        for i in range(len(nest.children)):
-            key = i if is_tuple else nest.keys[i]
-            if all_shared:
-                note_shared(rows, nest.children[i], None, None, None, True)
-            elif (part := part_of(obs, key, is_tuple)) is not MISSING:
-                after, before = part_of(next_obs, key, is_tuple), part_of(last, key, is_tuple)
-                note_shared(rows, nest.children[i], part, after, before, False)
+    obs = values[0]
+    if nest.children is None:
+        if not isinstance(obs, (int, float)):  # Python shares equal numbers, which never change.
+            note_leaf(rows, nest, twin, address_of(obs), values[1], values[2], values[3])
         return 0
-    if not all_shared:
-        if isinstance(obs, (int, float)):  # Python shares equal numbers, which never change.
-            return 0
-        address = address_of(obs)
-        if address != address_of(next_obs) or address != address_of(last):
-            return 0
-    rows.steps.share_leaf(nest.index - native.kColumnsInput, nest.name.encode(errors="replace"))
+    for i in range(len(nest.children)):
+        key = i if is_tuple else nest.keys[i]
+        if part_of(obs, key, is_tuple) is not MISSING:
+            parts = tuple([part_of(value, key, is_tuple) for value in values])
+            note_shared(rows, nest.children[i], twin.children[i], parts)
     return 0
+
+
+cdef int note_leaf(
+    StepRows rows, Nest leaf, Nest twin, size_t address, next_obs, last_obs, last_next_obs
+) except -1:
+    """Lists a leaf of obs, which is at this address, if the last call passed its memory too."""
+    cdef bint was_obs = address == address_of(last_obs)
+    cdef const native.Input* inputs = rows.steps.inputs.data()
+    if was_obs:  # The loop may copy next_obs for the call, and still go on from the original.
+        if memcmp(inputs[leaf.index].data, inputs[twin.index].data, leaf.nbytes) != 0:
+            return 0
+    elif address != address_of(next_obs) or address != address_of(last_next_obs):
+        return 0
+    name = leaf.name.encode(errors="replace")
+    share_leaf(rows.steps, leaf.index - native.kColumnsInput, name, not was_obs)
+    return 0
+
+
+cdef inline object worth_keeping(object value):
+    """The value, unless it is a row of a dataset, all of which it would keep in memory."""
+    if not cnp.PyArray_CheckExact(value):
+        return value
+    cdef PyObject* base = cnp.PyArray_BASE(<cnp.ndarray>value)
+    if base == NULL or not cnp.PyArray_Check(<object>base):
+        return value
+    cdef size_t own_bytes = cnp.PyArray_NBYTES(<cnp.ndarray>value)
+    return MISSING if cnp.PyArray_NBYTES(<cnp.ndarray>base) > 16 * own_bytes else value
 
 
 @cython.final
 cdef class AliasWatch:
-    """Keeps each caller's last next_obs alive, so that no other array can get its address."""
+    """Keeps each caller's last observations alive, so that no other array gets their addresses."""
 
-    def __cinit__(self, Nest obs not None):
-        self.obs, self.last_next_obs = obs, []  # By the first environment of a call.
+    def __cinit__(self, Nest obs not None, Nest next_obs not None):
+        self.obs, self.next_obs = obs, next_obs
+        self.last = []  # The obs and the next_obs, by the first environment of a call.
 
     cdef int look_at(self, StepRows rows, object obs, object next_obs) except -1:
         if rows.steps.count == 0:
             return 0
-        cdef Py_ssize_t env = rows.steps.env(0)
-        while env >= len(self.last_next_obs):
-            self.last_next_obs.append(MISSING)
-        if not (cnp.PyArray_CheckExact(obs) and cnp.PyArray_CheckExact(next_obs)) or (
-            cnp.PyArray_DATA(<cnp.ndarray>obs) == cnp.PyArray_DATA(<cnp.ndarray>next_obs)
-        ):
-            note_shared(rows, self.obs, obs, next_obs, self.last_next_obs[env], False)
-        elif not cnp.PyArray_CHKFLAGS(<cnp.ndarray>next_obs, cnp.NPY_ARRAY_OWNDATA):
-            next_obs = MISSING  # A row of a dataset would keep all of it in memory.
-        self.last_next_obs[env] = next_obs
+        cdef Py_ssize_t at = 2 * rows.steps.env(0)
+        while at + 1 >= len(self.last):
+            self.last.append(MISSING)
+        last_obs, last_next_obs = self.last[at], self.last[at + 1]
+        if self.obs.children is None and cnp.PyArray_CheckExact(obs):
+            address = address_of(obs)
+            note_leaf(rows, self.obs, self.next_obs, address, next_obs, last_obs, last_next_obs)
+        else:
+            note_shared(rows, self.obs, self.next_obs, (obs, next_obs, last_obs, last_next_obs))
+        cdef bint is_shared = address_of(obs) == address_of(next_obs)
+        self.last[at] = obs if is_shared else worth_keeping(obs)
+        self.last[at + 1] = next_obs if is_shared else worth_keeping(next_obs)
         return 0

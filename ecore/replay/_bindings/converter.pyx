@@ -165,7 +165,7 @@ cdef class StepConverter:
         ]
         self.channels = config.channel_numbers
         self.vectorized, self.whole_episodes = config.num_envs is not None, config.whole_episodes
-        self.aliases = AliasWatch(self.obs)
+        self.aliases = AliasWatch(self.obs, self.next_obs)
         self.resets_itself = config.autoreset in ("next_step", "same_step")
         self.needs_info = config._required_argument == "info"
         self.needs_truncated = config._required_argument == "truncated"

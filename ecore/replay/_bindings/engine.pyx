@@ -93,9 +93,9 @@ cdef class Engine:
         if self.is_copy:
             raise RuntimeError(ON_THE_PARENTS_DISK if self.config.directory else (
                 "this process has only a copy of its parent's replay buffer, so steps added here "
-                "would be lost when it ends. To send them to the parent, call buffer.writer() "
-                "there and pass the writer to this process. To keep them here, add to "
-                "copy.deepcopy(buffer)"
+                "would be lost when it ends. To send them to the parent, call an "
+                "ecore.ReplayBuffer's writer() there and pass the writer to this process. To keep "
+                "them here, add to copy.deepcopy(buffer)"
             ))
 
     def expect_scan(self, bint scanning):

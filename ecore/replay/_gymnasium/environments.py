@@ -37,6 +37,11 @@ def env_options(env: Any, options: Mapping[str, Any]) -> dict[str, Any]:
         found = {"autoreset": _single_autoreset(layers), **options}
         if found["autoreset"] in ("next_step", "same_step") and "autoreset" not in options:
             found["_required_argument"] = "truncated"
+        if found["autoreset"] == "same_step":
+            resets = ["AutoResetWrapper" in gymnasium_classes(layer) for layer in layers]
+            _refuse_unwrapped_final_observations(
+                layers[: resets.index(True) + 1] if any(resets) else []
+            )
         spaces = {name: (getattr(env, space), False) for name, space in _SPACES.items()}
     else:
         raise TypeError(f"env must be a Gymnasium environment or vector environment, got {env!r}")
@@ -165,8 +170,8 @@ def _refuse_unwrapped_final_observations(layers: list[Any]) -> None:
         kinds, cls = gymnasium_classes(wrapper), type(wrapper)
         if "Wrapper" in kinds and kinds & _OBSERVATION_WRAPPERS and is_gymnasiums(cls.step):
             raise ValueError(
-                f"{cls.__name__} changes this vector environment's observations, but not the final "
-                "ones in its info, so each episode's last next_obs would be wrong. Wrap the single "
-                "environments instead, give the wrapper a step that changes info's too, or store "
+                f"{cls.__name__} changes this environment's observations, but not the final "
+                "ones in its info, so each episode's last next_obs would be wrong. Put it beneath "
+                "what resets them, give the wrapper a step that changes info's too, or store "
                 "the unwrapped observations and transform the batches that you sample"
             )
