@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,23 @@ OBS, ACTION, N_STEP, GAMMA = 220, 29, 8, 0.99
 EPISODE = 500
 
 Step = dict[str, Tensor]
+Select = Callable[[Tensor, Tensor], Tensor]
+
+
+def on_huge_pages(like: Tensor, *shape: int) -> Tensor:
+    """An empty tensor. On the CPU it is NumPy's, which asks Linux for huge pages."""
+    if not like.is_cpu:
+        return like.new_empty(shape)
+    return torch.from_numpy(np.empty(shape, like.numpy().dtype))
+
+
+def select(column: Tensor, rows: Tensor) -> Tensor:
+    return column.index_select(0, rows)
+
+
+def select_to_huge_pages(column: Tensor, rows: Tensor) -> Tensor:
+    out = on_huge_pages(column, len(rows), *column.shape[1:])
+    return torch.index_select(column, 0, rows, out=out)
 
 
 def steps(envs: int, count: int, device: str) -> Iterator[Step]:
@@ -46,13 +64,13 @@ class Columns:
         for time, step in enumerate(steps(envs, length, device)):
             for name, value in step.items():
                 if time == 0:
-                    self.columns[name] = value.new_empty(envs, length, *value.shape[1:])
+                    self.columns[name] = on_huge_pages(value, envs, length, *value.shape[1:])
                 self.columns[name][:, time] = value
         self.flat = {name: column.flatten(0, 1) for name, column in self.columns.items()}
 
-    def gather(self, batch: int) -> Step:
+    def gather(self, batch: int, select: Select) -> Step:
         rows = torch.randint(self.envs * self.length, (batch,), device=self.device)
-        return {name: column.index_select(0, rows) for name, column in self.flat.items()}
+        return {name: select(column, rows) for name, column in self.flat.items()}
 
     def ring_windows(self, batch: int) -> Step:
         """Equally many windows from each environment, by torch.gather along time."""
@@ -68,12 +86,12 @@ class Columns:
         shape = self.envs, batch // self.envs
         return self._windows(take, torch.randint(self.length - N_STEP, shape, device=self.device))
 
-    def tuned_windows(self, batch: int) -> Step:
+    def tuned_windows(self, batch: int, select: Select) -> Step:
         """The same windows, by index_select on flat rows, which is the fastest copy torch has."""
 
         def take(name: str, rows: Tensor) -> Tensor:
             column = self.flat[name]
-            return column.index_select(0, rows.flatten()).view(*rows.shape, *column.shape[1:])
+            return select(column, rows.flatten()).view(*rows.shape, *column.shape[1:])
 
         times = torch.randint(self.length - N_STEP, (batch,), device=self.device)
         return self._windows(take, times + self.length * torch.randint_like(times, self.envs))
@@ -135,7 +153,7 @@ def captured(call: Callable[[], object]) -> Callable[[], None]:
 
 
 def run(report: Report, quick: bool) -> None:
-    envs, length, seconds = (16, 16, 0.02) if quick else (4096, 256, 1.8)
+    envs, length, seconds = (16, 16, 0.02) if quick else (4096, 256, 1.2)
     batch, title = 8 * envs, f"{envs:,} environments of {length} steps, {OBS} + {ACTION} floats"
     buffer, columns = filled(envs, length, "cpu"), Columns(envs, length, "cpu")
 
@@ -146,20 +164,29 @@ def run(report: Report, quick: bool) -> None:
     report.figure(work, ours / theirs, "×", at_most=0.55)
 
     report.section(f"Replay on a torch device, the CPU: {title}")
-    peers = {"columns": lambda: columns.gather(batch)}
     work = f"Sample {batch:,} at n = "
-    report.compare(
-        f"{work}1", lambda: buffer.sample(batch, n_step=1), peers, target=0.9, seconds=seconds
-    )
+
+    def compare_with_each(
+        n_step: int, peers: dict[str, Callable[[], object]], target: float
+    ) -> None:
+        ours = {"ecore": lambda: buffer.sample(batch, n_step=n_step)}
+        times = timings({**ours, **peers}, seconds=seconds)
+        for name in peers:
+            report.speedup(f"{work}{n_step}", times["ecore"], {name: times[name]}, target=target)
+
+    peers: dict[str, Callable[[], object]] = {
+        "columns": lambda: columns.gather(batch, select),
+        "columns, to huge pages": lambda: columns.gather(batch, select_to_huge_pages),
+    }
+    compare_with_each(1, peers, target=0.9)
     peers = {
         "a ring with torch.gather": lambda: columns.ring_windows(batch),
-        "a ring with index_select": lambda: columns.tuned_windows(batch),
+        "a ring with index_select": lambda: columns.tuned_windows(batch, select),
+        "that ring, to huge pages": lambda: columns.tuned_windows(batch, select_to_huge_pages),
         "TorchRL's slices": columns.torchrl(batch, N_STEP),
         "TorchRL's stored sums": columns.torchrl(batch, 1),
     }
-    times = timings({"ecore": lambda: buffer.sample(batch), **peers}, seconds=seconds)
-    for name in peers:
-        report.speedup(f"{work}{N_STEP}", times["ecore"], {name: times[name]}, target=2)
+    compare_with_each(N_STEP, peers, target=2)
 
     if torch.cuda.is_available():
         report.section(f"Replay on {torch.cuda.get_device_name()}, captured: {title}")

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import multiprocessing.context
 import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -267,6 +268,8 @@ def test_a_bad_shape_or_dtype_raises_at_once_and_changes_nothing(changes, error,
     ("options", "message"),
     [
         ({"obs": ecore.Frames((8, 8))}, "obs must be a Field.*Frames"),
+        ({"obs": {"words": ecore.Text()}}, "words.*Text"),
+        ({"extras": ecore.Ragged((2,))}, "extras.*Ragged"),
         ({"sampler": ecore.Uniform(draw="distinct")}, "distinct"),
         ({"sampler": {"a": ecore.Uniform()}}, "sampler must be one"),
         ({"sampler": ecore.EpisodePrioritized(len)}, "EpisodePrioritized"),
@@ -279,6 +282,32 @@ def test_a_bad_shape_or_dtype_raises_at_once_and_changes_nothing(changes, error,
 def test_other_options_are_refused_by_name(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         scalars(**options)
+
+
+@pytest.mark.parametrize("name", ["n_step", "gamma", "sampler", "device"])
+def test_an_assignment_to_an_option_is_refused(name):
+    with pytest.raises(AttributeError, match=f"pass {name}="):
+        setattr(scalars(), name, 1)
+
+
+def test_a_window_costs_no_more_than_an_environments_share():
+    buffer = scalars(n_step=2**31 - 1, gamma=1)
+    for time in range(3):
+        buffer.add(time, 0, 1, time + 1, time == 2)
+    batch = buffer.sample(4096)
+    assert_equal(batch["reward"], 3 - batch["obs"])
+
+
+@pytest.mark.parametrize("dtype", ["bool", "bfloat16", "float64"])
+def test_large_batches_are_exact_and_fresh(dtype):
+    buffer = scalars(obs=Field((2, 2**15), dtype))
+    obs = (torch.rand(2, 2**15) < 0.5).to(getattr(torch, dtype))
+    buffer.add(obs, 0, 1, obs.flip(0), False)
+    kept = buffer.sample(64, fields=["obs", "reward", "step_rewards"])
+    buffer.sample(64)["obs"].zero_()
+    kept["step_rewards"].zero_()
+    assert torch.equal(kept["obs"], obs.expand(64, -1, -1))
+    assert kept["reward"].all()
 
 
 def test_narrowed_handles_are_refused():
@@ -367,6 +396,21 @@ def test_a_loaded_or_copied_buffer_goes_on_exactly(options):
             assert_equal(turn(twin, arguments(time)), result)
 
 
+class Counting(DeviceReplayBuffer):
+    def __init__(self):
+        super().__init__(10, obs=Field(), action=Field())
+        self._count, self.itself = 3, self
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda one: pickle.loads(pickle.dumps(one))])
+def test_a_copy_keeps_a_subclass_and_its_attributes(clone):
+    buffer = Counting()
+    buffer.add(0, 0, 0, 1, False)
+    twin = clone(buffer)
+    assert (type(twin), twin._count, len(twin)) == (Counting, 3, 1)
+    assert twin.itself is twin
+
+
 def test_runs_that_load_an_unseeded_buffer_draw_differently_but_its_copy_does_not():
     buffer = new_buffer(seed=None)
     buffer.add(**arguments(0))
@@ -384,6 +428,8 @@ def test_a_state_that_does_not_fit_is_refused():
         (new_buffer(action=Field(1, "int32")).state_dict(), "fields"),
         (new_buffer(sampler=PRIORITIZED).state_dict(), "sampler"),
         (new_buffer().state_dict() | {"end": torch.zeros(ENVS)}, "'end'"),
+        (new_buffer().state_dict() | {"version": 99}, "version 99: upgrade"),
+        ({"weight": torch.zeros(1)}, "no version"),
     ]:
         with pytest.raises(ValueError, match=message):
             buffer.load_state_dict(state)
@@ -404,6 +450,17 @@ def test_threads_may_add_and_draw_at_once():
     assert len(buffer) == 160
 
 
+def test_a_spawned_childs_copy_is_refused():
+    buffer = scalars()
+    multiprocessing.context.set_spawning_popen(object())  # Process.start pickles in this state.
+    try:
+        sent = pickle.dumps(buffer)
+    finally:
+        multiprocessing.context.set_spawning_popen(None)
+    with pytest.raises(RuntimeError, match="child process"):
+        pickle.loads(sent).add(0, 0, 0, 1, False)
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_is_refused():
     buffer = scalars()
@@ -411,7 +468,7 @@ def test_a_forked_child_is_refused():
         try:
             buffer.add(0, 0, 0, 1, False)
         except RuntimeError as error:
-            os._exit(7 * ("forked child" in str(error)))
+            os._exit(7 * ("child process" in str(error)))
         finally:
             os._exit(1)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7

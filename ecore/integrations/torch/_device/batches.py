@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,13 +12,14 @@ from ecore._core.checks import as_float, as_int
 from ecore._fields.nesting import map_leaves, paths_in, pruned
 from ecore.integrations.torch._device.draws import Priorities
 from ecore.integrations.torch._device.faults import Faults
-from ecore.integrations.torch._device.rings import TERMINATED, TRUNCATED, Rings
+from ecore.integrations.torch._device.rings import Columns, Rings
 from ecore.replay._config import MAX_CAPACITY, Config
 from ecore.replay._layout import _ONE_STEP_KEYS, _STEP_KEYS
 
 Batch = dict[str, Any]
 
 _USUAL_KEYS = (*_STEP_KEYS, "steps", "discount", "weight", "handle")
+_OPTIONAL_KEYS = ("priority", "env_id", "step_rewards", "one_step")
 
 
 class Reading(NamedTuple):
@@ -30,7 +31,7 @@ class Reading(NamedTuple):
 
 
 class Reader:
-    """`trees` gives the column numbers of "obs", "action" and any "extras", nested as they are."""
+    """`trees` gives the columns' names for "obs", "action" and "extras", or else None."""
 
     def __init__(
         self,
@@ -40,16 +41,11 @@ class Reader:
         priorities: Priorities | None,
         faults: Faults,
     ) -> None:
-        self._config, self._rings, self._priorities, self._faults = (
-            config,
-            rings,
-            priorities,
-            faults,
-        )
-        self._usual = dict.fromkeys(_USUAL_KEYS, 0) | trees | {"next_obs": trees["obs"]}
-        self._all = self._usual | dict.fromkeys(
-            ("priority", "env_id", "step_rewards", "one_step"), 0
-        )
+        self._config, self._rings = config, rings
+        self._priorities, self._faults = priorities, faults
+        declared = {key: tree for key, tree in trees.items() if tree is not None}
+        self._usual = dict.fromkeys(_USUAL_KEYS, 0) | declared | {"next_obs": trees["obs"]}
+        self._all = self._usual | dict.fromkeys(_OPTIONAL_KEYS, 0)
         self._paths = {".".join(map(str, path)): path for path in paths_in(self._all) if path}
 
     def reading(self, n_step: Any, gamma: Any, fields: Iterable[str] | None) -> Reading:
@@ -68,39 +64,41 @@ class Reader:
     def read(self, envs: Tensor, numbers: Tensor, reading: Reading, known: Batch) -> Batch:
         """The batch of these steps' windows. `known` holds its "handle" and "weight"."""
         rings, (n_step, gamma, trees) = self._rings, reading
-        windows = rings.windows(envs, numbers, n_step, gamma)
-        terminated = rings.others.read(TERMINATED, windows.last_row)
-        if n_step > 1:
-            places = torch.arange(len(envs), device=envs.device)
-            self._faults.note([("overflow", windows.reward.isinf())], places)
+        length = min(n_step, rings.share)
+        powers = torch.pow(gamma, torch.arange(length + 1, dtype=torch.float64, device=envs.device))
+        first = last = rings.row(envs, numbers)
+        if length == 1:
+            steps, reward = torch.ones_like(numbers), rings.others.read("reward", first)
+            rewards = reward[:, None]
+        else:
+            rewards, steps = rings.windows(envs, numbers, length)
+            reward = torch.mv(rewards.double(), powers[:-1]).float()
+            last = rings.row(envs, numbers + steps - 1)
+            self._faults.note([("overflow", reward.isinf())], len(envs))
+        positions = rings.positions.index_select(0, first)
+        terminated = rings.others.read("terminated", last)
+        one_step = Reading(1, gamma, {key: self._usual[key] for key in _ONE_STEP_KEYS})
 
-        def gather(columns: Any, rows: Tensor, tree: Any) -> Any:
-            return map_leaves(lambda number: columns.read(number, rows), tree)
+        def gather(key: str, columns: Columns, rows: Tensor) -> Any:
+            return map_leaves(lambda name: columns.read(name, rows), trees[key])
 
-        def value(key: str, tree: Any) -> Any:
-            if key in ("obs", "next_obs"):
-                rows = windows.obs_row if key == "obs" else windows.next_obs_row
-                return gather(rings.obs, rows, tree)
-            if key in ("action", "extras"):
-                return gather(rings.others, windows.first_row, tree)
-            if key == "truncated":
-                return rings.others.read(TRUNCATED, windows.last_row)
-            if key == "discount":
-                powers = gamma ** torch.arange(n_step + 1, dtype=torch.float64, device=envs.device)
-                return powers.float().index_select(0, windows.steps) * ~terminated
-            if key == "priority":
-                if self._priorities is None:
-                    return torch.ones_like(envs, dtype=torch.float64)
-                return self._priorities.get(windows.first_row)
-            if key == "one_step":
-                wanted = {name: self._usual[name] for name in _ONE_STEP_KEYS}
-                return self.read(envs, numbers, Reading(1, gamma, wanted), known)
-            if key == "steps":
-                return windows.steps.int()
-            if key == "step_rewards":
-                return windows.step_rewards.clone()
-            if key == "env_id":
-                return envs.int()
-            return {"reward": windows.reward, "terminated": terminated, **known}[key]
+        makers: dict[str, Callable[[], Any]] = {
+            "obs": lambda: gather("obs", rings.obs, rings.obs_row(envs, positions)),
+            "next_obs": lambda: gather(
+                "next_obs", rings.obs, rings.obs_row(envs, positions + steps)
+            ),
+            "action": lambda: gather("action", rings.others, first),
+            "extras": lambda: gather("extras", rings.others, first),
+            "truncated": lambda: rings.others.read("truncated", last),
+            "steps": lambda: steps.int(),
+            "discount": lambda: powers.float().index_select(0, steps) * ~terminated,
+            "priority": lambda: self._priorities_of(first),
+            "env_id": lambda: envs.int(),
+            "step_rewards": lambda: torch.nn.functional.pad(rewards, (0, n_step - length)),
+            "one_step": lambda: self.read(envs, numbers, one_step, known),
+        }
+        ready = {"reward": reward, "terminated": terminated, **known}
+        return {key: ready[key] if key in ready else makers[key]() for key in trees}
 
-        return {key: value(key, tree) for key, tree in trees.items()}
+    def _priorities_of(self, rows: Tensor) -> Tensor:
+        return self._priorities.get(rows) if self._priorities else torch.ones_like(rows).double()

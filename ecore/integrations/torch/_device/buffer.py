@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import multiprocessing.context
 import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ecore._core.attributes import KeepsAttributes
 from ecore._core.checks import as_float, as_int, require_fit
 from ecore._core.forks import call_in_forked_children
+from ecore._core.options import fixed_options
 from ecore._core.public import public_in
 from ecore._core.streams import Seed, random_state
 from ecore._fields import Field, Frames
@@ -33,11 +37,11 @@ _TERMINATED = Leaf("terminated", torch.bool, broadcast=True)
 _TRUNCATED = Leaf("truncated", torch.bool, broadcast=True)
 _EPISODE_END = Leaf("episode_end", torch.bool, broadcast=True)
 _PRIORITY = Leaf("priority", torch.float64, broadcast=True)
-_OUTCOME = [_REWARD, _TERMINATED, _TRUNCATED]
 
 
+@fixed_options()
 @public_in("ecore.integrations.torch")
-class DeviceReplayBuffer:
+class DeviceReplayBuffer(KeepsAttributes):
     """Stores steps on a torch device, and draws n-step windows there, as `ecore.ReplayBuffer` does.
 
     `add`, `sample` and `update_priorities` never wait for the device, and have static shapes. A bad
@@ -81,21 +85,29 @@ class DeviceReplayBuffer:
         self._config = config = Config(
             capacity, obs, action, extras, sampler, n_step, gamma, num_envs, autoreset
         )
-        self._check_options()
+        count, sampler = config.num_envs or 1, config.sampler
+        if not isinstance(sampler, Uniform | Prioritized) or sampler.draw == "distinct":
+            raise ValueError(
+                "sampler must be one Uniform or Prioritized, without draw='distinct', got "
+                f"{sampler}: for others, use ecore.ReplayBuffer"
+            )
+        if config.capacity < count:
+            raise ValueError(f"capacity must be at least num_envs, got {capacity}")
         self._device = device = torch.empty(0, device=device).device
         self._obs, self._next_obs = Declared(config.obs, "obs"), Declared(config.obs, "next_obs")
-        self._action = Declared(config.action, "action", first=len(_OUTCOME))
-        others, self._extras = [*_OUTCOME, *self._action.leaves], None
-        if config.extras is not None:
-            self._extras = Declared(config.extras, "extras", first=len(others))
-            others += self._extras.leaves
+        self._action = Declared(config.action, "action")
+        self._extras = Declared(config.extras, "extras")
+        others = [_REWARD, _TERMINATED, _TRUNCATED, *self._action.leaves, *self._extras.leaves]
+        stored = [*self._obs.leaves, *others]
         if device.type == "cpu":
-            step_bytes = sum(leaf.nbytes for leaf in (*self._obs.leaves, *others))
+            step_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in stored)
             require_fit(config.capacity * step_bytes, f"a buffer of {config.capacity:,} such steps")
 
-        count = config.num_envs or 1
+        finals = [f"info['_{key}']" for key in episodes.FINAL_KEYS]
+        leaves = (*stored, *self._next_obs.leaves, _EPISODE_END, _PRIORITY)
+        self._faults = Faults([*(leaf.name for leaf in leaves), *finals], device)
         self._rings = Rings(count, config.capacity // count, self._obs.leaves, others, device)
-        self._streams = episodes.Streams(config, self._obs.leaves, device)
+        self._streams = episodes.Streams(config, self._obs.leaves, self._faults, device)
         self._priorities = None
         if isinstance(config.sampler, Prioritized):
             self._priorities = Priorities(config.sampler, self._rings.size, device)
@@ -103,28 +115,13 @@ class DeviceReplayBuffer:
         self._batches = torch.zeros_like(self._random)
         self._seeded = seed is not None
 
-        finals = [f"info['_{key}']" for key in episodes.FINAL_KEYS]
-        leaves = (*self._obs.leaves, *self._next_obs.leaves, *others, _EPISODE_END, _PRIORITY)
-        self._faults = Faults([*(leaf.name for leaf in leaves), *finals], device)
-        trees = {"obs": self._obs.tree, "action": self._action.tree}
-        if self._extras is not None:
-            trees["extras"] = self._extras.tree
+        trees = {"obs": self._obs.tree, "action": self._action.tree, "extras": self._extras.tree}
         self._reader = Reader(config, trees, self._rings, self._priorities, self._faults)
         self._lock = threading.RLock()
         # The whole obs, and each leaf, if the last call to add also had it in next_obs.
         self._shared: list[Any] = [None] * (1 + len(self._obs.leaves))
-        self._may_hold_steps = self._is_forked = False
+        self._may_hold_steps = self._is_in_child = False
         call_in_forked_children(DeviceReplayBuffer._enter_child, self)
-
-    def _check_options(self) -> None:
-        sampler, capacity = self._config.sampler, self._config.capacity
-        if not isinstance(sampler, Uniform | Prioritized) or sampler.draw == "distinct":
-            raise ValueError(
-                "sampler must be one Uniform or Prioritized, without draw='distinct', got "
-                f"{sampler}: for others, use ecore.ReplayBuffer"
-            )
-        if capacity < (self._config.num_envs or 1):
-            raise ValueError(f"capacity must be at least num_envs, got {capacity}")
 
     @classmethod
     def for_env(cls, env: Any, capacity: int, **options: Any) -> DeviceReplayBuffer:
@@ -162,8 +159,6 @@ class DeviceReplayBuffer:
         A handle is -1 for a row that only reset its environment, or that had a bad value. A final
         observation in `info` may be a tensor with a row for every environment.
         """
-        if (extras is None) != (self._extras is None):
-            raise ValueError("extras must be given exactly when the buffer is made with extras=")
         with self._entered(wait=False):
             envs, inputs = environments(env_ids, self._config.num_envs, self._device)
             if episode_end is None and self._config.autoreset in ("next_step", "same_step"):
@@ -173,8 +168,7 @@ class DeviceReplayBuffer:
             terminated = inputs.take(_TERMINATED, terminated)
             truncated = inputs.take(_TRUNCATED, False if truncated is None else truncated)
             others = [reward, terminated, truncated, *inputs.take_all(self._action, action)]
-            if self._extras is not None:
-                others += inputs.take_all(self._extras, extras)
+            others += inputs.take_all(self._extras, extras)
             resets = terminated | truncated
             if episode_end is not None:
                 resets = inputs.take(_EPISODE_END, episode_end)
@@ -182,25 +176,21 @@ class DeviceReplayBuffer:
                 inputs, self._next_obs, shown, resets, info
             )
             starts = inputs.take_all(self._obs, obs)
+            inputs.found.append(("bad reward", ~reward.isfinite()))
             if priority is not None:
                 priority = inputs.take(_PRIORITY, priority)
+                inputs.found.append(("bad priority", self._are_bad(priority)))
+            if self._config.autoreset == "same_step":
+                inputs.found.append(("no final obs", resets & ~had_final))
 
             # Nothing below raises.
-            rows = episodes.Rows(
-                envs, bool(inputs.shape), starts, successors, reward,
+            stored, follows = self._streams.admit(
+                inputs, envs, starts, successors, reward,
                 ends=terminated | truncated | resets,
                 may_reset_next=resets & ~has_reset,
                 reused=self._reused(obs, next_obs),
             )  # fmt: skip
-            only_resets, follows, found = self._streams.judge(rows)
-            found = [*inputs.found, ("bad reward", ~reward.isfinite()), *found]
-            if priority is not None:
-                found.append(("bad priority", self._are_bad(priority)))
-            if self._config.autoreset == "same_step":
-                found.append(("no final obs", resets & ~had_final))
-            stored = self._faults.note(found, self._places(inputs.count)) & ~only_resets
             numbers, emptied = self._rings.append(envs, stored, follows, starts, successors, others)
-            self._streams.note(rows, stored, only_resets)
             if self._priorities is not None:
                 filled = torch.where(stored, self._rings.row(envs, numbers), self._rings.size)
                 self._priorities.replace(emptied, filled, priority)
@@ -236,7 +226,7 @@ class DeviceReplayBuffer:
         """Ends the episodes in progress, as before a manual reset, and expects no reset row."""
         with self._entered(wait=False):
             envs, inputs = environments(env_ids, self._config.num_envs, self._device)
-            self._faults.note(inputs.found, self._places(inputs.count))
+            self._faults.note(inputs.found, inputs.count)
             self._streams.end_episodes(envs)
 
     def sample(
@@ -273,7 +263,7 @@ class DeviceReplayBuffer:
             found = [("empty", is_empty), ("bad beta", ~(beta.isfinite() & (beta >= 0)))]
             if reading.n_step > 1 and self._config.n_step == 1:
                 found.append(("unchecked cuts", self._streams.joins_less_cuts < 0))
-            self._faults.note(found, self._places(1))
+            self._faults.note(found, 1)
             handles = torch.where(is_empty, -1, self._handles(envs, numbers))
             known = {"handle": handles, "weight": torch.where(is_empty, 0, weights)}
             return self._reader.read(envs, numbers, reading, known)
@@ -329,8 +319,7 @@ class DeviceReplayBuffer:
         with self._entered(wait=False):
             inputs, handles, envs, numbers = self._locate(handles)
             given = inputs.take(Leaf("priorities", torch.float64, broadcast=True), priorities)
-            found = [("bad update", self._are_bad(given))]
-            live = self._faults.note(found, self._places(inputs.count))
+            live = self._faults.note([("bad update", self._are_bad(given))], inputs.count)
             live = live & self._rings.is_stored(envs, numbers)
             if self._priorities is not None:
                 rows = torch.where(live, self._rings.row(envs, numbers), self._rings.size)
@@ -354,26 +343,24 @@ class DeviceReplayBuffer:
         flat = inputs.take(Leaf("handles", torch.int64), handles)
         return inputs, flat, flat % self._rings.num_envs, flat // self._rings.num_envs
 
-    def _places(self, count: int) -> Tensor:
-        return torch.arange(count, device=self._device)
-
     @contextlib.contextmanager
     def _entered(self, *, wait: bool) -> Any:
         """Holds the lock, and first raises for any earlier call's fault."""
         if torch.compiler.is_compiling():
             yield
             return
-        if self._is_forked:
+        if self._is_in_child:
             raise RuntimeError(
-                "a DeviceReplayBuffer cannot be used in a forked child, whose steps would be lost "
-                "and whose draws would repeat the parent's: use ecore.ReplayBuffer and its writer()"
+                "a DeviceReplayBuffer cannot be used in a child process, whose steps would be lost "
+                "and whose draws would repeat the parent's: make the child's own buffer there, or "
+                "use ecore.ReplayBuffer and its writer()"
             )
         with self._lock:
             self._faults.raise_first(wait=wait)
             yield
 
     def _enter_child(self) -> None:
-        self._is_forked = True
+        self._is_in_child = True
 
     def __len__(self) -> int:
         """The number of stored steps. It waits for the device."""
@@ -388,23 +375,17 @@ class DeviceReplayBuffer:
     def nbytes(self) -> int:
         """The bytes that it holds on the device."""
         trees = self._priorities.tensors() if self._priorities else []
-        tensors = *self._arrays().values(), *trees, *self._streams.remembered_cuts()
-        return sum(one.nbytes for one in tensors)
+        arrays = self._rings.arrays() | self._streams.arrays()
+        return sum(
+            one.nbytes for one in (*arrays.values(), *trees, *self._streams.remembered_cuts())
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the whole state on the CPU, which `torch.load` opens under its defaults."""
+        where = "meta" if self._device.type == "meta" else "cpu"
         with self._entered(wait=True):
-            tensors = self._saved_tensors()
-            if self._priorities is not None:
-                tensors["priorities"] = self._priorities.get(self._places(self._rings.size))
-            where = "meta" if self._device.type == "meta" else "cpu"
-            state = {name: one.to(where, copy=True) for name, one in tensors.items()}
-        return {
-            "version": FORMAT_VERSION,
-            "layout": self._layout(),
-            "seeded": self._seeded,
-            **state,
-        }
+            state = {name: one.to(where, copy=True) for name, one in self._saved().items()}
+        return {"version": FORMAT_VERSION, "layout": self._layout(), "seeded": self._seeded} | state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes on a saved state in place, so that compiled and captured graphs stay valid.
@@ -413,28 +394,25 @@ class DeviceReplayBuffer:
         changes nothing, unless the saved buffer had this one's capacity, environments, autoreset
         mode, fields and kind of sampler.
         """
-        if state_dict.get("version", 0) > FORMAT_VERSION:
-            raise ValueError("state_dict has a newer format: upgrade ecore to load it")
+        if not isinstance(version := state_dict.get("version"), int):
+            raise ValueError("state_dict has no version, so it is not a DeviceReplayBuffer's")
+        if version > FORMAT_VERSION:
+            raise ValueError(f"state_dict has format version {version}: upgrade ecore to load it")
         for name, own in self._layout().items():
             if (saved := state_dict.get("layout", {}).get(name)) != own:
                 raise ValueError(f"state_dict must have this buffer's {name}, {own}, got {saved}")
-        targets = self._saved_tensors()
-        expected = dict(targets)
-        if self._priorities is not None:
-            expected["priorities"] = torch.empty(
-                self._rings.size, dtype=torch.float64, device="meta"
-            )
-        for name, like in expected.items():
-            one = state_dict.get(name)
-            if not isinstance(one, Tensor) or (one.shape, one.dtype) != (like.shape, like.dtype):
-                raise ValueError(f"state_dict[{name!r}] must be {like.dtype} of {like.shape}")
-        if not state_dict.get("seeded"):  # Runs that start from one file then draw differently.
-            del targets["random"]
         with self._entered(wait=True):
+            targets = self._saved()
+            for name, like in targets.items():
+                one = state_dict.get(name)
+                if not (isinstance(one, Tensor) and _form(one) == _form(like)):
+                    raise ValueError(f"state_dict[{name!r}] must be {_form(like)}")
+            if not state_dict.get("seeded"):  # Runs that start from one file then draw differently.
+                del targets["random"]
             for name, target in targets.items():
                 target.copy_(state_dict[name])
             if self._priorities is not None:
-                self._priorities.load(state_dict["priorities"])
+                self._priorities.load(targets["priorities"])
             for table in self._streams.remembered_cuts():
                 table.zero_()
             self._seeded |= bool(state_dict.get("seeded"))
@@ -442,28 +420,22 @@ class DeviceReplayBuffer:
 
     def _layout(self) -> dict[str, Any]:
         """What gives the saved tensors their meaning."""
-        leaves = (*self._rings.obs.leaves, *self._rings.others.leaves[len(_OUTCOME) :])
+        leaves = (*self._obs.leaves, *self._action.leaves, *self._extras.leaves)
         return {
             "capacity": self._config.capacity,
             "num_envs": self._config.num_envs,
             "autoreset": self._config.autoreset,
             "sampler": "Uniform" if self._priorities is None else "Prioritized",
-            "fields": ", ".join(f"{one.name} {one.dtype} {one.shape}" for one in leaves),
+            "fields": ", ".join(f"{one.name} {_form(one)}" for one in leaves),
         }
 
-    def _arrays(self) -> dict[str, Tensor]:
-        """Every array that ends with a spare row."""
-        rings = self._rings
-        return {
-            **rings.obs.named(),
-            **rings.others.named(),
-            **self._streams.arrays(),
-            **{name: getattr(rings, name) for name in ("positions", "first", "end", "newest")},
-        }
-
-    def _saved_tensors(self) -> dict[str, Tensor]:
-        tensors = {name: array[:-1] for name, array in self._arrays().items()}
+    def _saved(self) -> dict[str, Tensor]:
+        """The buffer's own tensors, less their spare rows. Only "priorities" is a copy."""
+        arrays = self._rings.arrays() | self._streams.arrays()
+        tensors = {name: array[:-1] for name, array in arrays.items()}
         if self._priorities is not None:
+            rows = torch.arange(self._rings.size, device=self._device)
+            tensors["priorities"] = self._priorities.get(rows)
             tensors["max_seen"] = self._priorities.max_seen
         tensors["joins_less_cuts"] = self._streams.joins_less_cuts
         return tensors | {"random": self._random, "batches": self._batches}
@@ -472,14 +444,28 @@ class DeviceReplayBuffer:
         options = self._config.options().items()
         return {name: value for name, value in options if value is not None and value is not False}
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        return self._options(), self._device, self._required_argument, self.state_dict()
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A process that is spawned gets its objects by pickle. They follow the rule for fork.
+        for_child = multiprocessing.context.get_spawning_popen() is not None
+        state = DeviceReplayBuffer.state_dict(self)
+        options = self._options() | {"device": self._device}
+        arguments = type(self), options, self._required_argument, state, for_child
+        return DeviceReplayBuffer._unpickle, arguments, self._pickled_attributes()
 
-    def __setstate__(self, saved: tuple[Any, ...]) -> None:
-        options, device, self._required_argument, state = saved
-        DeviceReplayBuffer.__init__(self, **options, device=device)
-        self.load_state_dict(state)
-        self._random.copy_(state["random"])  # A copy draws what its original would.
+    @staticmethod
+    def _unpickle(
+        kind: type[DeviceReplayBuffer], options: Any, required: Any, state: Any, in_child: bool
+    ) -> DeviceReplayBuffer:
+        buffer = kind.__new__(kind)
+        DeviceReplayBuffer.__init__(buffer, **options)
+        DeviceReplayBuffer.load_state_dict(buffer, state)
+        buffer._random.copy_(state["random"])  # A copy draws what its original would.
+        buffer._required_argument, buffer._is_in_child = required, in_child
+        return buffer
+
+
+def _form(array: Tensor | Leaf) -> str:
+    return f"{array.dtype} {tuple(array.shape)}"
 
 
 def _without_frames(spec: Any) -> Any:

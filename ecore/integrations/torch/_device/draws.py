@@ -110,9 +110,9 @@ class Priorities:
         self.set(torch.cat([emptied, filled]), priorities)
 
     def load(self, priorities: Tensor) -> None:
-        for start in range(0, len(priorities), _LOADED_AT_ONCE):
-            part = priorities[start : start + _LOADED_AT_ONCE].to(self.max_seen.device)
-            self.set(start + torch.arange(len(part), device=part.device), part)
+        every_row = torch.arange(len(priorities), device=priorities.device)
+        for rows in torch.split(every_row, _LOADED_AT_ONCE):
+            self.set(rows, priorities[rows])
 
     def set(self, rows: Tensor, priorities: Tensor) -> None:
         """Where a row is named twice, the last wins."""

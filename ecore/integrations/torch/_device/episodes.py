@@ -7,14 +7,14 @@ call, the row at fault is left out here, and its fault is noted.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ecore.integrations.torch._device.cuts import CutMemory
-from ecore.integrations.torch._device.faults import Found
+from ecore.integrations.torch._device.faults import Faults
 from ecore.integrations.torch._device.inputs import Declared, Inputs, Leaf, any_in_row
 from ecore.integrations.torch._device.rings import Columns, bits_of
 from ecore.replay._config import Config
@@ -26,25 +26,13 @@ FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 _IDLE, _OPEN, _LEFT_OUT, _ENDED = range(4)
 
 
-class Rows(NamedTuple):
-    """One call's rows. `next_obs` holds their true successors."""
-
-    envs: Tensor
-    has_env_axis: bool
-    obs: list[Tensor]
-    next_obs: list[Tensor]
-    reward: Tensor
-    #: Whether the episode ends, and whether the environment's reset may take a row of its own.
-    ends: Tensor
-    may_reset_next: Tensor
-    #: The leaves of obs that have shared next_obs's memory for two calls running.
-    reused: list[bool]
-
-
 class Streams:
     """Each environment's last row, whether it was stored or not."""
 
-    def __init__(self, config: Config, obs: list[Leaf], device: torch.device) -> None:
+    def __init__(
+        self, config: Config, obs: list[Leaf], faults: Faults, device: torch.device
+    ) -> None:
+        self._faults = faults
         self._autoreset, count = config.autoreset, config.num_envs or 1
         self._last_obs = Columns(obs, count, device)
         self._last_row = torch.zeros(count + 1, dtype=torch.uint8, device=device)
@@ -55,42 +43,51 @@ class Streams:
     def arrays(self) -> dict[str, Tensor]:
         return self._last_obs.named("last_") | {"last_row": self._last_row}
 
-    def judge(self, rows: Rows) -> tuple[Tensor, Tensor, Found]:
-        """The rows that only reset their environment, those that follow a step, and any faults."""
-        differs = self._last_obs.differ(rows.envs, rows.obs)
-        repeats = torch.ones_like(rows.ends)
-        for mask in differs:
-            repeats = repeats & ~mask
-        last_row = self._last_row[rows.envs]
+    def admit(
+        self,
+        inputs: Inputs,
+        envs: Tensor,
+        obs: list[Tensor],
+        next_obs: list[Tensor],
+        reward: Tensor,
+        *,
+        ends: Tensor,
+        may_reset_next: Tensor,
+        reused: list[bool],
+    ) -> tuple[Tensor, Tensor]:
+        """Notes a call's rows and faults. Returns the rows to store, and those that follow a step.
+
+        `next_obs` holds the true successors. `may_reset_next` marks the rows after which a reset
+        may take a row of its own, and `reused` the leaves whose memory is next_obs's again.
+        """
+        differs = self._last_obs.differ(envs, obs)
+        repeats = ~torch.stack([torch.zeros_like(ends), *differs]).any(0)
+        last_row = self._last_row[envs]
         is_open = (last_row == _OPEN) | (last_row == _LEFT_OUT)
         is_cut, follows = is_open & ~repeats, (last_row == _OPEN) & repeats
-        pairs = zip(differs, rows.reused, strict=True)
+        pairs = zip(differs, reused, strict=True)
         found = [("reused obs", is_open & mask) for mask, is_reused in pairs if is_reused]
 
-        may_reset = (last_row == _ENDED) & ~rows.ends
-        is_unclear = may_reset & (rows.reward == 0)
+        may_reset = (last_row == _ENDED) & ~ends
+        is_unclear = may_reset & (reward == 0)
         only_resets = torch.zeros_like(may_reset)
         if self._autoreset == "next_step":
             only_resets = may_reset & repeats
             all_were_reset = is_cut.any() & (self.joins_less_cuts >= 0)
             found.append(("unclear reset", is_unclear & ~repeats & ~all_were_reset))
-        elif self._autoreset is None and rows.has_env_axis:
+        elif self._autoreset is None and inputs.shape:
             found.append(("undeclared reset", is_unclear & repeats))
-
         if self._cut_memory is not None:
             masks = {"is_step": ~only_resets, "is_cut": is_cut, "follows": follows}
-            turns = self._cut_memory.shows_turns(rows.envs, rows.obs, rows.next_obs, **masks)
+            turns = self._cut_memory.shows_turns(envs, obs, next_obs, **masks)
             found.append(("mixed stream", turns))
-        self.joins_less_cuts.add_(follows.sum() - is_cut.sum())
-        return only_resets, follows, found
+        stored = self._faults.note(inputs.found + found, inputs.count) & ~only_resets
 
-    def note(self, rows: Rows, stored: Tensor, only_resets: Tensor) -> None:
-        last_row = torch.where(
-            rows.ends | only_resets, _IDLE, torch.where(stored, _OPEN, _LEFT_OUT)
-        )
-        last_row = torch.where(rows.may_reset_next, _ENDED, last_row)
-        self._last_row.index_copy_(0, rows.envs, last_row.to(torch.uint8))
-        self._last_obs.write(rows.envs, rows.next_obs, torch.ones_like(stored))
+        self.joins_less_cuts.add_(follows.sum() - is_cut.sum())
+        last_row = torch.where(ends | only_resets, _IDLE, torch.where(stored, _OPEN, _LEFT_OUT))
+        self._last_row.index_copy_(0, envs, torch.where(may_reset_next, _ENDED, last_row).byte())
+        self._last_obs.write(envs, next_obs, torch.ones_like(stored))
+        return stored, follows
 
     def end_episodes(self, envs: Tensor) -> None:
         self._last_row.index_fill_(0, envs, _IDLE)
@@ -129,8 +126,7 @@ def with_final_obs(
         used = used & inputs.take(Leaf(f"info[{key!r}]", torch.bool), given)
         finals = _stacked(inputs, declared, entries)
     else:
-        parts = zip(declared.leaves, declared.split(entries), strict=True)
-        finals = [inputs.take(leaf, part, used=used) for leaf, part in parts]
+        finals = inputs.take_all(declared, entries, used)
 
     successors = []
     for final, shown in zip(map(bits_of, finals), map(bits_of, next_obs), strict=True):

@@ -61,12 +61,13 @@ class Faults:
         if device.type == "cuda":
             self._pinned = torch.zeros((), dtype=torch.int64, device="cpu", pin_memory=True)
 
-    def note(self, found: Found, places: Tensor) -> Tensor:
+    def note(self, found: Found, count: int) -> Tensor:
         """Keeps one of these faults, unless one is still unreported. Returns the sound places."""
+        places = torch.arange(count, device=self.first.device)
         codes = torch.zeros_like(places)
         for kind, is_bad in reversed(found):
             codes = torch.where(is_bad, self._codes[kind] + places, codes)
-        if places.numel() > 0:
+        if count > 0:
             self.first.copy_(torch.where(self.first > 0, self.first, codes.amax()))
         if self._pinned is not None and not torch.compiler.is_compiling():
             self._pinned.copy_(self.first, non_blocking=True)
@@ -74,7 +75,7 @@ class Faults:
 
     def raise_first(self, *, wait: bool) -> None:
         """Raises ValueError once for a fault. Without `wait`, it must have reached the host."""
-        if self.first.is_meta or torch.compiler.is_compiling():
+        if self.first.is_meta:
             return
         if not (wait or self.first.is_cpu) and (self._pinned is None or not int(self._pinned)):
             return

@@ -27,37 +27,39 @@ class Leaf(NamedTuple):
     shape: Shape = ()
     broadcast: bool = False
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
 
 class Declared:
-    """A nest of Fields, as a list of `leaves`, and a `tree` of their numbers from `first` on."""
+    """A nest of Fields, as a list of `leaves`, and a `tree` of their names. None has no leaves."""
 
-    def __init__(self, spec: Any, name: str, *, first: int = 0) -> None:
-        self._spec, self._name, self._first = spec, name, first
+    def __init__(self, spec: Any, name: str) -> None:
+        self._spec, self._name = spec, name
         self.leaves: list[Leaf] = []
-        self.tree = self._number(spec, name)
+        self.tree = None if spec is None else self._named(spec, name)
 
-    def _number(self, spec: Any, name: str) -> Any:
+    def _named(self, spec: Any, name: str) -> Any:
         if isinstance(spec, dict):
             kept = {key: part for key, part in spec.items() if part is not None}
-            return {key: self._number(part, f"{name}[{key!r}]") for key, part in kept.items()}
+            return {key: self._named(part, f"{name}[{key!r}]") for key, part in kept.items()}
         if isinstance(spec, tuple):
-            return tuple(self._number(part, f"{name}[{i}]") for i, part in enumerate(spec))
+            return tuple(self._named(part, f"{name}[{i}]") for i, part in enumerate(spec))
         if not isinstance(spec, Field):
-            raise TypeError(f"{name} must be a Field in a DeviceReplayBuffer, got {spec}")
+            raise TypeError(
+                f"{name} must be a Field in a DeviceReplayBuffer, got {spec}: for others, use "
+                "ecore.ReplayBuffer"
+            )
         dtype = torch.bfloat16 if spec.is_bfloat16 else getattr(torch, spec.dtype.name)
         self.leaves.append(Leaf(name, dtype, spec.shape, broadcast=self._name == "action"))
-        return self._first + len(self.leaves) - 1
+        return name
 
     def split(self, value: Any) -> list[Any]:
         """What an argument gives for each leaf."""
-        return _split(self._spec, value, self._name)
+        if (value is None) != (self._spec is None):
+            raise ValueError(f"{self._name} must be given exactly when the buffer declares it")
+        return [] if value is None else _split(self._spec, value, self._name)
 
 
 def _split(spec: Any, value: Any, name: str) -> list[Any]:
+    """The host's own is compiled code, which torch.compile cannot trace."""
     if isinstance(spec, dict):
         parts = value if isinstance(value, Mapping) else as_mapping(value)
         keys = [key for key, part in spec.items() if part is not None]
@@ -89,7 +91,7 @@ class Inputs:
         #: The rows whose values a cast would change, under their leaf's name.
         self.found: Found = []
 
-    def take(self, leaf: Leaf, value: Any, *, used: Tensor | None = None) -> Tensor:
+    def take(self, leaf: Leaf, value: Any, used: Tensor | None = None) -> Tensor:
         """The (count, *leaf.shape) tensor. Only the rows that are `used` have to fit the dtype."""
         rows = (self.count, *leaf.shape)
         tensor = self._on_device(leaf, value)
@@ -112,9 +114,9 @@ class Inputs:
         self.found.append((leaf.name, changed if used is None else changed & used))
         return cast
 
-    def take_all(self, declared: Declared, value: Any) -> list[Tensor]:
+    def take_all(self, declared: Declared, value: Any, used: Tensor | None = None) -> list[Tensor]:
         parts = zip(declared.leaves, declared.split(value), strict=True)
-        return [self.take(leaf, part) for leaf, part in parts]
+        return [self.take(leaf, part, used) for leaf, part in parts]
 
     def _on_device(self, leaf: Leaf, value: Any) -> Tensor:
         if isinstance(value, bool):

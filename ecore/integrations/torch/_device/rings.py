@@ -13,17 +13,16 @@ shapes static. Complexity: O(row bytes) to add a step, and O(row bytes + n) to r
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ecore.integrations.torch._device.inputs import Leaf, any_in_row
 
-#: The first columns of `Rings.others`.
-REWARD, TERMINATED, TRUNCATED = range(3)
-
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_HUGE_PAGES_FROM = 4 << 20
 
 
 def bits_of(tensor: Tensor) -> Tensor:
@@ -31,45 +30,45 @@ def bits_of(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.bool else tensor.view(_INTEGERS[tensor.dtype.itemsize])
 
 
+def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """NumPy asks Linux for huge pages, which torch does not. They are far faster to fill."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if device.type == "cpu" and nbytes >= _HUGE_PAGES_FROM:
+        return torch.from_numpy(np.empty(nbytes, np.uint8)).view(dtype).view(shape)
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
 class Columns:
-    """One array for each leaf, of `size` rows and the spare one."""
+    """One array of bits for each leaf, of `size` rows and the spare one."""
 
     def __init__(self, leaves: list[Leaf], size: int, device: torch.device) -> None:
-        self.leaves, self.spare = leaves, size
-        self.arrays = [
-            bits_of(torch.zeros(size + 1, *leaf.shape, dtype=leaf.dtype, device=device))
+        self._spare, self._dtypes = size, {leaf.name: leaf.dtype for leaf in leaves}
+        self._arrays = {
+            leaf.name: bits_of(_empty((size + 1, *leaf.shape), leaf.dtype, device)).zero_()
             for leaf in leaves
-        ]
+        }
 
     def named(self, prefix: str = "") -> dict[str, Tensor]:
-        pairs = zip(self.leaves, self.arrays, strict=True)
-        return {prefix + leaf.name: array.view(leaf.dtype) for leaf, array in pairs}
+        return {prefix + name: self._arrays[name].view(one) for name, one in self._dtypes.items()}
 
-    def read(self, number: int, rows: Tensor) -> Tensor:
-        bits, dtype = self.arrays[number].index_select(0, rows), self.leaves[number].dtype
+    def read(self, name: str, rows: Tensor) -> Tensor:
+        array, dtype = self._arrays[name], self._dtypes[name]
+        if torch.compiler.is_compiling():
+            bits = array.index_select(0, rows)
+        else:
+            bits = _empty((len(rows), *array.shape[1:]), array.dtype, array.device)
+            torch.index_select(array, 0, rows, out=bits)
         return bits if bits.dtype == dtype else bits.view(dtype)
 
     def write(self, rows: Tensor, values: list[Tensor], wanted: Tensor) -> None:
-        rows = torch.where(wanted, rows, self.spare)
-        for array, value in zip(self.arrays, values, strict=True):
+        rows = torch.where(wanted, rows, self._spare)
+        for array, value in zip(self._arrays.values(), values, strict=True):
             array.index_copy_(0, rows, bits_of(value))
 
     def differ(self, rows: Tensor, values: list[Tensor]) -> list[Tensor]:
         """For each leaf, the rows whose stored bytes are not those of `values`."""
-        pairs = zip(self.arrays, values, strict=True)
+        pairs = zip(self._arrays.values(), values, strict=True)
         return [any_in_row(array.index_select(0, rows) != bits_of(one)) for array, one in pairs]
-
-
-class Windows(NamedTuple):
-    """The rows that windows start and end in, and their sums."""
-
-    first_row: Tensor
-    last_row: Tensor
-    obs_row: Tensor
-    next_obs_row: Tensor
-    steps: Tensor
-    reward: Tensor
-    step_rewards: Tensor
 
 
 class Rings:
@@ -92,6 +91,10 @@ class Rings:
 
     def obs_row(self, envs: Tensor, positions: Tensor) -> Tensor:
         return envs * (self.share + 1) + positions % (self.share + 1)
+
+    def arrays(self) -> dict[str, Tensor]:
+        counts = {name: getattr(self, name) for name in ("positions", "first", "end", "newest")}
+        return self.obs.named() | self.others.named() | counts
 
     def sizes(self) -> Tensor:
         return (self.end - self.first)[:-1]
@@ -150,24 +153,12 @@ class Rings:
     def is_stored(self, envs: Tensor, numbers: Tensor) -> Tensor:
         return (self.first[envs] <= numbers) & (numbers < self.end[envs])
 
-    def windows(self, envs: Tensor, numbers: Tensor, n_step: int, gamma: float) -> Windows:
-        first_row = last_row = self.row(envs, numbers)
-        positions = self.positions.index_select(0, first_row)
-        if n_step == 1:
-            steps, reward = torch.ones_like(numbers), self.others.read(REWARD, first_row)
-            step_rewards = reward[:, None]
-        else:
-            # Past the newest step, the ring's positions are too low, so the window ends there.
-            ahead = torch.arange(n_step, device=envs.device)
-            rows = (
-                (numbers[:, None] + ahead).remainder_(self.share).add_(envs[:, None] * self.share)
-            )
-            found = self.positions.index_select(0, rows.flatten()).view(-1, n_step)
-            outside = found.sub_(ahead) != positions[:, None]
-            rewards = self.others.read(REWARD, rows.flatten()).view(-1, n_step)
-            step_rewards = rewards.masked_fill(outside, 0)
-            reward = torch.mv(step_rewards.double(), gamma ** ahead.double()).float()
-            steps = n_step - outside.sum(1)
-            last_row = self.row(envs, numbers + steps - 1)
-        obs_row, next_obs_row = self.obs_row(envs, positions), self.obs_row(envs, positions + steps)
-        return Windows(first_row, last_row, obs_row, next_obs_row, steps, reward, step_rewards)
+    def windows(self, envs: Tensor, numbers: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        """The rewards of the steps from each of these on, with 0 past its window, and how many."""
+        ahead = torch.arange(length, device=envs.device)
+        rows = (numbers[:, None] + ahead).remainder_(self.share).add_(envs[:, None] * self.share)
+        # Past the newest step, the ring's positions are too low, so the window ends there.
+        starts = self.positions.index_select(0, rows.flatten()).view(-1, length).sub_(ahead)
+        outside = starts != starts[:, :1]
+        rewards = self.others.read("reward", rows.flatten()).view(-1, length)
+        return rewards.masked_fill(outside, 0), length - outside.sum(1)
