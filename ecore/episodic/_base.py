@@ -173,13 +173,18 @@ class KeyedMemory(Persistent):
         """Builds the memory whose constructor's arguments are the config, and fills it."""
         num_tables = source.config[cls._tables_option] if cls._tables_option else 1
         source.shape("sizes", np.int64, (as_int(num_tables, "the number of tables"),))
-        config = dict(source.config)
+        config = cls._arguments(source.config)
         if capacity is not None:
             config["capacity"] = capacity
         with loading_backend(source, backend, backend_options) as choice:
             memory = cls(**config | choice)
         memory._load(source if capacity is None else resized(source, capacity))
         return memory
+
+    @staticmethod
+    def _arguments(config: dict[str, Any]) -> dict[str, Any]:
+        """The constructor's arguments, from a saved config."""
+        return dict(config)
 
     def _load(self, source: Source) -> None:
         """Puts the saved entries in the slots that they had. A subclass adds its own arrays."""

@@ -17,7 +17,7 @@ from ecore._core.streams import Draws, RandomStream, Seed
 from ecore._persistent.state import Source, State
 from ecore.episodic._base import Backend, Handles
 from ecore.episodic._bindings.values import one_for_each, pull_gradients
-from ecore.episodic._payloads import Payloads, payload_spec
+from ecore.episodic._columns import Payloads, payload_spec
 from ecore.episodic._valued import (
     Floats,
     Neighbors,
@@ -76,6 +76,8 @@ class DifferentiableDictionary(Draws, PayloadMemory, kind="DifferentiableDiction
             It defaults to () if only `payload_dtype` is given.
         payload_dtype: That array's dtype: boolean, integer or floating. It defaults to float32.
             With `bytes` or `str`, each payload is one such object, of any length.
+        extras: Anything else to keep with each entry: a Field, a Text, a Ragged, a Gymnasium space,
+            or a nested dict or tuple of them.
         seed: Seeds `sample_keys` and `kernel_scale`, as `reseed` does.
         metric: ``"euclidean"``, or ``"cosine"``, which scales keys and queries to length 1 as they
             enter. A zero vector is then refused.
@@ -98,6 +100,7 @@ class DifferentiableDictionary(Draws, PayloadMemory, kind="DifferentiableDiction
         default: float = 0.0,
         payload_shape: int | Sequence[int] | None = None,
         payload_dtype: Any = None,
+        extras: Any = None,
         seed: Seed = None,
         metric: str = "euclidean",
         backend: Backend = "auto",
@@ -124,7 +127,8 @@ class DifferentiableDictionary(Draws, PayloadMemory, kind="DifferentiableDiction
             metric=metric,
             backend=backend,
             backend_options=backend_options,
-            extra_bytes=payload.nbytes,
+            extras=extras,
+            entry_bytes=payload.nbytes,
         )
 
     @property
@@ -145,14 +149,15 @@ class DifferentiableDictionary(Draws, PayloadMemory, kind="DifferentiableDiction
         ids: ArrayLike | None = None,
         *,
         payloads: Payloads | None = None,
+        extras: Any = None,
         merge: bool = True,
     ) -> Handles:
         """Writes as `EpisodicMemory.write` does, and returns the (m,) handles.
 
-        `payloads` has one for each key, and is required if the dictionary keeps them. A match's
-        payload is replaced.
+        `payloads` and `extras` have one value for each key, and are required if the dictionary
+        keeps them. A match's are replaced.
         """
-        return self._values.write(keys, values, actions, ids, merge, None, payloads)
+        return self._values.write(keys, values, actions, ids, merge, None, payloads, extras)
 
     def estimate(self, keys: ArrayLike, *, touch: bool = True) -> Floats:
         """Every action's Q, as (m, num_actions) float64: for acting, where no gradient is due."""

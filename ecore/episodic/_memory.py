@@ -12,7 +12,7 @@ from ecore._core.checks import as_float, as_int
 from ecore._core.options import fixed_options
 from ecore._core.public import public_in
 from ecore.episodic._base import MAX_TABLES, Backend, Handles
-from ecore.episodic._payloads import Payloads, payload_spec
+from ecore.episodic._columns import Payloads, payload_spec
 from ecore.episodic._valued import Floats, PayloadMemory, as_update, kernel_options
 
 
@@ -63,6 +63,8 @@ class EpisodicMemory(PayloadMemory, kind="EpisodicMemory"):
             It defaults to () if only `payload_dtype` is given.
         payload_dtype: That array's dtype: boolean, integer or floating. It defaults to float32.
             With `bytes` or `str`, each payload is one such object, of any length.
+        extras: Anything else to keep with each entry: a Field, a Text, a Ragged, a Gymnasium space,
+            or a nested dict or tuple of them.
         metric: ``"euclidean"``, or ``"cosine"``, which scales keys and queries to length 1 as they
             enter. A zero vector is then refused.
         backend: A backend's name or class. See `ecore.backends.create`.
@@ -85,6 +87,7 @@ class EpisodicMemory(PayloadMemory, kind="EpisodicMemory"):
         best_actions: int | None = None,
         payload_shape: int | Sequence[int] | None = None,
         payload_dtype: Any = None,
+        extras: Any = None,
         metric: str = "euclidean",
         backend: Backend = "auto",
         backend_options: Mapping[str, Any] | None = None,
@@ -118,7 +121,8 @@ class EpisodicMemory(PayloadMemory, kind="EpisodicMemory"):
             metric=metric,
             backend=backend,
             backend_options=backend_options,
-            extra_bytes=(best_actions or 0) + payload.nbytes,
+            extras=extras,
+            entry_bytes=(best_actions or 0) + payload.nbytes,
         )
 
     def write(
@@ -129,6 +133,7 @@ class EpisodicMemory(PayloadMemory, kind="EpisodicMemory"):
         ids: ArrayLike | None = None,
         *,
         payloads: Payloads | None = None,
+        extras: Any = None,
         merge: bool = True,
     ) -> Handles:
         """Merges each of (m,) finite values into its key's match, or inserts it.
@@ -137,11 +142,11 @@ class EpisodicMemory(PayloadMemory, kind="EpisodicMemory"):
         the least recently used entry. With `merge=False` every row is inserted, match or not.
         One value may serve all keys. Returns the entries' (m,) int64 handles.
 
-        `payloads` has one for each key, and is required if the memory keeps them. Under
-        ``update="max"`` a match's payload is replaced only by a write that raises its value. Under
-        any other rule it is always replaced.
+        `payloads` and `extras` have one value for each key, and are required if the memory keeps
+        them. Under ``update="max"`` a match's are replaced only by a write that raises its value.
+        Under any other rule they are always replaced.
         """
-        return self._values.write(keys, values, actions, ids, merge, None, payloads)
+        return self._values.write(keys, values, actions, ids, merge, None, payloads, extras)
 
     def estimate(
         self, keys: ArrayLike, ids: ArrayLike | None = None, *, touch: bool = True

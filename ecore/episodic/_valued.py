@@ -11,10 +11,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from ecore._core.checks import as_choice, as_float, as_int
 from ecore._core.public import public_in
-from ecore._persistent.state import Source, State
+from ecore._fields.declaring import decode, encode
+from ecore._fields.nesting import map_leaves, pruned
+from ecore._persistent.state import Chunks, Shape, Source, State, spans
 from ecore.episodic._base import MAX_TABLES, Backend, Handles, MatchingMemory
 from ecore.episodic._bindings.values import KERNELS, UPDATES, Values
-from ecore.episodic._payloads import Payloads, blob_arrays, restore_blobs
+from ecore.episodic._columns import Extras, Payloads
+from ecore.episodic._files.resizing import blob_arrays
 
 Floats = NDArray[np.float64]
 
@@ -80,9 +83,14 @@ class ValuedMemory(MatchingMemory):
         metric: str,
         backend: Backend,
         backend_options: Mapping[str, Any] | None,
-        extra_bytes: int = 0,
+        entry_bytes: int = 0,
+        extras: Any = None,
     ) -> None:
         self._k = as_int(k, "k", 1, MAX_K)
+        self._extras = None if extras is None else Extras(extras)
+        if self._extras:
+            options = {**options, "extras": self._extras.spec}
+            entry_bytes += self._extras.nbytes
         super().__init__(
             capacity,
             dim,
@@ -91,10 +99,13 @@ class ValuedMemory(MatchingMemory):
             metric=metric,
             backend=backend,
             backend_options=backend_options,
-            entry_bytes=16 + extra_bytes,
+            entry_bytes=16 + entry_bytes,
         )
         self._options = {"k": self._k, "threshold": self._threshold, **options}
-        self._values = Values(self._tables, k=self._k, **rules)
+        self._values = Values(self._tables, k=self._k, extras=self._extras, **rules)
+        of_extras = self._extras.kinds if self._extras else ()
+        #: The columns that `get` gives under their own names.
+        self._plain_columns = [name for name in self._values.columns if name not in of_extras]
 
     @property
     def num_actions(self) -> int:
@@ -171,30 +182,37 @@ class ValuedMemory(MatchingMemory):
         """One action's int64 handles, or each action's in turn, the least recently used first."""
         return self._tables.handles(action)
 
-    def get(
-        self, handles: ArrayLike, *, fields: str | Iterable[str] | None = None
-    ) -> dict[str, NDArray[Any]]:
+    def get(self, handles: ArrayLike, *, fields: str | Iterable[str] | None = None) -> dict[str, Any]:
         """Copies out (m,) entries, which does not count as a use.
 
         The dict has `key` (m, dim), and `action`, `value` and `count` (m,). Where the memory keeps
-        them, it also has `id`, `internal`, `best_actions` and `payload`. Handles may have any
-        shape, which then stands for (m,). `fields` names the only ones to copy. Raises
-        IndexError for a stale handle, and ValueError for a field that the memory does not keep.
+        them, it also has `id`, `internal`, `best_actions`, `payload` and `extras`. Handles may have
+        any shape, which then stands for (m,). `fields` names the only ones to copy, and a dotted
+        name such as "extras.user" a part of the extras. Raises IndexError for a stale handle, and
+        ValueError for a field that the memory does not keep.
         """
         handles, shape = self._as_handles(handles)
         with self._lock:
-            entries = {name: self._field(name, handles) for name in self._field_names(fields)}
-        return self._shaped_like(shape, entries)
+            names = self._field_names(fields)
+            if not self._extras:
+                return self._shaped_like(shape, {n: self._field(n, handles) for n in names})
+            paths = self._extras.paths
+            plain = {name: self._field(name, handles) for name in names if name not in paths}
+            entries = self._shaped_like(shape, plain)
+            if parts := [paths[name] for name in names if name in paths]:
+                read = functools.partial(self._extra, handles, shape)
+                entries["extras"] = map_leaves(read, pruned(self._extras.stored, parts))
+            return entries
 
     def _field_names(self, fields: Any) -> list[str]:
-        if type(fields) is str and fields in self._values.columns:  # Fast path: one column.
+        if type(fields) is str and fields in self._plain_columns:  # Fast path: one column.
             return [fields]
-        kept = ["key", "action", *self._values.columns]
-        if self._values.blob_type:
-            kept.append("payload")
+        kept = ["key", "action", *self._plain_columns]
         # An empty memory may yet be written with ids.
         if self._tables.has_ids or (fields is not None and not len(self)):
             kept.append("id")
+        if self._extras:
+            kept += ["extras"] if fields is None else self._extras.paths
         if fields is None:
             return kept
         names = [fields] if isinstance(fields, str) or not np.iterable(fields) else [*fields]
@@ -203,13 +221,16 @@ class ValuedMemory(MatchingMemory):
                 raise ValueError(f"fields must be among {', '.join(map(repr, kept))}, got {name!r}")
         return names
 
-    def _field(self, name: str, handles: Handles) -> NDArray[Any]:
+    def _extra(self, handles: Handles, shape: Shape, column: str) -> Any:
+        values = self._values.gather(column, handles.reshape(shape))
+        # One handle gives a number or a str, and not an array with no axes.
+        return values[()] if isinstance(values, np.ndarray) and not values.ndim else values
+
+    def _field(self, name: str, handles: Handles) -> Any:
         if name in self._values.columns:
             return self._values.gather(name, handles)
         if name == "key":
             return self._tables.keys(handles)
-        if name == "payload":
-            return self._values.gather_blobs(handles)
         return np.array(self._tables.locate(handles)[0 if name == "action" else 3])
 
     def set_values(self, handles: ArrayLike, values: ArrayLike) -> int:
@@ -226,20 +247,44 @@ class ValuedMemory(MatchingMemory):
 
     def _state(self) -> State:
         state = self._table_state({"num_actions": self.num_actions, **self._options})
-        for name, (dtype, shape) in self._values.columns.items():
-            read = functools.partial(self._values.gather, name)
-            state.arrays[name] = self._column(dtype, shape, read)
-        if self._values.blob_type:
-            state.arrays |= blob_arrays(self._tables, self._values)
+        if self._extras:
+            state.config["extras"] = encode(self._extras.spec, "extras", {})
+        for name, column in self._values.columns.items():
+            if column.holds_blobs:
+                state.arrays |= self._saved_blobs(name)
+            else:
+                read = functools.partial(self._values.gather, name)
+                state.arrays[name] = self._column(column.dtype, column.shape, read)
         return state
+
+    def _saved_blobs(self, name: str) -> dict[str, NDArray[Any] | Chunks]:
+        values, numbered = self._values, self._tables.numbered
+        sizes = np.empty(len(self), np.int64)
+        for start, stop in spans(np.int64, sizes.shape):
+            sizes[start:stop] = values.blob_sizes(name, numbered(start, stop))
+        return blob_arrays(name).to_save(
+            sizes, lambda start, stop: values.joined_blobs(name, numbered(start, stop))
+        )
+
+    @staticmethod
+    def _arguments(config: dict[str, Any]) -> dict[str, Any]:
+        return {name: decode(one) if name == "extras" else one for name, one in config.items()}
 
     def _load(self, source: Source) -> None:
         super()._load(source)
-        for name, (dtype, shape) in self._values.columns.items():
-            write = functools.partial(self._load_rows, source, name)
-            self._load_column(source, name, dtype, shape, write)
-        if self._values.blob_type:
-            restore_blobs(self._tables, self._values, source)
+        columns, count = self._values.columns, len(self)
+        # The first write makes room in every column, so check their widths before allocating.
+        for name, column in columns.items():
+            if not column.holds_blobs:
+                source.shape(name, column.dtype, (count, *column.shape))
+        for name, column in columns.items():
+            if column.holds_blobs:
+                for start, sizes, joined in blob_arrays(name).read(source, count):
+                    handles = self._tables.numbered(start, start + len(sizes))
+                    self._values.restore_blobs(name, handles, sizes, joined)
+            else:
+                write = functools.partial(self._load_rows, source, name)
+                self._load_column(source, name, column.dtype, column.shape, write)
 
     def _load_rows(self, source: Source, name: str, handles: Handles, rows: NDArray[Any]) -> None:
         if name == "count":
@@ -248,7 +293,7 @@ class ValuedMemory(MatchingMemory):
 
 
 class PayloadMemory(ValuedMemory):
-    """A memory whose entries have one value each, and may have a payload."""
+    """A memory whose entries have one value each, and may have a payload and extras."""
 
     def lookup(
         self,
@@ -270,4 +315,16 @@ class PayloadMemory(ValuedMemory):
         The last duplicate wins. Skips stale handles, and returns how many were live. Raises
         ValueError if the memory keeps no payloads.
         """
-        return self._values.set_payloads(handles, payloads)
+        if "payload" not in self._values.columns:
+            raise ValueError("this memory keeps no payloads: build it with payload_dtype=")
+        return self._values.scatter("payload", handles, payloads)
+
+    def set_extras(self, handles: ArrayLike, extras: Any) -> int:
+        """Overwrites some or all of (m,) entries' extras, with no visit or use counted.
+
+        A dict may leave out the keys that are to stay. The last duplicate wins. Skips stale
+        handles, and returns how many were live. Raises ValueError if the memory keeps no extras.
+        """
+        if not self._extras:
+            raise ValueError("this memory keeps no extras: build it with extras=")
+        return self._values.set_extras(handles, extras)

@@ -1,8 +1,9 @@
 // Values over keyed LRU tables: episodic control, count-based exploration and the dictionary.
 //
-// Layout: one ValueColumns beside each of the engine's tables.
-// Invariants: an insertion sets every column of its slot. A read finishes a chunk's searches before
-// it counts any use, so a backend that fails leaves that chunk's LRU order as it was.
+// Layout: one ValueColumns beside each of the engine's tables, and one store of blobs for them all.
+// Invariants: an insertion sets every column of its slot. A slot with no entry holds only empty
+// blobs. A read finishes a chunk's searches before it counts any use, so a backend that fails
+// leaves that chunk's LRU order as it was.
 // Complexity: O(k) a row and table, beside the engine's matching and searching.
 #pragma once
 
@@ -15,6 +16,8 @@
 #include <utility>
 #include <vector>
 
+#include "base/blob_store.hpp"
+#include "episodic/column_inputs.hpp"
 #include "episodic/entries.hpp"
 #include "episodic/filters.hpp"
 #include "episodic/kernel.hpp"
@@ -30,9 +33,9 @@ struct ValueRules {
   double step = 1;           // For Update::step.
   double internal_step = 0;  // 0 for a memory with no internal values.
   size_t num_flags = 0;
-  size_t payload_bytes = 0;
-  bool has_blobs = false;            // Payloads of any length, in place of payload_bytes.
-  bool payload_follows_max = false;  // A write that does not raise the value leaves the payload.
+  std::vector<size_t> user_widths;   // The bytes in a row of each of the user's columns.
+  std::vector<size_t> blob_columns;  // The columns whose rows are ids of blobs.
+  bool payload_follows_max = false;  // A write that does not raise the value leaves the user's.
   Kernel kernel;
   size_t k = 1;
   double empty_value = 0;
@@ -44,8 +47,7 @@ struct WrittenValues {
   const double* values = nullptr;
   const double* internals = nullptr;
   const int64_t* flagged = nullptr;
-  const uint8_t* payloads = nullptr;
-  const Blob* blobs = nullptr;
+  ColumnInputs user_columns;
 };
 
 // Where a read reports. All but `values` may be null, and a lookup leaves `matched` alone.
@@ -56,7 +58,8 @@ struct ValueOutputs {
   double* flags = nullptr;
 };
 
-// Where a query reports, k places to a row. `payloads` may be null.
+// Where a query reports, k places to a row. `payloads` may be null. It takes the rows of the first
+// of the user's columns.
 struct NeighborLists {
   double* distances = nullptr;
   int64_t* handles = nullptr;
@@ -68,17 +71,18 @@ struct NeighborLists {
 class ValueMemory {
  public:
   ValueMemory(KeyedTables& tables, const ValueRules& rules) : tables_(tables), rules_(rules) {
-    for (size_t t = 0; t < tables.num_tables(); ++t) {
-      columns_.emplace_back(tables.capacity(), rules.internal_step > 0, rules.num_flags,
-                            rules.payload_bytes, rules.has_blobs);
-    }
+    const size_t internal = rules.internal_step > 0 ? sizeof(double) : 0;
+    std::vector<size_t> widths{sizeof(double), internal, sizeof(int64_t), rules.num_flags};
+    widths.insert(widths.end(), rules.user_widths.begin(), rules.user_widths.end());
+    for (size_t t = 0; t < tables.num_tables(); ++t) columns_.emplace_back(tables.capacity(), widths);
   }
 
+  const BlobStore& blobs() const { return blobs_; }
   KeyedTables& tables() { return tables_; }
   double& value(Entry entry) { return columns_[entry.table].value(entry.slot); }
 
   size_t nbytes() const {
-    size_t total = 0;
+    size_t total = blobs_.nbytes();
     for (const ValueColumns& columns : columns_) total += columns.nbytes();
     return total;
   }
@@ -86,13 +90,13 @@ class ValueMemory {
   void clear() {
     tables_.clear();
     for (ValueColumns& columns : columns_) columns.clear();
+    blobs_.clear();
   }
 
   void write(const Rows& rows, const WrittenValues& in, bool merge, int64_t* handles) {
-    BlobColumn::Block block;
     const auto reserve = [&](size_t row, size_t table) {
       columns_[table].grow(tables_[table].extent_after(1));
-      if (in.blobs) block = BlobColumn::block_for(in.blobs[row]);
+      reserve_blobs(in.user_columns, row);
     };
     tables_.write(rows, merge, reserve, [&](size_t row, Entry entry, Placement placement) {
       ValueColumns& columns = columns_[entry.table];
@@ -103,17 +107,16 @@ class ValueMemory {
       } else {
         start(columns, entry.slot, in, row);
       }
-      if (const size_t bytes = rules_.payload_bytes) {
-        std::memcpy(columns.row(Column::payload, entry.slot), in.payloads + row * bytes, bytes);
-      }
-      if (in.blobs) columns.blobs().set(entry.slot, in.blobs[row], std::move(block));
+      store(columns, entry.slot, in.user_columns, row);
     });
   }
 
   // Skips stale handles, and returns how many entries went.
   size_t remove(const int64_t* handles, size_t count) {
     const auto release = [&](Entry entry) {
-      if (rules_.has_blobs) columns_[entry.table].blobs().erase(entry.slot);
+      for (const size_t column : rules_.blob_columns) {
+        blobs_.release(std::exchange(columns_[entry.table].blob(column, entry.slot), 0));
+      }
     };
     return remove_all(tables_, handles, count, [](Entry) {}, release);
   }
@@ -171,7 +174,7 @@ class ValueMemory {
   }
 
   // Copies out one column's rows. Throws std::out_of_range for a stale handle.
-  void gather(Column column, const int64_t* handles, size_t count, uint8_t* out) {
+  void gather(size_t column, const int64_t* handles, size_t count, uint8_t* out) {
     const size_t bytes = columns_[0].width(column);
     for (size_t i = 0; i < count; ++i) {
       const Entry entry = live_entry(tables_, handles[i]);
@@ -179,30 +182,13 @@ class ValueMemory {
     }
   }
 
-  // Overwrites one column's rows, skipping stale handles. Returns how many were live.
-  size_t scatter(Column column, const int64_t* handles, size_t count, const uint8_t* in) {
-    const size_t bytes = columns_[0].width(column);
-    return for_each_live(tables_, handles, count, [&](size_t i, Entry entry) {
+  // Overwrites some columns' rows, skipping stale handles, and returns how many were live. If it
+  // throws, the earlier entries have all their new values, and the others have none.
+  size_t scatter(const int64_t* handles, size_t count, ColumnInputs inputs) {
+    return for_each_live(tables_, handles, count, [&](size_t row, Entry entry) {
       columns_[entry.table].grow(entry.slot + 1);  // When loading, the keys come first.
-      copy_row(in + i * bytes, bytes, columns_[entry.table].row(column, entry.slot));
-    });
-  }
-
-  // It is valid until the next write. Throws std::out_of_range for a stale handle.
-  Blob blob(int64_t handle) {
-    const Entry entry = live_entry(tables_, handle);
-    return columns_[entry.table].blobs()[entry.slot];
-  }
-
-  // As scatter(), for payloads of any length. If it throws, none has changed.
-  size_t scatter_blobs(const int64_t* handles, size_t count, const Blob* blobs) {
-    std::vector<BlobColumn::Block> blocks(count);
-    for_each_live(tables_, handles, count, [&](size_t i, Entry entry) {
-      columns_[entry.table].grow(entry.slot + 1);
-      blocks[i] = BlobColumn::block_for(blobs[i]);
-    });
-    return for_each_live(tables_, handles, count, [&](size_t i, Entry entry) {
-      columns_[entry.table].blobs().set(entry.slot, blobs[i], std::move(blocks[i]));
+      reserve_blobs(inputs, row);
+      store(columns_[entry.table], entry.slot, inputs, row);
     });
   }
 
@@ -221,6 +207,25 @@ class ValueMemory {
       std::memcpy(to, from, 8);
     } else {
       std::copy_n(from, bytes, to);
+    }
+  }
+
+  // After this, store() cannot fail for that row.
+  void reserve_blobs(ColumnInputs inputs, size_t row) {
+    if (rules_.blob_columns.empty()) return;
+    size_t bytes = 0;
+    for (const ColumnInput& input : inputs) bytes += input.blobs ? input.blobs[row].size() : 0;
+    blobs_.reserve(inputs.count, bytes);
+  }
+
+  void store(ValueColumns& columns, Slot slot, ColumnInputs inputs, size_t row) {
+    for (const auto& [column, rows, blobs] : inputs) {
+      if (blobs) {
+        blobs_.assign(columns.blob(column, slot), blobs[row]);
+      } else {
+        const size_t bytes = columns.width(column);
+        copy_row(rows + row * bytes, bytes, columns.row(column, slot));
+      }
     }
   }
 
@@ -319,26 +324,30 @@ class ValueMemory {
 
   void list(Entry entry, const NeighborLists& out, size_t at) {
     ValueColumns& columns = columns_[entry.table];
-    const size_t dim = tables_.dim(), bytes = rules_.payload_bytes;
+    const size_t dim = tables_.dim();
     out.handles[at] = tables_.handle(entry);
     out.values[at] = columns.total(entry.slot);
     std::copy_n(tables_.key(entry), dim, out.keys + at * dim);
     if (!out.payloads) return;
-    std::copy_n(columns.row(Column::payload, entry.slot), bytes, out.payloads + at * bytes);
+    const size_t bytes = columns.width(kFirstUserColumn);
+    std::copy_n(columns.row(kFirstUserColumn, entry.slot), bytes, out.payloads + at * bytes);
   }
 
   void pad(const NeighborLists& out, size_t at, size_t count) const {
-    const size_t dim = tables_.dim(), bytes = rules_.payload_bytes;
+    const size_t dim = tables_.dim();
     std::fill_n(out.distances + at, count, std::numeric_limits<double>::infinity());
     std::fill_n(out.handles + at, count, kNoHandle);
     std::fill_n(out.values + at, count, 0.0);
     std::fill_n(out.keys + at * dim, count * dim, 0.0f);
-    if (out.payloads) std::fill_n(out.payloads + at * bytes, count * bytes, 0);
+    if (!out.payloads) return;
+    const size_t bytes = rules_.user_widths.front();
+    std::fill_n(out.payloads + at * bytes, count * bytes, 0);
   }
 
   KeyedTables& tables_;
   ValueRules rules_;
   std::vector<ValueColumns> columns_;
+  BlobStore blobs_;
 };
 
 // out[t] = rewards[t] + gamma * out[t + 1], with nothing after the last.

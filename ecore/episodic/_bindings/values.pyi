@@ -3,9 +3,8 @@ from typing import Any, final
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ecore.episodic._bindings.columns import Column
 from ecore.episodic._bindings.tables import Tables
-
-_Layout = tuple[np.dtype[Any], tuple[int, ...]]
 
 UPDATES: tuple[str, ...]
 KERNELS: tuple[str, ...]
@@ -23,17 +22,16 @@ class Values:
     def __new__(
         cls, tables: Tables, *, k: int, update: str | float, kernel: str, delta: float,
         default: float, bandwidth: float = 1.0, internal_step: float = 0.0, num_flags: int = 0,
-        payload: _Layout | type | None = None, match_suffices: bool = True,
+        payload: object = None, extras: object = None, match_suffices: bool = True,
         payload_follows_max: bool = False,
     ) -> Values: ...  # fmt: skip
-    columns: dict[str, _Layout]
-    blob_type: type | None
+    columns: dict[str, Column]
     nbytes: int
     def clear(self) -> None: ...
     def write(
         self, keys: ArrayLike, values: ArrayLike, actions: ArrayLike | None, ids: ArrayLike | None,
         merge: bool, internals: ArrayLike | None = None, payloads: object = None,
-        stored: list[int] | None = None,
+        extras: object = None, stored: list[int] | None = None,
     ) -> NDArray[np.int64]: ...  # fmt: skip
     def lookup(
         self, keys: ArrayLike | None, actions: ArrayLike | None, ids: ArrayLike | None, touch: bool
@@ -56,15 +54,14 @@ class Values:
         with_payloads: bool = True,
     ) -> tuple[Any, ...]: ...
     def remove(self, handles: ArrayLike) -> int: ...
-    def gather_blobs(self, handles: ArrayLike) -> NDArray[np.object_]: ...
-    def blob_sizes(self, handles: NDArray[np.int64]) -> NDArray[np.int64]: ...
-    def joined_blobs(self, handles: NDArray[np.int64]) -> NDArray[np.uint8]: ...
+    def gather(self, name: str, handles: ArrayLike) -> Any: ...
+    def scatter(self, name: str, handles: ArrayLike, rows: object) -> int: ...
+    def set_extras(self, handles: ArrayLike, extras: object) -> int: ...
+    def blob_sizes(self, name: str, handles: NDArray[np.int64]) -> NDArray[np.int64]: ...
+    def joined_blobs(self, name: str, handles: NDArray[np.int64]) -> NDArray[np.uint8]: ...
     def restore_blobs(
-        self, handles: NDArray[np.int64], sizes: NDArray[np.int64], joined: bytes
+        self, name: str, handles: NDArray[np.int64], sizes: NDArray[np.int64], joined: bytes
     ) -> None: ...
-    def set_payloads(self, handles: ArrayLike, payloads: object) -> int: ...
-    def gather(self, name: str, handles: ArrayLike) -> NDArray[Any]: ...
-    def scatter(self, name: str, handles: ArrayLike, rows: ArrayLike) -> int: ...
     def descend(
         self, handles: NDArray[np.int64], key_gradients: ArrayLike | None,
         value_gradients: ArrayLike | None, rate: float,

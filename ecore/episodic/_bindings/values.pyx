@@ -1,33 +1,35 @@
-"""Values, counts, flags and payloads over keyed LRU tables."""
+"""Values, counts, flags, payloads and extras over keyed LRU tables."""
 
 cimport cython
 cimport numpy as cnp
-from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport int64_t, uint8_t, uint64_t
 from libcpp.vector cimport vector
 
 from ecore._core.convert cimport (
     BOOL, FLOAT32, FLOAT64, INT64, as_array, as_column, as_handles, as_shaped, is_set,
-    new_matrix, new_vector, place_of, require_finite,
+    new_matrix, new_vector, require_finite,
 )
+from ecore._fields.entries cimport BlobId, BlobStore, read_entries
+from ecore._fields.splitting cimport split
+from ecore.episodic._bindings.columns cimport Column, ColumnInputs, Inputs
 from ecore.episodic._bindings.tables cimport (
     Kernel, KernelKind, KeyedTables, KeyRows, Rows, Tables, as_actions
 )
 from ecore._core.runtime cimport share_runtime
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from ecore._core.checks import require_fit
+from ecore._fields import Ragged
 
 cnp.import_array()
 share_runtime()
 
 cdef extern from "episodic/gradient_step.hpp" namespace "ecore::episodic" nogil:
-    cdef enum class Column:
-        pass
+    cdef enum:
+        kValueColumn, kInternalColumn, kCountColumn, kFlagsColumn, kFirstUserColumn
 
     cdef enum class Update:
         step
@@ -35,13 +37,10 @@ cdef extern from "episodic/gradient_step.hpp" namespace "ecore::episodic" nogil:
     cdef cppclass ValueRules:
         Update update
         double step, internal_step, empty_value
-        size_t num_flags, payload_bytes, k
+        size_t num_flags, k
+        vector[size_t] user_widths, blob_columns
         Kernel kernel
-        bint match_suffices, has_blobs, payload_follows_max
-
-    cdef struct Blob:
-        const char* data
-        size_t size
+        bint match_suffices, payload_follows_max
 
     cdef cppclass Restriction:
         double radius
@@ -53,8 +52,7 @@ cdef extern from "episodic/gradient_step.hpp" namespace "ecore::episodic" nogil:
         const double* values
         const double* internals
         const int64_t* flagged
-        const uint8_t* payloads
-        const Blob* blobs
+        ColumnInputs user_columns
 
     cdef cppclass ValueOutputs:
         double* values
@@ -78,10 +76,9 @@ cdef extern from "episodic/gradient_step.hpp" namespace "ecore::episodic" nogil:
         void estimate(const Rows&, bint touch, const ValueOutputs&) except +
         void query(const Rows&, size_t k, const Restriction&, bint, const NeighborLists&) except +
         size_t remove(const int64_t* handles, size_t count) except +
-        Blob blob(int64_t handle) except +
-        size_t scatter_blobs(const int64_t* handles, size_t count, const Blob* blobs) except +
-        void gather(Column, const int64_t* handles, size_t count, uint8_t* out) except +
-        size_t scatter(Column, const int64_t* handles, size_t count, const uint8_t*) except +
+        const BlobStore& blobs()
+        void gather(size_t column, const int64_t* handles, size_t count, uint8_t* out) except +
+        size_t scatter(const int64_t* handles, size_t count, ColumnInputs) except +
 
     size_t descend(
         ValueMemory&, const int64_t*, size_t, const double*, const double*, double rate, bint unit
@@ -94,7 +91,8 @@ cdef extern from "episodic/gradient_step.hpp" namespace "ecore::episodic" nogil:
 # In the order of the native enums.
 UPDATES = ("max", "mean", "replace")
 KERNELS = ("uniform", "inverse", "softmax")
-cdef tuple COLUMNS = ("value", "internal", "count", "best_actions", "payload")
+
+cdef object BYTES = Ragged((), "uint8")
 
 
 cdef inline void* data_or_null(cnp.ndarray array) noexcept:
@@ -124,50 +122,6 @@ cpdef cnp.ndarray one_for_each(object values, tuple shape, str name):
 
 cdef tuple unbatched(tuple arrays, bint single):
     return tuple([None if a is None else a[0] for a in arrays]) if single else arrays
-
-
-cdef list as_blobs(object payloads, type kind, Py_ssize_t count):
-    """One bytes object for each key. Text is encoded so that any str comes back as it was."""
-    cdef tuple accepted = (str,) if kind is str else (bytes, bytearray, memoryview)
-    wanted = f"payloads must be one {kind.__name__} object for each key"
-    if isinstance(payloads, (str, bytes, bytearray, memoryview)):
-        payloads = [payloads]
-    elif hasattr(payloads, "__array__"):
-        # Iterating need not give an array's items: a data frame gives its columns' names.
-        payloads = np.asanyarray(payloads)
-        if payloads.dtype.kind in "SU":
-            raise TypeError(
-                f"{wanted}, got an array of {payloads.dtype}, which drops each item's trailing "
-                "zeros: pass the objects in a list, or in an array of dtype=object"
-            )
-        if sum([length != 1 for length in payloads.shape]) > 1:
-            raise ValueError(f"{wanted}, got {payloads.dtype} of shape {payloads.shape}")
-        payloads = payloads.reshape(-1).tolist()
-    elif not isinstance(payloads, Sequence):
-        raise TypeError(f"{wanted}, got {type(payloads).__name__}")
-    cdef list blobs = []
-    for row, payload in enumerate(payloads):
-        if not isinstance(payload, accepted):
-            raise TypeError(f"{wanted}, got {type(payload).__name__}{place_of((row,))}")
-        if kind is str:
-            payload = str.encode(payload, "utf-8", "surrogatepass")
-        blobs.append(payload if type(payload) is bytes else bytes(memoryview(payload)))
-    if len(blobs) != count:
-        raise ValueError(f"{wanted}, {count} in all, got {len(blobs)}")
-    return blobs
-
-
-cdef vector[Blob] borrowed(list payloads) except *:
-    """Views of bytes objects, for as long as the list lives."""
-    cdef vector[Blob] blobs
-    for blob in payloads:
-        blobs.push_back(Blob(PyBytes_AS_STRING(blob), len(blob)))
-    return blobs
-
-
-cdef object from_blob(Blob blob, type kind):
-    cdef bytes copy = PyBytes_FromStringAndSize(blob.data, blob.size)
-    return copy.decode("utf-8", "surrogatepass") if kind is str else copy
 
 
 def discounted_sums(rewards, Py_ssize_t count, double gamma, str name):
@@ -204,28 +158,30 @@ cdef class Values:
     cdef ValueMemory* native
     cdef Tables tables
     cdef ValueRules rules
-    #: The dtype and row shape of each column in use, by name.
+    #: Each Column in use, by the name of its array in a file.
     cdef readonly dict columns
-    #: bytes or str if payloads have any length, and are then not among the columns. Else None.
-    cdef readonly type blob_type
+    cdef Column payload  # None if there are no payloads.
+    cdef object extras  # Their declaration with their columns' names for leaves, or None.
 
     def __cinit__(
         self, Tables tables not None, *, k, update, kernel, delta, default, bandwidth=1.0,
-        internal_step=0.0, num_flags=0, payload=None, match_suffices=True,
+        internal_step=0.0, num_flags=0, payload=None, extras=None, match_suffices=True,
         payload_follows_max=False,
     ):
-        self.tables = tables
-        self.columns = {"value": (FLOAT64, ()), "count": (INT64, ())}
+        """`payload` is what a Column takes as its `kind`, and `extras` is an Extras."""
+        self.tables, self.columns = tables, {}
+        self.columns["value"] = Column(kValueColumn, (FLOAT64, ()))
+        self.columns["count"] = Column(kCountColumn, (INT64, ()))
         if internal_step:
-            self.columns["internal"] = (FLOAT64, ())
+            self.columns["internal"] = Column(kInternalColumn, (FLOAT64, ()))
         if num_flags:
-            self.columns["best_actions"] = (BOOL, (num_flags,))
-        if payload is bytes or payload is str:
-            self.blob_type = payload
-            self.rules.has_blobs = True
-        elif payload is not None:
-            self.columns["payload"] = payload
-            self.rules.payload_bytes = payload[0].itemsize * math.prod(payload[1])
+            self.columns["best_actions"] = Column(kFlagsColumn, (BOOL, (num_flags,)))
+        if payload is not None:
+            self.payload = self._add_user_column("payload", payload)
+        if extras is not None:
+            self.extras = extras.tree
+            for name, kind in extras.kinds.items():
+                self._add_user_column(name, kind)
         if update in UPDATES:
             self.rules.update = <Update><int>UPDATES.index(update)
         else:
@@ -242,6 +198,14 @@ cdef class Values:
         self.rules.payload_follows_max = payload_follows_max
         self.native = new ValueMemory(tables.native[0], self.rules)
 
+    cdef Column _add_user_column(self, str name, object kind):
+        cdef Column column = Column(kFirstUserColumn + self.rules.user_widths.size(), kind)
+        self.rules.user_widths.push_back(column.width)
+        if column.holds_blobs:
+            self.rules.blob_columns.push_back(column.number)
+        self.columns[name] = column
+        return column
+
     def __dealloc__(self):
         del self.native
 
@@ -254,7 +218,10 @@ cdef class Values:
         with self.tables._lock:
             self.native.clear()
 
-    def write(self, keys, values, actions, ids, merge, internals=None, payloads=None, stored=None):
+    def write(
+        self, keys, values, actions, ids, merge, internals=None, payloads=None, extras=None,
+        stored=None,
+    ):
         """With flags, `actions` names the flag to set, and not a table.
 
         The list `stored` gets the handles of the rows that were completed, even if the rest fail.
@@ -272,18 +239,17 @@ cdef class Values:
             if actions is None:
                 raise ValueError("actions are required, as this memory keeps best_actions")
             flagged = as_actions(actions, self.rules.num_flags, count)
-        payloads = self._as_payloads(payloads, count)
 
         cdef WrittenValues written
         written.values = <const double*>data_or_null(values)
         written.internals = <const double*>data_or_null(internals)
         written.flagged = <const int64_t*>data_or_null(flagged)
-        cdef vector[Blob] blobs
-        if self.blob_type is None:
-            written.payloads = <const uint8_t*>data_or_null(payloads)
-        else:
-            blobs = borrowed(payloads)
-            written.blobs = blobs.data()
+        cdef Inputs inputs
+        if self.rules.user_widths.size() or payloads is not None or extras is not None:
+            inputs = Inputs.__new__(Inputs)
+            self._take_payloads(inputs, payloads, count)
+            self._take_extras(inputs, extras, () if batch.single else (count,), False)
+            written.user_columns = inputs.native()
         cdef cnp.ndarray handles = new_vector(count, cnp.NPY_INT64)
         if stored is not None:
             handles.fill(-1)
@@ -295,19 +261,27 @@ cdef class Values:
                 stored.extend(handles[handles >= 0].tolist())
         return handles[0] if batch.single else handles
 
-    cdef object _as_payloads(self, object payloads, Py_ssize_t count):
-        if self.blob_type is not None:
-            if payloads is None:
-                raise ValueError(f"payloads are required: {self.blob_type.__name__} for each key")
-            return as_blobs(payloads, self.blob_type, count)
-        if "payload" not in self.columns:
+    cdef int _take_payloads(self, Inputs inputs, object payloads, Py_ssize_t count) except -1:
+        if self.payload is None:
             if payloads is not None:
                 raise ValueError("payloads must be None: no payload_shape or payload_dtype is set")
-            return None
-        dtype, shape = self.columns["payload"]
+            return 0
         if payloads is None:
-            raise ValueError(f"payloads are required: {dtype} of shape {shape} for each key")
-        return as_shaped(payloads, dtype, (count, *shape), "payloads")
+            kind = self.payload.kind
+            each = kind.__name__ if self.payload.holds_blobs else f"{kind[0]} of shape {kind[1]}"
+            raise ValueError(f"payloads are required: {each} for each key")
+        return inputs.take(self.payload, payloads, (count,), "payloads")
+
+    cdef int _take_extras(self, Inputs inputs, object extras, tuple shape, bint partial) except -1:
+        if self.extras is None:
+            if extras is not None:
+                raise ValueError("extras must be None: this memory was built without extras=")
+            return 0
+        if extras is None:
+            raise ValueError("extras are required, as this memory was built with extras=")
+        for column, value, name in split(self.extras, extras, "extras", len(shape) > 0, partial):
+            inputs.take(self.columns[column], value, shape, name)
+        return 0
 
     def remove(self, handles):
         cdef cnp.ndarray given = self.tables.checked(handles)
@@ -377,7 +351,8 @@ cdef class Values:
             restriction.count = shape[1] if len(shape) == 2 else len(among)
             restriction.among = <const int64_t*>data_or_null(among)
         cdef Py_ssize_t count = batch.rows.count
-        cdef double place_bytes = 24 + 4 * self.tables.dim + self.rules.payload_bytes
+        cdef Column payload = self.payload if with_payloads else None
+        cdef double place_bytes = 24 + 4 * self.tables.dim + (0 if payload is None else payload.width)
         if place_bytes * count * k > 1e8:  # Lesser results are spared the check's cost.
             what = f"the result for {count:,} keys and k={k:,}"
             require_fit(int(place_bytes * count * k), what, "lower k, or query fewer keys at once")
@@ -385,113 +360,89 @@ cdef class Values:
         distances = new_matrix(count, k, cnp.NPY_FLOAT64)
         handles = new_matrix(count, k, cnp.NPY_INT64)
         values = new_matrix(count, k, cnp.NPY_FLOAT64)
-        payloads = None
-        if with_payloads and "payload" in self.columns:
-            dtype, shape = self.columns["payload"]
-            payloads = np.empty((count, k, *shape), dtype)
+        payloads = None if payload is None else payload.empty((count, k))
         cdef NeighborLists out
         out.distances = <double*>data_or_null(distances)
         out.handles = <int64_t*>data_or_null(handles)
         out.keys = <float*>data_or_null(found_keys)
         out.values = <double*>data_or_null(values)
         out.payloads = <uint8_t*>data_or_null(payloads)
+        cdef uint64_t frees
         with self.tables._lock:
+            frees = self.native.blobs().frees()
             with nogil:
                 self.native.query(batch.rows, k, restriction, touching, out)
-            if with_payloads and self.blob_type is not None:
-                payloads = self._blobs(handles, {-1: self.blob_type()}).reshape(count, k)
+            if payload is not None and payload.holds_blobs:
+                payloads = payload.read(&self.native.blobs(), payloads, frees)
         return unbatched((distances, handles, found_keys, values, payloads), batch.single)
 
-    cdef object _blobs(self, cnp.ndarray handles, dict known):
-        """An object array. A handle that comes again shares its first object."""
-        cdef Py_ssize_t i, count = cnp.PyArray_SIZE(handles)
-        blobs = np.empty(count, object)
-        for i in range(count):
-            handle = (<const int64_t*>handles.data)[i]
-            if handle not in known:
-                known[handle] = from_blob(self.native.blob(handle), self.blob_type)
-            blobs[i] = known[handle]
-        return blobs
-
-    def gather_blobs(self, handles):
-        """The payloads of any length. Raises IndexError for a stale handle."""
-        cdef cnp.ndarray given = self.tables.checked(handles)
-        with self.tables._lock:
-            return self._blobs(given, {})
-
-    def blob_sizes(self, const int64_t[::1] handles):
-        """The payloads' lengths in bytes."""
-        cdef cnp.ndarray sizes = new_vector(len(handles), cnp.NPY_INT64)
-        cdef Py_ssize_t i
-        with self.tables._lock:
-            for i in range(len(handles)):
-                (<int64_t*>sizes.data)[i] = self.native.blob(handles[i]).size
-        return sizes
-
-    def joined_blobs(self, const int64_t[::1] handles):
-        """The payloads' bytes, one after another."""
-        cdef Py_ssize_t i
-        with self.tables._lock:
-            parts = [from_blob(self.native.blob(handles[i]), bytes) for i in range(len(handles))]
-        return np.frombuffer(b"".join(parts), np.uint8)
-
-    def restore_blobs(self, const int64_t[::1] handles, const int64_t[::1] sizes, bytes joined):
-        """The inverse of `joined_blobs`, for checked sizes. Raises ValueError for broken text."""
-        cdef Blob blob = Blob(PyBytes_AS_STRING(joined), 0)
-        cdef Py_ssize_t i
-        cdef vector[Blob] blobs
-        for i in range(len(handles)):
-            blob = Blob(blob.data + blob.size, sizes[i])
-            if self.blob_type is str:
-                from_blob(blob, str)
-            blobs.push_back(blob)
-        if blobs.size():
-            with self.tables._lock:
-                self.native.scatter_blobs(&handles[0], blobs.size(), blobs.data())
-
-    def set_payloads(self, handles, payloads):
-        """Overwrites the payloads of handles of any shape, and returns how many were live."""
-        cdef cnp.ndarray given
-        given, shape = as_handles(handles, self.tables.largest_handle, "handles")
-        if self.blob_type is None:
-            if "payload" not in self.columns:
-                raise ValueError("this memory keeps no payloads: build it with payload_dtype=")
-            return self.scatter("payload", handles, payloads)
-        if len(shape) > 1:
-            payloads = np.asarray(payloads, None if hasattr(payloads, "__array__") else object)
-            if payloads.shape == shape:
-                payloads = payloads.reshape(-1)
-        cdef list owners = as_blobs(payloads, self.blob_type, given.shape[0])
-        cdef vector[Blob] blobs = borrowed(owners)
-        with self.tables._lock:
-            return self.native.scatter_blobs(<const int64_t*>given.data, blobs.size(), blobs.data())
-
-    def gather(self, str name, handles):
-        """One column's rows. Raises IndexError for a stale handle."""
-        dtype, shape = self.columns[name]
-        cdef Column column = <Column><int>COLUMNS.index(name)
-        cdef cnp.ndarray given = self.tables.checked(handles)
-        cdef size_t count = given.shape[0]
-        cdef cnp.ndarray rows = np.empty((count, *shape), dtype)
-        with self.tables._lock, nogil:
-            self.native.gather(column, <const int64_t*>given.data, count, <uint8_t*>rows.data)
+    cdef cnp.ndarray _rows(self, Column column, cnp.ndarray handles, tuple shape):
+        """The rows as they are stored. The caller holds the lock."""
+        cdef size_t count = handles.shape[0]
+        cdef cnp.ndarray rows = column.empty(shape)
+        with nogil:
+            self.native.gather(
+                column.number, <const int64_t*>handles.data, count, <uint8_t*>rows.data
+            )
         return rows
 
-    def scatter(self, str name, handles, rows):
-        """Overwrites one column's rows, and returns how many handles were live."""
-        dtype, shape = self.columns[name]
-        cdef Column column = <Column><int>COLUMNS.index(name)
-        cdef cnp.ndarray given, clean
-        given, leading = as_handles(handles, self.tables.largest_handle, "handles")
-        cdef size_t count = given.shape[0]
-        if name in ("value", "internal"):
-            clean = one_for_each(rows, leading, name + "s")
-        else:
-            clean = as_shaped(rows, dtype, leading + shape, name + "s")
+    def gather(self, str name, handles):
+        """One column's values, with the handles' shape. Raises IndexError for a stale handle."""
+        cdef Column column = self.columns[name]
+        cdef uint64_t frees
+        given, shape = as_handles(handles, self.tables.largest_handle, "handles")
+        with self.tables._lock:
+            frees = self.native.blobs().frees()
+            rows = self._rows(column, given, shape)
+            return column.read(&self.native.blobs(), rows, frees) if column.holds_blobs else rows
+
+    cdef size_t _scatter(self, cnp.ndarray handles, Inputs inputs) except? 0:
         with self.tables._lock:
             return self.native.scatter(
-                column, <const int64_t*>given.data, count, <const uint8_t*>clean.data
+                <const int64_t*>handles.data, handles.shape[0], inputs.native()
             )
+
+    def scatter(self, str name, handles, rows):
+        """Overwrites one column's values, and returns how many handles were live."""
+        cdef Inputs inputs = Inputs.__new__(Inputs)
+        given, shape = as_handles(handles, self.tables.largest_handle, "handles")
+        if name in ("value", "internal"):
+            rows = one_for_each(rows, shape, name + "s")
+        inputs.take(self.columns[name], rows, shape, name + "s")
+        return self._scatter(given, inputs)
+
+    def set_extras(self, handles, extras):
+        """Overwrites some or all of the extras, and returns how many handles were live."""
+        cdef Inputs inputs = Inputs.__new__(Inputs)
+        given, shape = as_handles(handles, self.tables.largest_handle, "handles")
+        self._take_extras(inputs, extras, shape, True)
+        return self._scatter(given, inputs)
+
+    def blob_sizes(self, str name, handles):
+        """The lengths in bytes of a column's blobs."""
+        given, shape = as_handles(handles, self.tables.largest_handle, "handles")
+        cdef cnp.ndarray ids, sizes = new_vector(len(given), cnp.NPY_INT64)
+        cdef Py_ssize_t i
+        with self.tables._lock:
+            ids = self._rows(self.columns[name], given, shape)
+            for i in range(sizes.shape[0]):
+                (<int64_t*>sizes.data)[i] = self.native.blobs()[(<BlobId*>ids.data)[i]].size()
+        return sizes
+
+    def joined_blobs(self, str name, handles):
+        """The bytes of a column's blobs, one after another."""
+        given, shape = as_handles(handles, self.tables.largest_handle, "handles")
+        cdef const BlobStore* store = &self.native.blobs()
+        with self.tables._lock:
+            ids = self._rows(self.columns[name], given, shape)
+            return read_entries(BYTES, store, ids, store.frees()).values
+
+    def restore_blobs(self, str name, handles, const int64_t[::1] sizes, bytes joined):
+        """Fills a column from a file. Raises ValueError for bytes that are not of its kind."""
+        cdef Inputs inputs = Inputs.__new__(Inputs)
+        given = as_shaped(handles, INT64, (len(sizes),), "handles")
+        inputs.take_joined(self.columns[name], sizes, joined)
+        self._scatter(given, inputs)
 
     def descend(self, handles, key_gradients, value_gradients, double rate):
         """One gradient step. The gradients have the shape of `handles`, and either may be None."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,17 @@ from ecore._persistent.ragged import RaggedArrays
 from ecore._persistent.state import Source
 
 MAX_GENERATION = 2**62
-PAYLOADS = RaggedArrays("payload_sizes", "payload_bytes", "payloads")
 
-#: The saved arrays that have a row for each entry, but for the tables' bookkeeping.
-_ENTRY_ARRAYS = (
-    *("keys", "ids", "value", "count", "internal", "best_actions", "payload"),
-    *("values", "passed_values"),
+#: The columns that have a value for each entry, but for the tables' bookkeeping.
+_COLUMN = re.compile(
+    r"keys|ids|value|count|internal|best_actions|payload|extras_\d+|values|passed_values"
 )
+
+
+def blob_arrays(column: str) -> RaggedArrays:
+    """The two arrays that hold a column whose values have any length."""
+    what = "payloads" if column == "payload" else "extras"
+    return RaggedArrays(f"{column}_sizes", f"{column}_bytes", what)
 
 
 def within(numbers: NDArray[Any], most: int) -> bool:
@@ -71,15 +76,15 @@ def resized(source: Source, capacity: int) -> Source:
     generation = np.int64(_unused_generation(source, len(sizes), count, saved_capacity, capacity))
     edited.put("first_generations", np.broadcast_to(generation, sizes.shape))
     edited.put("generations", np.broadcast_to(generation, kept.shape))
-    for name in _ENTRY_ARRAYS:
-        if name in source:
+    for name in source.layouts:
+        if _COLUMN.fullmatch(name):
             edited.keep_rows(name, count, kept)
+        elif _COLUMN.fullmatch(column := name.removesuffix("_sizes")):
+            blob_arrays(column).keep_rows(edited, count, kept)
     if "hole_counts" in source:
         edited.put("hole_counts", np.zeros_like(sizes))
         edited.put("holes", np.empty(0, np.int32))
         edited.put("hole_generations", np.empty(0, np.int64))
-    if PAYLOADS.sizes in source:
-        PAYLOADS.keep_rows(edited, count, kept)
     if "edge_links" in source and len(kept) < count:
         _keep_edges(edited, count, kept)
     return edited

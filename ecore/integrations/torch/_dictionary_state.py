@@ -13,7 +13,7 @@ from ecore.episodic import DifferentiableDictionary
 
 # These give the stored arrays their meaning. Other options stay the loading dictionary's own, as a
 # layer's hyperparameters do.
-_MUST_MATCH = ("capacity", "dim", "num_actions", "metric", "payload_shape", "payload_dtype")
+_MUST_MATCH = ("capacity", "dim", "num_actions", "metric", "payload_shape", "payload_dtype", "extras")
 
 
 def state_tensors(dictionary: DifferentiableDictionary) -> dict[str, torch.Tensor]:
