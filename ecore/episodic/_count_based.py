@@ -86,7 +86,7 @@ class CountBasedMemory(ValuedMemory, kind="CountBasedMemory"):
             metric=metric,
             backend=backend,
             backend_options=backend_options,
-            extra_bytes=8,
+            entry_bytes=8,
         )
 
     def write(

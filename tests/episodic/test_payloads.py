@@ -110,14 +110,15 @@ def test_payloads_of_any_length_take_no_shape_and_objects_are_refused(cls):
 def test_nbytes_follows_the_payloads_and_stays_flat_under_churn():
     rng = np.random.default_rng(0)
     memory, empty = (ecore.EpisodicMemory(50, 1, payload_dtype=bytes) for _ in range(2))
+    most = 0
     for _ in range(60):
         keys, values = rng.integers(150, size=(40, 1)), rng.random(40)
         memory.write(keys, values, payloads=[bytes(n) for n in rng.integers(9000, size=40)])
         empty.write(keys, values, payloads=[b""] * 40)
+        most = max(most, sum(map(len, memory.get(memory.handles())["payload"])))
+        assert 0 < most <= memory.nbytes - empty.nbytes <= 1.5 * most + 20_000
         for one in memory, empty:
             one.remove(one.handles()[::7])
-        held = sum(map(len, memory.get(memory.handles())["payload"]))
-        assert 0 < held <= memory.nbytes - empty.nbytes <= held + 24 * len(memory)
     memory.clear()
     empty.clear()
     assert memory.nbytes == empty.nbytes

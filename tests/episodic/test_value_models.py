@@ -6,7 +6,7 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
-from tests.support.value_driver import CountTwins, DictionaryTwins, EpisodicTwins
+from tests.support.value_driver import EXTRAS, CountTwins, DictionaryTwins, EpisodicTwins
 
 SETUPS = {
     "max": (EpisodicTwins, 7, 3, False, {"k": 3}),
@@ -46,6 +46,14 @@ SETUPS = {
     "dictionary by id": (DictionaryTwins, 7, 2, True, {"k": 4, "delta": 0.5}),
     "max with bytes": (EpisodicTwins, 7, 2, False, {"k": 3, "payload_dtype": bytes}),
     "max with numbers by id": (EpisodicTwins, 5, 2, True, {"k": 3, "payload_dtype": "int16"}),
+    "max with extras": (EpisodicTwins, 7, 2, False, {"k": 3, "extras": EXTRAS}),
+    "dictionary by id with text and extras": (
+        DictionaryTwins,
+        6,
+        2,
+        True,
+        {"k": 3, "update": "max", "payload_dtype": str, "extras": EXTRAS},
+    ),
     "cosine mean with text": (
         EpisodicTwins,
         9,

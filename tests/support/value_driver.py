@@ -9,9 +9,35 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ecore
+from tests.support.specimens import assert_identical
 from tests.support.value_model import ValueModel, unit
 
 DIM = 3
+EXTRAS = {
+    "user": ecore.Field((), "int64"),
+    "note": ecore.Text(),
+    "seen": (ecore.Field((3,), "uint8"), {"points": ecore.Ragged((2,), "int16")}),
+}
+
+
+def extras_by_entry(extras):
+    """What `get` gives for EXTRAS, as a dict of plain values for each entry."""
+    pixels, (values, lengths) = extras["seen"][0], extras["seen"][1]["points"]
+    clouds = np.split(values, lengths.cumsum())[:-1]
+    return [
+        {"user": user, "note": note, "seen": (row.tolist(), {"points": cloud.tolist()})}
+        for user, note, row, cloud in zip(extras["user"], extras["note"], pixels, clouds, strict=True)
+    ]
+
+
+def extras_batch(rows):
+    """The inverse of `extras_by_entry`."""
+    points = [row["seen"][1]["points"] for row in rows]
+    return {
+        "user": [row["user"] for row in rows],
+        "note": [row["note"] for row in rows],
+        "seen": ([row["seen"][0] for row in rows], {"points": points}),
+    }
 
 
 def assert_close(actual, expected):
@@ -22,8 +48,8 @@ class Twins:
     """Keys lie on a small grid, so that repeats, ties and near misses are all common."""
 
     calls = ("write", "write", "lookup", "estimate", "query", "set_values", "find", "remove")
-    calls += ("set_keys", "set_payloads", "get_fields")
-    cosine, payload_dtype = False, None
+    calls += ("set_keys", "set_payloads", "set_extras", "get_fields")
+    cosine, payload_dtype, has_extras = False, None, False
 
     def __init__(self, memory, model, seed, use_ids):
         self.memory, self.model, self.use_ids = memory, model, use_ids
@@ -34,6 +60,7 @@ class Twins:
         """Takes out the options that are the driver's business."""
         self.cosine = options.pop("metric", None) == "cosine"
         self.payload_dtype = options.pop("payload_dtype", None)
+        self.has_extras = options.pop("extras", None) is not None
         return options
 
     def run(self, steps):
@@ -70,6 +97,17 @@ class Twins:
         blobs = [text.encode("utf-16", "surrogatepass")[2:] for text in texts]
         return {None: None, "int16": numbers, str: texts, bytes: blobs}[self.payload_dtype]
 
+    def extras(self, count):
+        """Each row's extras, and the argument that gives them all."""
+        if not self.has_extras:
+            return [None] * count, None
+        rows = []
+        for number in self.rng.integers(1, 250, count).tolist():
+            points = self.rng.integers(99, size=(number % 5 * 3, 2)).tolist()
+            note = f"{number % 3}\0é\ud800" * (number % 7)
+            rows.append({"user": number, "note": note, "seen": ([number] * 3, {"points": points})})
+        return rows, extras_batch(rows)
+
     def coin(self):
         return bool(self.rng.random() < 0.75)
 
@@ -96,7 +134,10 @@ class Twins:
         assert ("payload" in stored) == (self.payload_dtype is not None)
         if "payload" in stored:
             assert stored["payload"].tolist() == [entry.payload for entry in entries]
-        for name in stored.keys() - {"best_actions", "payload"}:
+        assert ("extras" in stored) == self.has_extras
+        if self.has_extras:
+            assert extras_by_entry(stored["extras"]) == [entry.extras for entry in entries]
+        for name in stored.keys() - {"best_actions", "payload", "extras"}:
             assert stored[name].tolist() == [np.asarray(getattr(e, name)).tolist() for e in entries]
         for row, entry in zip(stored.get("best_actions", []), entries, strict=False):
             assert set(np.flatnonzero(row)) == entry.flags
@@ -181,13 +222,21 @@ class Twins:
             for i, entry in live:
                 entry.payload = payloads[i]
 
+    def set_extras(self):
+        if self.has_extras:
+            handles, (rows, batch) = self.some_handles(4), self.extras(4)
+            names = self.rng.choice(list(EXTRAS), self.rng.integers(4), replace=False).tolist()
+            live = self.live_entries(handles)
+            assert self.memory.set_extras(handles, {n: batch[n] for n in names}) == len(live)
+            for i, entry in live:
+                entry.extras = entry.extras | {name: rows[i][name] for name in names}
+
     def get_fields(self):
         whole = self.memory.get(self.memory.handles())
         names = self.rng.choice(list(whole), 2, replace=False).tolist()
         part = self.memory.get(self.memory.handles(), fields=names)
-        assert list(part) == names
-        for name in names:
-            assert_array_equal(part[name], whole[name], strict=True)
+        assert list(part) == sorted(names, key=lambda name: name == "extras")
+        assert_identical(part, {name: whole[name] for name in names})
 
     def clear(self):
         self.memory.clear()
@@ -218,7 +267,8 @@ class Twins:
             self.write_plainly(keys, values, actions, ids)
 
     def write_plainly(self, keys, values, actions, ids):
-        self.memory.write(keys, values, actions, ids, payloads=self.payloads(3))
+        kept = {"payloads": self.payloads(3), "extras": self.extras(3)[1]}
+        self.memory.write(keys, values, actions, ids, **kept)
 
 
 class EpisodicTwins(Twins):
@@ -235,13 +285,14 @@ class EpisodicTwins(Twins):
         values, merge = self.numbers(len(keys)), self.rng.random() < 0.9
         if self.num_flags:
             actions = self.rng.integers(self.num_flags, size=len(keys))
-        payloads = self.payloads(len(keys))
-        columns = zip(rows, values, actions, payloads or [None] * len(keys), strict=True)
+        payloads, (extras, batch) = self.payloads(len(keys)), self.extras(len(keys))
+        columns = zip(rows, values, actions, payloads or [None] * len(keys), extras, strict=True)
         entries = [
-            self.model.write(key, value, table, id, merge=merge, flag=action, payload=payload)
-            for (key, table, id), value, action, payload in columns
+            self.model.write(key, value, table, id, merge=merge, flag=flag, payload=one, extras=own)
+            for (key, table, id), value, flag, one, own in columns
         ]
-        handles = self.memory.write(keys, values, actions, ids, payloads=payloads, merge=merge)
+        kept = {"payloads": payloads, "extras": batch}
+        handles = self.memory.write(keys, values, actions, ids, merge=merge, **kept)
         self.note(handles, entries)
 
     def estimate(self):
@@ -326,11 +377,12 @@ class DictionaryTwins(Twins):
     def write(self):
         keys, actions, ids, rows = self.batch(writing=True)
         values, payloads = self.numbers(len(keys)), self.payloads(len(keys))
-        merge, entries = self.coin(), []
-        for (key, action, id), value, payload in zip(rows, values, payloads, strict=True):
+        merge, entries, (extras, batch) = self.coin(), [], self.extras(len(keys))
+        for (key, action, id), value, *own in zip(rows, values, payloads, extras, strict=True):
             entries.append(self.model.write(key, value, action, id, merge=merge))
-            entries[-1].payload = payload
-        handles = self.memory.write(keys, values, actions, ids, payloads=payloads, merge=merge)
+            entries[-1].payload, entries[-1].extras = own
+        kept = {"payloads": payloads, "extras": batch}
+        handles = self.memory.write(keys, values, actions, ids, merge=merge, **kept)
         self.note(handles, entries)
 
     def estimate(self):

@@ -29,6 +29,7 @@ class Entry:
     count: int = 1
     flags: set = field(default_factory=set)
     payload: object = None
+    extras: object = None
     live: bool = True
 
     @property
@@ -100,8 +101,9 @@ class ValueModel:
         return entry
 
     def write(
-        self, key, value, action, id=None, *, merge=True, internal=0.0, flag=None, payload=None
+        self, key, value, action, id=None, *, merge=True, internal=0.0, flag=None, **kept
     ):
+        """`kept` may hold the entry's payload and its extras."""
         entry = self.match(key, action, id, touch=True) if merge else None
         if entry is None:
             table = self.tables[action]
@@ -110,7 +112,7 @@ class ValueModel:
                 evicted = table.pop(0)
                 evicted.live, slot = False, evicted.slot
             table.append(
-                Entry(action, slot, key.copy(), value, id, internal, flags={flag}, payload=payload)
+                Entry(action, slot, key.copy(), value, id, internal, flags={flag}, **kept)
             )
             return table[-1]
         old = entry.value
@@ -120,7 +122,7 @@ class ValueModel:
         if entry.value > old:
             entry.flags.add(flag)
         if entry.value > old or self.update != "max":
-            entry.payload = payload
+            vars(entry).update(kept)
         if id is not None:
             entry.key = key.copy()
         return entry
