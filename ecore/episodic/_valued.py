@@ -322,8 +322,9 @@ class PayloadMemory(ValuedMemory):
     def set_extras(self, handles: ArrayLike, extras: Any) -> int:
         """Overwrites some or all of (m,) entries' extras, with no visit or use counted.
 
-        A dict may leave out the keys that are to stay. The last duplicate wins. Skips stale
-        handles, and returns how many were live. Raises ValueError if the memory keeps no extras.
+        A dict may leave out the keys that are to stay. One value of a Field or a Text may serve
+        all. The last duplicate wins. Skips stale handles, and returns how many were live. Raises
+        ValueError if the memory keeps no extras.
         """
         if not self._extras:
             raise ValueError("this memory keeps no extras: build it with extras=")

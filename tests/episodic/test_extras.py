@@ -47,6 +47,15 @@ def test_what_get_gives_can_be_written_and_set():
     assert_identical(memory.get(written)["extras"], memory.get(handles)["extras"])
 
 
+def test_one_value_serves_all_handles_in_an_edit():
+    memory, handles = filled()
+    assert memory.set_extras([handles[1:3]], {"user": 9, "said": {"text": "ab\0"}}) == 2
+    extras = memory.get(handles)["extras"]
+    assert extras["user"].tolist() == [0, 9, 9, 3]
+    assert extras["said"]["text"].tolist() == ["", "ab\0", "ab\0", "ééé"]
+    assert extras["said"]["tokens"].lengths.tolist() == [0, 1, 2, 3]
+
+
 def test_dotted_names_choose_parts():
     memory, handles = filled()
     part = memory.get(handles[1], fields=["extras.said.text", "value", "extras.user"])

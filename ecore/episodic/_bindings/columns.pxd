@@ -25,6 +25,7 @@ cdef class Column:
     cdef readonly cnp.dtype dtype
     cdef readonly tuple shape
 
+    cdef object repeated(self, object value, tuple leading, str name)
     cdef cnp.ndarray empty(self, tuple leading)
     cdef object read(self, const BlobStore* store, cnp.ndarray ids, uint64_t frees)
 

@@ -5,7 +5,7 @@ cimport numpy as cnp
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.unicode cimport PyUnicode_DecodeUTF8
 
-from ecore._core.convert cimport as_shaped, place_of
+from ecore._core.convert cimport as_array, as_shaped, place_of
 from ecore._core.runtime cimport share_runtime
 from ecore._fields.entries cimport BlobId, as_entries, read_entries
 
@@ -96,6 +96,15 @@ cdef class Column:
         self.number, self.kind, self.holds_blobs = number, kind, not isinstance(kind, tuple)
         self.dtype, self.shape = (np.dtype(np.uint32), ()) if self.holds_blobs else kind
         self.width = self.dtype.itemsize * math.prod(self.shape)
+
+    cdef object repeated(self, object value, tuple leading, str name):
+        """Makes a batch of one entry's array or text. Anything else stays."""
+        if isinstance(self.kind, Text) and isinstance(value, str):
+            return np.broadcast_to(np.array(value, object), leading)
+        if self.holds_blobs:
+            return value
+        value = as_array(value, self.dtype, name)
+        return np.broadcast_to(value, leading + self.shape) if value.shape == self.shape else value
 
     cdef cnp.ndarray empty(self, tuple leading):
         return np.empty(leading + self.shape, self.dtype)

@@ -272,15 +272,20 @@ cdef class Values:
             raise ValueError(f"payloads are required: {each} for each key")
         return inputs.take(self.payload, payloads, (count,), "payloads")
 
-    cdef int _take_extras(self, Inputs inputs, object extras, tuple shape, bint partial) except -1:
+    cdef int _take_extras(self, Inputs inputs, object extras, tuple shape, bint is_edit) except -1:
+        """An edit may leave extras out, and may give one value for all entries."""
+        cdef Column column
         if self.extras is None:
             if extras is not None:
                 raise ValueError("extras must be None: this memory was built without extras=")
             return 0
         if extras is None:
             raise ValueError("extras are required, as this memory was built with extras=")
-        for column, value, name in split(self.extras, extras, "extras", len(shape) > 0, partial):
-            inputs.take(self.columns[column], value, shape, name)
+        for leaf, value, name in split(self.extras, extras, "extras", len(shape) > 0, is_edit):
+            column = self.columns[leaf]
+            if is_edit:
+                value = column.repeated(value, shape, name)
+            inputs.take(column, value, shape, name)
         return 0
 
     def remove(self, handles):
@@ -352,7 +357,8 @@ cdef class Values:
             restriction.among = <const int64_t*>data_or_null(among)
         cdef Py_ssize_t count = batch.rows.count
         cdef Column payload = self.payload if with_payloads else None
-        cdef double place_bytes = 24 + 4 * self.tables.dim + (0 if payload is None else payload.width)
+        cdef size_t payload_bytes = 0 if payload is None else payload.width
+        cdef double place_bytes = 24 + 4 * self.tables.dim + payload_bytes
         if place_bytes * count * k > 1e8:  # Lesser results are spared the check's cost.
             what = f"the result for {count:,} keys and k={k:,}"
             require_fit(int(place_bytes * count * k), what, "lower k, or query fewer keys at once")
