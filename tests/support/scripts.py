@@ -115,6 +115,25 @@ def values(build, ids=False, **write_options):
     return Script(build, calls)
 
 
+def with_extras():
+    declared = {"user": Field((), "int8"), "note": ecore.Text(), "points": ecore.Ragged((2,))}
+    lengths = 40, 0, 3, 100, 1, 7
+
+    def kept(scale):
+        notes, points = ["é" * n * scale for n in lengths], [np.ones((n, 2)) for n in lengths]
+        return ["x" * scale] * 6, {"user": list(lengths), "note": notes, "points": points[::-1]}
+
+    def build():
+        return ecore.EpisodicMemory(3, 2, 2, k=2, payload_dtype=str, extras=declared, backend="kdtree")
+
+    script = values(build, payloads=kept(1)[0], extras=kept(1)[1])
+    script.calls[6:6] = [
+        batch("set_extras", 3, newest(3), kept(20)[1]),
+        batch("set_payloads", 3, newest(3), kept(5000)[0]),
+    ]
+    return script
+
+
 def counts():
     rng, calls = np.random.default_rng(0), []
     for count in 3, 8:
@@ -362,6 +381,7 @@ SCRIPTS = {
         lambda: ecore.EpisodicMemory(3, 2, 2, k=2, payload_dtype=bytes, backend="kdtree"),
         payloads=[b"x" * length for length in (40, 0, 3, 100, 1, 7)],
     ),
+    "episodic_extras": with_extras(),
     "episodic_recalled": recalled(),
     "counts": counts(),
     "dictionary": dictionary(),

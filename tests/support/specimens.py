@@ -114,6 +114,20 @@ def step_archive(memory, rng):
     )
 
 
+def build_annotated():
+    seen = ecore.Field((2,), "bool"), ecore.Ragged((3,), "int16")
+    extras = {"user": ecore.Field((), "int64"), "note": ecore.Text(), "seen": seen}
+    return ecore.EpisodicMemory(12, 3, 2, k=3, extras=extras, **KDTREE)
+
+
+def step_annotated(memory, rng):
+    users = rng.integers(5, size=3)
+    seen = rng.random((3, 2)) < 0.5, [rng.integers(99, size=(user, 3)) for user in users]
+    extras = {"user": users, "note": ["é" * user for user in users], "seen": seen}
+    written = memory.write(some_keys(rng), rng.random(3), rng.integers(2, size=3), extras=extras)
+    return written, memory.set_extras(written[1], {"note": "edited"}), memory.remove(written[0])
+
+
 def step_pruned_graph(memory, rng):
     return step_graph(memory, rng), memory.remove(memory.find(some_keys(rng, 5)))
 
@@ -331,6 +345,7 @@ SPECIMENS = {
         lambda: ecore.EpisodicMemory(12, 3, 2, k=3, payload_dtype=str, metric="cosine", **KDTREE),
         step_archive,
     ),
+    "annotated": Specimen(build_annotated, step_annotated),
     "graph_pruned": Specimen(
         lambda: ecore.GraphMemory(24, 3, 2, budget=1, **KDTREE), step_pruned_graph
     ),

@@ -281,6 +281,20 @@ def test_a_state_dict_fills_the_dictionary_in_place(torch, x, options, assign):
     assert twin[1].step() == 4
 
 
+def test_a_state_dict_holds_the_extras_and_needs_the_same_declaration(torch):
+    declared = {"note": ecore.Text(), "tokens": ecore.Ragged((), "int32")}
+    model, twin = (new_model(torch, filled=False, extras=declared) for _ in range(2))
+    saved, held = model[1].dictionary, twin[1].dictionary
+    saved.write(KEYS, VALUES, extras={"note": [*"abc"], "tokens": [[1], [], [2, 3]]})
+    twin.load_state_dict(through_a_file(torch, model.state_dict()))
+    extras = held.get(held.handles())["extras"]
+    assert (extras["note"].tolist(), extras["tokens"].values.tolist()) == ([*"abc"], [1, 2, 3])
+
+    for other in None, declared | {"tokens": ecore.Ragged((), "float32")}:
+        with pytest.raises(RuntimeError, match="its extras is"):
+            new_model(torch, filled=False, extras=other).load_state_dict(model.state_dict())
+
+
 def test_a_state_dict_is_a_snapshot_and_an_empty_one_empties(torch, model):
     state, before = model.state_dict(), entries(model)
     model.load_state_dict(new_model(torch, filled=False).state_dict())
