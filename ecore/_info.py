@@ -17,7 +17,7 @@ from ecore._persistent import load_keywords, upgrade
 from ecore._persistent.additions import Additions
 from ecore._persistent.header import blaming_the_file
 from ecore._persistent.opening import open_saved
-from ecore._persistent.state import Source
+from ecore._persistent.state import Source, nbytes_of
 from ecore.replay._bindings.state_io import PINNED
 
 #: A label, and what there is to say about it.
@@ -36,7 +36,7 @@ def _rows(source: Source, name: str) -> int:
 
 
 def _leaves(declared: Any, path: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """Each Field or Frames of a saved declaration: its dotted name, its class and its options."""
+    """Each leaf of a saved declaration: its dotted name, its class and its options."""
     if isinstance(declared, list):
         declared = {"dict": enumerate(declared)}
     for kind, content in (declared or {}).items():
@@ -45,6 +45,12 @@ def _leaves(declared: Any, path: str) -> Iterator[tuple[str, str, dict[str, Any]
                 yield from _leaves(part, f"{path}.{key}")
         else:
             yield path, kind, content
+
+
+def _declared(kind: str, leaf: dict[str, Any]) -> str:
+    if kind == "Text":
+        return "text"
+    return "rows of " * (kind == "Ragged") + f"{leaf['dtype']} {tuple(leaf['shape'])}"
 
 
 def _functions(value: Any) -> Iterator[str]:
@@ -79,7 +85,7 @@ def _buffer(source: Source, config: dict[str, Any]) -> Facts:
     yield "steps", steps
     for group in ("obs", "action", "extras", "reward"):
         for number, (path, kind, leaf) in enumerate(_leaves(config.get(group), group)):
-            text = f"{leaf['dtype']} {tuple(leaf['shape'])}"
+            text = _declared(kind, leaf)
             if kind == "Frames":
                 text += f", in {_frames(source, f'frames.{group}.{number}')}"
             yield path, text
@@ -106,6 +112,9 @@ def _memory(source: Source, config: dict[str, Any]) -> Facts:
         yield "payloads", f"{dtype} {shape[1:]}, {_size(dtype.itemsize * math.prod(shape))}"
     if "payload_bytes" in source:
         yield "payloads", f"{config['payload_dtype']}, {_size(_rows(source, 'payload_bytes'))}"
+    for number, (path, kind, leaf) in enumerate(_leaves(config.get("extras"), "extras")):
+        name = f"extras_{number}" if kind == "Field" else f"extras_{number}_bytes"
+        yield path, f"{_declared(kind, leaf)}, {_size(nbytes_of(source.layouts[name]))}"
     if "edge_links" in source:
         yield "edges", f"{_rows(source, 'edge_links'):,}"
     yield from _needs(_missing_backend(config))

@@ -8,16 +8,16 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ecore._fields import Field, Frames
+from ecore._fields import Field, Frames, Ragged, Text
 from ecore._fields.spaces import from_space, is_space
 
-#: A Field, a Frames, or a dict or tuple of specs. In a dict, None marks a key that is left out.
+#: A leaf, such as a Field, or a dict or tuple of specs. In a dict, None marks a key to leave out.
 Spec = Any
 
 #: The dataclasses that an option may hold, by name.
 Classes = Mapping[str, Any]
 
-LEAF_CLASSES: Classes = {cls.__name__: cls for cls in (Field, Frames)}
+LEAF_CLASSES: Classes = {cls.__name__: cls for cls in (Field, Frames, Text, Ragged)}
 _MAX_DEPTH = 16
 
 
@@ -31,7 +31,7 @@ def _as_key(key: Any, name: str) -> str | int:
 
 
 def as_spec(value: Any, name: str, depth: int = 0) -> Spec:
-    """A declaration as plain dicts and tuples of Field and Frames."""
+    """A declaration as plain dicts and tuples of leaves."""
     if isinstance(value, tuple(LEAF_CLASSES.values())):
         return value
     if depth > _MAX_DEPTH:
@@ -52,8 +52,8 @@ def as_spec(value: Any, name: str, depth: int = 0) -> Spec:
     if isinstance(value, tuple):
         return tuple(as_spec(part, f"{name}[{i}]", depth + 1) for i, part in enumerate(value))
     raise TypeError(
-        f"{name} must be a Field, Frames, a Gymnasium space, or a dict or tuple of them, "
-        f"got {value!r}"
+        f"{name} must be a Field, Frames, Text, Ragged, a Gymnasium space, or a dict or tuple of "
+        f"them, got {value!r}"
     )
 
 

@@ -133,6 +133,17 @@ def test_a_memory_s_holes_metric_and_payloads(contents, options, payload, expect
     }
 
 
+def test_a_memory_s_extras(contents):
+    extras = {"user": Field((), "int16"), "said": (ecore.Text(), ecore.Ragged((2,)))}
+    memory = ecore.EpisodicMemory(10, 1, extras=extras)
+    memory.write([0], 0, extras={"user": 1, "said": ("né", np.ones((3, 2)))})
+    assert {name: text for name, text in contents(memory).items() if "extras" in name} == {
+        "extras.user": "int16 (), 2 B",
+        "extras.said.0": "text, 3 B",
+        "extras.said.1": "rows of float32 (2,), 24 B",
+    }
+
+
 @pytest.mark.parametrize("change", [{"obs": 3}, {"obs": {"Frames": {}}}, {"capacity": "many"}])
 def test_an_impossible_header_is_an_error(change, tmp_path, capsys):
     ecore.ReplayBuffer(10, obs=Field(), action=Field()).save(tmp_path / "good")
