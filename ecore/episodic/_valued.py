@@ -182,7 +182,9 @@ class ValuedMemory(MatchingMemory):
         """One action's int64 handles, or each action's in turn, the least recently used first."""
         return self._tables.handles(action)
 
-    def get(self, handles: ArrayLike, *, fields: str | Iterable[str] | None = None) -> dict[str, Any]:
+    def get(
+        self, handles: ArrayLike, *, fields: str | Iterable[str] | None = None
+    ) -> dict[str, Any]:
         """Copies out (m,) entries, which does not count as a use.
 
         The dict has `key` (m, dim), and `action`, `value` and `count` (m,). Where the memory keeps

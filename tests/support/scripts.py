@@ -124,7 +124,9 @@ def with_extras():
         return ["x" * scale] * 6, {"user": list(lengths), "note": notes, "points": points[::-1]}
 
     def build():
-        return ecore.EpisodicMemory(3, 2, 2, k=2, payload_dtype=str, extras=declared, backend="kdtree")
+        return ecore.EpisodicMemory(
+            3, 2, 2, k=2, payload_dtype=str, extras=declared, backend="kdtree"
+        )
 
     script = values(build, payloads=kept(1)[0], extras=kept(1)[1])
     script.calls[6:6] = [

@@ -26,7 +26,9 @@ def extras_by_entry(extras):
     clouds = np.split(values, lengths.cumsum())[:-1]
     return [
         {"user": user, "note": note, "seen": (row.tolist(), {"points": cloud.tolist()})}
-        for user, note, row, cloud in zip(extras["user"], extras["note"], pixels, clouds, strict=True)
+        for user, note, row, cloud in zip(
+            extras["user"], extras["note"], pixels, clouds, strict=True
+        )
     ]
 
 

@@ -100,9 +100,7 @@ class ValueModel:
             self.touch(entry)
         return entry
 
-    def write(
-        self, key, value, action, id=None, *, merge=True, internal=0.0, flag=None, **kept
-    ):
+    def write(self, key, value, action, id=None, *, merge=True, internal=0.0, flag=None, **kept):
         """`kept` may hold the entry's payload and its extras."""
         entry = self.match(key, action, id, touch=True) if merge else None
         if entry is None:
@@ -111,9 +109,7 @@ class ValueModel:
             if slot == self.capacity:
                 evicted = table.pop(0)
                 evicted.live, slot = False, evicted.slot
-            table.append(
-                Entry(action, slot, key.copy(), value, id, internal, flags={flag}, **kept)
-            )
+            table.append(Entry(action, slot, key.copy(), value, id, internal, flags={flag}, **kept))
             return table[-1]
         old = entry.value
         entry.count += 1

@@ -74,7 +74,8 @@ class ValueMemory {
     const size_t internal = rules.internal_step > 0 ? sizeof(double) : 0;
     std::vector<size_t> widths{sizeof(double), internal, sizeof(int64_t), rules.num_flags};
     widths.insert(widths.end(), rules.user_widths.begin(), rules.user_widths.end());
-    for (size_t t = 0; t < tables.num_tables(); ++t) columns_.emplace_back(tables.capacity(), widths);
+    for (size_t t = 0; t < tables.num_tables(); ++t)
+      columns_.emplace_back(tables.capacity(), widths);
   }
 
   const BlobStore& blobs() const { return blobs_; }

@@ -13,7 +13,15 @@ from ecore.episodic import DifferentiableDictionary
 
 # These give the stored arrays their meaning. Other options stay the loading dictionary's own, as a
 # layer's hyperparameters do.
-_MUST_MATCH = ("capacity", "dim", "num_actions", "metric", "payload_shape", "payload_dtype", "extras")
+_MUST_MATCH = (
+    "capacity",
+    "dim",
+    "num_actions",
+    "metric",
+    "payload_shape",
+    "payload_dtype",
+    "extras",
+)
 
 
 def state_tensors(dictionary: DifferentiableDictionary) -> dict[str, torch.Tensor]:
