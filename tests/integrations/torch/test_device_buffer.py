@@ -344,6 +344,39 @@ def test_an_observation_that_the_environment_overwrites_is_never_stored_again(in
     assert refusals == 8
 
 
+def test_a_clone_of_next_obs_for_the_call_alone_does_not_hide_an_overwritten_obs():
+    buffer, shared = scalars(num_envs=2), torch.zeros(2)
+    handles = [buffer.add(shared, 0, [0, 0], shared.add_(1).clone(), False) for _ in range(2)]
+    assert handles[1].tolist() == [-1, -1]
+    with pytest.raises(ValueError, match="overwritten"):
+        len(buffer)
+
+
+def test_a_loop_that_does_not_clone_the_observation_from_reset_is_refused():
+    buffer, shared = scalars(), torch.zeros(1)
+    buffer.add(shared - 1, 0, 0, shared, True)
+    shared.fill_(101)  # The reset showed 100 here, and then the step overwrote that.
+    assert buffer.add(shared, 0, 0, shared, False) == -1
+    with pytest.raises(ValueError, match=r"reset\(\)'s too"):
+        len(buffer)
+
+
+def test_a_goal_that_is_one_tensor_for_a_whole_episode_is_not_refused():
+    buffer, (old, new) = scalars(autoreset="same_step"), torch.tensor([[1.0], [2.0]])
+    buffer.add(old, 0, 0, new, True, info={"final_obs": old})
+    buffer.add(new, 0, 0, new, False)
+    assert len(buffer) == 2
+
+
+def test_two_tensors_that_are_refilled_for_each_call_are_not_refused():
+    buffer, obs, next_obs = scalars(num_envs=2), torch.zeros(2), torch.zeros(2)
+    # Both move, both stay, and then the first is reset unannounced and stays.
+    for start, end in ([0, 0], [1, 1]), ([1, 1], [1, 1]), ([7, 1], [7, 2]):
+        obs.copy_(torch.tensor(start))
+        buffer.add(obs, 0, [0, 0], next_obs.copy_(torch.tensor(end)), False)
+    assert len(buffer) == 6
+
+
 @pytest.mark.parametrize("n_step", [1, 3])
 def test_environments_that_share_a_stream_are_refused_where_windows_are_drawn(n_step):
     buffer = scalars(n_step=n_step, gamma=1)

@@ -23,6 +23,7 @@ from ecore._fields.declaring import as_spec
 from ecore._fields.nesting import map_leaves
 from ecore._persistent.state import FORMAT_VERSION
 from ecore.integrations.torch._device import episodes
+from ecore.integrations.torch._device.aliases import AliasWatch
 from ecore.integrations.torch._device.batches import Batch, Reader
 from ecore.integrations.torch._device.draws import Priorities, random_fractions
 from ecore.integrations.torch._device.faults import Faults
@@ -118,8 +119,7 @@ class DeviceReplayBuffer(KeepsAttributes):
         trees = {"obs": self._obs.tree, "action": self._action.tree, "extras": self._extras.tree}
         self._reader = Reader(config, trees, self._rings, self._priorities, self._faults)
         self._lock = threading.RLock()
-        # The whole obs, and each leaf, if the last call to add also had it in next_obs.
-        self._shared: list[Any] = [None] * (1 + len(self._obs.leaves))
+        self._aliases = AliasWatch(self._obs)
         self._may_hold_steps = self._is_in_child = False
         call_in_forked_children(DeviceReplayBuffer._enter_child, self)
 
@@ -188,7 +188,8 @@ class DeviceReplayBuffer(KeepsAttributes):
                 inputs, envs, starts, successors, reward,
                 ends=terminated | truncated | resets,
                 may_reset_next=resets & ~has_reset,
-                reused=self._reused(obs, next_obs),
+                shown=shown,
+                reused=self._aliases.look_at(obs, next_obs),
             )  # fmt: skip
             numbers, emptied = self._rings.append(envs, stored, follows, starts, successors, others)
             if self._priorities is not None:
@@ -211,16 +212,6 @@ class DeviceReplayBuffer(KeepsAttributes):
                 "episode_end must say which environments really reset, since ale-py may report a "
                 "lost life as a termination. ecore.ReplayBuffer tells that by itself"
             )
-
-    def _reused(self, obs: Any, next_obs: Any) -> list[bool]:
-        """Which leaves of obs share memory with next_obs, and did so in the last call too."""
-        pairs = zip(
-            [obs, *self._obs.split(obs)], [next_obs, *self._obs.split(next_obs)], strict=True
-        )
-        shared = [one if episodes.share_memory(one, other) else None for one, other in pairs]
-        before, self._shared = self._shared, shared
-        whole, *leaves = [episodes.share_memory(*pair) for pair in zip(shared, before, strict=True)]
-        return [whole or leaf for leaf in leaves]
 
     def end_episodes(self, env_ids: Any = None) -> None:
         """Ends the episodes in progress, as before a manual reset, and expects no reset row."""

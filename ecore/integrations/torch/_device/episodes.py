@@ -33,6 +33,7 @@ class Streams:
         self, config: Config, obs: list[Leaf], faults: Faults, device: torch.device
     ) -> None:
         self._faults = faults
+        self._whole_shape = () if config.num_envs is None else (config.num_envs,)
         self._autoreset, count = config.autoreset, config.num_envs or 1
         self._last_obs = Columns(obs, count, device)
         self._last_row = torch.zeros(count + 1, dtype=torch.uint8, device=device)
@@ -53,20 +54,27 @@ class Streams:
         *,
         ends: Tensor,
         may_reset_next: Tensor,
-        reused: list[bool],
+        shown: list[Tensor],
+        reused: list[tuple[bool, bool]],
     ) -> tuple[Tensor, Tensor]:
         """Notes a call's rows and faults. Returns the rows to store, and those that follow a step.
 
-        `next_obs` holds the true successors. `may_reset_next` marks the rows after which a reset
-        may take a row of its own, and `reused` the leaves whose memory is next_obs's again.
+        `next_obs` holds the true successors, and `shown` the call's own. `may_reset_next` marks the
+        rows after which a reset may take a row of its own. `reused` is AliasWatch's answer.
         """
         differs = self._last_obs.differ(envs, obs)
         repeats = ~torch.stack([torch.zeros_like(ends), *differs]).any(0)
         last_row = self._last_row[envs]
         is_open = (last_row == _OPEN) | (last_row == _LEFT_OUT)
         is_cut, follows = is_open & ~repeats, (last_row == _OPEN) & repeats
-        pairs = zip(differs, reused, strict=True)
-        found = [("reused obs", is_open & mask) for mask, is_reused in pairs if is_reused]
+        found = []
+        for leaf, (was_obs, is_next_obs) in enumerate(reused):
+            if was_obs:  # The loop may copy next_obs for the call, and go on from the original.
+                is_copy = (bits_of(obs[leaf]) == bits_of(shown[leaf])).all()
+                found.append(("reused obs", is_open & differs[leaf] & is_copy))
+            elif is_next_obs and inputs.shape == self._whole_shape:
+                # The loop copies each observation but reset()'s.
+                found.append(("reused obs", (last_row != _IDLE) & differs[leaf]))
 
         may_reset = (last_row == _ENDED) & ~ends
         is_unclear = may_reset & (reward == 0)
@@ -95,15 +103,6 @@ class Streams:
     def remembered_cuts(self) -> list[Tensor]:
         """These are not saved, and all zeros means none."""
         return [] if self._cut_memory is None else self._cut_memory.tensors()
-
-
-def share_memory(one: Any, other: Any) -> bool:
-    """Whether two arguments are one array or dict. Compiled code sees only identities."""
-    if isinstance(one, Tensor) and isinstance(other, Tensor) and not torch.compiler.is_compiling():
-        return one.data_ptr() == other.data_ptr() and not one.is_meta
-    if isinstance(one, np.ndarray) and isinstance(other, np.ndarray):
-        return one.ctypes.data == other.ctypes.data
-    return isinstance(one, Tensor | Mapping | list) and one is other
 
 
 def with_final_obs(

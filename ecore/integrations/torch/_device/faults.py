@@ -37,8 +37,8 @@ _MESSAGES = {
     "unclear reset": f"{_ROW} came after an episode's end, but did not start from its final "
     "observation, so it may be a reset or a real step. Call end_episodes() when you reset the "
     "environments yourself, and otherwise pass the final observation on as obs",
-    "reused obs": f"{_ROW} had one tensor as both obs and next_obs, which the environment has "
-    "overwritten. Keep obs = next_obs.clone() before the next step",
+    "reused obs": f"{_ROW} had an obs that the environment has overwritten with next_obs. Copy "
+    "each observation before the next step, reset()'s too, as in obs = next_obs.clone()",
     "mixed stream": f"{_ROW} did not follow the step before it, but went on from an earlier one, "
     "so several environments seem to share one stream. Declare num_envs, and give each its own "
     "env_ids. If it is one environment that was reset, call end_episodes() at each reset",
