@@ -68,8 +68,9 @@ def connect() -> str:
 
 
 def _connection(ray: Any) -> str:
+    """Each `ray.init` starts a job, whose number only a new cluster, with new nodes, uses again."""
     context = ray.get_runtime_context()
-    return f"{os.getpid()} {context.get_worker_id()} {context.get_node_id()}"
+    return f"{os.getpid()} {context.get_job_id()} {context.get_node_id()}"
 
 
 def _start_actor(cls: type, options: dict[str, Any], shard: int) -> Any:
