@@ -88,6 +88,7 @@ nav:
           - reference/api/compat.md
           - reference/api/sb3.md
           - reference/api/torch.md
+          - reference/api/torchrl.md
           - reference/api/ray.md
           - reference/api/minari.md
       - reference/file-format.md

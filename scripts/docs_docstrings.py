@@ -11,7 +11,7 @@ import inspect
 import griffe
 
 # These are plain Python, and importing them would load their libraries.
-NOT_IMPORTED = tuple(f"ecore.integrations.{name}" for name in ("sb3", "torch", "minari"))
+NOT_IMPORTED = tuple(f"ecore.integrations.{name}" for name in ("sb3", "torch", "torchrl", "minari"))
 
 
 class CompleteDocstrings(griffe.Extension):

@@ -17,7 +17,7 @@ settings.load_profile("long" if os.environ.get("ECORE_LONG_TESTS") else "quick")
 if os.environ.get("ECORE_SANITIZE"):
     assert "sanitized" in runtime.__file__, "the tests found the ordinary build"
     # These import large libraries as they are collected, before their marker can leave them out.
-    collect_ignore_glob = ["integrations/sb3/*", "integrations/torch/*", "integrations/minari/*"]
+    collect_ignore_glob = ["integrations/sb3/*", "integrations/torch*/*", "integrations/minari/*"]
 
 
 def pytest_runtest_setup(item):

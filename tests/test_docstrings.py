@@ -7,7 +7,7 @@ import re
 import pytest
 
 LIGHT = ["ecore", "ecore.replay", "ecore.episodic", "ecore.backends", "ecore.compat"]
-HEAVY = [f"ecore.integrations.{name}" for name in ("sb3", "torch", "ray", "minari")]
+HEAVY = [f"ecore.integrations.{name}" for name in ("sb3", "torch", "torchrl", "ray", "minari")]
 MODULES = [*LIGHT, *(pytest.param(name, marks=pytest.mark.heavy) for name in HEAVY)]
 STARS = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
 

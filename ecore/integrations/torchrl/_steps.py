@@ -1,0 +1,129 @@
+"""Reads a TensorDict of steps as flat rows, and finds which trajectory each row belongs to."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from tensordict import TensorDictBase
+
+from ecore._core.checks import dtype_name
+from ecore._core.convert import as_numbers
+
+Key = tuple[str, ...]
+
+INDEX, WEIGHT, STEPS = "index", "priority_weight", "steps_to_next_obs"
+FLAGS: tuple[Key, ...] = (("next", "done"), ("next", "terminated"), ("next", "truncated"))
+_TRAJECTORY, _MASK = ("collector", "traj_ids"), ("collector", "mask")
+# These describe one batch, and not its steps.
+_UNSTORED = ((INDEX,), (WEIGHT,), _MASK)
+_FEWEST_PAIRS_TO_JUDGE = 4
+
+HOW_TO_ORDER = (
+    "Give extend a batch whose last axis is time, and add one step of each environment. A "
+    "flattened batch of several environments needs the collector's ('collector', 'traj_ids')"
+)
+
+
+class Steps:
+    """One call's steps. Each of `arrays` has a row for every element of the TensorDict's batch.
+
+    `order` lists the rows that are real steps: trajectory by trajectory, and each in time order.
+    `trajectories` names the trajectory of each of those. Without the collector's ids, each
+    environment of the batch counts as one, with a negative number.
+    """
+
+    def __init__(self, data: TensorDictBase, *, has_time: bool) -> None:
+        if not isinstance(data, TensorDictBase):
+            raise TypeError(f"the steps must be a TensorDict, got {type(data).__name__}")
+        if has_time and not data.ndim:
+            raise ValueError("extend needs a batch size with a time axis, got (): use add")
+        self.shape, self.count = tuple(data.batch_size), data.batch_size.numel()
+        self.arrays: dict[Key, NDArray[Any]] = {}
+        self.dtypes: dict[Key, str] = {}
+        #: The axes that each nested TensorDict adds to the batch size, such as its agents'.
+        self.branches: dict[Key, tuple[int, ...]] = {}
+        self._read(data, ())
+
+        rows = np.arange(self.count).reshape(self.shape)
+        if has_time and "time" in data.names:
+            rows = np.moveaxis(rows, data.names.index("time"), -1)
+        length = rows.shape[-1] if has_time else 1
+        rows = rows.ravel()
+        has_ids = _TRAJECTORY in self.arrays
+        if has_ids:
+            trajectories = self._column(_TRAJECTORY)[rows]
+            is_real = trajectories >= 0  # A collector that was interrupted pads with -1.
+        else:
+            trajectories = -1 - np.arange(self.count) // max(length, 1)
+            is_real = np.ones(self.count, bool)
+        if _MASK in self.arrays:
+            is_real &= self._column(_MASK)[rows].astype(bool)
+        ranks = np.argsort(trajectories[is_real], kind="stable")
+        self.order, self.trajectories = rows[is_real][ranks], trajectories[is_real][ranks]
+
+        self.terminated, self.truncated = self._ends(has_ids)
+        self.ended = self.terminated | self.truncated
+        for key in (*_UNSTORED, *FLAGS):
+            self.arrays.pop(key, None)
+
+    def _read(self, data: TensorDictBase, path: Key) -> None:
+        for name, value in data.items():
+            key = (*path, name)
+            if isinstance(value, TensorDictBase):
+                self.branches[key] = tuple(value.batch_size[len(self.shape) :])
+                self._read(value, key)
+            elif isinstance(value, torch.Tensor):
+                array = as_numbers(value, str(key))
+                self.arrays[key] = array.reshape(self.count, *array.shape[len(self.shape) :])
+                self.dtypes[key] = dtype_name(value.dtype)
+            else:
+                raise TypeError(
+                    f"{key} must be a tensor, got {type(value).__name__}: leave it out with the "
+                    "TensorDict's exclude, or with a collector's postproc=ExcludeTransform(...)"
+                )
+
+    def _column(self, key: Key) -> NDArray[Any]:
+        array = self.arrays[key]
+        if array.size != self.count:
+            raise ValueError(f"{key} must have one value for each step, got {array.shape[1:]}")
+        return array.reshape(self.count)
+
+    def _ends(self, has_ids: bool) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """Whether each row terminated, and whether it was truncated, from any of the flags."""
+        done, terminated, truncated = (
+            self._column(key).astype(bool) if key in self.arrays else None for key in FLAGS
+        )
+        if truncated is None:
+            truncated = np.zeros(self.count, bool)
+        if done is None:
+            if terminated is None:
+                raise ValueError(f"the steps must have {FLAGS[0]} or {FLAGS[1]}")
+            return terminated, truncated
+        if terminated is None:
+            terminated = done & ~truncated
+        if has_ids:
+            # TorchRL's trainers mark the end of every batch as truncated, but not as done, before
+            # they flatten it. The episode goes on, and the ids keep the environments apart.
+            truncated &= done
+        return terminated, truncated | (done & ~terminated)
+
+    def require_time_order(self, obs_keys: list[Key]) -> None:
+        """Refuses steps that mostly do not follow one another, as no window could be made."""
+        goes_on = (self.trajectories[:-1] == self.trajectories[1:]) & ~self.ended[self.order[:-1]]
+        before, after = self.order[:-1][goes_on], self.order[1:][goes_on]
+        for key in obs_keys if len(before) >= _FEWEST_PAIRS_TO_JUDGE else ():
+            left_at, starts = self.arrays[("next", *key)][before], self.arrays[key][after]
+            differs = _bytes_of(left_at) != _bytes_of(starts)
+            if 2 * differs.any(axis=1).sum() > len(before):
+                raise ValueError(
+                    f"windows and slices need each step's {key} to be the last step's "
+                    f"{('next', *key)}, but most are not. {HOW_TO_ORDER}. If the policy overwrites "
+                    "that key, have it write to another"
+                )
+
+
+def _bytes_of(rows: NDArray[Any]) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(rows).reshape(len(rows), -1).view(np.uint8)
