@@ -14,6 +14,9 @@ import sys
 #: Each part's name, and its module in this package, which has a `run(report, quick)`.
 PARTS = {
     "knn": "knn.atari",
+    "knn_learned": "knn.learned",
+    "knn_agent": "knn.agent",
+    "knn_upkeep": "knn.upkeep",
     "knn_synthetic": "knn.synthetic",
     "knn_writes": "knn.writes",
     "knn_sweep": "knn.sweep",

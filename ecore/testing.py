@@ -23,7 +23,7 @@ def check_backend(backend: str | type[KnnBackend], /, **options: Any) -> float:
     """Test a backend against a float64 brute force, on seeded data, in a few seconds.
 
     A backend with ``exact = False`` is spared the rules on exactness, and must reach its
-    ``min_recall`` in the others.
+    ``min_recall`` in the others, and over a long run of queries whose keys change their kind.
 
     Args:
         backend: A registered name, or a `KnnBackend` subclass.
@@ -39,7 +39,7 @@ def check_backend(backend: str | type[KnnBackend], /, **options: Any) -> float:
     """
     sample = backends.create(backend, 1, 1, **options)  # A bad option is no rule's fault.
     recalls = {}
-    for rule in _RULES + (_EXACT_RULES if sample.exact else ()):
+    for rule in _RULES + (_EXACT_RULES if sample.exact else _APPROXIMATE_RULES):
         trial = _Trial(type(sample), options)
         try:
             rule(trial)
@@ -368,6 +368,21 @@ def _large_calls(trial: _Trial) -> None:
     pair.check_search(trial.normal(2100, 64) + 1000, 3, every=50)
 
 
+def _lasting_recall(trial: _Trial) -> None:
+    """min_recall holds over thousands of queries, also once the keys are of another kind"""
+    size, dim, k = 3000, 24, 10
+    spreads = np.float32(0.85) ** np.arange(dim, dtype=np.float32)
+    pair = trial.holding(trial.normal(size, dim) * spreads)
+    for stretch, axes in enumerate([spreads, spreads[::-1]]):
+        for slots in np.arange(size // 2).reshape(-1, 100) + stretch * size // 2:
+            keys = trial.normal(len(slots), dim) * axes
+            pair.check_search(keys, k, every=4)
+            pair.set(slots, keys)
+        recall, least = trial.recall(), pair.index.min_recall
+        _require(recall >= least, f"its recall is {recall:.3f}, below its min_recall of {least}")
+        trial.found = trial.wanted = 0
+
+
 _Rule = Callable[[_Trial], None]
 _RULES: tuple[_Rule, ...] = (
     _storage,
@@ -386,3 +401,4 @@ _RULES: tuple[_Rule, ...] = (
     _filters,
 )
 _EXACT_RULES: tuple[_Rule, ...] = (_ties, _precision, _large_calls)
+_APPROXIMATE_RULES: tuple[_Rule, ...] = (_lasting_recall,)

@@ -230,6 +230,7 @@ def arguments():
     parser.add_argument("--steps", type=positive, default=40_000, help="of four frames each")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--backend", default="auto", help="`python -m ecore` lists them")
+    parser.add_argument("--recall", type=float, help="of the searches; by default they are exact")
     parser.add_argument("--capacity", type=positive, default=1_000_000, help="entries per action")
     parser.add_argument("--random-episodes", type=positive, default=WINDOW, help="for the baseline")
     parser.add_argument("--out", type=Path, default=Path("results"), help="the output folder")
@@ -255,8 +256,14 @@ def main():
     args.out.mkdir(parents=True, exist_ok=True)
 
     game = SCREENS[args.screen](args.game, args.noops)
+    options = {} if args.recall is None else {"recall": args.recall}
     memory = ecore.EpisodicMemory(
-        args.capacity, KEY_WIDTH, game.num_actions, k=11, backend=args.backend
+        args.capacity,
+        KEY_WIDTH,
+        game.num_actions,
+        k=11,
+        backend=args.backend,
+        backend_options=options,
     )
     baseline_rng, agent_rng = np.random.default_rng(args.seed).spawn(2)
     baseline = random_score(game, baseline_rng, args.random_episodes)

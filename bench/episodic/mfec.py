@@ -4,6 +4,7 @@
     python -m bench.episodic.mfec --games qbert  # replays one, and redraws all that were played
     python -m bench.episodic.mfec --games        # only redraws
     python -m bench.episodic.mfec --protocols    # Q*bert over five seeds, under each protocol
+    python -m bench.episodic.mfec --recall 0.99  # Ms. Pac-Man, exact and at that recall
 
 Each game has its own results, so `python -m bench.report mfec_qbert` publishes that game alone.
 
@@ -20,6 +21,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -116,16 +118,46 @@ def compare_protocols(seeds: int, steps: int, out: Path) -> None:
     print(f"\nSeed {LOGGED_SEED}, by epoch:", " / ".join(f"{mean:,.0f}" for mean in means))
 
 
+def compare_recall(recall: float, seeds: int, steps: int, out: Path) -> None:
+    """Each seed's two runs are played side by side, so that both meet the same machine."""
+
+    def played(seed: int, wanted: float) -> dict:
+        folder = out / f"recall-{wanted}-{seed}"
+        path = folder / "mfec_ms_pacman.json"
+        if not path.exists() or json.loads(path.read_text())["frames"] != steps * FRAMES_PER_STEP:
+            flags = "--seed", str(seed), "--recall", str(wanted), "--random-episodes", "1"
+            play("ms_pacman", steps, folder, *flags)
+        return json.loads(path.read_text())
+
+    def share(run: dict) -> float:
+        return 100 * run["seconds"]["memory"] / sum(run["seconds"].values())
+
+    with Report("mfec_recall") as report, ThreadPoolExecutor(2) as pool:
+        pairs = [list(pool.map(played, [seed] * 2, [1, recall])) for seed in range(seeds)]
+        report.section(f"Ms. Pac-Man, {steps * FRAMES_PER_STEP:,} frames, at a recall of {recall}")
+        for name, unit, read in (
+            ("score", "", lambda run: run["running_mean"][-1]),
+            ("the memory's share", "%", share),
+        ):
+            for seed, (exact, run) in enumerate(pairs):
+                baselines = {"exact": Amount(read(exact), unit)}
+                report.figure(f"Seed {seed}: {name}", read(run), unit, baselines=baselines)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.episodic.mfec", description=__doc__)
     parser.add_argument("--games", nargs="*", choices=GAMES, default=list(GAMES))
     parser.add_argument("--steps", type=int, default=250_000, help="of four frames each")
     parser.add_argument("--out", type=Path, default=Path("results/mfec"))
     parser.add_argument("--protocols", action="store_true", help="compare them on Q*bert")
-    parser.add_argument("--seeds", type=int, default=5, help="for --protocols")
+    parser.add_argument("--seeds", type=int, default=5, help="for --protocols and --recall")
+    parser.add_argument("--recall", type=float, help="compare it with exact search on Ms. Pac-Man")
     args = parser.parse_args()
     if args.seeds < 1:
         parser.error(f"--seeds must be at least 1, got {args.seeds}")
+    if args.recall:
+        compare_recall(args.recall, args.seeds, args.steps, args.out)
+        return
     if args.protocols:
         compare_protocols(args.seeds, args.steps, args.out)
         return

@@ -1,13 +1,13 @@
-"""The KD-tree on clustered embeddings, and on noise, which leaves nothing to prune by."""
+"""The KD-tree on noise, which leaves nothing to prune by."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from bench.data.keys import embeddings, gaussian, uniform
+from bench.data.keys import gaussian, uniform
 from bench.harness import Report
 from bench.knn.peers import PEERS, filled, floor, race, verify
-from bench.knn.race import FAST_SCAN, FLAT, MANY, STRONGEST, WARM, Race, report_all
+from bench.knn.race import FAST_SCAN, FLAT, MANY, WARM, Race, report_all
 
 
 def other_shapes(report: Report, quick: bool) -> None:
@@ -32,11 +32,9 @@ def other_shapes(report: Report, quick: bool) -> None:
 
 
 def run(report: Report, quick: bool) -> None:
-    clustered = Race("Embeddings", *(embeddings(2000, 32) if quick else embeddings()))
-    clustered.run(quick)
     # A graph takes many minutes to build on this much noise.
     noise = Race("Gaussian", *(gaussian(2000) if quick else gaussian()), graph=False)
     noise.run(quick)
     on_noise = {(WARM, FLAT): 3.5, (WARM, FAST_SCAN): 0.9, (MANY, FAST_SCAN): 1.2}
-    report_all(report, [(clustered, {(WARM, STRONGEST): 3.5}), (noise, on_noise)])
+    report_all(report, [(noise, on_noise)])
     other_shapes(report, quick)

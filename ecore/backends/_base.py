@@ -28,6 +28,7 @@ SearchResult = tuple[Distances, Slots]
 Span = tuple[Any, int, int]
 
 _KEY_BYTES_PER_HOOK = 16 << 20
+_NO_SLOTS = np.zeros(0, np.bool_)
 # Noted as ecore is imported, since a backend's own module may first be imported after a fork.
 _FIRST_PID = os.getpid()
 
@@ -96,7 +97,7 @@ class KnnBackend(KeepsAttributes):
         )
         self._keys = _key_store.LockedKeyStore(self._capacity, self._dim)
         # Which slots the hooks hold keys for, as of this many clears; None if that is in doubt.
-        self._known = np.zeros(self._capacity, np.bool_)
+        self._known = _NO_SLOTS
         self._clears_seen: int | None = 0
 
     @property
@@ -258,7 +259,7 @@ class KnnBackend(KeepsAttributes):
         self._clears_seen = None  # It stays so if a hook raises, or Ctrl-C comes.
         changes = self._take_changes()
         if not in_step:
-            self._known = np.zeros(self._capacity, np.bool_)
+            self._known = _NO_SLOTS
             self.on_clear()
             stored = self.slots()
             changes = stored, np.ones(len(stored), np.bool_)
@@ -267,6 +268,8 @@ class KnnBackend(KeepsAttributes):
         self._clears_seen = clears
 
     def _note(self, slots: Slots, live: NDArray[np.bool_]) -> None:
+        if not len(self._known):  # A native index never gets here, and so never pays for it.
+            self._known = np.zeros(self._capacity, np.bool_)
         removed = slots[self._known[slots] & ~live]
         self._known[slots] = live
         self._apply(slots[live], removed)

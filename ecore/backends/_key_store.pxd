@@ -36,6 +36,9 @@ cdef extern from "knn/key_store.hpp" namespace "ecore::knn" nogil:
         void attach(KeyIndex* index)
         bint indexed()
         void flush() except +
+        int flush_and_poll "flush"(int (*poll)() except -1 nogil) except +
+        void await_writes "await"(size_t writes)
+        void stop_awaiting()
         void search(
             const float* queries, size_t count, size_t k, double* distances, int64_t* slots
         ) except +

@@ -17,7 +17,7 @@ share_runtime()
 
 cdef extern from "knn/kdtree/index.hpp" namespace "ecore::knn::kdtree" nogil:
     cdef cppclass Index(KeyIndex):
-        Index(const KeyStore& store) except +
+        Index(const KeyStore& store, double recall) except +
         uint64_t bytes_read()
 
 cdef extern from "knn/unit_length.hpp" namespace "ecore::knn" nogil:
@@ -64,8 +64,7 @@ cdef int write_rows(
     cdef size_t i
     for i in range(begin, end):
         store.set(slots[i], keys + i * store.dim())
-    store.flush()
-    return 0
+    return store.flush_and_poll(check_signals)
 
 
 cdef int search_rows(
@@ -138,11 +137,18 @@ cdef class LockedKeyStore:
         cdef size_t chunk = min(<size_t>MAX_ROWS, 1 + WRITE_CHUNK // dim)
         self.lock.acquire()
         try:
+            self.store.await_writes(count)
             run_in_chunks(
                 count, chunk, count * dim < BRIEF, write_rows, self.store, targets, source
             )
         finally:
+            self.store.stop_awaiting()
             self.lock.release()
+
+    def expect(self, size_t writes):
+        """Says that so many keys are about to be written, so that an index takes them in bulk."""
+        with self.lock:
+            self.store.await_writes(writes)
 
     def remove(self, slots):
         cdef cnp.ndarray where = own_slots(self.store, slots)[0]
@@ -249,12 +255,12 @@ cdef class KdTree:
     cdef LockedKeyStore keys
     cdef Index* index
 
-    def __cinit__(self, LockedKeyStore keys not None):
+    def __cinit__(self, LockedKeyStore keys not None, double recall):
         with keys.lock:
             if keys.store.indexed():
                 raise ValueError("keys must not have an index yet")
             self.keys = keys
-            self.index = new Index(keys.store[0])
+            self.index = new Index(keys.store[0], recall)
             keys.store.attach(self.index)
 
     @property
@@ -277,7 +283,7 @@ cdef Filter filter_of(KeyStore* store, cnp.ndarray mask) except *:
 
 
 cdef KeyIndex* new_tree(KeyStore* store) except NULL:
-    return new Index(store[0])
+    return new Index(store[0], 1)
 
 
 cdef tuple listed_changes(KeyStore* store, const int64_t* slots, size_t count):

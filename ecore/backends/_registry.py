@@ -8,6 +8,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
+from ecore._core.checks import as_float
 from ecore._core.locks import Lock
 from ecore.backends._base import API_VERSION, BackendUnavailableError, KnnBackend
 from ecore.backends._routed import RoutedBackend
@@ -35,12 +36,14 @@ def create(
             level INFO.
         capacity: The number of slots.
         dim: The keys' width.
-        **options: The backend's own options.
+        **options: The backend's own options. ``kdtree`` has ``recall``, the least mean share of the
+            true k nearest that searches find, from 0.9 to 1. Below 1, ``"auto"`` means ``kdtree``.
 
     Raises:
         BackendUnavailableError: The backend is unknown or cannot run here. The message gives
             the cause and the fix; no other backend takes its place.
     """
+    backend, options = _heeding_recall(backend, options)
     name, cls = _resolve(backend)
     index = cls(capacity, dim, **options)
     index.name = name
@@ -51,6 +54,7 @@ def create_tables(
     backend: str | type[KnnBackend], count: int, capacity: int, dim: int, options: dict[str, Any]
 ) -> list[KnnBackend]:
     """As `create`, for the tables of one memory, which may share their trips to a device."""
+    backend, options = _heeding_recall(backend, options)
     name, cls = _resolve(backend)
     _require_hooks_alone(name, cls)
     tables = [cls(capacity, dim, **options) for _ in range(count)]
@@ -59,6 +63,17 @@ def create_tables(
     if count > 1:
         cls._join(tables)
     return tables
+
+
+def _heeding_recall(
+    backend: str | type[KnnBackend], options: dict[str, Any]
+) -> tuple[str | type[KnnBackend], dict[str, Any]]:
+    """Below a recall of 1, "auto" means the tree. At 1, it chooses as if none were asked for."""
+    if backend != "auto" or "recall" not in options:
+        return backend, options
+    if as_float(options["recall"], "recall", 0.9, 1) < 1:
+        return "kdtree", options
+    return backend, {name: value for name, value in options.items() if name != "recall"}
 
 
 def _require_hooks_alone(backend: str, cls: type[KnnBackend]) -> None:

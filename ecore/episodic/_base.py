@@ -200,6 +200,8 @@ class KeyedMemory(Persistent):
         # Check the sizes against the stored keys before allocating by them.
         source.shape("keys", np.float32, (count, self.dim))
         restore_holes(tables, source, sizes)
+        for backend, size in zip(tables.backends, sizes, strict=True):
+            backend._keys.expect(size)
         names = ("generations", "ids") if "ids" in source else ("generations",)
         arrays = dict.fromkeys(names, (np.int64, (count,)))
         keys = {"keys": (np.float32, (count, self.dim))}

@@ -15,6 +15,9 @@ from ecore._persistent.state import Source, State
 from ecore.episodic._base import MAX_TABLES, Backend, KeyedMemory
 from ecore.episodic._bindings.novelty import Novelty
 
+# Resident bytes for each environment of an empty memory: its table's and its backend's objects.
+_BYTES_PER_ENV = 3000
+
 
 @fixed_options()
 class EpisodicNovelty(KeyedMemory, kind="EpisodicNovelty"):
@@ -118,6 +121,11 @@ class EpisodicNovelty(KeyedMemory, kind="EpisodicNovelty"):
         with self._lock:
             self._tables.clear()
             self._novelty.distances_seen = 0.0, 0
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes committed so far. Even an empty environment takes about 3 KB."""
+        return super().nbytes + _BYTES_PER_ENV * self.num_envs
 
     @property
     def num_envs(self) -> int:

@@ -146,6 +146,19 @@ class MissesOneInTen(Mirror):
         return found[:, 1:] if k == 10 else found
 
 
+class KeepsItsFirstAxes(Mirror):
+    """Searches only along the axes on which its first keys were widest."""
+
+    exact = False
+    min_recall = 0.7
+    axes = None
+
+    def scores(self, queries):
+        if self.axes is None:
+            self.axes = np.argsort(self.get(self.slots()).std(axis=0))[-12:]
+        return np.square(self.copy[:, self.axes] - queries[:, None, self.axes]).sum(axis=2)
+
+
 class OverridesSetAndNotItsHook(NumpyBackend):
     def __init__(self, capacity, dim):
         super().__init__(capacity, dim)
@@ -181,6 +194,7 @@ BROKEN = [
     (BreaksTiesUpwards, "ties"),
     (TrustsFloat32Products, "precision"),
     (StopsAt2048, "large_calls"),
+    (KeepsItsFirstAxes, "lasting_recall"),
 ]
 
 
@@ -193,7 +207,9 @@ def test_a_rule_catches_its_fault(cls, rule, monkeypatch):
 
 
 def test_every_rule_runs_and_has_a_fault_to_catch():
-    rules = {rule.__name__ for rule in testing._RULES + testing._EXACT_RULES}
+    rules = {
+        rule.__name__ for rule in testing._RULES + testing._EXACT_RULES + testing._APPROXIMATE_RULES
+    }
     assert rules == {f"_{rule}" for _, rule in BROKEN}
 
 

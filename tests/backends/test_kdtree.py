@@ -72,7 +72,7 @@ def test_is_exact_while_keys_drift_and_turn(simd, dim):
 
 def test_is_exact_while_one_tree_replaces_another():
     rng = np.random.default_rng(0)
-    keys = KINDS["low rank"](rng, 2400, 20)
+    keys = KINDS["low rank"](rng, 2520, 20)
     mirror = Mirrored(len(keys), 20)
     mirror.set(np.arange(2040), keys[:2040])
     for slot in range(2040, len(keys), 6):
@@ -86,21 +86,43 @@ def test_a_table_of_one_full_leaf_has_room_for_a_second_tree(dim):
     rng = np.random.default_rng(0)
     keys = KINDS["low rank"](rng, 2060, dim)
     mirror = Mirrored(2048, dim)
-    mirror.set(np.arange(2048), keys[:2048])
-    mirror.check(keys[-4:], 7)
-    mirror.set(np.arange(8), keys[2048:2056])
-    mirror.check(keys[-8:], 7)
+    for slots in np.split(np.arange(2048), [2040]):
+        mirror.set(slots, keys[slots])
+    for slots in np.split(np.arange(400), 20):  # Enough for a review, and the moves after it.
+        mirror.set(slots, keys[slots + 1])
+        mirror.check(keys[-2:], 7)
 
 
 def test_keys_that_arrive_in_order_leave_the_tree_shallow_and_exact():
     keys = np.arange(60_000, dtype=np.float32)[:, None]
     index = ecore.backends.create("kdtree", len(keys), 1)
-    index.set(np.arange(len(keys)), keys)
+    for slots in np.split(np.arange(len(keys)), 60):
+        index.set(slots, keys[slots])
     distances, slots = index.search(keys, 2)
     assert (distances == [0, 1]).all()
     np.testing.assert_array_equal(slots[:, 0], np.arange(len(keys)))
     np.testing.assert_array_equal(slots[1:, 1], np.arange(len(keys) - 1))
     assert share_read(index, keys[-1:]) * keys.nbytes < 4096
+
+
+@pytest.mark.parametrize("dim", [3, 41])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_bulk_build_is_exact_and_takes_later_writes(kind, dim):
+    rng = np.random.default_rng(0)
+    mirror, keys = with_holes(rng, kind, 12_000, dim, spare=5003)
+    mirror.check(keys[-3:], 11)
+    for count in 5000, 300:  # The first rebuilds a tree that is in use.
+        mirror.set(rng.permutation(12_000)[:count], keys[12_000:][:count])
+        mirror.check(keys[[-1, 12_000]], 11)
+
+
+@pytest.mark.parametrize(("size", "dim"), [(7, 5), (255, 3), (300, 37), (2016, 16)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_small_table_is_scanned_exactly_and_has_no_tree(simd, kind, size, dim):
+    mirror, keys = with_holes(np.random.default_rng(0), kind, size, dim, spare=2)
+    for k in 1, 11, 40:
+        mirror.check(keys[-3::2], k)
+    assert mirror.index.nbytes < 1024 + size * (4 * dim + 12)
 
 
 @pytest.mark.parametrize("k", [700, 2048, 2049, 2999, 3000, 3500])

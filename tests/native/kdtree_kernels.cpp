@@ -14,6 +14,18 @@
           _mm256_mulhi_epu16(_mm512_castsi512_si256(a), _mm512_castsi512_si256(b))), \
       _mm256_mulhi_epu16(_mm512_extracti64x4_epi64(a, 1), _mm512_extracti64x4_epi64(b, 1)), 1)
 #endif
+#ifndef _mm512_extractf32x8_ps
+#define _mm512_extractf32x8_ps(a, half) \
+  _mm256_castsi256_ps(_mm512_extracti64x4_epi64(_mm512_castps_si512(a), half))
+#endif
+#ifndef _mm512_cvtepu16_epi32
+#define _mm512_cvtepu16_epi32(a)                                                               \
+  _mm512_inserti64x4(_mm512_castsi256_si512(_mm256_cvtepu16_epi32(_mm256_castsi256_si128(a))), \
+                     _mm256_cvtepu16_epi32(_mm256_extracti128_si256(a, 1)), 1)
+#endif
+#ifndef _mm512_cvtepi32_ps
+#define _mm512_cvtepi32_ps(a) __builtin_convertvector(reinterpret_cast<__v16si>(a), __m512)
+#endif
 #endif
 
 #include "kdtree_check.hpp"
@@ -219,6 +231,35 @@ void check_screen(Random& random, const Kernels& kernels) {
   require(near == expected, "screen lists the keys within some query's limit");
 }
 
+void check_signs(Random& random, const Kernels& kernels) {
+  const size_t rows = 2 * (1 + random.below(50));
+  std::vector<float> storage((2 + rows / 4 + 1) * kSheetKeys);
+  const SignSheet sheet{reinterpret_cast<uint8_t*>(storage.data())};
+  std::vector<uint8_t> tables(2 * rows * kCells);
+  // Some tables are all at the largest entry, where sums come closest to overflowing.
+  const uint64_t spread = random.below(4) ? kMaxSignEntry + 1 : 1;
+  for (uint8_t& entry : tables) entry = static_cast<uint8_t>(kMaxSignEntry - random.below(spread));
+  const SignLookup lookup{tables.data(), rows, 5, 0.5f, -7};
+  float expected[kSheetKeys], found[kSheetKeys];
+  for (size_t key = 0; key < kSheetKeys; ++key) {
+    int sum = 0;
+    for (size_t row = 0; row < rows; ++row) {
+      const uint8_t signs = sheet.column(key)[row * kSheetKeys] =
+          static_cast<uint8_t>(random.next());
+      sum += tables[2 * row * kCells + signs % 16] + tables[(2 * row + 1) * kCells + signs / 16];
+    }
+    sheet.bases()[key] = static_cast<float>(random.below(100));
+    sheet.slopes()[key] = static_cast<float>(random.below(4));
+    expected[key] =
+        5 + sheet.bases()[key] - sheet.slopes()[key] * (static_cast<float>(sum) / 2 - 7);
+  }
+  const uint64_t near = kernels.estimate(sheet, sheet, lookup, expected[0], found);
+  for (size_t key = 0; key < kSheetKeys; ++key) {
+    require(found[key] == expected[key], "sign codes give their estimates");
+    require((near >> key & 1) == (expected[key] <= expected[0]), "estimate marks the near keys");
+  }
+}
+
 void check_searches(Random& random) {
   using check::Kind;
   for (const Kind kind : {Kind::even, Kind::correlated, Kind::lattice, Kind::outliers}) {
@@ -234,6 +275,9 @@ void check_searches(Random& random) {
     check::Twins few(101, 5);
     few.set(0, check::draw(random, kind, 101, 5));
     require(few.agree(check::draw(random, kind, 21, 5), 1), "search for the closest of a few");
+    check::Twins scanned(500, 48);
+    scanned.set(0, check::draw(random, kind, 500, 48));
+    require(scanned.agree(check::draw(random, kind, 3, 48), 11), "search by a scan");
     check::Twins twins(250, 131);
     twins.set(0, check::draw(random, kind, 250, 131));
     require(twins.agree(check::draw(random, kind, 37, 131), 11), "search by a product");
@@ -251,9 +295,12 @@ int main() {
 #endif
   Random random;
   for (int i = 0; i < 400; ++i) {
+    check_signs(random, kernels());
+    check_signs(random, portable::kKernels);
     check_codes(random, kernels());
     check_codes(random, portable::kKernels);
 #ifdef ECORE_X86
+    if (use_avx2()) check_signs(random, avx2::kKernels);
     if (use_avx2()) check_codes(random, avx2::kKernels);
 #endif
   }

@@ -3,8 +3,8 @@
 // Layout: one mapping of max_size() elements, aligned to a cache line at least. Small arrays come
 // from the heap instead, at their first use, because a process may hold only so many mappings.
 // An array that is given a folder maps a scratch file there, whatever its size.
-// Invariants: elements past size() are zero bytes. Elements never move, unless the array takes its
-// addresses as needed. Growth may throw std::bad_alloc, and then changes nothing. It does so too
+// Invariants: elements past size() are zero bytes. Elements never move, if the array takes its
+// addresses at once. Growth may throw std::bad_alloc, and then changes nothing. It does so too
 // where it would pass a container's memory limit.
 // Complexity: amortised O(1) an element.
 #pragma once
@@ -31,11 +31,15 @@ constexpr size_t round_up(size_t n, size_t multiple) {
 }
 
 // Taking addresses as needed suits an array whose worst case is far beyond its usual size.
-enum class Addresses { at_once, as_needed };
+// Taking them once large suits one of thousands, most of which stay far smaller than a page. Such
+// an array grows on the heap until then, and its elements move.
+enum class Addresses { at_once, as_needed, once_large };
 
 // The untyped memory under a PagedArray.
 class Pages {
  public:
+  static constexpr size_t kHeapUpTo = 32 << 10;
+
   Pages() = default;
 
   Pages(size_t bytes, Addresses addresses, ScratchFolder* folder = nullptr)
@@ -73,6 +77,8 @@ class Pages {
   char* start() const { return start_; }
   size_t nbytes() const { return on_heap() && base_ ? limit_ : used_; }
 
+  size_t limit() const { return limit_; }
+
   // Makes the first `bytes` usable. `complete` says that the array can grow no further.
   void use(size_t bytes, bool complete) {
     if (bytes <= used_) return;
@@ -100,7 +106,6 @@ class Pages {
   }
 
  private:
-  static constexpr size_t kHeapUpTo = 32 << 10;
   // Huge pages would bloat a small array, so they start at this size, or once it is complete.
   static constexpr size_t kHugePagesFrom = 8 << 20;
   // An array that jumps far ahead may never touch the pages that it skips. So only this much of
@@ -218,7 +223,9 @@ class PagedArray {
   PagedArray() = default;
   explicit PagedArray(size_t max_size, Addresses addresses = Addresses::at_once,
                       ScratchFolder* folder = nullptr)
-      : pages_(bytes_for(max_size), addresses, folder), max_size_(max_size) {}
+      : pages_(addresses == Addresses::once_large ? 0 : bytes_for(max_size), addresses, folder),
+        max_size_(max_size),
+        starts_small_(addresses == Addresses::once_large) {}
 
   size_t size() const { return size_; }
   size_t max_size() const { return max_size_; }
@@ -245,7 +252,9 @@ class PagedArray {
 
   // After this, growing to `size` or max_size(), whichever is less, cannot fail.
   void reserve(size_t size) {
-    pages_.use(std::min(size, max_size_) * sizeof(T), size >= max_size_);
+    const size_t bytes = std::min(size, max_size_) * sizeof(T);
+    if (bytes > pages_.limit()) move_to_hold(bytes);
+    pages_.use(bytes, size >= max_size_);
   }
 
   // Makes size() at least `size`.
@@ -270,7 +279,11 @@ class PagedArray {
 
   // Leaves `kept` elements, which it must have had, as zero bytes. It cannot fail.
   void clear(size_t kept = 0) {
-    pages_.reset(kept * sizeof(T));
+    if (starts_small_ && kept == 0) {
+      pages_ = Pages();
+    } else {
+      pages_.reset(kept * sizeof(T));
+    }
     size_ = kept;
   }
 
@@ -280,9 +293,18 @@ class PagedArray {
     return count * sizeof(T);
   }
 
+  __attribute__((noinline)) void move_to_hold(size_t bytes) {
+    const size_t roomy = bytes + bytes / 2 + 256, most = bytes_for(max_size_);
+    Pages larger(roomy > Pages::kHeapUpTo ? most : std::min(roomy, most), Addresses::at_once);
+    larger.use(bytes, false);
+    if (size_ > 0) std::memcpy(larger.start(), pages_.start(), size_ * sizeof(T));
+    pages_ = std::move(larger);
+  }
+
   Pages pages_;
   size_t size_ = 0;
   size_t max_size_ = 0;
+  bool starts_small_ = false;
 };
 
 }  // namespace ecore

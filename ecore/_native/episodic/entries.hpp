@@ -90,6 +90,13 @@ inline size_t touch_all(KeyedTables& tables, const int64_t* handles, size_t coun
 
 inline size_t move_keys(KeyedTables& tables, const int64_t* handles, size_t count,
                         const float* keys) {
+  KeyedTables::Bulk bulk(tables);
+  if (count >= KeyStore::kMinBulk) {
+    std::vector<int64_t> owners;
+    for_each_live(tables, handles, count,
+                  [&](size_t, Entry entry) { owners.push_back(entry.table); });
+    bulk.expect(owners.data(), 0, owners.size());
+  }
   const size_t live = for_each_live(tables, handles, count, [&](size_t i, Entry entry) {
     tables[entry.table].reserve(0, 1, tables.has_ids());
     tables.move_key(entry, keys + i * tables.dim());
@@ -97,6 +104,7 @@ inline size_t move_keys(KeyedTables& tables, const int64_t* handles, size_t coun
     tables.flush();
     tables.poll();
   });
+  bulk.finish();
   tables.flush();
   return live;
 }

@@ -28,15 +28,18 @@ inline constexpr int64_t kNoHandle = -1;
 
 class KeyedTable {
  public:
+  // A table logs its writes once it has had this many entries.
+  static constexpr size_t kLoggedFrom = 512;
+
   // `prefix` has the table's bits of a handle, and generations start at bit `generation_shift`.
   KeyedTable(KeyStore& store, int64_t prefix, int generation_shift)
       : store_(store),
         prefix_(prefix),
         generation_shift_(generation_shift),
         order_(store.capacity()),
-        handles_(store.capacity()),
-        hashes_(store.capacity()),
-        ids_(store.capacity()),
+        handles_(store.capacity(), Addresses::once_large),
+        hashes_(store.capacity(), Addresses::once_large),
+        ids_(store.capacity(), Addresses::once_large),
         written_(std::min(store.capacity(), kMaxLoggedWrites)) {}
 
   size_t size() const { return order_.size(); }
@@ -105,7 +108,7 @@ class KeyedTable {
     handles_.reserve(slots);
     hashes_.reserve(slots);
     if (with_ids) ids_.reserve(slots);
-    written_.grow(logged_writes());
+    if (slots >= kLoggedFrom) written_.grow(logged_writes());
   }
 
   // Adds the newest entry: in a hole if there is one, and over the oldest if the table is full.
@@ -219,7 +222,8 @@ class KeyedTable {
 
   void set_key(Slot slot, const float* key) {
     store_.set(slot, key);
-    written_[writes_++ % logged_writes()] = slot;
+    if (!written_.empty()) written_[writes_ % logged_writes()] = slot;
+    ++writes_;
   }
 
   void remember(Slot slot) {

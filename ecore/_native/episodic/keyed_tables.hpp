@@ -33,6 +33,43 @@ enum class Placement { matched, inserted };
 
 class KeyedTables {
  public:
+  // While it lasts, the tables that expect many writes put off their upkeep, to do it in bulk.
+  class Bulk {
+   public:
+    explicit Bulk(KeyedTables& tables) : tables_(tables) {}
+    Bulk(const Bulk&) = delete;
+
+    ~Bulk() {
+      for (const size_t table : waiting_) tables_[table].store().stop_awaiting();
+    }
+
+    void expect(size_t table, size_t writes) {
+      if (!tables_[table].store().suits_waiting(writes)) return;
+      waiting_.push_back(table);
+      tables_[table].store().await(writes);
+    }
+
+    // Takes each write's table, or null if all go to `table`.
+    void expect(const int64_t* owners, size_t table, size_t count) {
+      if (!owners) return expect(table, count);
+      if (count < KeyStore::kMinBulk) return;
+      std::vector<size_t> writes(tables_.num_tables());
+      for (size_t i = 0; i < count; ++i) ++writes[owners[i]];
+      for (size_t t = 0; t < writes.size(); ++t) expect(t, writes[t]);
+    }
+
+    void finish() {
+      for (const size_t table : waiting_) {
+        tables_[table].store().stop_awaiting();
+        tables_.flush(table);
+      }
+    }
+
+   private:
+    KeyedTables& tables_;
+    std::vector<size_t> waiting_;
+  };
+
   // The stores must be empty, alike in shape, and outlive this. `threshold` is a plain distance.
   KeyedTables(const std::vector<KeyStore*>& stores, double threshold, Host host)
       : dim_(stores[0]->dim()),
@@ -87,6 +124,9 @@ class KeyedTables {
     find_in_tables(rows, num_tables(), seek, k, found);
   }
 
+  // Whether this table's store may be searched directly, in place of find().
+  bool is_native(size_t table) { return !host_.routes() && tables_[table].store().indexed(); }
+
   // Counts what a row found as used: its match, or its neighbours with the nearest last.
   void touch(const Rows& rows, const Found& found, size_t row) {
     KeyedTable& table = tables_[rows.table_of(row)];
@@ -105,6 +145,8 @@ class KeyedTables {
     require_same_identity(rows);
     const bool searches = merge && !rows.ids && threshold_ > 0;
     const size_t length = searches ? kSearchedWriteRows : kHashedWriteRows;
+    Bulk bulk(*this);
+    if (!searches) bulk.expect(rows.tables, rows.table, rows.count);
     for (size_t start = 0, count = 0; start < rows.count; start += count) {
       if (start > 0) poll();
       count = std::min(length, rows.count - start);
@@ -127,8 +169,9 @@ class KeyedTables {
         on_row(start + row, entry, placement);
         if (searches && match == kNoSlot) inserted.push_back(entry);
       }
-      for (size_t row = 0; row < count; ++row) tables_[chunk.table_of(row)].store().flush();
+      for (size_t row = 0; row < count; ++row) flush(chunk.table_of(row));
     }
+    bulk.finish();
   }
 
   // Calls visit(first row, chunk), and polls between chunks. They are short enough that holding k
@@ -165,6 +208,11 @@ class KeyedTables {
     tables_[entry.table].remove(entry.slot);
     host_.note_change();
     --size_;
+  }
+
+  // It polls if the table's index is rebuilt.
+  void flush(size_t table) {
+    tables_[table].store().flush([this] { return poll(), 0; });
   }
 
   void flush() {
@@ -359,6 +407,7 @@ class KeyedTables {
       if (!trip.is_at(table)) {
         knn::Filter filter = rows.filters ? rows.filters[table] : knn::Filter();
         if (seek == Seek::match) filter.ceiling = match_ceiling_;
+        if (seek == Seek::match_or_neighbors) filter.exact_within = match_ceiling_;
         trip.start(
             {table, 0, found.count(row), &found.distances_[start], &found.slots_[start], filter});
       }

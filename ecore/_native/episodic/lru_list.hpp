@@ -18,7 +18,7 @@ inline constexpr Slot kNoSlot = -1;
 
 class LruList {
  public:
-  explicit LruList(size_t capacity) : links_(capacity) {}
+  explicit LruList(size_t capacity) : links_(capacity, Addresses::once_large) {}
 
   size_t size() const { return size_; }
   size_t extent() const { return links_.size(); }

@@ -11,6 +11,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <numeric>
+#include <vector>
 
 #include "episodic/keyed_tables.hpp"
 
@@ -39,20 +40,42 @@ struct Novelty {
     for (size_t i = 0; i < rows.count; ++i) {
       if (i > 0) tables->poll();
       const Rows row = rows.slice(i, 1, tables->dim());
-      const Found found = tables->find(row, Seek::neighbors, k);
-      const double* const distances = found.distances(0);
-      // The neighbours count as used only once the row is sure to be stored.
-      const auto touch = [&](size_t, size_t) { tables->touch(row, found, 0); };
+      const size_t count = find_neighbors(row);
+      KeyedTable& table = (*tables)[row.table_of(0)];
+      // The neighbours count as used only once the row is sure to be stored, the nearest last.
+      const auto touch = [&](size_t, size_t) {
+        for (size_t j = count; j-- > 0;) table.touch(static_cast<Slot>(slots_[j]));
+      };
       tables->write(row, false, touch, [&](size_t, Entry, Placement) {
-        rewards[i] = reward(distances, found.count(0));
-        distance_sum += sum(distances, found.count(0));
-        distance_count += int64_t(found.count(0));
+        rewards[i] = reward(distances_.data(), count);
+        distance_sum += sum(distances_.data(), count);
+        distance_count += int64_t(count);
       });
       if (ended[i]) tables->clear(row.table_of(0));
     }
   }
 
  private:
+  std::vector<double> distances_;
+  std::vector<int64_t> slots_;
+
+  // Puts one row's neighbours in those two, and counts them. Setting up a trip takes longer than
+  // searching a short episode, so a native index is asked directly.
+  size_t find_neighbors(const Rows& row) {
+    KeyStore& store = (*tables)[row.table_of(0)].store();
+    if (tables->is_native(row.table_of(0)) && store.change_count() == 0) {
+      const size_t count = std::min(k, store.size());
+      distances_.resize(count);
+      slots_.resize(count);
+      if (count > 0) store.search(row.keys, 1, count, distances_.data(), slots_.data());
+      return count - static_cast<size_t>(std::count(slots_.begin(), slots_.end(), -1));
+    }
+    const Found found = tables->find(row, Seek::neighbors, k);
+    distances_.assign(found.distances(0), found.distances(0) + found.count(0));
+    slots_.assign(found.slots(0), found.slots(0) + found.count(0));
+    return found.count(0);
+  }
+
   static double sum(const double* values, size_t count) {
     return std::accumulate(values, values + count, 0.0);
   }

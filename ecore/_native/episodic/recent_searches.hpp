@@ -5,6 +5,7 @@
 // tables beside each. All of it grows with use, to about kMaxBytes.
 // Invariant: a result held the k nearest keys when its table had taken `writes` writes. So a key
 // that is neither in it nor written since ranks after its k-th, and recalling is exact.
+// Under a recall below 1, it loses nothing that the first search did not.
 // Complexity: O(dim) to remember; O((k + writes since) dim) to recall.
 #pragma once
 
@@ -22,7 +23,7 @@ class RecentSearches {
  public:
   // Small tables and narrow keys are searched about as fast as they are recalled.
   static bool pays(size_t keys, size_t dim, size_t k) {
-    return dim >= 16 && keys >= 512 && keys >= 8 * k;
+    return dim >= 16 && keys >= KeyedTable::kLoggedFrom && keys >= 8 * k;
   }
 
   RecentSearches(size_t num_tables, size_t dim, size_t k)

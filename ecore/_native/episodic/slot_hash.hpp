@@ -5,13 +5,18 @@
 // Invariant: of several slots with equal keys, the lowest is in the cells and the others wait in
 // an ordered set. So a lookup does not depend on the order of past writes, and agrees with a search
 // ranked by (distance, slot); and a million equal keys make no long probe.
+// When the cells double, the old ones stay, and each later reservation moves some across.
 // Complexity: O(1) expected, plus O(log duplicates) for a key that has duplicates. Erasing shifts
 // cells back and leaves no tombstones, so churn does not slow it down.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
+#include <memory>
+#include <new>
 #include <set>
 #include <utility>
 #include <vector>
@@ -46,98 +51,44 @@ inline uint32_t hash_key(const float* key, size_t dim) {
   return static_cast<uint32_t>(scramble(sum));
 }
 
-class SlotHash {
+// One array of cells.
+class HashCells {
  public:
-  size_t nbytes() const {
-    constexpr size_t kSetNodeBytes = 48;
-    return cells_.capacity() * sizeof(Cell) +
-           (shadowed_.size() + spare_nodes_.size()) * kSetNodeBytes;
-  }
-
-  // Makes room for `count` distinct keys in all, and for the next `inserts`, which then cannot
-  // fail.
-  void reserve(size_t count, size_t inserts) {
-    if (spare_nodes_.size() > 2 * inserts + kMaxIdleNodes) spare_nodes_.resize(inserts);
-    while (spare_nodes_.size() < inserts) spare_nodes_.push_back(Shadowed{{0, 0}}.extract({0, 0}));
-    if (2 * count <= cells_.size()) return;
-    size_t length = 16;
-    while (length < 2 * count) length *= 2;
-    const std::vector<Cell> old = std::exchange(cells_, std::vector<Cell>(length));
-    for (const Cell& cell : old) {
-      if (cell.slot != kNoSlot) cells_[probe(cell.hash, [](Slot) { return false; })] = cell;
-    }
-  }
-
-  template <class Holds>
-  Slot find(uint32_t hash, Holds holds) const {
-    return cells_.empty() ? kNoSlot : cells_[probe(hash, holds)].slot;
-  }
-
-  template <class Holds>
-  void insert(uint32_t hash, Slot slot, Holds holds) {
-    Cell& cell = cells_[probe(hash, holds)];
-    if (cell.slot == kNoSlot) {
-      cell = {hash, slot};
-    } else if (cell.slot < slot) {
-      shadow(hash, slot);
-    } else {
-      shadow(hash, cell.slot);
-      cell.slot = slot;
-    }
-  }
-
-  // `holds` tells which other slots have the key that `slot` is giving up.
-  template <class Holds>
-  void erase(uint32_t hash, Slot slot, Holds holds) {
-    const size_t at = probe(hash, [slot](Slot other) { return other == slot; });
-    if (cells_[at].slot == kNoSlot) {
-      shadowed_.erase({hash, slot});
-      return;
-    }
-    auto twin = shadowed_.lower_bound({hash, 0});
-    for (; twin != shadowed_.end() && twin->first == hash; ++twin) {
-      if (!holds(twin->second)) continue;
-      cells_[at].slot = twin->second;
-      shadowed_.erase(twin);
-      return;
-    }
-    close_gap(at);
-  }
-
-  void clear() {
-    cells_ = std::vector<Cell>();
-    shadowed_.clear();
-    spare_nodes_ = std::vector<Shadowed::node_type>();
-  }
-
- private:
-  using Shadowed = std::set<std::pair<uint32_t, Slot>>;
-  static constexpr size_t kMaxIdleNodes = 4096;
-
+  // Zero bytes make an empty cell, so a long array's pages are not touched until they are used.
   struct Cell {
-    uint32_t hash = 0;
-    Slot slot = kNoSlot;
+    static Cell of(uint32_t hash, Slot slot) { return {hash, ~slot}; }
+    bool empty() const { return inverted == 0; }
+    Slot slot() const { return ~inverted; }
+
+    uint32_t hash;
+    Slot inverted;
   };
+
+  HashCells() = default;
+
+  // Needs a power of two.
+  explicit HashCells(size_t size) : size_(size) {
+    may_fail();
+    cells_.reset(static_cast<Cell*>(std::calloc(size, sizeof(Cell))));
+    if (!cells_) throw std::bad_alloc();
+  }
+
+  size_t size() const { return size_; }
+  Cell& operator[](size_t at) const { return cells_[at]; }
 
   // The cell that has the key, or else the empty one where it belongs.
   template <class Holds>
-  size_t probe(uint32_t hash, Holds holds) const {
-    const size_t mask = cells_.size() - 1;
-    for (size_t at = hash & mask;; at = (at + 1) & mask) {
-      const Cell& cell = cells_[at];
-      if (cell.slot == kNoSlot || (cell.hash == hash && holds(cell.slot))) return at;
+  Cell& probe(uint32_t hash, Holds holds) const {
+    for (size_t at = hash & (size_ - 1);; at = (at + 1) & (size_ - 1)) {
+      Cell& cell = cells_[at];
+      if (cell.empty() || (cell.hash == hash && holds(cell.slot()))) return cell;
     }
   }
 
-  void shadow(uint32_t hash, Slot slot) {
-    spare_nodes_.back().value() = {hash, slot};
-    shadowed_.insert(std::move(spare_nodes_.back()));
-    spare_nodes_.pop_back();
-  }
-
-  void close_gap(size_t gap) {
-    const size_t mask = cells_.size() - 1;
-    for (size_t at = (gap + 1) & mask; cells_[at].slot != kNoSlot; at = (at + 1) & mask) {
+  void erase(Cell& cell) {
+    const size_t mask = size_ - 1;
+    auto gap = static_cast<size_t>(&cell - cells_.get());
+    for (size_t at = (gap + 1) & mask; !cells_[at].empty(); at = (at + 1) & mask) {
       const bool probe_crosses_gap = ((at - cells_[at].hash) & mask) >= ((at - gap) & mask);
       if (!probe_crosses_gap) continue;
       cells_[gap] = cells_[at];
@@ -146,7 +97,106 @@ class SlotHash {
     cells_[gap] = Cell{};
   }
 
-  std::vector<Cell> cells_;
+ private:
+  struct Free {
+    void operator()(Cell* cells) const { std::free(cells); }
+  };
+
+  size_t size_ = 0;
+  std::unique_ptr<Cell[], Free> cells_;
+};
+
+class SlotHash {
+ public:
+  size_t nbytes() const {
+    constexpr size_t kSetNodeBytes = 48;
+    return (cells_.size() + old_.size()) * sizeof(Cell) +
+           (shadowed_.size() + spare_nodes_.size()) * kSetNodeBytes;
+  }
+
+  // Makes room for `count` distinct keys in all, and for the next `inserts`, which then cannot
+  // fail.
+  void reserve(size_t count, size_t inserts) {
+    if (spare_nodes_.size() > 2 * inserts + kMaxIdleNodes) spare_nodes_.resize(inserts);
+    while (spare_nodes_.size() < inserts) spare_nodes_.push_back(Shadowed{{0, 0}}.extract({0, 0}));
+    if (2 * count > cells_.size()) {
+      size_t length = 64;
+      while (length < 2 * count) length *= 2;
+      HashCells larger(length);
+      move_old_cells(old_.size());
+      old_ = std::exchange(cells_, std::move(larger));
+    }
+    if (old_.size() > 0) move_old_cells(kCellsPerMove);
+  }
+
+  template <class Holds>
+  Slot find(uint32_t hash, Holds holds) const {
+    return cells_.size() == 0 ? kNoSlot : probe(hash, holds).first.slot();
+  }
+
+  template <class Holds>
+  void insert(uint32_t hash, Slot slot, Holds holds) {
+    Cell& cell = probe(hash, holds).first;
+    if (!cell.empty()) shadow(hash, std::max(cell.slot(), slot));
+    if (cell.empty() || slot < cell.slot()) cell = Cell::of(hash, slot);
+  }
+
+  // `holds` tells which other slots have the key that `slot` is giving up.
+  template <class Holds>
+  void erase(uint32_t hash, Slot slot, Holds holds) {
+    const auto [cell, is_old] = probe(hash, [slot](Slot other) { return other == slot; });
+    if (cell.empty()) {
+      shadowed_.erase({hash, slot});
+      return;
+    }
+    auto twin = shadowed_.lower_bound({hash, 0});
+    for (; twin != shadowed_.end() && twin->first == hash; ++twin) {
+      if (!holds(twin->second)) continue;
+      cell = Cell::of(hash, twin->second);
+      shadowed_.erase(twin);
+      return;
+    }
+    (is_old ? old_ : cells_).erase(cell);
+  }
+
+  void clear() { *this = SlotHash(); }
+
+ private:
+  using Cell = HashCells::Cell;
+  using Shadowed = std::set<std::pair<uint32_t, Slot>>;
+  static constexpr size_t kMaxIdleNodes = 4096;
+  static constexpr size_t kCellsPerMove = 1024;
+
+  // The cell that has the key, or else the empty one where it belongs; and whether that is old.
+  template <class Holds>
+  std::pair<Cell&, bool> probe(uint32_t hash, Holds holds) const {
+    if (old_.size() > 0) {
+      Cell& cell = old_.probe(hash, holds);
+      if (!cell.empty()) return {cell, true};
+    }
+    return {cells_.probe(hash, holds), false};
+  }
+
+  // It stops only at an empty cell, or it would cut the probes of the keys that stay.
+  void move_old_cells(size_t count) {
+    for (const size_t end = moved_ + count; moved_ < old_.size(); ++moved_) {
+      Cell& cell = old_[moved_];
+      if (cell.empty() && moved_ >= end) return;
+      if (!cell.empty()) cells_.probe(cell.hash, [](Slot) { return false; }) = cell;
+      cell = Cell{};
+    }
+    old_ = HashCells();
+    moved_ = 0;
+  }
+
+  void shadow(uint32_t hash, Slot slot) {
+    spare_nodes_.back().value() = {hash, slot};
+    shadowed_.insert(std::move(spare_nodes_.back()));
+    spare_nodes_.pop_back();
+  }
+
+  HashCells cells_, old_;
+  size_t moved_ = 0;  // The old cells before this one are empty.
   Shadowed shadowed_;
   std::vector<Shadowed::node_type> spare_nodes_;
 };

@@ -20,6 +20,7 @@ struct Filter {
   size_t length = 0;              // Of the mask.
   size_t count = 0;               // Of the live keys that the mask allows.
   double ceiling = kNoCeiling;    // The greatest squared distance, inclusive.
+  double exact_within = 0;        // A squared distance within which no native index may miss a key.
 
   // The greatest squared distance whose square root is at most this plain one.
   static double ceiling_for(double radius) {

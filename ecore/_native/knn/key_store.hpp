@@ -1,7 +1,8 @@
 // The one host copy of a backend's keys, and the log that lets its index catch up with them.
 //
 // Layout: float32 rows by slot, a live flag per slot, and the slots changed since the index last
-// looked, each once. A removed key's row stays readable.
+// looked, each once. A removed key's row stays readable. Rows move as the store grows, until they
+// take 32 KB.
 // Writes are O(dim), and after reserve() cannot fail, so a memory may make them in the middle of
 // its bookkeeping. A native index catches up in flush(); a Python one reads changes() before it
 // searches. Callers check slots and hold the owner's lock.
@@ -47,6 +48,11 @@ class KeyIndex {
   // If this throws, it is called again with the same slots, and maybe more.
   virtual void update(const int64_t* slots, size_t count) = 0;
 
+  // In place of update(), forgets all keys and starts to index the whole store; or returns false.
+  // build_some() then takes a step, and returns whether there are more. Any other call finishes.
+  virtual bool start_build() { return false; }
+  virtual bool build_some() { return false; }
+
   // Writes (count, k) exact squared distances and slots, as Nearest::drain does. Needs k >= 1.
   // It returns only slots that the filter allows. It may return keys above the filter's ceiling,
   // but need not look for them. It may throw TooManyTies.
@@ -62,8 +68,14 @@ class KeyIndex {
 
 class KeyStore {
  public:
+  static constexpr size_t kMinBulk = 4096;  // Fewer changes never cause a rebuild.
+
   KeyStore(size_t capacity, size_t dim)
-      : dim_(dim), keys_(capacity * dim), live_(capacity), logged_(capacity), changes_(capacity) {}
+      : dim_(dim),
+        keys_(capacity * dim, Addresses::once_large),
+        live_(capacity, Addresses::once_large),
+        logged_(capacity, Addresses::once_large),
+        changes_(capacity, Addresses::once_large) {}
 
   size_t capacity() const { return live_.max_size(); }
   size_t dim() const { return dim_; }
@@ -131,6 +143,7 @@ class KeyStore {
     size_ = 0;
     ++clears_;
     index_is_behind_ = false;
+    awaited_ = 0;
   }
 
   // How often clear() has run. When this moves, a Python index must forget all it holds.
@@ -154,23 +167,47 @@ class KeyStore {
     if (index_ && other.index_) index_->shared_basis() = other.index_->shared_basis();
   }
 
+  // Whether indexing all the keys afresh costs less than following this many changes.
+  bool suits_rebuild(size_t changes) const { return changes >= kMinBulk && 3 * changes >= size_; }
+
+  // Whether so many more writes will, and none are awaited yet.
+  bool suits_waiting(size_t writes) const {
+    return writes >= kMinBulk && 2 * writes >= size_ && awaited_ == 0 && index_;
+  }
+
+  // Says that so many writes are coming. If that suits, flush() waits for them all, or for a search
+  // or stop_awaiting().
+  void await(size_t writes) {
+    if (suits_waiting(writes)) awaited_ = writes;
+  }
+
+  void stop_awaiting() { awaited_ = 0; }
+
   // Brings a native index up to date. Writers call it after each batch, so that searches never
   // inherit their work. The keys are safe by now, so a lack of memory does not fail the write: the
   // index is left alone until a search needs it.
-  void flush() {
+  // A rebuild calls poll() now and then. When that returns a negative number, so does this.
+  template <class Poll>
+  int flush(Poll poll) {
     try {
-      if (!index_is_behind_) update_index();
+      return index_is_behind_ || awaited_ > 0 ? 0 : update_index(poll);
     } catch (const std::bad_alloc&) {
       index_is_behind_ = true;
+      return 0;
     }
   }
 
-  // Exact search, as KeyIndex::search: through the native index, or by a scan if there is none.
+  void flush() {
+    flush([] { return 0; });
+  }
+
+  // As KeyIndex::search: through the native index, or by a scan if there is none.
   // If ties defeat the index, it goes on in smaller batches and calls poll() between them. When
   // that returns a negative number, so does this, at once.
   template <class Poll>
   int search(const float* queries, size_t count, size_t k, double* distances, int64_t* slots,
              const Filter& filter, Poll poll) {
+    if (update_index(poll) < 0) return -1;
     for (size_t start = 0, step = count; start < count;) {
       const size_t length = std::min(step, count - start);
       try {
@@ -232,12 +269,13 @@ class KeyStore {
   }
 
  private:
+  static constexpr size_t kStepsPerPoll = 32;
   static constexpr size_t kLongLog = 1 << 15;       // A longer log gives its memory back.
   static constexpr size_t kWorthThreads = 1 << 17;  // Coordinates; less is done before they wake.
 
   void search_batch(const float* queries, size_t count, size_t k, double* distances, int64_t* slots,
                     const Filter& filter) {
-    update_index();
+    update_index([] { return 0; });  // A poll may have written.
     if (index_) return index_->search(queries, count, k, distances, slots, filter);
     scan(queries, count, k, distances, slots, filter);
   }
@@ -251,11 +289,18 @@ class KeyStore {
     return listed;
   }
 
-  void update_index() {
-    if (!index_ || changes_.empty()) return;
-    index_->update(changes(), change_count());
+  template <class Poll>
+  int update_index(Poll poll) {
+    if (!index_ || changes_.empty()) return 0;
+    const bool builds = suits_rebuild(change_count()) && index_->start_build();
+    if (!builds) index_->update(changes(), change_count());
     forget_changes();
     index_is_behind_ = false;
+    awaited_ = 0;
+    for (size_t steps = 1; builds && index_->build_some(); ++steps) {
+      if (steps % kStepsPerPoll == 0 && poll() < 0) return -1;
+    }
+    return 0;
   }
 
   template <class Work>
@@ -272,11 +317,13 @@ class KeyStore {
   }
 
   void log(size_t slot) {
+    awaited_ -= awaited_ > 0;
     if (!std::exchange(logged_[slot], true)) changes_.push_back(static_cast<int64_t>(slot));
   }
 
   size_t dim_;
   size_t size_ = 0;
+  size_t awaited_ = 0;  // The writes that flush() still waits for.
   uint64_t clears_ = 0;
   bool index_is_behind_ = false;
   PagedArray<float> keys_;

@@ -58,4 +58,21 @@ class Nearest {
   std::vector<Neighbor> heap_;
 };
 
+// Writes the k nearest of `count` keys, as Nearest::drain does. Their slots must be ascending. For
+// a few dozen keys, counting is faster than a heap.
+template <class SlotOf>
+void rank_by_counting(const double* exact, size_t count, SlotOf slot_of, size_t k,
+                      double* distances, int64_t* slots) {
+  std::fill_n(distances, k, std::numeric_limits<double>::infinity());
+  std::fill_n(slots, k, -1);
+  for (size_t i = 0; i < count; ++i) {
+    size_t place = 0;
+    for (size_t j = 0; j < i; ++j) place += exact[j] <= exact[i];
+    for (size_t j = i + 1; j < count; ++j) place += exact[j] < exact[i];
+    if (place >= k) continue;
+    distances[place] = exact[i];
+    slots[place] = slot_of(i);
+  }
+}
+
 }  // namespace ecore::knn

@@ -44,7 +44,8 @@ class Basis {
       : shape_(shape),
         centre_(std::move(centre)),
         normals_(std::move(normals)),
-        readers_(shape.dim * kAxes) {
+        readers_(shape.dim * kAxes),
+        front_(shape.dim * kBoxAxes) {
     const size_t stride = shape.stride;
     std::vector<double> reader(stride);
     for (size_t j = 0; j < kAxes; ++j) {
@@ -53,13 +54,21 @@ class Basis {
       for (size_t axis = 0; axis < shape.dim; ++axis)
         readers_[axis * kAxes + j] = -2 * reader[axis];
     }
+    for (size_t axis = 0; axis < shape.dim; ++axis) {
+      double* row = &front_[axis * kBoxAxes];
+      if (axis < kBoxAxes) row[axis] = 1;
+      for (size_t j = 0; j < kAxes; ++j) {
+        for (size_t i = 0; i < kBoxAxes; ++i)
+          row[i] += readers_[axis * kAxes + j] * normals_[j * stride + i];
+      }
+    }
   }
 
   bool rotates() const { return !normals_.empty(); }
   const std::vector<double>& centre() const { return centre_; }  // Empty unless it rotates.
 
   size_t nbytes() const {
-    return (centre_.size() + normals_.size() + readers_.size()) * sizeof(double);
+    return (centre_.size() + normals_.size() + readers_.size() + front_.size()) * sizeof(double);
   }
 
   // Turns a direction of `stride` numbers in place.
@@ -79,10 +88,37 @@ class Basis {
       return;
     }
     scratch.resize(shape_.stride);
-    std::fill_n(scratch.end() - kStageAxes, kStageAxes, 0.0);
-    for (size_t i = 0; i < shape_.dim; ++i) scratch[i] = key[i] - centre_[i];
+    centre_into(key, scratch.data());
     turn(scratch.data());
     for (size_t i = 0; i < shape_.stride; ++i) point[i] = static_cast<float>(scratch[i]);
+  }
+
+  // Writes the points of `count` keys, which key_of(i) gives in turn. With `only_front`, a point is
+  // just its first kBoxAxes floats.
+  template <class KeyOf>
+  void place_all(size_t count, KeyOf key_of, float* points, bool only_front) const {
+    const size_t stride = shape_.stride, size = only_front ? kBoxAxes : stride;
+    if (!rotates()) {
+      for (size_t i = 0; i < count; ++i, points += size) {
+        std::fill_n(points + size - kStageAxes, kStageAxes, 0.0f);
+        std::copy_n(key_of(i), std::min(shape_.dim, size), points);
+      }
+      return;
+    }
+    const auto combine = kernels().combine_several;
+    std::vector<double> x(kCombinedAtOnce * stride);
+    for (size_t first = 0; first < count; first += kCombinedAtOnce) {
+      const size_t some = std::min(kCombinedAtOnce, count - first);
+      for (size_t i = 0; i < some; ++i) centre_into(key_of(first + i), &x[i * stride]);
+      double sums[kCombinedAtOnce * kAxes] = {};
+      if (only_front) {
+        combine(x.data(), stride, front_.data(), shape_.dim, kBoxAxes, sums);
+      } else {
+        combine(x.data(), stride, readers_.data(), shape_.dim, kAxes, sums);
+        combine(sums, kAxes, normals_.data(), kAxes, stride, x.data());
+      }
+      std::copy_n(only_front ? sums : x.data(), some * size, points + first * size);
+    }
   }
 
   // A point is at most this share of its length from where an exact rotation would put it, apart
@@ -93,10 +129,16 @@ class Basis {
   }
 
  private:
+  void centre_into(const float* key, double* x) const {
+    std::fill_n(x + shape_.stride - kStageAxes, kStageAxes, 0.0);
+    for (size_t i = 0; i < shape_.dim; ++i) x[i] = key[i] - centre_[i];
+  }
+
   Shape shape_;
   std::vector<double> centre_;
   std::vector<double> normals_;  // (kAxes, stride): the v_j.
   std::vector<double> readers_;  // (dim, kAxes): the -w_j, as columns.
+  std::vector<double> front_;    // (dim, kBoxAxes): the leading axes, as columns.
 };
 
 // The latest basis that any of a memory's tables has fitted. A read of all the tables fetches each

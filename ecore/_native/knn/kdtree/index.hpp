@@ -1,14 +1,10 @@
-// The KD-tree backend: an exact index that follows a KeyStore's writes, with no pause to rebuild.
+// The KD-tree backend: an index that follows a KeyStore's writes, and picks each search's route.
 //
-// Layout: a tree, and at times the tree that it replaces, with their leaves in one pool. Now and
-// then the index reviews its tree. If the keys have multiplied or drifted, it starts an empty one
-// on fresh axes; each later write or search then moves a few keys across, in random order, which
-// makes the new tree balanced. Searches read both.
-// A small table whose batches are answered by products has no use for its tree, so its written keys
-// stay out of the tree until a search needs them there.
-// Invariant: after update(), each live slot is in at most one leaf, with its present key. It is in
-// none only while `incomplete_`.
-// Complexity: a write's work is bounded by a few leaves, and by one fit to a sample of fixed size.
+// The smallest tables are scanned, and have no tree. A small table whose batches are answered by
+// products has no use for its tree either, so its written keys stay out of the tree until a search
+// needs them there. Under a recall below 1, each k has an audit, whose plan the tree's searches
+// follow. All other routes are exact.
+// Invariant: if the forest exists, it has seen every update.
 #pragma once
 
 #include <algorithm>
@@ -19,38 +15,49 @@
 #include <vector>
 
 #include "base/random.hpp"
+#include "knn/kdtree/audit.hpp"
+#include "knn/kdtree/forest.hpp"
+#include "knn/kdtree/marks.hpp"
 #include "knn/kdtree/product.hpp"
-#include "knn/kdtree/sample.hpp"
 #include "knn/kdtree/search.hpp"
-#include "knn/kdtree/tree.hpp"
+#include "knn/kdtree/small_scan.hpp"
 #include "knn/key_store.hpp"
 
 namespace ecore::knn::kdtree {
 
 class Index final : public KeyIndex {
  public:
-  // Needs a capacity below 2^32.
-  explicit Index(const KeyStore& store)
-      : store_(store), shape_(store.capacity(), store.dim()), leaves_(shape_, store.capacity()) {}
+  // Needs a capacity below 2^32, and a recall above 0 and at most 1.
+  explicit Index(const KeyStore& store, double recall = 1)
+      : store_(store), shape_(store.capacity(), store.dim(), recall < 1), recall_(recall) {}
 
   void update(const int64_t* slots, size_t count) override {
-    change([&] {
-      // Refitting a leaf reads its keys from the store, so all outdated ones must go first.
-      std::vector<Slot> orphans;
-      for (size_t i = 0; i < count; ++i) erase(static_cast<Slot>(slots[i]), orphans);
-      if (products_ahead_ > 0 && is_small()) {
-        incomplete_ = true;
-        return;
-      }
-      if (incomplete_) return restore_all();
-      for (size_t i = 0; i < count; ++i) restore(static_cast<Slot>(slots[i]));
-      for (const Slot slot : orphans) restore(slot);
-    });
+    if (is_scanned()) return;
+    if (!forest_ || store_.suits_rebuild(count)) {
+      clear();
+      return change([] {});
+    }
+    change([&] { forest_->update(slots, count, products_ahead_ == 0 || !is_small()); });
+  }
+
+  bool start_build() override {
+    clear();
+    return !is_scanned();
+  }
+
+  bool build_some() override {
+    if (is_scanned()) return false;  // A signal handler may have cleared the store between steps.
+    try {
+      if (!forest_) forest_ = std::make_unique<Forest>(store_, shape_, shared_);
+      return forest_->build_some();
+    } catch (...) {
+      clear();
+      throw;
+    }
   }
 
   void search(const float* queries, size_t count, size_t k, double* distances, int64_t* slots,
               const Filter& filter) override {
-    if (old_ || !tree_) change([&] { migrate(count * kMovesPerQuery); });
     const Call call{queries, k, distances, slots, filter};
     const size_t threads = worth_threads(count, k) ? num_threads() : 1;
     if (filter.mask) {
@@ -60,18 +67,23 @@ class Index final : public KeyIndex {
         return store_.scan(queries, count, k, distances, slots, filter);
       }
     }
+    if (!is_scanned()) change([&] { forest_->note_queries(count); });
     const bool may_multiply = count >= threads && suits_product(count / threads, k);
+    if (is_scanned()) {
+      if (may_multiply) return answer_by_product(call, 0, count, threads);
+      return answer_by_scan(call, count, threads);
+    }
     if (may_multiply && products_ahead_ > 0 && store_.size() < 2 * probed_size_) {
       --products_ahead_;
       return answer_by_product(call, 0, count, threads);
     }
     products_ahead_ = 0;
-    if (incomplete_) change([&] { restore_all(); });
-    if (count < threads) return answer_each(call, 0, count, true);
-    if (!may_multiply) return answer_by_tree(call, 0, count, threads);
-    const size_t probes = store_.size() > shape_.leaf_keys ? 1 : 0;
-    if (probes > 0 && share_read_for_first(call) < kPoorPruning)
-      return answer_by_tree(call, 1, count, threads);
+    change([&] { forest_->complete(); });
+    const size_t probes = may_multiply && store_.size() > shape_.leaf_keys ? 1 : 0;
+    if (!may_multiply || (probes > 0 && share_read_for_first(call) < kPoorPruning)) {
+      if (may_miss(call)) return answer_with_audit(call, probes, count);
+      return answer_by_tree(call, probes, count);
+    }
     if (is_small()) products_ahead_ = kProductsPerProbe;
     probed_size_ = store_.size();
     answer_by_product(call, probes, count, threads);
@@ -80,30 +92,23 @@ class Index final : public KeyIndex {
   std::shared_ptr<SharedBasis>& shared_basis() override { return shared_; }
 
   void clear() override {
-    tree_.reset();
-    old_.reset();
-    leaves_.clear();
-    schedule_ = {};
+    forest_.reset();
+    audits_.clear();
     products_ahead_ = 0;
-    incomplete_ = false;
   }
 
   size_t nbytes() const override {
-    return leaves_.nbytes() + (tree_ ? tree_->nbytes() : 0) + (old_ ? old_->nbytes() : 0);
+    size_t total = forest_ ? forest_->nbytes() : 0;
+    for (const Audit& audit : audits_) total += audit.nbytes();
+    return total;
   }
 
   // The bytes that all searches so far have read. It shows how well they prune, without a clock.
   uint64_t bytes_read() const { return bytes_read_; }
 
  private:
-  static constexpr size_t kMovesPerWrite = 24;
-  static constexpr size_t kMovesPerQuery = 8;
-  static constexpr size_t kGrowth = 4;
-  static constexpr size_t kMinWritesBetweenReviews = 16384;
-  static constexpr size_t kMaxReviewsOfATree = 8;
-  static constexpr double kWorthwhileGain = 1.25;
-  // The shared basis is used if it has this share of a freshly fitted one's score.
-  static constexpr double kAsGood = 0.98;
+  static constexpr size_t kMaxAudits = 16;
+  static constexpr size_t kMaxOddNoted = 32;
   static constexpr size_t kMaxInGroup = 256;
   // Up to this size, ranking the keys costs more than comparing them.
   static constexpr size_t kTinyTable = 256;
@@ -116,99 +121,131 @@ class Index final : public KeyIndex {
   // A small table that prunes poorly is taken to go on doing so for this many batches.
   static constexpr size_t kProductsPerProbe = 32;
 
-  struct Schedule {
-    size_t outgrown_at = kFirstReview;
-    size_t writes = 0;  // Since the last review.
-    size_t reviews = 0;
-  };
-
   struct Call {
     const float* queries;
     size_t k;
     double* distances;
     int64_t* slots;
     Filter filter;
+    const Plan* plan = &kExact;
+    const size_t* rows = nullptr;  // Null, or where each query and its results are.
+
+    size_t row(size_t index) const { return rows ? rows[index] : index; }
+    double farthest(size_t index) const { return distances[row(index) * k + k - 1]; }
   };
 
-  // Running out of memory halfway leaves no index, and the next call builds one from the store.
+  // Running out of memory halfway leaves no forest, and the next call builds one from the store.
   template <class Step>
   void change(Step step) {
+    while (build_some()) continue;
     try {
-      if (tree_) return step();
-      tree_ = std::make_unique<Tree>(store_, leaves_, std::make_shared<Basis>(shape_), 0);
-      restore_all();
+      step();
     } catch (...) {
       clear();
       throw;
     }
   }
 
-  void erase(Slot slot, std::vector<Slot>& orphans) {
-    const Leaves::Place place = leaves_.place(slot);
-    if (!place.held) return;
-    if (leaves_[place.leaf].tree == tree_->tag())
-      return tree_->erase(slot, fewest_keys(shape_), orphans);
-    old_->erase(slot, 1, orphans);
-    if (old_->size() == 0) old_.reset();
-  }
-
-  // Inserts a slot if it is live and missing, and does a write's share of the upkeep.
-  void restore(Slot slot) {
-    if (!store_.live(slot) || leaves_.place(slot).held) return;
-    migrate(kMovesPerWrite);
-    tree_->insert(slot);
-    ++schedule_.writes;
-    if (!old_ && review_is_due()) review();
-  }
-
-  void restore_all() {
-    for (size_t slot = 0; slot < store_.extent(); ++slot) restore(static_cast<Slot>(slot));
-    incomplete_ = false;
-  }
-
+  bool is_scanned() const { return store_.extent() <= most_scanned_; }
   bool is_small() const { return store_.extent() <= kSmallTable; }
 
-  void migrate(size_t keys) {
-    for (std::vector<Slot> none; old_ && keys > 0; --keys) {
-      const Slot slot = old_->last_of_any_leaf(random_);
-      erase(slot, none);
-      tree_->insert(slot);
+  // A filtered search's neighbours are unlike those that an audit has seen, so it stays exact. So
+  // does one with too few keys to skip any.
+  bool may_miss(const Call& call) const {
+    return recall_ < 1 && !call.filter.mask && call.filter.ceiling == Filter::kNoCeiling &&
+           store_.size() >= std::max(kFirstReview, 4 * call.k);
+  }
+
+  Audit& audit_for(size_t k) {
+    if (era_ != forest_->era()) audits_.clear();
+    era_ = forest_->era();
+    for (Audit& audit : audits_) {
+      if (audit.k() == k) return audit;
     }
+    if (audits_.size() == kMaxAudits) audits_.erase(audits_.begin());
+    return audits_.emplace_back(k, recall_, shape_);
   }
 
-  bool outgrown() const { return tree_->size() >= schedule_.outgrown_at; }
-
-  bool review_is_due() const {
-    const size_t interval = std::max(store_.size(), kMinWritesBetweenReviews);
-    return outgrown() || (schedule_.writes >= interval && tree_->size() >= kFirstReview);
-  }
-
-  void review() {
-    schedule_.writes = 0;
-    auto [basis, gain] = best_basis();
-    const bool worn = ++schedule_.reviews == kMaxReviewsOfATree;
-    if (!outgrown() && !worn && gain <= kWorthwhileGain) return;
-    schedule_ = {tree_->size() * kGrowth};
-    old_ = std::move(tree_);
-    tree_ = std::make_unique<Tree>(store_, leaves_, std::move(basis), old_->tag() ^ 1);
-  }
-
-  // The axes that suit the keys now, and how many times better they are than the tree's.
-  std::pair<std::shared_ptr<const Basis>, double> best_basis() {
-    std::shared_ptr<const Basis> best = std::make_shared<Basis>(shape_);
-    if (shape_.dim <= kBoxAxes) return {best, 1};
-    std::vector<const float*> keys(Sample::size_for(shape_, tree_->size()));
-    for (const float*& key : keys) key = store_.key(tree_->any_key(random_));
-    const Sample sample(shape_, keys);
-    auto fitted = std::make_shared<const Basis>(sample.fit());
-    const double score = sample.score(*fitted);
-    if (score > kWorthwhileGain * sample.score(*best)) {
-      best = shared_->get();
-      const bool suits = best && sample.is_near(*best) && sample.score(*best) >= kAsGood * score;
-      if (!suits) shared_->set(best = std::move(fitted));
+  // The picked queries go first, so that the others' plan has their evidence.
+  void answer_with_audit(Call call, size_t begin, size_t end) {
+    Audit& audit = audit_for(call.k);
+    std::vector<size_t> picked, others;
+    for (size_t row = begin; row < end; ++row)
+      (audit.picks(random_) ? picked : others).push_back(row);
+    call.rows = picked.data();
+    answer_by_tree(call, 0, picked.size());
+    for (size_t i = 0; i < picked.size(); ++i) {
+      audit.note(marks_of_neighbors(call, i), call.farthest(i));
+      if (!audit.wants_trial()) continue;
+      const uint64_t coarse_bytes = bytes_for(call, i, audit.plan(false));
+      audit.note_trial(coarse_bytes, bytes_for(call, i, audit.plan(true)));
     }
-    return {best, sample.score(*best) / std::max(sample.score(tree_->basis()), 1e-300)};
+    call.rows = others.data();
+    call.plan = &audit.plan();
+    answer_by_tree(call, 0, others.size());
+    std::vector<size_t> odd;
+    call.plan = &kExact;
+    for (size_t i = 0; i < others.size(); ++i) {
+      if (audit.is_odd(call.farthest(i)) || misses_a_match(call, i)) odd.push_back(others[i]);
+    }
+    call.rows = odd.data();
+    answer_by_tree(call, 0, odd.size());
+    // A batch may be all odd, and a few of them say as much as the rest.
+    for (size_t i = 0; i < std::min(odd.size(), kMaxOddNoted); ++i)
+      audit.note_odd(marks_of_neighbors(call, i));
   }
+
+  // Needs a query that has been answered exactly. Where k is large, it takes some ranks at random.
+  std::vector<Marks> marks_of_neighbors(const Call& call, size_t index) {
+    const size_t row = call.row(index), count = std::min(call.k, Audit::kMaxNeighbors);
+    Plan plan;
+    plan.by_signs = shape_.sign_rows > 0;
+    Query query;
+    query.start(call.queries + row * shape_.dim, call.k, call.filter, plan);
+    std::vector<double> scratch;
+    std::vector<Marks> marks;
+    const Tree* entered = nullptr;
+    for (size_t i = 0; i < count; ++i) {
+      const size_t rank = count == call.k ? i : random_.below(call.k);
+      const int64_t found = call.slots[row * call.k + rank];
+      if (found < 0) continue;  // Only if another thread has written a NaN into the query.
+      const auto slot = static_cast<Slot>(found);
+      const Tree& tree = forest_->tree_of(slot);
+      if (std::exchange(entered, &tree) != &tree) query.enter(leaves(), tree.basis(), scratch);
+      marks.push_back(marks_of(slot, query, call.farthest(index), tree, leaves()));
+    }
+    return marks;
+  }
+
+  // Searches again for one of a call's queries, and returns the results in place of writing them.
+  std::pair<std::vector<double>, std::vector<int64_t>> answer_aside(const Call& call, size_t index,
+                                                                    const Filter& filter,
+                                                                    const Plan& plan) const {
+    std::vector<double> distances(call.k);
+    std::vector<int64_t> slots(call.k);
+    const float* query = call.queries + call.row(index) * shape_.dim;
+    answer_each({query, call.k, distances.data(), slots.data(), filter, &plan}, 0, 1);
+    return {std::move(distances), std::move(slots)};
+  }
+
+  uint64_t bytes_for(const Call& call, size_t index, const Plan& plan) const {
+    const uint64_t before = bytes_read_;
+    answer_aside(call, index, call.filter, plan);
+    return bytes_read_ - before;
+  }
+
+  bool misses_a_match(const Call& call, size_t index) const {
+    if (call.filter.exact_within == 0) return false;
+    Filter near;
+    near.ceiling = call.filter.exact_within;
+    const auto [distances, slots] = answer_aside(call, index, near, kExact);
+    for (size_t i = 0; i < call.k && distances[i] <= near.ceiling; ++i) {
+      if (slots[i] != call.slots[call.row(index) * call.k + i]) return true;
+    }
+    return false;
+  }
+
+  const Leaves& leaves() const { return forest_->leaves(); }
 
   // Whether a search may read more codes than a cache holds. Boxes prune narrow keys too well.
   bool reads_widely() const {
@@ -234,7 +271,8 @@ class Index final : public KeyIndex {
   bool suits_product(size_t rows, size_t k) const {
     const size_t dim = shape_.dim;
     if (rows < kPanelQueries || !fits_product(k)) return false;
-    if (tree_->basis().rotates() || store_.extent() > kMaxSlotsPerKey * store_.size()) return false;
+    if ((forest_ && forest_->rotates()) || store_.extent() > kMaxSlotsPerKey * store_.size())
+      return false;
     if (store_.size() <= kTinyTable) return dim >= 32 || k <= 16;
     return dim >= 32 && rows * dim >= 2048;
   }
@@ -254,21 +292,13 @@ class Index final : public KeyIndex {
     return count * nanoseconds > 100'000;
   }
 
-  // The larger tree goes first, since it gives the better bound.
-  template <class Visit>
-  void for_each_tree(Visit visit) const {
-    const Tree *first = tree_.get(), *second = old_.get();
-    if (second && second->size() > first->size()) std::swap(first, second);
-    if (first->size() > 0) visit(*first);
-    if (second && second->size() > 0) visit(*second);
+  void start(const Call& call, size_t index, Query& query) const {
+    query.start(call.queries + call.row(index) * shape_.dim, call.k, call.filter, *call.plan);
   }
 
-  void start(const Call& call, size_t row, Query& query) const {
-    query.start(call.queries + row * shape_.dim, call.k, call.filter);
-  }
-
-  static void finish(const Call& call, size_t row, Query& query) {
-    query.nearest().drain(call.distances + row * call.k, call.slots + row * call.k);
+  static void finish(const Call& call, size_t index, Query& query) {
+    const size_t first = call.row(index) * call.k;
+    query.nearest().drain(call.distances + first, call.slots + first);
   }
 
   template <class Task>
@@ -282,8 +312,22 @@ class Index final : public KeyIndex {
     return round_up((rows + kMaxInGroup - 1) / kMaxInGroup, threads);
   }
 
-  void answer_by_tree(const Call& call, size_t begin, size_t end, size_t threads) const {
-    const size_t count = end - begin;
+  void answer_by_scan(const Call& call, size_t count, size_t threads) const {
+    run(threads, threads, [&](size_t part) {
+      SmallScan scan(store_, call.k, call.filter);
+      size_t bytes = 0;
+      for (size_t row = count * part / threads; row < count * (part + 1) / threads; ++row) {
+        bytes += scan.run(call.queries + row * shape_.dim, call.distances + row * call.k,
+                          call.slots + row * call.k);
+      }
+      bytes_read_.fetch_add(bytes, std::memory_order_relaxed);
+    });
+  }
+
+  void answer_by_tree(const Call& call, size_t begin, size_t end) const {
+    const size_t count = end - begin, threads = worth_threads(count, call.k) ? num_threads() : 1;
+    if (count == 0) return;
+    if (count < threads) return answer_each(call, begin, end, true);
     if (reads_widely() && count > threads) {
       // Each group takes every n-th row, so that the groups cost about the same.
       const size_t groups = group_count(count, threads);
@@ -309,19 +353,20 @@ class Index final : public KeyIndex {
   // The rows first, first + step, and so on.
   void answer_together(const Call& call, size_t first, size_t end, size_t step) const {
     std::vector<Query> group((end - first + step - 1) / step);
-    Search search(store_, leaves_, group.size(), call.k, bytes_read_);
+    Search search(store_, leaves(), group.size(), call.k, bytes_read_);
     for (size_t i = 0; i < group.size(); ++i) start(call, first + i * step, group[i]);
-    for_each_tree([&](const Tree& tree) { search.together(tree, group.data(), group.size()); });
+    forest_->for_each_tree(
+        [&](const Tree& tree) { search.together(tree, group.data(), group.size()); });
     for (size_t i = 0; i < group.size(); ++i) finish(call, first + i * step, group[i]);
   }
 
   // With `share_each`, all the threads work on one query at a time.
   void answer_each(const Call& call, size_t begin, size_t end, bool share_each = false) const {
-    Search search(store_, leaves_, end - begin, call.k, bytes_read_);
+    Search search(store_, leaves(), end - begin, call.k, bytes_read_);
     Query query;
     for (size_t row = begin; row < end; ++row) {
       start(call, row, query);
-      for_each_tree([&](const Tree& tree) {
+      forest_->for_each_tree([&](const Tree& tree) {
         share_each ? search.with_threads(tree, query) : search.alone(tree, query);
       });
       finish(call, row, query);
@@ -330,14 +375,15 @@ class Index final : public KeyIndex {
 
   const KeyStore& store_;
   const Shape shape_;
-  Leaves leaves_;
-  std::unique_ptr<Tree> tree_, old_;  // No tree_: the store has not been indexed yet.
+  const double recall_;
+  const size_t most_scanned_ = SmallScan::most_slots(shape_.dim);
+  std::unique_ptr<Forest> forest_;
   std::shared_ptr<SharedBasis> shared_ = std::make_shared<SharedBasis>();
-  Schedule schedule_;
+  std::vector<Audit> audits_;
+  size_t era_ = 0;  // The forest's, when the audits began.
   Random random_;
   size_t products_ahead_ = 0;  // The batches that may go to a product without a probe.
   size_t probed_size_ = 0;     // They end sooner if the table grows to twice this size.
-  bool incomplete_ = false;
   mutable std::atomic<uint64_t> bytes_read_{0};
 };
 

@@ -245,6 +245,33 @@ ECORE_TARGET_AVX2 inline void combine(const double* weights, const double* matri
   if (first < columns) combine_columns<4>(weights, matrix + first, rows, columns, out + first);
 }
 
+ECORE_TARGET_AVX2 inline void combine_several(const double* weights, size_t pitch,
+                                              const double* matrix, size_t rows, size_t columns,
+                                              double* out) {
+  for (size_t first = 0; first < columns; first += 16) {
+    __m256d sums[kCombinedAtOnce][4];
+    for (size_t key = 0; key < kCombinedAtOnce; ++key) {
+      for (size_t i = 0; i < 4; ++i)
+        sums[key][i] = _mm256_loadu_pd(out + key * columns + first + 4 * i);
+    }
+    size_t row = 0;
+    do {
+      for (size_t i = 0; i < 4; ++i) {
+        __m256d entries = _mm256_loadu_pd(matrix + row * columns + first + 4 * i);
+        asm("" : "+x"(entries));  // Or GCC loads it for each key.
+        for (size_t key = 0; key < kCombinedAtOnce; ++key) {
+          sums[key][i] =
+              _mm256_fmadd_pd(entries, _mm256_set1_pd(weights[key * pitch + row]), sums[key][i]);
+        }
+      }
+    } while (++row < rows);
+    for (size_t key = 0; key < kCombinedAtOnce; ++key) {
+      for (size_t i = 0; i < 4; ++i)
+        _mm256_storeu_pd(out + key * columns + first + 4 * i, sums[key][i]);
+    }
+  }
+}
+
 // The portable loop, compiled for wider vectors.
 ECORE_TARGET_AVX2 inline void round_finely(const float* key, const float* centre, float scale,
                                            size_t size, int16_t* codes) {
@@ -293,8 +320,89 @@ ECORE_TARGET_AVX2 inline size_t screen(const Rounded* keys, const int32_t* dots,
   return kept;
 }
 
-inline constexpr Kernels kKernels{tabulate,     add_stage, select,         list,
-                                  place_span,   add_span,  rough_distance, combine,
-                                  round_finely, multiply,  screen};
+ECORE_TARGET_AVX2 ECORE_INLINE __m256i sign_table(const uint8_t* entries) {
+  return _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(entries)));
+}
+
+ECORE_TARGET_AVX2 inline uint64_t estimate(SignSheet sheet, SignSheet next, const SignLookup& given,
+                                           float limit, float* estimates) {
+  const SignLookup lookup = given;
+  const __m256i low_half = _mm256_set1_epi8(15), low_byte = _mm256_set1_epi16(255);
+  __m256i totals[4] = {};  // In the keys' order.
+  for (size_t first = 0; first < lookup.rows; first += kSignRowsInByte) {
+    __m256i bytes[2] = {};
+    for (size_t step = 0; step < kSignRowsInByte; ++step) {
+      const size_t row = first + step;
+      if (step == 2 && row == lookup.rows) break;  // The number of rows is even.
+      prefetch(next.row(row));
+      const __m256i low = sign_table(lookup.tables + 2 * kCells * row);
+      const __m256i high = sign_table(lookup.tables + 2 * kCells * row + kCells);
+      for (size_t i = 0; i < 2; ++i) {
+        const __m256i signs = load(sheet.row(row) + 32 * i);
+        const __m256i both =
+            _mm256_add_epi8(_mm256_shuffle_epi8(low, signs & low_half),
+                            _mm256_shuffle_epi8(high, _mm256_srli_epi16(signs, 4) & low_half));
+        bytes[i] = _mm256_add_epi8(bytes[i], both);
+      }
+    }
+    for (size_t i = 0; i < 2; ++i) {
+      totals[i] = _mm256_add_epi16(totals[i], bytes[i] & low_byte);
+      totals[2 + i] = _mm256_add_epi16(totals[2 + i], _mm256_srli_epi16(bytes[i], 8));
+    }
+  }
+  uint64_t far = 0;
+  for (size_t key = 0; key < kSheetKeys; key += 8) {
+    prefetch(next.bases() + 2 * key);
+    const __m256i sixteen = totals[key / 16];
+    const __m128i sums =
+        key % 16 ? _mm256_extracti128_si256(sixteen, 1) : _mm256_castsi256_si128(sixteen);
+    const __m256 along =
+        _mm256_cvtepi32_ps(_mm256_cvtepu16_epi32(sums)) * lookup.unit + lookup.shift;
+    const __m256 estimate = (_mm256_loadu_ps(sheet.bases() + key) + lookup.squared) -
+                            _mm256_loadu_ps(sheet.slopes() + key) * along;
+    _mm256_storeu_ps(estimates + key, estimate);
+    const int above =
+        _mm256_movemask_ps(_mm256_cmp_ps(estimate, _mm256_set1_ps(limit), _CMP_GT_OQ));
+    far |= static_cast<uint64_t>(above) << key;
+  }
+  return ~far;
+}
+
+// The totals of eight vectors, in order.
+ECORE_TARGET_AVX2 ECORE_INLINE __m256 sum_each(const __m256* x) {
+  const __m256 first = _mm256_hadd_ps(_mm256_hadd_ps(x[0], x[1]), _mm256_hadd_ps(x[2], x[3]));
+  const __m256 last = _mm256_hadd_ps(_mm256_hadd_ps(x[4], x[5]), _mm256_hadd_ps(x[6], x[7]));
+  return _mm256_permute2f128_ps(first, last, 0x20) + _mm256_permute2f128_ps(first, last, 0x31);
+}
+
+// Eight keys at a time. The last eight may overlap those before.
+ECORE_TARGET_AVX2 inline void rough_distances(const float* query, const float* keys, size_t dim,
+                                              size_t count, float* distances) {
+  if (count < 8) return portable::rough_distances(query, keys, dim, count, distances);
+  const __m256i tail = _mm256_cmpgt_epi32(_mm256_set1_epi32(static_cast<int>(dim % 8)),
+                                          _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+  for (size_t done = 0; done < count; done += 8) {
+    const size_t first = std::min(done, count - 8);
+    const float* rows = keys + first * dim;
+    __m256 sums[8] = {};
+    size_t axis = 0;
+    for (; axis + 8 <= dim; axis += 8) {
+      for (size_t i = 0; i < 8; ++i) {
+        const __m256 gap = _mm256_loadu_ps(query + axis) - _mm256_loadu_ps(rows + i * dim + axis);
+        sums[i] = _mm256_fmadd_ps(gap, gap, sums[i]);
+      }
+    }
+    for (size_t i = 0; axis < dim && i < 8; ++i) {
+      const __m256 gap =
+          _mm256_maskload_ps(query + axis, tail) - _mm256_maskload_ps(rows + i * dim + axis, tail);
+      sums[i] = _mm256_fmadd_ps(gap, gap, sums[i]);
+    }
+    _mm256_storeu_ps(distances + first, sum_each(sums));
+  }
+}
+
+inline constexpr Kernels kKernels{
+    estimate, rough_distances, tabulate, add_stage,       select,       list,     place_span,
+    add_span, rough_distance,  combine,  combine_several, round_finely, multiply, screen};
 
 }  // namespace ecore::knn::kdtree::avx2

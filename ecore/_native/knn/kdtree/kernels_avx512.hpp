@@ -1,6 +1,6 @@
 // The kernels for AVX-512. A vector is two rows of codes.
 //
-// Only the lookups, the fine codes and the product are wider here. The AVX2 kernels do the rest.
+// The AVX2 kernels do what gains nothing from being wider.
 #pragma once
 
 #include "knn/kdtree/kernels_avx2.hpp"
@@ -9,6 +9,7 @@
 #pragma GCC diagnostic push
 #ifndef __clang__
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
 #endif
 
 namespace ecore::knn::kdtree::avx512 {
@@ -117,9 +118,82 @@ ECORE_TARGET_AVX512 inline void multiply(const int16_t* keys, size_t count, cons
                                 dots + first * kPanelQueries);
 }
 
-inline constexpr Kernels kKernels{
-    avx2::tabulate,       add_stage,     avx2::select,       avx2::list, avx2::place_span, add_span,
-    avx2::rough_distance, avx2::combine, avx2::round_finely, multiply,   avx2::screen};
+ECORE_TARGET_AVX512 ECORE_INLINE __m512i look_up_signs(const uint8_t* entries, __m512i signs) {
+  const __m128i table = _mm_loadu_si128(reinterpret_cast<const __m128i*>(entries));
+  return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), signs & _mm512_set1_epi8(15));
+}
+
+ECORE_TARGET_AVX512 inline uint64_t estimate(SignSheet sheet, SignSheet next,
+                                             const SignLookup& given, float limit,
+                                             float* estimates) {
+  const SignLookup lookup = given;
+  __m512i totals[2] = {};  // In the keys' order.
+  for (size_t first = 0; first < lookup.rows; first += kSignRowsInByte) {
+    __m512i bytes = _mm512_setzero_si512();
+    for (size_t i = 0; i < kSignRowsInByte; ++i) {
+      const size_t row = first + i;
+      if (i == 2 && row == lookup.rows) break;  // The number of rows is even.
+      prefetch(next.row(row));
+      const uint8_t* tables = lookup.tables + 2 * kCells * row;
+      const __m512i signs = _mm512_loadu_si512(sheet.row(row));
+      const __m512i high = look_up_signs(tables + kCells, _mm512_srli_epi16(signs, 4));
+      bytes = _mm512_add_epi8(bytes, _mm512_add_epi8(look_up_signs(tables, signs), high));
+    }
+    totals[0] = _mm512_add_epi16(totals[0], bytes & _mm512_set1_epi16(255));
+    totals[1] = _mm512_add_epi16(totals[1], _mm512_srli_epi16(bytes, 8));
+  }
+  uint64_t near = 0;
+  for (size_t key = 0; key < kSheetKeys; key += 16) {
+    prefetch(next.bases() + key);
+    prefetch(next.slopes() + key);
+    const __m512i many = totals[key / 32];
+    const __m256i sums =
+        key % 32 ? _mm512_extracti64x4_epi64(many, 1) : _mm512_castsi512_si256(many);
+    const __m512 along =
+        _mm512_cvtepi32_ps(_mm512_cvtepu16_epi32(sums)) * lookup.unit + lookup.shift;
+    const __m512 estimate = (_mm512_loadu_ps(sheet.bases() + key) + lookup.squared) -
+                            _mm512_loadu_ps(sheet.slopes() + key) * along;
+    _mm512_storeu_ps(estimates + key, estimate);
+    near |= uint64_t{_mm512_cmp_ps_mask(estimate, _mm512_set1_ps(limit), _CMP_NGT_UQ)} << key;
+  }
+  return near;
+}
+
+ECORE_TARGET_AVX512 inline void rough_distances(const float* query, const float* keys, size_t dim,
+                                                size_t count, float* distances) {
+  if (count < 8 || dim % 16) return avx2::rough_distances(query, keys, dim, count, distances);
+  for (size_t done = 0; done < count; done += 8) {
+    const size_t first = std::min(done, count - 8);
+    const float* rows = keys + first * dim;
+    __m512 sums[8] = {};
+    size_t axis = 0;
+    do {
+      for (size_t i = 0; i < 8; ++i) {
+        const __m512 gap = _mm512_loadu_ps(query + axis) - _mm512_loadu_ps(rows + i * dim + axis);
+        sums[i] = _mm512_fmadd_ps(gap, gap, sums[i]);
+      }
+    } while ((axis += 16) < dim);
+    __m256 halves[8];
+    for (size_t i = 0; i < 8; ++i)
+      halves[i] = _mm512_castps512_ps256(sums[i]) + _mm512_extractf32x8_ps(sums[i], 1);
+    _mm256_storeu_ps(distances + first, avx2::sum_each(halves));
+  }
+}
+
+inline constexpr Kernels kKernels{estimate,
+                                  rough_distances,
+                                  avx2::tabulate,
+                                  add_stage,
+                                  avx2::select,
+                                  avx2::list,
+                                  avx2::place_span,
+                                  add_span,
+                                  avx2::rough_distance,
+                                  avx2::combine,
+                                  avx2::combine_several,
+                                  avx2::round_finely,
+                                  multiply,
+                                  avx2::screen};
 
 }  // namespace ecore::knn::kdtree::avx512
 

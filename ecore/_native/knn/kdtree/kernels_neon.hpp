@@ -87,7 +87,33 @@ inline size_t select(const uint8_t* sums, BlockSet blocks, uint8_t limit, KeySet
   return count;
 }
 
-inline constexpr Kernels kKernels{tabulate,
+inline uint64_t estimate(SignSheet sheet, SignSheet next, const SignLookup& lookup, float limit,
+                         float* estimates) {
+  uint16x8_t totals[8] = {};  // In the keys' order.
+  for (size_t first = 0; first < lookup.rows; first += kSignRowsInByte) {
+    uint8x16_t bytes[4] = {};
+    for (size_t row = first; row < std::min(first + kSignRowsInByte, lookup.rows); ++row) {
+      prefetch(next.row(row));
+      const uint8x16_t low = vld1q_u8(lookup.tables + 2 * kCells * row);
+      const uint8x16_t high = vld1q_u8(lookup.tables + 2 * kCells * row + kCells);
+      for (size_t i = 0; i < 4; ++i) {
+        const uint8x16_t signs = vld1q_u8(sheet.row(row) + 16 * i);
+        bytes[i] += vqtbl1q_u8(low, signs & 15) + vqtbl1q_u8(high, signs >> 4);
+      }
+    }
+    for (size_t i = 0; i < 4; ++i) {
+      totals[i] += vreinterpretq_u16_u8(bytes[i]) & 255;
+      totals[4 + i] += vreinterpretq_u16_u8(bytes[i]) >> 8;
+    }
+  }
+  uint16_t sums[kSheetKeys];
+  std::memcpy(sums, totals, sizeof sums);
+  return portable::estimate_from(sums, sheet, lookup, limit, estimates);
+}
+
+inline constexpr Kernels kKernels{estimate,
+                                  portable::rough_distances,
+                                  tabulate,
                                   add_stage,
                                   select,
                                   portable::list,
@@ -95,6 +121,7 @@ inline constexpr Kernels kKernels{tabulate,
                                   portable::add_span,
                                   portable::rough_distance,
                                   portable::combine,
+                                  portable::combine_several,
                                   portable::round_finely,
                                   portable::multiply,
                                   portable::screen};

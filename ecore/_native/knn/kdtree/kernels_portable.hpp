@@ -9,6 +9,51 @@
 
 namespace ecore::knn::kdtree::portable {
 
+// Turns the keys' sums into estimates, as Kernels::estimate does.
+ECORE_INLINE uint64_t estimate_from(const uint16_t* sums, SignSheet sheet, const SignLookup& lookup,
+                                    float limit, float* estimates) {
+  uint64_t far = 0;
+  for (size_t key = 0; key < kSheetKeys; key += 4) {
+    const int32_t four[4] = {sums[key], sums[key + 1], sums[key + 2], sums[key + 3]};
+    const Float4 along = convert4(four) * lookup.unit + lookup.shift;
+    const Float4 estimate =
+        (load4(sheet.bases() + key) + lookup.squared) - load4(sheet.slopes() + key) * along;
+    store4(estimates + key, estimate);
+    far |= uint64_t{bits4(estimate > limit)} << key;
+  }
+  return ~far;
+}
+
+inline uint64_t estimate(SignSheet sheet, SignSheet, const SignLookup& lookup, float limit,
+                         float* estimates) {
+  uint16_t sums[kSheetKeys] = {};
+  for (size_t row = 0; row < lookup.rows; ++row) {
+    const uint8_t* tables = lookup.tables + 2 * kCells * row;
+    for (size_t key = 0; key < kSheetKeys; ++key) {
+      const uint8_t signs = sheet.column(key)[row * kSheetKeys];
+      sums[key] += tables[signs & 15] + tables[kCells + (signs >> 4)];
+    }
+  }
+  return estimate_from(sums, sheet, lookup, limit, estimates);
+}
+
+inline void rough_distances(const float* query, const float* keys, size_t dim, size_t count,
+                            float* distances) {
+  for (size_t i = 0; i < count; ++i, keys += dim) {
+    Float4 sums[2] = {};
+    size_t axis = 0;
+    for (; axis + 8 <= dim; axis += 8) {
+      for (size_t half = 0; half < 2; ++half) {
+        const Float4 gap = load4(query + axis + 4 * half) - load4(keys + axis + 4 * half);
+        sums[half] += gap * gap;
+      }
+    }
+    float sum = sum4(sums[0] + sums[1]);
+    for (; axis < dim; ++axis) sum += (query[axis] - keys[axis]) * (query[axis] - keys[axis]);
+    distances[i] = sum;
+  }
+}
+
 inline void tabulate(const StageQuery& query, size_t rows, GapTables& tables) {
   for (size_t axis = 0; axis < rows * kRowAxes; ++axis) {
     const float offset = query.offset[axis], step = query.step[axis];
@@ -164,6 +209,12 @@ inline void combine(const double* weights, const double* matrix, size_t rows, si
   }
 }
 
+inline void combine_several(const double* weights, size_t pitch, const double* matrix, size_t rows,
+                            size_t columns, double* out) {
+  for (size_t i = 0; i < kCombinedAtOnce; ++i)
+    combine(weights + i * pitch, matrix, rows, columns, out + i * columns);
+}
+
 ECORE_INLINE void round_finely(const float* key, const float* centre, float scale, size_t size,
                                int16_t* codes) {
   constexpr float kNoFraction = 0x1.8p23f;
@@ -211,8 +262,8 @@ inline size_t screen(const Rounded* keys, const int32_t* dots, size_t count, con
   return kept;
 }
 
-inline constexpr Kernels kKernels{tabulate,     add_stage, select,         list,
-                                  place_span,   add_span,  rough_distance, combine,
-                                  round_finely, multiply,  screen};
+inline constexpr Kernels kKernels{
+    estimate, rough_distances, tabulate, add_stage,       select,       list,     place_span,
+    add_span, rough_distance,  combine,  combine_several, round_finely, multiply, screen};
 
 }  // namespace ecore::knn::kdtree::portable

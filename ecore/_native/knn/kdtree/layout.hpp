@@ -15,6 +15,10 @@
 //   sheet = slots (uint32) | fine codes, of 8 bits
 //
 // Up to a width of 32 there are no fine codes, as the key itself takes only two cache lines.
+//
+// An index that may miss neighbours also keeps sign codes of wide keys, in sheets of their own:
+//
+//   sign sheet = bases (float) | slopes (float) | row 0 | row 1 | ...     a row is 8 axes
 #pragma once
 
 #include <algorithm>
@@ -42,7 +46,7 @@ inline constexpr size_t kStageRows = kStageAxes / kRowAxes;
 inline constexpr size_t kBoxAxes = 16;
 
 struct Shape {
-  Shape(size_t capacity, size_t dim)
+  Shape(size_t capacity, size_t dim, bool approximate = false)
       : dim(dim),
         width(round_up(dim, 4)),
         stride(round_up(dim, kStageAxes)),
@@ -50,6 +54,9 @@ struct Shape {
         box_axes(std::min(width, kBoxAxes)),
         code_bytes(width / 2),
         fine_bytes(stages > 2 ? stride : 0),
+        // Narrower keys have too few signs to tell them apart, and wider ones' sums overflow.
+        sign_rows(approximate && dim >= 128 && dim <= 8192 ? stride / 8 : 0),
+        sign_bytes(sign_rows ? sign_rows + 2 * sizeof(float) : 0),
         // Boxes prune narrow keys best in small leaves, and a wide leaf must fit the cache.
         leaf_keys(dim <= 4                 ? 256
                   : dim <= 8 || dim > 512  ? 512
@@ -74,6 +81,8 @@ struct Shape {
   size_t box_axes;       // The leading axes that nodes split and bound.
   size_t code_bytes;     // A key's coarse codes.
   size_t fine_bytes;     // A key's fine codes.
+  size_t sign_rows;      // Rows in a sign sheet, or 0 for none.
+  size_t sign_bytes;     // A key's share of one.
   size_t leaf_keys;      // The most that a leaf holds.
   size_t chunk_keys;     // The keys in a chunk.
   unsigned chunk_shift;  // Its base-2 logarithm.
@@ -220,7 +229,43 @@ struct Span {
 // Candidates are fetched this many ahead. A kernel leaves the first ones to its caller.
 inline constexpr size_t kCandidatesAhead = 16;
 
+// The sign codes of kSheetKeys keys: see signs.hpp.
+struct SignSheet {
+  float* bases() const { return reinterpret_cast<float*>(bytes); }
+  float* slopes() const { return bases() + kSheetKeys; }
+  uint8_t* row(size_t index) const { return bytes + (2 * sizeof(float) + index) * kSheetKeys; }
+
+  // A key's byte in the first row. The first half of the keys take the even bytes.
+  uint8_t* column(size_t key) const { return row(0) + key % 32 * 2 + key / 32; }
+
+  uint8_t* bytes;
+};
+
+// The entries of four rows add up within a byte.
+inline constexpr int kMaxSignEntry = 31;
+inline constexpr size_t kSignRowsInByte = 4;
+
+// A query against one leaf's sign codes. Each half of a key's byte picks an entry from a table of
+// 16, the low half first. Their sum gives the estimate, squared + base - slope (unit sum + shift).
+struct SignLookup {
+  const uint8_t* tables;
+  size_t rows;
+  float squared, unit, shift;
+};
+
+// So many keys share one reading of a rotation, which for wide keys is too large for the cache.
+inline constexpr size_t kCombinedAtOnce = 3;
+
 struct Kernels {
+  // Writes the estimates of a sheet's keys, and marks those that are not above `limit`. It
+  // prefetches the `next` sheet.
+  uint64_t (*estimate)(SignSheet sheet, SignSheet next, const SignLookup& lookup, float limit,
+                       float* estimates);
+
+  // The float32 squared distances from a query to (count, dim) keys.
+  void (*rough_distances)(const float* query, const float* keys, size_t dim, size_t count,
+                          float* distances);
+
   // Fills the tables of a stage's rows.
   void (*tabulate)(const StageQuery& query, size_t rows, GapTables& tables);
 
@@ -252,6 +297,10 @@ struct Kernels {
   // out += weights * matrix, for a row-major matrix whose `columns` are a multiple of 16.
   void (*combine)(const double* weights, const double* matrix, size_t rows, size_t columns,
                   double* out);
+
+  // The same for kCombinedAtOnce sets of weights, `pitch` apart, into as many rows of `out`.
+  void (*combine_several)(const double* weights, size_t pitch, const double* matrix, size_t rows,
+                          size_t columns, double* out);
 
   // Rounds (key - centre) * scale, which must fit 16 bits, to the nearest integers.
   void (*round_finely)(const float* key, const float* centre, float scale, size_t size,

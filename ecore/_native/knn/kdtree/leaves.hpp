@@ -13,6 +13,7 @@
 #include "base/paged_array.hpp"
 #include "knn/kdtree/grid.hpp"
 #include "knn/kdtree/pieces.hpp"
+#include "knn/kdtree/signs.hpp"
 
 namespace ecore::knn::kdtree {
 
@@ -38,6 +39,7 @@ struct alignas(kCacheLine) Leaf {
   uint8_t tree;
   uint8_t* chunks[kMaxLeafChunks];
   uint8_t* sheets[kMaxLeafKeys / kSheetKeys];
+  uint8_t* sign_sheets[kMaxLeafKeys / kSheetKeys];
 };
 
 class Leaves {
@@ -52,7 +54,9 @@ class Leaves {
       : shape_(shape),
         chunks_(shape.chunk_keys * shape.code_bytes, most_pieces(capacity, shape.chunk_keys)),
         sheets_(kSheetKeys * (sizeof(Slot) + shape.fine_bytes), most_pieces(capacity, kSheetKeys)),
-        places_(capacity) {}
+        sign_sheets_(kSheetKeys * shape.sign_bytes, most_pieces(capacity, kSheetKeys)),
+        places_(capacity),
+        mixer_(shape) {}
 
   const Shape& shape() const { return shape_; }
   Leaf& operator[](LeafId id) { return leaves_[id]; }
@@ -70,6 +74,20 @@ class Leaves {
             static_cast<unsigned>(shape_.rows(stage))};
   }
 
+  // A key's first byte in one stage. The others follow, kRowBytes apart.
+  uint8_t* column(const Leaf& leaf, size_t index, size_t stage) const {
+    const size_t block = within_chunk(index) / kBlockKeys;
+    return leaf.chunks[chunk_of(index)] + shape_.offset(stage) +
+           block * shape_.rows(stage) * kRowBytes + index % kBlockKeys;
+  }
+
+  // These three are for a shape that has sign codes.
+  const Mixer& mixer() const { return mixer_; }
+  const float* mixed_centre(LeafId id) const { return &mixed_centres_[id * shape_.stride]; }
+  SignSheet signs(const Leaf& leaf, size_t index) const {
+    return {leaf.sign_sheets[index / kSheetKeys]};
+  }
+
   // The fine codes of the axes from `first` on, up to this many.
   Span span(const Leaf& leaf, size_t first, size_t axes) const {
     return {leaf.sheets, kSheetKeys * sizeof(Slot) + first, shape_.fine_bytes,
@@ -78,13 +96,16 @@ class Leaves {
 
   size_t nbytes() const {
     return chunks_.nbytes() + sheets_.nbytes() + places_.nbytes() + bytes_of(leaves_) +
-           bytes_of(grids_) + bytes_of(free_leaves_);
+           bytes_of(grids_) + bytes_of(free_leaves_) + sign_sheets_.nbytes() +
+           bytes_of(mixed_centres_);
   }
 
   void clear() {
     chunks_.clear();
     sheets_.clear();
+    sign_sheets_.clear();
     places_.clear();
+    std::vector<float>().swap(mixed_centres_);
     std::vector<Leaf>().swap(leaves_);
     std::vector<StageGrid>().swap(grids_);
     std::vector<LeafId>().swap(free_leaves_);
@@ -113,6 +134,8 @@ class Leaves {
     for (size_t i = 0; i < leaf.count; ++i) places_[slot(leaf, i)] = {};
     chunks_.give_back(leaf.chunks, pieces_for(leaf.count, shape_.chunk_keys));
     sheets_.give_back(leaf.sheets, pieces_for(leaf.count, kSheetKeys));
+    if (shape_.sign_rows)
+      sign_sheets_.give_back(leaf.sign_sheets, pieces_for(leaf.count, kSheetKeys));
     leaf.count = 0;
   }
 
@@ -120,6 +143,7 @@ class Leaves {
   void fill(LeafId id, const Entry* entries, size_t count) {
     Leaf& leaf = leaves_[id];
     leaf.widest_step = GridFit(shape_, &grids_[id * shape_.stages])(entries, count);
+    if (shape_.sign_rows) mix_centre(id);
     leaf.outliers = 0;
     leaf.writes_left = static_cast<uint16_t>(5 * count + 4);
     for (size_t i = 0; i < count; ++i) append(id, entries[i]);
@@ -137,6 +161,11 @@ class Leaves {
     places_[entry.slot] = {id, index, true};
     encode(leaf, index, entry.point, grid(id));
     --leaf.writes_left;
+    if (shape_.sign_rows == 0) return;
+    mixed_.assign(entry.point, entry.point + shape_.stride);
+    mixer_.mix(mixed_.data());
+    encode_signs(mixed_.data(), mixed_centre(id), shape_.stride, signs_to_write(leaf, index),
+                 index % kSheetKeys);
   }
 
   // Takes out a key that some leaf holds. The leaf's last key fills the gap.
@@ -151,11 +180,14 @@ class Leaves {
         for (size_t at = 0; at < end; at += kRowBytes) to[at] = from[at];
       }
       std::memcpy(fine_codes(leaf, gap.index), fine_codes(leaf, last), shape_.fine_bytes);
+      if (shape_.sign_rows) move_signs(leaf, last, gap.index);
       const Slot moved = slot(leaf, gap.index) = slot(leaf, last);
       places_[moved] = gap;
     }
     if (within_chunk(last) == 0) chunks_.give_back(&leaf.chunks[chunk_of(last)], 1);
-    if (last % kSheetKeys == 0) sheets_.give_back(&leaf.sheets[last / kSheetKeys], 1);
+    if (last % kSheetKeys != 0) return;
+    sheets_.give_back(&leaf.sheets[last / kSheetKeys], 1);
+    if (shape_.sign_rows) sign_sheets_.give_back(&leaf.sign_sheets[last / kSheetKeys], 1);
   }
 
  private:
@@ -178,11 +210,27 @@ class Leaves {
            index % kSheetKeys * shape_.fine_bytes;
   }
 
-  // A key's first byte in one stage. The others follow, kRowBytes apart.
-  uint8_t* column(const Leaf& leaf, size_t index, size_t stage) const {
-    const size_t block = within_chunk(index) / kBlockKeys;
-    return leaf.chunks[chunk_of(index)] + shape_.offset(stage) +
-           block * shape_.rows(stage) * kRowBytes + index % kBlockKeys;
+  SignSheet signs_to_write(Leaf& leaf, size_t index) {
+    if (index % kSheetKeys == 0) leaf.sign_sheets[index / kSheetKeys] = sign_sheets_.take();
+    return signs(leaf, index);
+  }
+
+  void move_signs(const Leaf& leaf, size_t from, size_t to) {
+    const SignSheet source = signs(leaf, from), target = signs(leaf, to);
+    from %= kSheetKeys;
+    to %= kSheetKeys;
+    target.bases()[to] = source.bases()[from];
+    target.slopes()[to] = source.slopes()[from];
+    for (size_t at = 0; at < shape_.sign_rows * kSheetKeys; at += kSheetKeys)
+      target.column(to)[at] = source.column(from)[at];
+  }
+
+  void mix_centre(LeafId id) {
+    mixed_centres_.resize(leaves_.size() * shape_.stride);
+    float* centre = &mixed_centres_[id * shape_.stride];
+    for (size_t stage = 0; stage < shape_.stages; ++stage)
+      std::copy_n(grid(id)[stage].origin, kStageAxes, centre + stage * kStageAxes);
+    mixer_.mix(centre);
   }
 
   void encode(Leaf& leaf, size_t index, const float* point, const StageGrid* grid) {
@@ -202,11 +250,14 @@ class Leaves {
   }
 
   Shape shape_;
-  Pieces chunks_, sheets_;
+  Pieces chunks_, sheets_, sign_sheets_;
   PagedArray<Place> places_;  // By slot.
   std::vector<Leaf> leaves_;
   std::vector<StageGrid> grids_;  // (leaves, stages)
   std::vector<LeafId> free_leaves_;
+  Mixer mixer_;
+  std::vector<float> mixed_centres_;  // (leaves, stride)
+  std::vector<float> mixed_;
 };
 
 }  // namespace ecore::knn::kdtree

@@ -106,14 +106,14 @@ class Nodes {
   }
 
   // Puts a new leaf beside an old one. The old one holds the entries before `middle`.
-  void split(NodeId id, Plane plane, LeafId added, const std::vector<Entry>& entries,
+  void split(NodeId id, Plane plane, LeafId added, const Entry* entries, size_t count,
              size_t middle) {
     const LeafId kept = nodes_[id].link;
     const NodeId first = add_children(id, plane);
     make_leaf(first, kept);
     make_leaf(first + 1, added);
-    set_box(first, entries.data(), middle);
-    fit_box(first + 1, entries.data() + middle, entries.size() - middle);
+    set_box(first, entries, middle);
+    fit_box(first + 1, entries + middle, count - middle);
     rebalance_above(first);
   }
 

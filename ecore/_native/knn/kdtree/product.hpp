@@ -216,7 +216,7 @@ class Product {
     candidate_counts_[row] = kept;
   }
 
-  // Writes the k nearest candidates. They are so few that counting ranks them faster than a heap.
+  // Writes the k nearest candidates.
   void rank(size_t row, double* distances, int64_t* slots) {
     drop_outdone(row);
     const Candidate* list = &candidates_[row * room_];
@@ -225,16 +225,7 @@ class Product {
     for (size_t i = 0; i < count; ++i)
       exact[i] = distance_(query(row), store_.key(list[i].slot), dim_);
     scored_ += count;
-    std::fill_n(distances, k_, kInfinity);
-    std::fill_n(slots, k_, -1);
-    for (size_t i = 0; i < count; ++i) {
-      size_t place = 0;
-      for (size_t j = 0; j < i; ++j) place += exact[j] <= exact[i];
-      for (size_t j = i + 1; j < count; ++j) place += exact[j] < exact[i];
-      if (place >= k_) continue;
-      distances[place] = exact[i];
-      slots[place] = list[i].slot;
-    }
+    rank_by_counting(exact, count, [&](size_t i) { return list[i].slot; }, k_, distances, slots);
   }
 
   const KeyStore& store_;

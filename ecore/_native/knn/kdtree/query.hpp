@@ -3,6 +3,7 @@
 // Every test that discards a key unseen is here, with its allowance for rounding. Each compares
 // with `reach`: any key that could still enter the result, even on a tie, has its stored point
 // within `reach` of the query's point, with a relative 2^-15 to spare for float32 arithmetic.
+// A plan other than kExact shrinks that reach, and so may lose a neighbour.
 #pragma once
 
 #include <algorithm>
@@ -13,9 +14,19 @@
 
 #include "knn/filter.hpp"
 #include "knn/kdtree/basis.hpp"
+#include "knn/kdtree/leaves.hpp"
+#include "knn/kdtree/plan.hpp"
 #include "knn/nearest.hpp"
 
 namespace ecore::knn::kdtree {
+
+// A key that sign codes could not rule out.
+struct Suspect {
+  bool operator<(const Suspect& other) const { return lower < other.lower; }
+
+  float lower;  // Its estimate, less the margin.
+  const Slot* slot;
+};
 
 class Query {
  public:
@@ -24,6 +35,13 @@ class Query {
   Nearest& nearest() { return nearest_; }
   const Filter& filter() const { return filter_; }
   double reach() const { return reach_; }
+  float squared_reach() const { return squared_reach_; }
+  double reach_after(size_t stages) const { return reach_at(check_after(stages)); }
+
+  bool by_signs() const { return plan_->by_signs; }
+  float margin() const { return plan_->most[kSignCheck]; }
+  const SignQuery& signs() const { return signs_; }
+  std::vector<Suspect>& suspects() { return suspects_; }
 
   // Whether its reach comes from k keys that have been found, and not just from a filter.
   bool bounded() const { return nearest_.full() || inherits_bound_; }
@@ -31,7 +49,8 @@ class Query {
   // Counts one more leaf, and returns how many it had been to.
   size_t count_leaf() { return leaves_++; }
 
-  void start(const float* key, size_t k, const Filter& filter) {
+  void start(const float* key, size_t k, const Filter& filter, const Plan& plan) {
+    plan_ = &plan;
     key_ = key;
     filter_ = filter;
     nearest_.reset(k);
@@ -40,9 +59,11 @@ class Query {
   }
 
   // Turns to a tree with this basis, keeping the keys found so far.
-  void enter(const Shape& shape, const Basis& basis, std::vector<double>& scratch) {
+  void enter(const Leaves& leaves, const Basis& basis, std::vector<double>& scratch) {
+    const Shape& shape = leaves.shape();
     point_.resize(shape.stride);
     basis.place(key_, point_.data(), scratch);
+    if (by_signs()) signs_.start(leaves.mixer(), point(), shape.stride);
     // Both points are off by a share of their lengths. A key at distance d has a length of at most
     // the query's plus d, so the points are at most d + error * (2 * length + d) apart.
     const double error = basis.relative_error();
@@ -67,10 +88,12 @@ class Query {
     reach_ = std::sqrt(std::min(nearest_.bound(), ceiling_)) * stretch_ + slack_;
     const auto reach = static_cast<float>(reach_);
     squared_reach_ = reach * reach + kSquaredUnderflow;
+    const auto box_reach = static_cast<float>(reach_at(kBoxCheck));
+    squared_box_reach_ = box_reach * box_reach + kSquaredUnderflow;
   }
 
   // `gap` is a squared distance to a box. If it overflowed, so would any larger squared reach.
-  bool excludes_box(float gap) const { return gap > squared_reach_; }
+  bool excludes_box(float gap) const { return gap > squared_box_reach_; }
 
  private:
   static constexpr double kInfinity = std::numeric_limits<double>::infinity();
@@ -78,7 +101,16 @@ class Query {
   static constexpr double kUnderflow = 0x1p-110;
   static constexpr float kSquaredUnderflow = 0x1p-120f;
 
+  // The allowance for rounding is never shrunk, so that a key equal to the query always passes.
+  double reach_at(size_t check) const {
+    const double share = std::max(plan_->most[check], 0x1p-10f);
+    return reach_ * share + slack_ * (1 - share);
+  }
+
   const float* key_ = nullptr;
+  const Plan* plan_ = &kExact;
+  SignQuery signs_;
+  std::vector<Suspect> suspects_;
   std::vector<float> point_;
   Filter filter_;
   Nearest nearest_;
@@ -87,7 +119,7 @@ class Query {
   size_t leaves_ = 0;
   double stretch_ = 1, slack_ = 0;
   double reach_ = kInfinity;
-  float squared_reach_ = 0;
+  float squared_reach_ = 0, squared_box_reach_ = 0;
 };
 
 }  // namespace ecore::knn::kdtree

@@ -2,7 +2,7 @@
 //
 // Layout: float64 rows about their centre. The last rows are kept out of the fit, so that a basis
 // gets no credit for fitting noise. Outliers are pulled in first, or one would own the centre.
-// Complexity: O(rows dim 32) for each of a fixed number of iterations.
+// Complexity: O(rows dim 32) for each of a fixed number of iterations, in short steps.
 #pragma once
 
 #include <algorithm>
@@ -21,18 +21,34 @@ class Sample {
     return kHeldOut + std::clamp<size_t>(std::min(keys / 8, (1 << 18) / shape.dim), 256, 2048);
   }
 
-  Sample(const Shape& shape, const std::vector<const float*>& keys)
-      : shape_(shape), count_(keys.size()), centre_(shape.dim), rows_(count_ * shape.stride) {
-    std::vector<double> column(127);
-    for (size_t axis = 0; axis < shape.dim; ++axis) {
-      for (size_t i = 0; i < column.size(); ++i) column[i] = keys[i][axis];
-      centre_[axis] = median(column);
+  Sample(const Shape& shape, std::vector<const float*> keys)
+      : shape_(shape), keys_(std::move(keys)), count_(keys_.size()), centre_(shape.dim) {
+    rows_.reserve(count_ * shape.stride);
+  }
+
+  size_t nbytes() const { return (rows_.size() + axes_.size() + columns_.size()) * sizeof(double); }
+
+  // All that follows take_step() needs this.
+  bool is_fitted() const { return iterations_ == kIterations; }
+
+  // Reads the keys, and then finds their principal axes by orthogonal iteration from some of them.
+  void take_step() {
+    if (centred_axes_ < shape_.dim) return find_medians();
+    if (rows_.size() < count_ * shape_.stride) return read_keys();
+    if (axes_.empty()) {
+      pull_in_outliers();
+      centre_on_mean();
+      return axes_.assign(rows_.begin(), rows_.begin() + kAxes * shape_.stride);
     }
-    for (size_t i = 0; i < count_; ++i) {
-      for (size_t axis = 0; axis < shape.dim; ++axis) row(i)[axis] = keys[i][axis] - centre_[axis];
+    if (columns_.empty()) {
+      columns_ = axes_of(normals_for(axes_));
+      return std::fill(axes_.begin(), axes_.end(), 0.0);
     }
-    pull_in_outliers();
-    centre_on_mean();
+    multiply_by_covariance();
+    if ((multiplied_ += kStep) + kStep <= count_ - kHeldOut) return;
+    columns_.clear();
+    multiplied_ = 0;
+    ++iterations_;
   }
 
   // The variance that a basis brings to the axes which boxes bound, in no particular unit.
@@ -60,17 +76,13 @@ class Sample {
     return apart <= kMaxDeviationsApart * kMaxDeviationsApart * variance;
   }
 
-  // The principal axes, by orthogonal iteration from some of the rows.
-  Basis fit() const {
-    std::vector<double> axes(rows_.begin(), rows_.begin() + kAxes * shape_.stride);
-    for (size_t i = 0; i < kIterations; ++i) axes = times_covariance(axes_of(normals_for(axes)));
-    return Basis(shape_, centre_, normals_for(axes));
-  }
+  Basis fit() const { return Basis(shape_, centre_, normals_for(axes_)); }
 
  private:
   static constexpr size_t kAxes = Basis::kAxes;
   static constexpr size_t kHeldOut = 256;
   static constexpr size_t kIterations = 6;
+  static constexpr size_t kStep = 32;  // Rows or axes. So few rows stay in the cache.
   static constexpr double kMaxDeviationsApart = 16;
 
   double* row(size_t i) { return &rows_[i * shape_.stride]; }
@@ -78,6 +90,23 @@ class Sample {
   static double median(std::vector<double> values) {
     std::nth_element(values.begin(), values.begin() + values.size() / 2, values.end());
     return values[values.size() / 2];
+  }
+
+  void find_medians() {
+    std::vector<double> column(127);
+    for (size_t left = kStep; left > 0 && centred_axes_ < shape_.dim; --left, ++centred_axes_) {
+      for (size_t i = 0; i < column.size(); ++i) column[i] = keys_[i][centred_axes_];
+      centre_[centred_axes_] = median(column);
+    }
+  }
+
+  void read_keys() {
+    const size_t first = rows_.size() / shape_.stride, end = std::min(first + 2 * kStep, count_);
+    rows_.resize(end * shape_.stride);
+    for (size_t i = first; i < end; ++i) {
+      for (size_t axis = 0; axis < shape_.dim; ++axis)
+        row(i)[axis] = keys_[i][axis] - centre_[axis];
+    }
   }
 
   void pull_in_outliers() {
@@ -129,29 +158,28 @@ class Sample {
     return columns;
   }
 
-  // Takes columns and gives rows. A few sample rows at a time, so that they stay in the cache.
-  std::vector<double> times_covariance(const std::vector<double>& columns) const {
-    constexpr size_t kStep = 32;
-    const size_t stride = shape_.stride, fitted = count_ - kHeldOut;
+  // Adds the next rows' share of the covariance times `columns_` to `axes_`.
+  void multiply_by_covariance() {
+    const size_t stride = shape_.stride;
     const auto combine = kernels().combine;
-    std::vector<double> product(kAxes * stride);
-    for (size_t first = 0; first + kStep <= fitted; first += kStep) {
-      const double* rows = &rows_[first * stride];
-      double along[kStep][kAxes] = {}, weights[kStep];
-      for (size_t i = 0; i < kStep; ++i) {
-        combine(rows + i * stride, columns.data(), stride, kAxes, along[i]);
-      }
-      for (size_t j = 0; j < kAxes; ++j) {
-        for (size_t i = 0; i < kStep; ++i) weights[i] = along[i][j];
-        combine(weights, rows, kStep, stride, &product[j * stride]);
-      }
+    const double* rows = row(multiplied_);
+    double along[kStep][kAxes] = {}, weights[kStep];
+    for (size_t i = 0; i < kStep; ++i) {
+      combine(rows + i * stride, columns_.data(), stride, kAxes, along[i]);
     }
-    return product;
+    for (size_t j = 0; j < kAxes; ++j) {
+      for (size_t i = 0; i < kStep; ++i) weights[i] = along[i][j];
+      combine(weights, rows, kStep, stride, &axes_[j * stride]);
+    }
   }
 
   Shape shape_;
+  std::vector<const float*> keys_;
   size_t count_;
   std::vector<double> centre_, rows_;
+  std::vector<double> axes_;     // (kAxes, stride): the latest guess, or the next as it is summed.
+  std::vector<double> columns_;  // The latest guess made orthogonal, during an iteration.
+  size_t centred_axes_ = 0, multiplied_ = 0, iterations_ = 0;
 };
 
 }  // namespace ecore::knn::kdtree

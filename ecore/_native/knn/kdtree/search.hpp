@@ -4,7 +4,7 @@
 // than a cache holds, so a group of queries goes cell by cell instead, a cell being a subtree that
 // fits the cache: each query first searches the cell it falls in, to get a good bound, and then
 // each other cell is read once for all the queries that reach it. Threads share a lone query's
-// cells in the same way. The order never changes the result.
+// cells in the same way. The order never changes an exact result.
 #pragma once
 
 #include <algorithm>
@@ -14,6 +14,7 @@
 
 #include "knn/kdtree/query.hpp"
 #include "knn/kdtree/scan.hpp"
+#include "knn/kdtree/sign_scan.hpp"
 #include "knn/kdtree/tree.hpp"
 
 namespace ecore::knn::kdtree {
@@ -31,27 +32,29 @@ class Search {
         k_(k),
         max_scored_(TooManyTies::limit(count, k, store.dim())),
         tally_(tally),
-        scan_(store, leaves, k) {
+        scan_(store, leaves, k),
+        sign_scan_(store, leaves, k) {
     stack_.reserve(64);
   }
 
   ~Search() {
     const size_t box_bytes = boxes_read_ * 2 * shape_.box_axes * sizeof(float);
-    tally_.fetch_add(box_bytes + scan_.bytes_read(), std::memory_order_relaxed);
+    tally_.fetch_add(box_bytes + scan_.bytes_read() + sign_scan_.bytes_read(),
+                     std::memory_order_relaxed);
   }
 
   void alone(const Tree& tree, Query& query) {
-    query.enter(shape_, tree.basis(), scratch_);
+    query.enter(leaves_, tree.basis(), scratch_);
     stack_.push_back({Nodes::kRoot, 0});
     walk(tree.nodes(), query);
-    scan_.finish();
+    finish(query);
   }
 
   void together(const Tree& tree, Query* queries, size_t count) {
     const Nodes& nodes = tree.nodes();
     std::vector<Visitor> visitors(count);
     for (size_t i = 0; i < count; ++i) {
-      queries[i].enter(shape_, tree.basis(), scratch_);
+      queries[i].enter(leaves_, tree.basis(), scratch_);
       visitors[i] = {&queries[i], nodes.route(queries[i].point(), cell_leaves())};
     }
     std::sort(visitors.begin(), visitors.end(),
@@ -62,16 +65,16 @@ class Search {
     }
     scan_.finish();
     sweep(nodes, Nodes::kRoot, visitors.data(), visitors.data() + count);
-    scan_.finish();
+    for (size_t i = 0; i < count; ++i) finish(queries[i]);
   }
 
   void with_threads(const Tree& tree, Query& query) {
     const Nodes& nodes = tree.nodes();
-    query.enter(shape_, tree.basis(), scratch_);
+    query.enter(leaves_, tree.basis(), scratch_);
     const NodeId home = nodes.route(query.point(), cell_leaves());
     stack_.push_back({home, 0});
     walk(nodes, query);
-    scan_.finish();
+    finish(query);
 
     std::vector<Pending> cells;
     collect(nodes, Nodes::kRoot, query, home, cells);
@@ -81,14 +84,14 @@ class Search {
     if (parts < 2) {
       stack_.assign(cells.begin(), cells.end());
       walk(nodes, query);
-      return scan_.finish();
+      return finish(query);
     }
     std::vector<Query> helpers(parts, query.helper(k_));
     parallel_for(parts, [&](size_t part) {
       Search search(store_, leaves_, 1, k_, tally_);
       for (size_t i = part; i < cells.size(); i += parts) search.stack_.push_back(cells[i]);
       search.walk(nodes, helpers[part]);
-      search.scan_.finish();
+      search.finish(helpers[part]);
     });
     std::vector<double> distances(k_);
     std::vector<int64_t> slots(k_);
@@ -117,12 +120,15 @@ class Search {
     return std::max<size_t>(kCellBytes / (shape_.leaf_keys * 3 / 4 * shape_.code_bytes), 1);
   }
 
+  void finish(Query& query) { query.by_signs() ? sign_scan_.finish(query) : scan_.finish(); }
+
   // Searches the subtrees on the stack. They are `cold` unless they have just been read. The last
-  // few leaves wait for scan_.finish().
+  // few leaves wait for finish().
   void walk(const Nodes& nodes, Query& query, bool cold = true) {
     for (Pending leaf; (leaf = next_leaf(nodes, query, cold)).node != kNone;) {
-      scan_.add(query, nodes[leaf.node].link, leaf.gap, cold);
-      if (scan_.keys_scored() > max_scored_) throw TooManyTies();
+      const LeafId id = nodes[leaf.node].link;
+      query.by_signs() ? sign_scan_.add(query, id, leaf.gap) : scan_.add(query, id, leaf.gap, cold);
+      if (scan_.keys_scored() + sign_scan_.keys_scored() > max_scored_) throw TooManyTies();
     }
   }
 
@@ -181,6 +187,7 @@ class Search {
   std::atomic<uint64_t>& tally_;
   size_t boxes_read_ = 0;
   LeafScan scan_;
+  SignScan sign_scan_;
   std::vector<Pending> stack_;
   std::vector<double> scratch_;
 };

@@ -33,6 +33,8 @@ class Tree {
   size_t size() const { return size_; }
   uint8_t tag() const { return tag_; }
   const Basis& basis() const { return *basis_; }
+  const std::shared_ptr<const Basis>& shared_basis() const { return basis_; }
+  size_t refits() const { return refits_; }  // How often a whole leaf has been encoded afresh.
   const Nodes& nodes() const { return nodes_; }
   size_t nbytes() const {
     return basis_->nbytes() + nodes_.nbytes() + bytes_of(point_) + bytes_of(scratch_);
@@ -46,11 +48,11 @@ class Tree {
     if (nodes_.empty()) {
       const LeafId leaf = leaves_.create(tag_);
       nodes_.plant(leaf);
-      return refit(leaf, entry);
+      return refit(leaf, slot);
     }
     const NodeId node = nodes_.route(entry.point);
     const LeafId leaf = nodes_[node].link;
-    if (leaves_[leaf].count == shape_.leaf_keys || leaves_[leaf].stale()) return refit(leaf, entry);
+    if (leaves_[leaf].count == shape_.leaf_keys || leaves_[leaf].stale()) return refit(leaf, slot);
     leaves_.append(leaf, entry);
     nodes_.include(node, entry.point);
   }
@@ -65,8 +67,39 @@ class Tree {
     if (leaf.count >= (leaf.node == Nodes::kRoot ? 1 : fewest)) return;
     for (size_t i = 0; i < leaf.count; ++i) orphans.push_back(leaves_.slot(leaf, i));
     size_ -= leaf.count;
-    nodes_.unlink(leaf.node);
-    leaves_.destroy(id);
+    drop(id);
+  }
+
+  void drop(LeafId leaf) {
+    nodes_.unlink(leaves_[leaf].node);
+    leaves_.destroy(leaf);
+  }
+
+  // Gives a new tree in a new pool its empty leaves, each the home of at most `most` of the sample.
+  // Returns their number. Each must then be settled or dropped.
+  size_t lay_out(const std::vector<Slot>& sample, size_t most) {
+    std::vector<float> points;
+    std::vector<Entry> entries = entries_of(sample.data(), sample.size(), points, true);
+    const LeafId first = leaves_.create(tag_);
+    nodes_.plant(first);
+    return divide(first, entries.data(), entries.size(), most);
+  }
+
+  // Calls found(slot, the leaf that it belongs in) for each slot. Here and in settle(),
+  // `points` is only room to work in.
+  template <class Found>
+  void route(const Slot* slots, size_t count, std::vector<float>& points, Found found) const {
+    for (const Entry& entry : entries_of(slots, count, points, true)) {
+      found(entry.slot, nodes_[nodes_.route(entry.point)].link);
+    }
+  }
+
+  // Fills an empty leaf.
+  void settle(LeafId leaf, const std::vector<Slot>& slots, std::vector<float>& points) {
+    std::vector<Entry> entries = entries_of(slots.data(), slots.size(), points);
+    leaves_.fill(leaf, entries.data(), entries.size());
+    nodes_.fit_box(leaves_[leaf].node, entries.data(), entries.size());
+    size_ += slots.size();
   }
 
   // The last key of a random leaf, which is the cheapest to erase.
@@ -81,58 +114,70 @@ class Tree {
   }
 
  private:
+  std::vector<Entry> entries_of(const Slot* slots, size_t count, std::vector<float>& points,
+                                bool only_front = false) const {
+    constexpr size_t kAhead = 6;
+    const size_t size = only_front ? kBoxAxes : shape_.stride;
+    points.resize(std::max(points.size(), count * size));
+    const auto key_of = [&](size_t i) {
+      const float* later = store_.key(slots[std::min(i + kAhead, count - 1)]);
+      for (size_t at = 0; at < shape_.dim; at += kCacheLine / sizeof(float))
+        prefetch_far(later + at);
+      return store_.key(slots[i]);
+    };
+    basis_->place_all(count, key_of, points.data(), only_front);
+    std::vector<Entry> entries(count);
+    for (size_t i = 0; i < count; ++i) entries[i] = {slots[i], &points[i * size]};
+    return entries;
+  }
+
   // Builds a leaf afresh with one more key, or two leaves if it was full.
-  void refit(LeafId leaf, const Entry& added) {
+  void refit(LeafId leaf, Slot added) {
+    ++refits_;
     const size_t count = leaves_[leaf].count;
-    std::vector<Entry> entries(count + 1, added);
-    std::vector<float> points(count * shape_.stride);
-    for (size_t i = 0; i < count; ++i) {
-      entries[i] = {leaves_.slot(leaves_[leaf], i), &points[i * shape_.stride]};
-      prefetch(store_.key(entries[i].slot));
-    }
-    for (size_t i = 0; i < count; ++i) {
-      basis_->place(store_.key(entries[i].slot), &points[i * shape_.stride], scratch_);
-    }
+    std::vector<Slot> slots(count + 1, added);
+    for (size_t i = 0; i < count; ++i) slots[i] = leaves_.slot(leaves_[leaf], i);
+    std::vector<float> points;
+    std::vector<Entry> entries = entries_of(slots.data(), slots.size(), points);
     leaves_.empty(leaf);
     if (count == shape_.leaf_keys) return split(leaf, entries);
-    fill(leaf, entries.data(), entries.size());
+    leaves_.fill(leaf, entries.data(), entries.size());
     nodes_.fit_box(leaves_[leaf].node, entries.data(), entries.size());
   }
 
-  // Cuts at the mean, which tends to fall between clusters, unless that would be lopsided.
-  void split(LeafId leaf, std::vector<Entry>& entries) {
-    Plane plane = through_mean_of_widest_axis(entries.data(), entries.size());
+  // Cuts at the mean, which tends to fall between clusters, unless that would leave fewer than
+  // `fewest` on a side. Returns the plane, and how many entries now come before it.
+  std::pair<Plane, size_t> cut(Entry* entries, size_t count, size_t fewest) const {
+    Plane plane = through_mean_of_widest_axis(entries, count);
     const auto along = [axis = plane.axis](const Entry& entry) { return entry.point[axis]; };
-    const auto cut = std::partition(entries.begin(), entries.end(),
-                                    [&](const Entry& e) { return along(e) < plane.threshold; });
-    const auto below = static_cast<size_t>(cut - entries.begin());
-    const size_t middle =
-        std::clamp(below, shape_.leaf_keys / 3, entries.size() - shape_.leaf_keys / 3);
+    const auto is_below = [&](const Entry& entry) { return along(entry) < plane.threshold; };
+    const auto below =
+        static_cast<size_t>(std::partition(entries, entries + count, is_below) - entries);
+    const size_t middle = std::clamp(below, fewest, count - fewest);
     if (middle != below) {
-      std::nth_element(entries.begin(), entries.begin() + middle, entries.end(),
+      std::nth_element(entries, entries + middle, entries + count,
                        [&](const Entry& a, const Entry& b) { return along(a) < along(b); });
       plane.threshold = along(entries[middle]);
     }
+    return {plane, middle};
+  }
+
+  void split(LeafId leaf, std::vector<Entry>& entries) {
+    const auto [plane, middle] = cut(entries.data(), entries.size(), shape_.leaf_keys / 3);
     const LeafId added = leaves_.create(tag_);
-    fill(leaf, entries.data(), middle);
-    fill(added, entries.data() + middle, entries.size() - middle);
-    nodes_.split(leaves_[leaf].node, plane, added, entries, middle);
+    leaves_.fill(leaf, entries.data(), middle);
+    leaves_.fill(added, entries.data() + middle, entries.size() - middle);
+    nodes_.split(leaves_[leaf].node, plane, added, entries.data(), entries.size(), middle);
   }
 
-  void fill(LeafId leaf, Entry* entries, size_t count) {
-    if (basis_->rotates()) gather_into_blocks(entries, count);
-    leaves_.fill(leaf, entries, count);
-  }
-
-  // Puts similar keys in the same block, since a scan can only drop whole blocks.
-  void gather_into_blocks(Entry* entries, size_t count) const {
-    if (count <= kBlockKeys) return;
-    const size_t axis = through_mean_of_widest_axis(entries, count).axis;
-    const size_t middle = round_up(count / 2, kBlockKeys);
-    std::nth_element(entries, entries + middle, entries + count,
-                     [&](const Entry& a, const Entry& b) { return a.point[axis] < b.point[axis]; });
-    gather_into_blocks(entries, middle);
-    gather_into_blocks(entries + middle, count - middle);
+  // Splits an empty leaf again and again, and returns how many leaves it has become.
+  size_t divide(LeafId leaf, Entry* entries, size_t count, size_t most) {
+    if (count <= most) return 1;
+    const auto [plane, middle] = cut(entries, count, count / 3);
+    const LeafId added = leaves_.create(tag_);
+    nodes_.split(leaves_[leaf].node, plane, added, entries, count, middle);
+    const size_t below = divide(leaf, entries, middle, most);
+    return below + divide(added, entries + middle, count - middle, most);
   }
 
   Plane through_mean_of_widest_axis(const Entry* entries, size_t size) const {
@@ -158,7 +203,7 @@ class Tree {
   std::shared_ptr<const Basis> basis_;
   Nodes nodes_;
   uint8_t tag_;
-  size_t size_ = 0;
+  size_t size_ = 0, refits_ = 0;
   std::vector<float> point_;
   std::vector<double> scratch_;
 };

@@ -90,7 +90,7 @@ class Visit {
   // This many candidates are few enough to score without ranking them first.
   size_t enough() const { return k_ + k_ / 4 + 2; }
 
-  uint8_t limit() const { return scale_.limit(query_->reach()); }
+  uint8_t limit() const { return scale_.limit(query_->reach_after(stage_)); }
 
   float fine_limit() const { return scale_.fine_limit(query_->reach(), error_, shape_.stride); }
 

@@ -3,7 +3,7 @@
 // Layout: the key of the step in slot s is the backend's key s. A step only ever leaves to make way
 // for another, whose key overwrites its own, so there is nothing to do for a removal.
 // Invariant: the backend's store is current after every row. Its native tree may be up to
-// kWritesPerFlush keys behind, and a plug-in any number. Each catches up before it searches.
+// 64 keys behind, and a plug-in any number. Each catches up before it searches.
 // Complexity: O(dim) a step, plus the tree's write.
 #pragma once
 
@@ -40,12 +40,14 @@ class StepIndex final : public IndexPolicy {
       if (keys_.is_cosine()) knn::scale_to_unit_length(key_.data(), key_.size(), key_.data());
       store_.set(slot, key_.data());
     }
-    if (store_.change_count() >= kWritesPerFlush) store_.flush();
+    if (store_.change_count() * std::max<size_t>(store_.dim(), 16) >= kCoordinatesPerFlush)
+      store_.flush();
   }
 
   // Indexes the rows in [begin, end) that a loader has put in place.
   void load(size_t begin, size_t end) {
     store_.reserve(end, end - begin);
+    if (begin == 0) store_.await(buffer_.size());
     for (size_t slot = begin; slot < end; ++slot) on_insert(slot);
   }
 
@@ -79,7 +81,8 @@ class StepIndex final : public IndexPolicy {
 
  private:
   // A tree takes keys faster in a batch, while its nodes and its axes stay in the cache.
-  static constexpr size_t kWritesPerFlush = 64;
+  // Wide keys make a shorter one, or the add that pays for it would pause.
+  static constexpr size_t kCoordinatesPerFlush = 1024;
 
   StepIndex(const Buffer& buffer, const KeyColumn& keys, knn::KeyStore& store)
       : buffer_(buffer),

@@ -1,0 +1,23 @@
+"""Exact search on the keys of neural networks: of sentences, and of frames."""
+
+from __future__ import annotations
+
+from bench.data.keys import QUERIES, like_atari
+from bench.data.learned import conv_keys, text_keys
+from bench.harness import Report
+from bench.knn.race import Race, report_all
+
+SIZE = 50_000
+
+
+def run(report: Report, quick: bool) -> None:
+    sets = (
+        {"Stand-in": like_atari(3000, 32)[0]}
+        if quick
+        else {"Text": text_keys(), "Conv": conv_keys()}
+    )
+    races = []
+    for label, keys in sets.items():
+        races.append(Race(label, keys[:-QUERIES][-SIZE:], keys[-QUERIES:], graph=False))
+        races[-1].run(quick)
+    report_all(report, [(race, {}) for race in races])

@@ -1,0 +1,187 @@
+// Chooses the plan of the searches for one k, so that they find a given share of the neighbours.
+//
+// A few queries, picked at random, are answered exactly, and their neighbours' marks are kept. The
+// plan is the boldest that would have lost no more of those than it may. That errs on the safe
+// side: marks are shares of the final k-th distance, and a search's own bound is never below that.
+// Layout: the latest neighbours' marks, oldest first. Complexity: O(their number) for a new plan.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <utility>
+#include <vector>
+
+#include "base/random.hpp"
+#include "knn/kdtree/layout.hpp"
+#include "knn/kdtree/plan.hpp"
+
+namespace ecore::knn::kdtree {
+
+class Audit {
+ public:
+  // One query's neighbours are much alike, so more than these would add little evidence.
+  static constexpr size_t kMaxNeighbors = 16;
+
+  // Needs a recall below 1.
+  Audit(size_t k, double recall, const Shape& shape)
+      : k_(k),
+        loss_(kShareOfLoss * (1 - recall)),
+        window_(static_cast<size_t>(std::clamp(kMissesInWindow / loss_, 2048.0, 32768.0))),
+        has_signs_(shape.sign_rows > 0) {
+    for (size_t check = 0; check <= check_after(shape.stages); ++check) checks_.push_back(check);
+  }
+
+  size_t k() const { return k_; }
+  size_t nbytes() const { return marks_.capacity() * sizeof(Marks); }
+  const Plan& plan() const { return plan(sign_bytes_ < coarse_bytes_); }
+  const Plan& plan(bool by_signs) const { return by_signs ? by_signs_ : by_coarse_codes_; }
+
+  // Whether the next query is to be answered exactly. At first all are, and in the end few.
+  bool picks(Random& random) {
+    const size_t gap = std::clamp<size_t>(picked_ / 8, 1, k_ < 4 ? kMaxGap / 2 : kMaxGap);
+    // Hard queries come in runs, so a miss brings the next few audits forward.
+    if (random.below(alert_ > 0 ? 1 + gap / 4 : gap) > 0) return false;
+    alert_ -= alert_ > 0;
+    ++picked_;
+    return true;
+  }
+
+  // Whether a query's k-th squared distance is unlike those of the last queries picked. A sudden
+  // change shows here first, so such a query is answered again, exactly.
+  bool is_odd(double farthest) const { return farthest > kOddFactor * most_farthest_; }
+
+  // Takes the marks of a picked query's neighbours, and its k-th squared distance.
+  void note(const std::vector<Marks>& neighbors, double farthest) {
+    farthest_[noted_++ % farthest_.size()] = farthest;
+    most_farthest_ = *std::max_element(farthest_.begin(), farthest_.end());
+    const bool any_missed = notice_misses(neighbors);
+    keep(neighbors);
+    if (any_missed || noted_ % kAuditsPerPlan == 0) choose_plans();
+  }
+
+  // An odd query was not picked at random, so it may only make the plan more careful.
+  void note_odd(const std::vector<Marks>& neighbors) {
+    if (!notice_misses(neighbors)) return;
+    keep(neighbors);
+    choose_plans();
+  }
+
+  // Whether the query just noted should be searched under both plans, to compare their costs.
+  bool wants_trial() const {
+    return by_signs_.by_signs && noted_ % (noted_ < 256 ? 2 : kAuditsPerTrial) == 0;
+  }
+
+  void note_trial(uint64_t coarse_bytes, uint64_t sign_bytes) {
+    coarse_bytes_ += coarse_bytes - coarse_bytes_ / 16;
+    sign_bytes_ += sign_bytes - sign_bytes_ / 16;
+  }
+
+ private:
+  static constexpr double kMissesInWindow = 24;
+  // Misses come in runs, so a plan keeps some of the allowance in hand for a bad stretch.
+  static constexpr double kShareOfLoss = 0.7;
+  static constexpr size_t kMinQueries = 64;
+  static constexpr size_t kMaxGap = 64;  // The mean number of queries from one audit to the next.
+  static constexpr size_t kAuditsPerMiss = 3;
+  static constexpr double kOddFactor = 1.25;
+  static constexpr size_t kAuditsPerPlan = 8;
+  static constexpr size_t kAuditsPerTrial = 16;
+  static constexpr size_t kMinRecent = 96;
+  inline static const std::vector<size_t> kChecksBySigns = {kBoxCheck, kSignCheck};
+
+  const std::vector<size_t>& checks_of(const Plan& plan) const {
+    return plan.by_signs ? kChecksBySigns : checks_;
+  }
+
+  bool passes(const Marks& marks, const Plan& plan) const {
+    const auto& checks = checks_of(plan);
+    return std::all_of(checks.begin(), checks.end(),
+                       [&](size_t check) { return marks[check] <= plan.most[check]; });
+  }
+
+  bool notice_misses(const std::vector<Marks>& neighbors) {
+    const auto is_missed = [&](const Marks& marks) { return !passes(marks, plan()); };
+    const auto missed =
+        static_cast<size_t>(std::count_if(neighbors.begin(), neighbors.end(), is_missed));
+    alert_ = std::max(alert_, missed * kAuditsPerMiss);
+    return missed > 0;
+  }
+
+  void keep(const std::vector<Marks>& neighbors) {
+    if (marks_.size() > window_ + window_ / 4) marks_.erase(marks_.begin(), marks_.end() - window_);
+    marks_.insert(marks_.end(), neighbors.begin(), neighbors.end());
+  }
+
+  void choose_plans() {
+    if (noted_ < kMinQueries || marks_.empty()) return;
+    by_coarse_codes_ = choose(false);
+    if (has_signs_) by_signs_ = choose(true);
+  }
+
+  // A plan must suit the latest neighbours too, or a change would take a whole window to tell.
+  Plan choose(bool by_signs) const {
+    Plan plan;
+    plan.by_signs = by_signs;
+    for (const size_t check : checks_of(plan)) plan.most[check] = 0;
+    const auto allowed = [&](size_t count) { return loss_ * static_cast<double>(count); };
+    if (!loosen(plan, marks_.size(), allowed(marks_.size()))) return kExact;
+    for (size_t count = marks_.size() / 4; count >= kMinRecent; count /= 4) {
+      loosen(plan, count, allowed(count) + 1);
+    }
+    return plan;
+  }
+
+  // Raises a plan until it loses no more than `allowed` of the latest `count` neighbours. It gives
+  // up the worst at each check, then the second worst, and so on. The one that sets a check's level
+  // counts as lost, since a new neighbour is as likely to fall above it as below.
+  // Returns false if even the worst are too many: there is too little evidence.
+  bool loosen(Plan& plan, size_t count, double allowed) const {
+    const auto& checks = checks_of(plan);
+    const size_t ranks = std::min(static_cast<size_t>(allowed) + 1, count);
+    std::vector<std::vector<Ranked>> worst;
+    for (const size_t check : checks) worst.push_back(worst_at(check, count, ranks));
+    std::vector<size_t> lost;
+    size_t rank = 0;
+    for (; rank < ranks; ++rank) {
+      for (const auto& ranked : worst) {
+        const size_t neighbor = ranked[rank].second;
+        if (std::find(lost.begin(), lost.end(), neighbor) == lost.end()) lost.push_back(neighbor);
+      }
+      if (static_cast<double>(lost.size()) > allowed) break;
+    }
+    for (size_t i = 0; i < checks.size(); ++i) {
+      plan.most[checks[i]] = std::max(plan.most[checks[i]], worst[i][rank ? rank - 1 : 0].first);
+    }
+    return rank > 0;
+  }
+
+  using Ranked = std::pair<float, size_t>;  // A mark, and whose it is.
+
+  std::vector<Ranked> worst_at(size_t check, size_t count, size_t ranks) const {
+    std::vector<Ranked> worst;
+    for (size_t i = marks_.size() - count; i < marks_.size(); ++i) {
+      const Ranked one{marks_[i][check], i};
+      if (worst.size() == ranks && one.first <= worst.back().first) continue;
+      worst.insert(std::upper_bound(worst.begin(), worst.end(), one, std::greater<>()), one);
+      if (worst.size() > ranks) worst.pop_back();
+    }
+    return worst;
+  }
+
+  size_t k_;
+  double loss_;
+  size_t window_;
+  bool has_signs_;
+  std::vector<size_t> checks_;  // Those of a plan that reads coarse codes.
+  std::vector<Marks> marks_;
+  size_t picked_ = 0, noted_ = 0, alert_ = 0;
+  std::array<double, 128> farthest_{};
+  double most_farthest_ = 0;
+  Plan by_coarse_codes_, by_signs_;
+  uint64_t coarse_bytes_ = 0, sign_bytes_ = 0;  // That recent trials read.
+};
+
+}  // namespace ecore::knn::kdtree
