@@ -38,6 +38,7 @@ PARTS = {
     "ray_replay": "replay.sharded",
     "graph": "episodic.graph",
     "sb3": "replay.sb3",
+    "torchrl": "replay.torchrl",
 }
 
 ONE_THREAD = ["ECORE", "OMP", "OPENBLAS", "MKL", "NUMBA"]
