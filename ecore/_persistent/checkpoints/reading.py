@@ -26,7 +26,7 @@ from ecore._persistent.state import CHUNK_BYTES, CheckpointError, Indices, Shape
 
 Runs = tuple[Indices, Indices]
 
-_MAX_WINDOW_BYTES = 32 << 20
+_LEAST_WINDOW_BYTES, _MAX_WINDOW_BYTES = 256 << 10, 32 << 20
 # Each segment whose items are scattered is read for every window, so windows grow with them.
 _WINDOW_BYTES_PER_SCATTERED_SEGMENT = 128 << 10
 _FEW_RUNS = 16
@@ -79,16 +79,22 @@ def _equal_items(cursors: list[_Cursor], first: int, stop: int, width: int) -> C
 def _varying_items(cursors: list[_Cursor], first: int, stop: int) -> Column:
     lengths, newest, pieces = np.zeros(stop - first, np.int64), np.zeros(stop - first, np.intp), []
     for number, cursor in enumerate(cursors):
-        places = expand(*cursor.runs_before(stop)) - first
-        own = cursor.next_lengths(len(places))
+        starts, counts = cursor.runs_before(stop)
+        own, place = cursor.next_lengths(int(counts.sum())), int(starts[0]) - first
         if len(cursors) == 1:
             return Column(cursor.part.read(int(own.sum())), own)
+        is_one_run = len(starts) == 1
+        places = slice(place, place + len(own)) if is_one_run else expand(starts - first, counts)
         lengths[places], newest[places] = own, number
         pieces.append((places, own))
     window, starts = np.empty(lengths.sum(), np.uint8), starts_of(lengths)
     for number, (cursor, (places, own)) in enumerate(zip(cursors, pieces, strict=True)):
-        data, live = cursor.part.read(int(own.sum())), newest[places] == number
-        copy_spans(data, starts_of(own)[live], window, starts[places[live]], own[live])
+        size, live = int(own.sum()), newest[places] == number
+        if isinstance(places, slice) and live.all():
+            cursor.part.read_into(window[starts[places.start] :][:size])
+        else:
+            data = cursor.part.read(size)
+            copy_spans(data, starts_of(own)[live], window, starts[places][live], own[live])
     return Column(window, lengths)
 
 
@@ -152,7 +158,7 @@ class Checkpoint(Saved):
         cursors = [self._cursor(table, segment, name) for segment in table.segments]
         scattered = sum(segment.runs > _FEW_RUNS for segment in table.segments)
         wanted = min(scattered * _WINDOW_BYTES_PER_SCATTERED_SEGMENT, _MAX_WINDOW_BYTES)
-        window_bytes = chunk_bytes * max(1, wanted // chunk_bytes)
+        window_bytes = chunk_bytes * max(1, max(wanted, _LEAST_WINDOW_BYTES) // chunk_bytes)
         # Putting an item of varying length in its place takes some bytes of its own.
         step = max(1, window_bytes // (width or nbytes // max(count, 1) + 8))
         hashes, total = [], 0
