@@ -33,6 +33,8 @@ PARTS = {
     "replay_draws": "replay.draws",
     "replay_nearest": "replay.nearest",
     "files": "replay.files",
+    "checkpoints": "replay.checkpoints",
+    "checkpoint_growth": "replay.checkpoint_growth",
     "collectors": "replay.collectors",
     "disk": "replay.disk",
     "ray_replay": "replay.sharded",

@@ -163,4 +163,6 @@ def run(report: Report, quick: bool) -> None:
             _costs(report, main, file, folder, rounds=2 if quick else 20)
             del main
             _loading(report, file, folder, rounds=1 if quick else 3)
-            _overhead(report, build(1000 if quick else small), scratch, seconds=0.01 if quick else 0.4)
+            _overhead(
+                report, build(1000 if quick else small), scratch, seconds=0.01 if quick else 0.4
+            )
