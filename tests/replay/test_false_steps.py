@@ -215,6 +215,19 @@ def test_a_loop_that_does_not_copy_the_observation_from_reset_is_refused(target_
         target.add(shared, 0, 0, shared, False)
 
 
+@pytest.mark.parametrize("autoreset", ["next_step", "same_step", "disabled"])
+def test_a_goal_may_be_one_array_for_a_whole_episode(autoreset):
+    buffer = ReplayBuffer(9, obs={"goal": Field(1)}, action=Field(), autoreset=autoreset)
+    old, new = {"goal": np.zeros(1)}, {"goal": np.ones(1)}
+    if autoreset == "next_step":
+        buffer.add(old, 0, 0, old, True)
+        buffer.add(old, 0, 0, new, False)
+    else:
+        buffer.add(old, 0, 0, new, True, info={"final_obs": old})
+    buffer.add(new, 0, 0, new, False)
+    assert buffer.get(buffer.handles())["next_obs"]["goal"].tolist() == [[0], [1]]
+
+
 def test_views_of_a_reused_array_are_refused_for_each_environment_alone():
     buffer, shared = ReplayBuffer(9, obs=Field(2), action=Field(), num_envs=3), np.zeros((3, 2))
     for env in range(3):

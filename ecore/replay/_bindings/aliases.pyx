@@ -37,25 +37,26 @@ cdef object part_of(object value, object key, bint is_tuple):
     return value[key] if is_branch else MISSING
 
 
-cdef int note_shared(StepRows rows, Nest nest, Nest twin, tuple values) except -1:
+cdef int note_shared(StepRows rows, Nest nest, Nest twin, tuple values, bint by_hand) except -1:
     """`values` are this call's obs and next_obs, and the last call's. `twin` is next_obs's nest."""
     cdef Py_ssize_t i
     cdef bint is_tuple = nest.keys is None
     obs = values[0]
     if nest.children is None:
         if not isinstance(obs, (int, float)):  # Python shares equal numbers, which never change.
-            note_leaf(rows, nest, twin, address_of(obs), values[1], values[2], values[3])
+            note_leaf(rows, nest, twin, address_of(obs), values[1], values[2], values[3], by_hand)
         return 0
     for i in range(len(nest.children)):
         key = i if is_tuple else nest.keys[i]
         if part_of(obs, key, is_tuple) is not MISSING:
             parts = tuple([part_of(value, key, is_tuple) for value in values])
-            note_shared(rows, nest.children[i], twin.children[i], parts)
+            note_shared(rows, nest.children[i], twin.children[i], parts, by_hand)
     return 0
 
 
 cdef int note_leaf(
-    StepRows rows, Nest leaf, Nest twin, size_t address, next_obs, last_obs, last_next_obs
+    StepRows rows, Nest leaf, Nest twin, size_t address, next_obs, last_obs, last_next_obs,
+    bint by_hand,
 ) except -1:
     """Lists a leaf of obs, which is at this address, if the last call passed its memory too."""
     cdef bint was_obs = address == address_of(last_obs)
@@ -66,7 +67,7 @@ cdef int note_leaf(
     elif address != address_of(next_obs) or address != address_of(last_next_obs):
         return 0
     name = leaf.name.encode(errors="replace")
-    share_leaf(rows.steps, leaf.index - native.kColumnsInput, name, not was_obs)
+    share_leaf(rows.steps, leaf.index - native.kColumnsInput, name, by_hand and not was_obs)
     return 0
 
 
@@ -96,11 +97,17 @@ cdef class AliasWatch:
         while at + 1 >= len(self.last):
             self.last.append(MISSING)
         last_obs, last_next_obs = self.last[at], self.last[at + 1]
+        # An environment that resets itself leaves no reset() result for the loop to copy.
+        cdef bint by_hand = not (self.saw_final_obs or rows.steps.traits & native.kMayHoldResets)
+        self.saw_final_obs |= rows.steps.inputs[<size_t>native.kHasFinalObsInput].data != NULL
         if self.obs.children is None and cnp.PyArray_CheckExact(obs):
-            address = address_of(obs)
-            note_leaf(rows, self.obs, self.next_obs, address, next_obs, last_obs, last_next_obs)
+            note_leaf(
+                rows, self.obs, self.next_obs, address_of(obs), next_obs, last_obs, last_next_obs,
+                by_hand,
+            )
         else:
-            note_shared(rows, self.obs, self.next_obs, (obs, next_obs, last_obs, last_next_obs))
+            values = obs, next_obs, last_obs, last_next_obs
+            note_shared(rows, self.obs, self.next_obs, values, by_hand)
         cdef bint is_shared = address_of(obs) == address_of(next_obs)
         self.last[at] = obs if is_shared else worth_keeping(obs)
         self.last[at + 1] = next_obs if is_shared else worth_keeping(next_obs)
