@@ -241,7 +241,7 @@ class ValuedMemory(MatchingMemory):
         One value may serve all. Skips stale handles, and returns how many were live. Raises
         ValueError for a value that is not finite.
         """
-        return self._values.scatter("value", handles, values)
+        return self._values.set_values(handles, values)
 
     def clear(self) -> None:
         """Forgets every entry. All handles given out so far stay stale for good."""

@@ -186,6 +186,8 @@ class ValueMemory {
   // Overwrites some columns' rows, skipping stale handles, and returns how many were live. If it
   // throws, the earlier entries have all their new values, and the others have none.
   size_t scatter(const int64_t* handles, size_t count, ColumnInputs inputs) {
+    if (inputs.count == 1 && !inputs.first->blobs)
+      return scatter_rows(handles, count, *inputs.first);
     return for_each_live(tables_, handles, count, [&](size_t row, Entry entry) {
       columns_[entry.table].grow(entry.slot + 1);  // When loading, the keys come first.
       reserve_blobs(inputs, row);
@@ -209,6 +211,16 @@ class ValueMemory {
     } else {
       std::copy_n(from, bytes, to);
     }
+  }
+
+  // Fast path: one column of a fixed width, such as the values.
+  size_t scatter_rows(const int64_t* handles, size_t count, ColumnInput input) {
+    const size_t bytes = columns_[0].width(input.column);
+    return for_each_live(tables_, handles, count, [&](size_t row, Entry entry) {
+      ValueColumns& columns = columns_[entry.table];
+      columns.grow(entry.slot + 1);
+      copy_row(input.rows + row * bytes, bytes, columns.row(input.column, entry.slot));
+    });
   }
 
   // After this, store() cannot fail for that row.

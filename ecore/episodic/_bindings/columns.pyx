@@ -19,9 +19,15 @@ from ecore._fields import Ragged, Text
 cnp.import_array()
 share_runtime()
 
+cdef dict WANTED = {
+    kind: f"payloads must be one {kind.__name__} object for each key" for kind in (bytes, str)
+}
+
 
 cdef object flat_payloads(object payloads, tuple leading, str wanted):
     """A sequence of the payloads that are given for handles or keys of this shape."""
+    if type(payloads) is list and len(leading) < 2:  # Fast path: a plain list.
+        return payloads
     if isinstance(payloads, (str, bytes, bytearray, memoryview)):
         return [payloads]
     if len(leading) > 1 and not hasattr(payloads, "__array__"):
@@ -47,10 +53,12 @@ cdef Entries as_payloads(type kind, object payloads, tuple leading):
     cdef tuple accepted = (str,) if kind is str else (bytes, bytearray, memoryview)
     cdef Entries entries = Entries.__new__(Entries)
     cdef bytes blob
-    wanted, count = f"payloads must be one {kind.__name__} object for each key", math.prod(leading)
+    cdef Py_ssize_t row, count = leading[0] if len(leading) == 1 else math.prod(leading)
+    wanted = WANTED[kind]
     entries.kept = []
+    entries.views.reserve(count)
     for row, payload in enumerate(flat_payloads(payloads, leading, wanted)):
-        if not isinstance(payload, accepted):
+        if type(payload) is not kind and not isinstance(payload, accepted):
             raise TypeError(f"{wanted}, got {type(payload).__name__}{place_of((row,))}")
         if kind is str:
             payload = str.encode(payload, "utf-8", "surrogatepass")

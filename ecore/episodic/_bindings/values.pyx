@@ -11,7 +11,7 @@ from ecore._core.convert cimport (
 )
 from ecore._fields.entries cimport BlobId, BlobStore, read_entries
 from ecore._fields.splitting cimport split
-from ecore.episodic._bindings.columns cimport Column, ColumnInputs, Inputs
+from ecore.episodic._bindings.columns cimport Column, ColumnInput, ColumnInputs, Inputs
 from ecore.episodic._bindings.tables cimport (
     Kernel, KernelKind, KeyedTables, KeyRows, Rows, Tables, as_actions
 )
@@ -402,27 +402,32 @@ cdef class Values:
             rows = self._rows(column, given, shape)
             return column.read(&self.native.blobs(), rows, frees) if column.holds_blobs else rows
 
-    cdef size_t _scatter(self, cnp.ndarray handles, Inputs inputs) except? 0:
+    cdef size_t _scatter(self, cnp.ndarray handles, ColumnInputs inputs) except? 0:
         with self.tables._lock:
-            return self.native.scatter(
-                <const int64_t*>handles.data, handles.shape[0], inputs.native()
-            )
+            return self.native.scatter(<const int64_t*>handles.data, handles.shape[0], inputs)
+
+    def set_values(self, handles, values):
+        """Overwrites the values, and returns how many handles were live."""
+        given, shape = as_handles(handles, self.tables.largest_handle, "handles")
+        cdef cnp.ndarray clean = one_for_each(values, shape, "values")
+        cdef ColumnInput column = ColumnInput(kValueColumn, <const uint8_t*>clean.data, NULL)
+        return self._scatter(given, ColumnInputs(&column, 1))
 
     def scatter(self, str name, handles, rows):
-        """Overwrites one column's values, and returns how many handles were live."""
+        """Overwrites any one column, and returns how many handles were live."""
         cdef Inputs inputs = Inputs.__new__(Inputs)
         given, shape = as_handles(handles, self.tables.largest_handle, "handles")
         if name in ("value", "internal"):
             rows = one_for_each(rows, shape, name + "s")
         inputs.take(self.columns[name], rows, shape, name + "s")
-        return self._scatter(given, inputs)
+        return self._scatter(given, inputs.native())
 
     def set_extras(self, handles, extras):
         """Overwrites some or all of the extras, and returns how many handles were live."""
         cdef Inputs inputs = Inputs.__new__(Inputs)
         given, shape = as_handles(handles, self.tables.largest_handle, "handles")
         self._take_extras(inputs, extras, shape, True)
-        return self._scatter(given, inputs)
+        return self._scatter(given, inputs.native())
 
     def blob_sizes(self, str name, handles):
         """The lengths in bytes of a column's blobs."""
@@ -448,7 +453,7 @@ cdef class Values:
         cdef Inputs inputs = Inputs.__new__(Inputs)
         given = as_shaped(handles, INT64, (len(sizes),), "handles")
         inputs.take_joined(self.columns[name], sizes, joined)
-        self._scatter(given, inputs)
+        self._scatter(given, inputs.native())
 
     def descend(self, handles, key_gradients, value_gradients, double rate):
         """One gradient step. The gradients have the shape of `handles`, and either may be None."""
