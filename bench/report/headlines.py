@@ -55,8 +55,8 @@ def headlines(parts: Mapping[str, Results]) -> list[tuple[str, str]]:
         ("The same on a warm cache", searches("knn", "One query, warm")),
         ("`estimate` of an unseen state, cold cache", searches("estimate", "", "cold")),
         (
-            "One query among 100,000×384 embeddings, cold",
-            searches("knn_synthetic", "cold", "Embed"),
+            "One query among 50,000×384 sentence embeddings, cold",
+            searches("knn_learned", "cold", "Text"),
         ),
         ("One query among 1M×64 keys of noise, cold", searches("knn_synthetic", "cold", "Gauss")),
         (

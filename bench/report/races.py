@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from bench.report.results import Results, Row
 
 #: The parts whose wins the plot shows.
-MAIN = "knn", "knn_synthetic", "estimate", "episodic", "replay", "replay_frames"
+MAIN = "knn", "knn_learned", "knn_synthetic", "estimate", "episodic", "replay", "replay_frames"
 #: This peer is tuned to a lower recall, so it never counts as the strongest. Losses to it do count.
 REFERENCE = "hnswlib"
 
