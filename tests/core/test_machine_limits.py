@@ -172,7 +172,7 @@ def test_frames_take_addresses_only_as_they_come(options):
 @pytest.mark.parametrize(
     "build",
     [
-        "ecore.EpisodicNovelty(30_000, 32, 256, backend='kdtree')",
+        "ecore.EpisodicNovelty(300_000, 32, 256, backend='kdtree')",
         "ecore.GraphMemory(10**7, 16, 4, backend='kdtree')",
         "ecore.backends.create('kdtree', 10**7, 16)",
         "ecore.SumSegmentTree(10**8)",

@@ -1,11 +1,10 @@
 // The one host copy of a backend's keys, and the log that lets its index catch up with them.
 //
 // Layout: float32 rows by slot, a live flag per slot, and the slots changed since the index last
-// looked, each once. A removed key's row stays readable. Rows move as the store grows, until they
-// take 32 KB.
-// Writes are O(dim), and after reserve() cannot fail, so a memory may make them in the middle of
-// its bookkeeping. A native index catches up in flush(); a Python one reads changes() before it
-// searches. Callers check slots and hold the owner's lock.
+// looked, each once. A removed key's row stays readable. Rows may move as the store grows, until
+// they take 32 KB. Writes are O(dim), and after reserve() cannot fail, so a memory may make them in
+// the middle of its bookkeeping. A native index catches up in flush(); a Python one reads changes()
+// before it searches. Callers check slots and hold the owner's lock.
 #pragma once
 
 #include <algorithm>
@@ -72,7 +71,8 @@ class KeyStore {
 
   KeyStore(size_t capacity, size_t dim)
       : dim_(dim),
-        keys_(capacity * dim, Addresses::once_large),
+        keys_(capacity * dim,
+              capacity * dim < kLargeTable ? Addresses::once_large : Addresses::at_once),
         live_(capacity, Addresses::once_large),
         logged_(capacity, Addresses::once_large),
         changes_(capacity, Addresses::once_large) {}
@@ -269,6 +269,8 @@ class KeyStore {
   }
 
  private:
+  // A table of this many coordinates takes its addresses at once, so a lack of them shows early.
+  static constexpr size_t kLargeTable = 1 << 22;
   static constexpr size_t kStepsPerPoll = 32;
   static constexpr size_t kLongLog = 1 << 15;       // A longer log gives its memory back.
   static constexpr size_t kWorthThreads = 1 << 17;  // Coordinates; less is done before they wake.
