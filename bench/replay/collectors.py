@@ -1,10 +1,18 @@
-"""One collector process adds single steps while the learner samples by priority, beside cpprb."""
+"""One collector process adds single steps while the learner samples by priority.
+
+Both are held against their own rates alone, and against cpprb.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
+import os
+import resource
 import statistics
+import sys
 import time
+from collections.abc import Callable, Iterator
 
 import cpprb
 import numpy as np
@@ -14,6 +22,7 @@ from bench.harness import Report
 from bench.report.results import Amount
 
 OBS, ACTION, BATCH = 17, 6, 256
+CAMERA = (480, 480, 3)
 CONTEXT = multiprocessing.get_context("fork")
 
 
@@ -32,9 +41,10 @@ class Ecore:
         self.buffer.extend(*rollout(capacity))
         self.writer = self.buffer.writer()
 
-    def add(self, steps: list) -> None:
+    def add(self, steps: list, *, directly: bool = False) -> None:
+        target = self.buffer if directly else self.writer
         for obs, action, reward, next_obs, done in steps:
-            self.writer.add(obs, action, reward, next_obs, done)
+            target.add(obs, action, reward, next_obs, done)
 
     def flush(self) -> None:
         self.writer.flush()
@@ -61,6 +71,21 @@ class Cpprb:
         self.buffer.update_priorities(self.buffer.sample(BATCH)["indexes"], priorities)
 
 
+@contextlib.contextmanager
+def on_a_core_of_its_own(number: int) -> Iterator[None]:
+    """Pins this thread. Some virtual machines keep two busy processes on one core for seconds."""
+    if sys.platform != "linux":
+        yield
+        return
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[number % len(cores)]])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+@on_a_core_of_its_own(-1)
 def collect(library: Ecore | Cpprb, seconds: float, pipe) -> None:
     """Sends the steps a second, counted until the last of them is visible to the learner."""
     steps, added = list(zip(*rollout(100), strict=True)), 0
@@ -83,21 +108,83 @@ def race(library: Ecore | Cpprb, seconds: float, pause: float) -> tuple[float, f
     theirs.close()
     ours.recv()
     start = time.perf_counter()
-    # Asking the pipe would release the GIL, which would flatter the threads that store the steps.
-    while (elapsed := time.perf_counter() - start) < seconds:
-        library.learn(priorities)
-        batches += 1
-        if pause:
-            time.sleep(pause)
+    # It does not ask the pipe, as that would release the GIL.
+    with on_a_core_of_its_own(0):
+        while (elapsed := time.perf_counter() - start) < seconds:
+            library.learn(priorities)
+            batches += 1
+            if pause:
+                time.sleep(pause)
     rate = ours.recv()
     process.join()
     return rate, batches / elapsed
+
+
+def calls_a_second(call: Callable[[], None], seconds: float) -> float:
+    calls, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < seconds:
+        call()
+        calls += 1
+    return calls / elapsed
+
+
+def against_working_alone(report: Report, ours: Ecore, seconds: float, rounds: int) -> None:
+    steps, priorities = (
+        list(zip(*rollout(100), strict=True)),
+        np.random.default_rng(1).random(BATCH),
+    )
+    rates = [
+        (
+            *race(ours, seconds, 0),
+            len(steps) * calls_a_second(lambda: ours.add(steps, directly=True), seconds / 2),
+            calls_a_second(lambda: ours.learn(priorities), seconds / 2),
+        )
+        for _ in range(rounds)
+    ]
+    added, learned, added_alone, learned_alone = map(statistics.median, zip(*rates, strict=True))
+    for work, rate, name, alone, target in [
+        ("Steps added beside a learner that never pauses", added, "directly", added_alone, 0.5),
+        ("That learner's batches", learned, "alone", learned_alone, 0.6),
+    ]:
+        amounts = {"ours": Amount(rate, "/s"), "baselines": {name: Amount(alone, "/s")}}
+        report.figure(work, rate / alone, "×", at_least=target, **amounts)
+
+
+def film(writer, steps: int, pipe) -> None:
+    """Sends this process's peak memory in MB, after it has added that many camera frames."""
+    frame = np.random.default_rng(0).integers(256, size=CAMERA, dtype=np.uint8)
+    with writer:
+        for t in range(steps):
+            after = frame.copy()
+            after[t % CAMERA[0]] += 1
+            writer.add(frame, 0, 0, after, False)
+            frame = after
+    unit = 1 if sys.platform == "darwin" else 1024
+    pipe.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6)
+
+
+def peak_of_a_camera_collector(steps: int) -> float:
+    """It starts from a fork server, as a forked or spawned child inherits its parent's peak."""
+    context = multiprocessing.get_context("forkserver")
+    buffer = ecore.ReplayBuffer(
+        steps, obs=ecore.Frames(CAMERA, compress=True), action=ecore.Field()
+    )
+    ours, theirs = context.Pipe()
+    process = context.Process(target=film, args=(buffer.writer(), steps, theirs))
+    process.start()
+    theirs.close()
+    peak = ours.recv()
+    process.join()
+    return peak
 
 
 def run(report: Report, quick: bool) -> None:
     capacity, seconds, rounds = (4096, 0.05, 1) if quick else (1_000_000, 1.0, 5)
     libraries = {"ecore": Ecore(capacity), "cpprb": Cpprb(capacity)}
     report.section(f"One collector process and a learner, on {capacity:,} prioritized steps")
+    against_working_alone(report, libraries["ecore"], seconds, rounds)
+    peak = peak_of_a_camera_collector(20 if quick else 800)
+    report.figure("A collector's peak memory with 480×480×3 frames", peak, "MB", at_most=250)
     for title, pause in {"never pauses": 0, "waits 1 ms a batch": 1e-3}.items():
         results = {name: [] for name in libraries}
         for _ in range(rounds):

@@ -7,10 +7,18 @@ from libc.stdint cimport uint64_t
 
 import atexit
 import os
+import weakref
 from time import monotonic
 
 cdef extern from "base/runtime.hpp" namespace "ecore" nogil:
     void prepare_to_throw()
+
+cdef extern from "base/gate.hpp" namespace "ecore" nogil:
+    cdef cppclass Gate:
+        Gate() except +
+        bint try_enter()
+        bint enter_within(int milliseconds)
+        void leave()
 
 cdef extern from "base/wait_signal.hpp" namespace "ecore" nogil:
     cdef cppclass WaitSignal:
@@ -33,6 +41,8 @@ cdef unsigned long forks_survived = 0
 cdef unsigned long forking_thread = 0
 cdef unsigned long exiting_thread = 0
 cdef double exit_began = 0
+cdef object gated_locks = weakref.WeakSet()
+cdef dict held_for_fork = {}  # The gated locks that each forking thread has taken.
 
 # A plug-in may be waiting for something that the fork has already locked, such as an executor.
 cdef double FORK_WAITS_FOR_PLUGINS = 0.25
@@ -59,13 +69,34 @@ cdef void resume_if_exit_never_came() noexcept:
         exiting_thread = 0
 
 
+cdef int enter_gate(Lock lock, bint hears_signals) except -1:
+    """Waits for a native thread to leave. A signal handler may enter the gate in the meantime."""
+    cdef Gate* gate = <Gate*>lock._gate
+    # Most waits are shorter than it could take to get the GIL back.
+    cdef bint entered = gate.try_enter() or gate.enter_within(1)
+    while not entered:
+        if hears_signals:
+            PyErr_CheckSignals()
+        if lock._is_in_gate or lock._gate == NULL:
+            return 0
+        with nogil:
+            entered = gate.enter_within(20)
+    lock._is_in_gate = True
+    return 0
+
+
 @cython.final
 cdef class Lock:
     """An object's re-entrant lock. Taking a free one costs a few instructions.
 
     A waiter gives up the GIL and can be interrupted. One that loses a round becomes the next owner,
-    so a thread that calls in a tight loop cannot starve the others.
+    so a thread that calls in a tight loop cannot starve the others. Threads without the GIL take
+    only its gate, which the owner then holds too.
     """
+
+    def __dealloc__(self):
+        cdef Gate* gate = <Gate*>self._gate
+        del gate
 
     cdef int acquire(self) except -1:
         global thread_is_prepared
@@ -78,6 +109,12 @@ cdef class Lock:
         with cython.critical_section(guard):
             if not self._take(thread):
                 self._wait(thread)
+        if self._gate != NULL and not self._is_in_gate:
+            try:
+                enter_gate(self, True)
+            except BaseException:
+                self.release()
+                raise
         return 0
 
     cdef void release(self) noexcept:
@@ -87,9 +124,21 @@ cdef class Lock:
             locks_held_anywhere -= 1
             self._depth -= 1
             if self._depth == 0:
+                if self._is_in_gate:
+                    self._is_in_gate = False
+                    (<Gate*>self._gate).leave()
                 self._owner = 0
                 if self._waiters or stops_pending:
                     released.notify()
+
+    cdef void* gate(self) except NULL:
+        """The Gate for native threads, which must keep this lock alive."""
+        with self:
+            if self._gate == NULL:
+                gated_locks.add(self)
+                self._gate = new Gate()
+                enter_gate(self, False)
+        return self._gate
 
     cdef bint _take(self, unsigned long thread) noexcept:
         global locks_held_here, locks_held_anywhere
@@ -181,10 +230,25 @@ def _before_fork():
                 break
             wait_for_release()
         stops_granted += 1
+    cdef Lock lock
+    cdef unsigned long thread = PyThread_get_thread_ident()
+    held = held_for_fork.setdefault((thread, forks_here), [])
+    for lock in list(gated_locks):  # Holding these keeps the native threads out too.
+        if lock._take(thread):  # Otherwise a plug-in has it, and stays until the fork is over.
+            held.append(lock)
+            if not lock._is_in_gate:
+                enter_gate(lock, False)
+
+
+cdef release_after_fork():
+    cdef Lock lock
+    for lock in held_for_fork.pop((<unsigned long>PyThread_get_thread_ident(), forks_here), ()):
+        lock.release()
 
 
 def _after_fork_in_parent():
     global forks_here, stops_pending, stops_granted
+    release_after_fork()
     with cython.critical_section(guard):
         forks_here -= 1
         stops_pending -= 1
@@ -196,6 +260,11 @@ def _after_fork_in_child():
     global released, locks_held_anywhere, locks_held_in_plugins, stops_pending, stops_granted
     global forks_here, forks_survived, forking_thread, exiting_thread
     released = new WaitSignal()  # The old one may count sleepers that stayed in the parent.
+    cdef Lock lock
+    for lock in gated_locks:  # So may a gate, and no native thread came along.
+        lock._gate, lock._is_in_gate = NULL, False
+    gated_locks.clear()
+    release_after_fork()
     locks_held_anywhere = locks_held_here
     forks_here = locks_held_in_plugins = stops_pending = stops_granted = exiting_thread = 0
     forks_survived += 1

@@ -17,6 +17,7 @@ class EpisodeAdmission:
         self._score = None if config.episode_sampler is None else config.episode_sampler.score
         # The built-in rules read rewards alone, which spares copying an episode's frames.
         reads_all = callable(self._admit) or self._score is not None
+        self.admits_all = self._admit == "all" and self._score is None
         self.num_outputs = layout.num_outputs
         self.plan = layout.plan(layout.episode_keys if reads_all else ["reward"])
 

@@ -179,13 +179,14 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         """A writer for one collector: pass it to a `multiprocessing.Process`, and use it in `with`.
 
         It has `add`, `extend` and `end_episodes`, which check their arguments in the collector and
-        return None. It sends steps once it has `batch_size` of them, but first waits while
-        `max_pending` of its messages are not yet stored. Threads of this process store them.
-        `flush()`, or leaving the block, returns once all are visible. Give each collector its own
-        `env_ids`.
+        return None. Once a call returns, its steps are in shared memory, and this process stores
+        them whatever becomes of the collector. A call waits while that queue holds `batch_size` ×
+        `max_pending` steps, or 16 MB. `flush()`, or leaving the block, returns once all are
+        visible. Give each collector its own `env_ids`: a second one in an episode is refused.
 
-        A later call raises what only the buffer could find, such as a callback's error, and raises
-        BrokenPipeError once the buffer or its process is gone.
+        A later call raises what only the buffer could find, such as a callback's error. The steps
+        then stay queued until they are stored, or `discard_failed()` gives up the call at fault.
+        Calls raise BrokenPipeError once the buffer or its process is gone.
         """
         # These load multiprocessing, which most programs never need.
         from ecore.replay._writers.receiving import Receiver

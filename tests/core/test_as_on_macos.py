@@ -5,13 +5,14 @@ import fcntl
 import os
 import socket
 import stat
+import tempfile
 import threading
 
 import pytest
 
 import ecore
 from ecore.replay._writers import pipes
-from tests.support.collectors import SCALARS, count
+from tests.support.collectors import SCALARS, count, stored
 
 F_FULLFSYNC = 51
 
@@ -58,36 +59,30 @@ def test_a_flush_that_fails_keeps_the_old_file(save_steps, tmp_path):
 
 
 @pytest.fixture
-def _answers_on_arrival(monkeypatch):
-    monkeypatch.setattr(pipes, "ANSWERS_ON_ARRIVAL", True)
-    monkeypatch.setattr(pipes, "_ARRIVAL_MILLISECONDS", 10**6)
+def _keeps_pipes_open(monkeypatch):
+    monkeypatch.setattr(pipes, "KEEPS_OPEN_MILLISECONDS", 10**6)
 
 
-@pytest.mark.usefixtures("_answers_on_arrival")
-@pytest.mark.parametrize("owner_goes", [False, True])
-def test_a_collector_holds_its_pipe_until_the_owner_has_it_or_has_gone(owner_goes):
+@pytest.mark.usefixtures("_keeps_pipes_open")
+def test_a_collector_that_holds_both_ends_of_its_pipe_sees_the_owner_go():
     inside, entrance = pipes.new_pipe()
-    collector = threading.Thread(target=pipes.connect, args=[entrance], daemon=True)
-    collector.start()
-    inside.wait()
-    collector.join(0.05)
-    assert collector.is_alive()
-    if owner_goes:
-        inside.close()
-    else:
-        pipes.accept(inside).send(b"here")
-    collector.join(60)
-    assert not collector.is_alive()
+    threading.Thread(target=lambda: (inside.wait(), inside.close())).start()
+    with pytest.raises(BrokenPipeError, match="buffer is gone"), open(os.devnull) as file:
+        pipes.connect(entrance, file.fileno())
 
 
-@pytest.mark.usefixtures("_answers_on_arrival")
-def test_the_first_answer_is_not_taken_for_that_of_a_message():
-    buffer = ecore.ReplayBuffer(100, **SCALARS)
-    with buffer.writer(batch_size=4) as writer:
-        for t in range(3):
-            count(writer, t, t + 1)
-            writer.flush()
-            assert len(buffer) == t + 1
+@pytest.mark.usefixtures("_keeps_pipes_open")
+def test_without_memfd_a_queue_is_a_file_that_has_no_name(monkeypatch, tmp_path):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    buffer, large = ecore.ReplayBuffer(3000, **SCALARS, snapshots=True), os.urandom(3 << 20)
+    with buffer.writer() as writer:
+        count(writer, 0, 2000)
+        writer.add(2000, 0, 0, 2001, False, snapshot=large)
+        assert os.fstat(writer._link.outbox.file.fileno()).st_dev == tmp_path.stat().st_dev
+        assert list(tmp_path.iterdir()) == []
+    assert stored(buffer) == list(range(2001))
+    assert buffer.get_snapshots(buffer.handles()[-1]) == large
 
 
 @pytest.mark.parametrize("code", [errno.ENOTCONN, errno.EPROTOTYPE])
@@ -96,7 +91,7 @@ def test_every_error_for_a_lost_peer_says_that_the_buffer_is_gone(monkeypatch, c
         raise OSError(code, os.strerror(code))
 
     buffer = ecore.ReplayBuffer(100, **SCALARS)
-    monkeypatch.setattr(pipes.End, "send", fail)
+    monkeypatch.setattr(pipes.End, "sendmsg", fail)
     with pytest.raises(BrokenPipeError, match="buffer is gone"), buffer.writer() as writer:
         count(writer, 0, 1)
 
@@ -109,12 +104,13 @@ def test_the_entrance_outlives_a_lack_of_descriptors(monkeypatch):
         if threading.current_thread() in earlier_threads:  # It serves another test's buffer.
             return receive(*arguments)
         monkeypatch.undo()
-        os.close(*receive(*arguments)[1])
+        for descriptor in receive(*arguments)[1]:
+            os.close(descriptor)
         raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
     buffer = ecore.ReplayBuffer(100, **SCALARS)
     monkeypatch.setattr(socket, "recv_fds", fail_once)
-    with pytest.raises(BrokenPipeError), buffer.writer() as writer:
+    with pytest.raises(OSError, match="no descriptor to spare"), buffer.writer() as writer:
         count(writer, 0, 1)
     with buffer.writer() as writer:
         count(writer, 0, 2)

@@ -1,6 +1,7 @@
 """Writers in real child processes, which start in every way and end in every way."""
 
 import multiprocessing
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from tests.support.subprocesses import output_of
 
 pytestmark = pytest.mark.heavy
 
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 every_method = pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 SETUP = """
 import multiprocessing, signal
@@ -22,10 +24,6 @@ def start(target, *arguments, **options):
     process = context.Process(target=target, args=arguments, **options)
     process.start()
     return process
-
-def eventually(condition):
-    while not condition():
-        time.sleep(0.002)
 
 def run_lengths():
     return sorted(buffer.episodes()["length"].tolist())
@@ -51,14 +49,14 @@ def test_collectors_feed_a_buffer_whose_callbacks_cannot_be_pickled(method):
 
 
 @every_method
-def test_a_child_is_told_once_of_unsent_steps_and_of_adding_to_a_copy(method):
+def test_a_child_need_not_flush_and_is_told_of_adding_to_a_copy(method):
     code = """
-    start(forget_to_flush, buffer.writer()).join()
+    start(count, buffer.writer(), 0, 300, 0).join()
+    eventually(lambda: len(buffer) == 300)
     start(add_to_a_copy, buffer).join()
     count(buffer, 0, 1, 0)
     """
-    unsent, copied = lines_of(code, method)
-    assert "3 steps unsent" in unsent
+    (copied,) = lines_of(code, method)
     assert "only a copy" in copied
     assert "writer()" in copied
 
@@ -94,6 +92,18 @@ def test_the_workers_of_a_pool_may_share_one_writer():
     assert lines_of(code) == ["[100, 100, 100]"]
 
 
+@every_method
+def test_the_steps_of_a_pool_outlive_its_workers(method):
+    code = """
+    with context.Pool(2, keep, [buffer.writer()]) as pool:
+        for first in range(0, 12, 3):  # The environments go from one worker to the other.
+            pool.map(play_with_the_kept_writer, range(first, first + 3), 1)
+    eventually(lambda: len(buffer) == 600)
+    print(run_lengths() == [50] * 12)
+    """
+    assert lines_of(code, method) == ["True"]
+
+
 def test_a_forked_child_leaves_its_parents_steps_and_pipes_alone():
     code = """
     def child():
@@ -112,46 +122,162 @@ def test_a_forked_child_leaves_its_parents_steps_and_pipes_alone():
     assert lengths == "[5, 6]"
 
 
-def test_a_collector_that_is_killed_in_mid_message_loses_only_that_and_blocks_no_one():
+def test_collectors_that_are_killed_at_200_random_moments_lose_no_accepted_step():
     code = """
-    entered, go_on = threading.Event(), threading.Event()
-
-    def admit(episode):
-        if episode["action"][0] == 0:
-            entered.set()
-            go_on.wait()
-        return True
-
-    buffer = ecore.ReplayBuffer(
-        10**6, **SCALARS, num_envs=2, admission=ecore.WholeEpisodes(admit=admit)
-    )
-
-    def doomed(writer, pipe):
-        writer.add(0, 0, 0, 1, True, env_ids=0)
-        pipe.recv()  # The owner is now stuck in the callback, and reads no more.
-        for t in range(1, 4):
-            writer.add(t, 0, 0, t + 1, True, env_ids=0)
-        writer._link._end.wait = lambda **_: os.kill(os.getpid(), signal.SIGKILL)
-        many = np.zeros(10**6)
-        writer.extend(many, 0, many, many, True, env_ids=0)  # The pipe fills part of the way.
-
-    ours, theirs = context.Pipe()
-    writer = buffer.writer(batch_size=1, max_pending=9)
-    victim = start(doomed, writer, theirs)
-    entered.wait()
-    ours.send(None)
-    victim.join()
-    start(collect, buffer.writer(), 1, 50).join()
-    print(victim.exitcode, run_lengths())
-    go_on.set()
-    eventually(lambda: threading.active_count() == 2)  # The entrance's stays.
-    start(collect, writer, 0, 7).join()  # A successor may have the same writer.
-    print(run_lengths())
+    buffer = ecore.ReplayBuffer(10**6, **SCALARS, snapshots=True)
+    writer, random, total = buffer.writer(batch_size=16), np.random.default_rng(0), 0
+    for _ in range(200):
+        accepted = context.RawValue("q")
+        victim = start(count_aloud, writer, accepted)
+        if random.random() < 0.9:  # The others die as they start or connect.
+            eventually(lambda: accepted.value)
+        time.sleep(random.uniform(0, 0.003))
+        victim.kill()
+        victim.join()
+        with buffer.writer() as successor:  # It is let in once the victim's queue is empty.
+            successor.end_episodes()
+        eventually(lambda: len(buffer) >= accepted.value)
+        steps = stored(buffer)
+        assert steps == list(range(len(steps))) and len(steps) - accepted.value in (0, 1)
+        assert buffer.get_snapshots(buffer.handles()) == [snapshot_for(int(t)) for t in steps]
+        total += len(steps)
+        buffer.clear()
+    eventually(lambda: threading.active_count() == 3)  # The entrance's and the last successor's.
+    print(total >= 150)
     """
-    assert lines_of(code) == ["-9 [50]", "[1, 1, 1, 1, 7, 50]"]
+    assert lines_of(code) == ["True"]
 
 
-def test_interruptions_at_any_moment_never_damage_a_message():
+def test_a_child_that_is_forked_while_steps_are_stored_finds_the_buffer_whole():
+    code = """
+    def look():
+        steps = stored(buffer)
+        assert steps == list(range(int(steps[0]), int(steps[0]) + len(steps)))
+
+    start(count, buffer.writer(), 0, 2**24, 0, daemon=True)
+    eventually(lambda: len(buffer))
+    for _ in range(30):
+        in_child(look)
+    """
+    assert lines_of(code) == []
+
+
+def test_steps_are_stored_while_another_thread_holds_the_gil():
+    code = """
+    finished = context.RawValue("b")
+
+    def collect_and_say_so(writer):
+        collect(writer, 0, 5000)
+        finished.value = 1
+
+    writer = buffer.writer(batch_size=8)
+    process = start(lambda: (count(writer, 0, 1, 1), time.sleep(0.1), collect_and_say_so(writer)))
+    eventually(lambda: len(buffer))
+    sys.setswitchinterval(1000)
+    while not finished.value:
+        pass
+    print(len(buffer))
+    """
+    assert lines_of(code) == ["5001"]
+
+
+@on_linux
+def test_an_idle_queue_wakes_no_thread_and_has_no_name():
+    code = """
+    def wakes():
+        (thread,) = [one for one in threading.enumerate() if one.name == "ecore-store"]
+        with open(f"/proc/self/task/{thread.native_id}/status") as status:
+            return [line for line in status if "ctxt_switches" in line]
+
+    def is_still():
+        before = wakes()
+        time.sleep(0.2)
+        return wakes() == before
+
+    writer = buffer.writer()
+    count(writer, 0, 10, 0)
+    writer.flush()
+    eventually(is_still)
+    print(os.fstat(writer._link.outbox.file.fileno()).st_nlink)
+    """
+    assert lines_of(code) == ["0"]
+
+
+@on_linux
+def test_a_queue_of_camera_frames_is_bounded_in_bytes():
+    code = """
+    limit = ecore.InsertLimit(1, head_start=1, timeout=0.05)
+    buffer = ecore.ReplayBuffer(
+        100, obs=Frames((480, 480, 3), compress=True), action=Field(), insert_limit=limit
+    )
+    writer, frame, before = buffer.writer(), np.ones((480, 480, 3), np.uint8), statm(1)
+    try:
+        for accepted in range(100):
+            writer.add(frame, 0, 0, frame, False)
+    except TimeoutError:
+        print(5 < accepted < 15, statm(1) - before < 60 << 20)
+    """
+    assert lines_of(code) == ["True True"]
+
+
+@on_linux
+def test_steps_wait_out_a_lack_of_memory_in_the_owner():
+    code = """
+    def collect_noise(writer, pipe):
+        frames = np.random.default_rng(0).integers(256, size=(201, 240, 320, 3), dtype=np.uint8)
+        for t in range(200):
+            if t == 1:
+                writer.flush()
+                pipe.send(None)
+                pipe.recv()
+            try:
+                writer.add(frames[t], t, 0, frames[t + 1], False)
+            except MemoryError as error:
+                pipe.send(str(error))
+                pipe.recv()
+                writer.add(frames[t], t, 0, frames[t + 1], False)
+        writer.flush()
+
+    buffer = ecore.ReplayBuffer(200, obs=Frames((240, 320, 3), compress=True), action=Field())
+    ours, theirs = context.Pipe()
+    process = start(collect_noise, buffer.writer(), theirs)
+    theirs.close()
+    ours.recv()
+    limit_addresses(1 << 20)
+    ours.send(None)
+    cause = ours.recv()
+    limit_addresses(None)
+    ours.send(None)
+    process.join()
+    actions = buffer.get(buffer.handles(), fields="action")["action"]
+    print("memory" in cause, actions.tolist() == list(range(200)), buffer.num_cuts)
+    """
+    assert lines_of(code) == ["True True 0"]
+
+
+def test_ctrl_c_ends_a_collector_that_the_insert_limit_holds_and_its_steps_stay_queued():
+    code = """
+    def collect_until_interrupted(writer):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            with writer:
+                count_aloud(writer, accepted)
+        except KeyboardInterrupt:
+            print("interrupted", flush=True)
+
+    limit, accepted = ecore.InsertLimit(1, head_start=1, timeout=1000), context.RawValue("q")
+    buffer = ecore.ReplayBuffer(100, **SCALARS, snapshots=True, insert_limit=limit)
+    process = start(collect_until_interrupted, buffer.writer(batch_size=5))
+    eventually(lambda: accepted.value == 21)
+    os.kill(process.pid, signal.SIGINT)
+    process.join()
+    buffer.sample(100)
+    eventually(lambda: len(buffer) == 21)
+    """
+    assert lines_of(code) == ["interrupted"]
+
+
+def test_interruptions_at_any_moment_never_damage_a_record():
     code = """
     buffer = ecore.ReplayBuffer(400, obs=Field((100_000,), "uint8"), action=Field())
 
@@ -169,11 +295,11 @@ def test_interruptions_at_any_moment_never_damage_a_message():
             while len(interruptions) < 200:
                 obs = np.full(100_000, len(interruptions), np.uint8)
                 try:
-                    writer.add(obs, obs[0], 0, obs, False)
+                    writer.add(obs, obs[0], 0, obs.copy(), False)
                 except KeyboardInterrupt:
                     pass
             signal.setitimer(signal.ITIMER_REAL, 0)
-            writer.add(obs, obs[0], 1, obs, False)
+            writer.add(obs, obs[0], 1, obs.copy(), False)
 
     interruptions = []
     process = start(interrupted, buffer.writer(batch_size=3))
@@ -184,7 +310,7 @@ def test_interruptions_at_any_moment_never_damage_a_message():
     assert lines_of(code) == ["0 1.0 True"]
 
 
-def test_the_exit_stores_what_it_waits_for_and_ends_cleanly_amid_messages():
+def test_the_exit_stores_what_it_waits_for_and_ends_cleanly_amid_steps():
     code = """
     def late(writer):
         time.sleep(0.1)

@@ -1,20 +1,16 @@
 """A writer's rules. It works in its owner's process too, so these tests start no other."""
 
 import copy
-import itertools
 import os
 import pickle
 import threading
-import time
-import warnings
 
 import numpy as np
 import pytest
 
 import ecore
 from ecore import Field, Frames, ReplayBuffer
-from ecore.replay._writers import pipes, receiving
-from tests.support.collectors import SCALARS, count
+from tests.support.collectors import SCALARS, count, eventually, stored
 
 PRIORITIZED = ecore.Prioritized()
 CASES = {
@@ -124,35 +120,39 @@ def test_it_follows_the_autoreset_of_real_environments(mode):
     np.testing.assert_equal(saved_arrays(fed), saved_arrays(direct))
 
 
-def stored(buffer):
-    return buffer.get(buffer.handles())["obs"].tolist()
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
-
-
-def test_steps_are_copied_at_once_and_sent_in_batches():
+def test_steps_are_copied_at_once_and_become_visible_without_a_flush():
     buffer, obs = ReplayBuffer(100, obs=Field((1,)), action=Field()), np.zeros(1, np.float32)
-    with buffer.writer(batch_size=4) as writer:
-        for obs[0] in range(7):
-            writer.add(obs, 0, 0, obs + 1, False)
-        eventually(lambda: len(buffer) == 4)
-    assert stored(buffer) == [[t] for t in range(7)]
+    writer = buffer.writer()
+    for obs[0] in range(7):
+        writer.add(obs, 0, 0, obs + 1, False)
+        eventually(lambda: len(buffer) == obs[0] + 1)
+    count(writer, 7, 10)
+    del writer
+    eventually(lambda: len(buffer) == 10)
+    assert stored(buffer) == [[t] for t in range(10)]
 
 
-def test_messages_larger_than_the_pipe_and_calls_without_steps_arrive():
-    buffer = ReplayBuffer(100, obs=Field((300_000,), "uint8"), action=Field(), num_envs=1)
-    obs = np.random.default_rng(0).integers(256, size=(31, 300_000), dtype=np.uint8)
-    with buffer.writer(batch_size=10) as writer:
+@pytest.mark.parametrize("size", [300_000, 9_000_000])
+def test_steps_and_calls_larger_than_the_queue_and_calls_without_steps_arrive(size):
+    buffer = ReplayBuffer(100, obs=Field((size,), "uint8"), action=Field(), num_envs=1)
+    steps = 6 + 9_000_000 // size
+    obs = np.random.default_rng(0).integers(256, size=(steps + 1, size), dtype=np.uint8)
+    with buffer.writer(batch_size=1) as writer:
         writer.extend(obs[:0], 0, [], obs[:0], False, env_ids=0)
         writer.add(obs[:0], 0, [], obs[:0], False, env_ids=np.zeros(0, int))
-        for t in range(30):
+        writer.extend(obs[:5], np.zeros(5), np.zeros(5), obs[1:6], False, env_ids=0)
+        for t in range(5, steps):
             writer.add(obs[t], 0, 0, obs[t + 1], False, env_ids=0)
     assert np.array_equal(buffer.get(buffer.handles())["next_obs"], obs[1:])
+
+
+def test_records_of_any_length_arrive():
+    buffer, random = ReplayBuffer(100, **SCALARS, snapshots=True), np.random.default_rng(0)
+    snapshots = [random.bytes(int(2 ** random.uniform(0, 21))) for _ in range(100)]
+    with buffer.writer() as writer:
+        for snapshot in snapshots:
+            writer.add(0, 0, 0, 0, False, snapshot=snapshot)
+    assert buffer.get_snapshots(buffer.handles()) == snapshots
 
 
 def test_bad_arguments_are_refused_by_the_call_that_has_them():
@@ -191,61 +191,12 @@ def test_a_slow_buffer_holds_up_only_that_collector_and_no_queue_grows():
 
     held = threading.Thread(target=collect, args=[0])
     held.start()
-    eventually(lambda: entered.is_set() and len(added) >= 7)
+    eventually(lambda: entered.is_set() and len(added) >= 6)
     collect(1)
-    assert (added.count(0), len(buffer)) == (7, 20)  # Three messages, and one step of the next.
+    assert (added.count(0), len(buffer)) == (6, 20)
     go_on.set()
     held.join()
     assert len(buffer) == 40
-
-
-def test_the_insert_limit_holds_a_collector_back_and_its_timeout_reaches_it():
-    limit = ecore.InsertLimit(1, head_start=4, timeout=0.01)
-    buffer = ReplayBuffer(100, **SCALARS, insert_limit=limit)
-    writer = buffer.writer(batch_size=4)
-    count(writer, 0, 6)
-    with pytest.raises(TimeoutError, match="insert limit"):
-        writer.flush()
-    buffer.sample(4)
-    with writer:
-        count(writer, 4, 6)
-    assert stored(buffer) == list(range(6))
-
-
-class NeedsTwoArgumentsError(Exception):
-    def __init__(self, first, second):
-        super().__init__(f"{first} {second}")
-
-
-@pytest.mark.parametrize(
-    ("error", "kind"),
-    [
-        (KeyError("no such thing"), KeyError),
-        (SystemExit("no such thing"), SystemExit),
-        (NeedsTwoArgumentsError("no such", "thing"), RuntimeError),
-        (ValueError("no such thing", threading.Lock()), RuntimeError),
-    ],
-)
-def test_an_error_of_the_owners_reaches_the_collector_once(error, kind):
-    def admit(episode):
-        if episode["obs"][0] == 0:
-            raise error
-        return True
-
-    buffer = ReplayBuffer(100, **SCALARS, admission=ecore.WholeEpisodes(admit=admit))
-    with buffer.writer(batch_size=1, max_pending=1) as writer:
-        writer.add(0, 0, 0, 1, True)
-        with pytest.raises(kind, match="no such thing") as caught:
-            writer.add(1, 0, 0, 2, True)
-        assert "in admit" in str(caught.value.__cause__ or caught.value)
-        writer.add(1, 0, 0, 2, True)  # The call that raised added nothing.
-    assert stored(buffer) == [1]
-
-
-def test_a_writer_that_is_dropped_with_unsent_steps_warns():
-    buffer = ReplayBuffer(100, **SCALARS)
-    with pytest.warns(RuntimeWarning, match="3 steps unsent"):
-        count(buffer.writer(), 0, 3)
 
 
 def test_it_cannot_be_copied_or_sent_to_a_running_process():
@@ -285,21 +236,6 @@ def test_threads_may_share_a_writer():
     assert buffer.episodes()["length"].tolist() == [500] * 4
 
 
-@pytest.mark.parametrize("room", [3, 11, 1000])
-def test_a_pipe_that_is_cut_at_any_byte_gives_just_its_whole_messages(room):
-    messages = [pipes.as_message(text) for text in ("one", "two" * 5, "three")]
-    ends = list(itertools.accumulate(map(len, messages)))
-    for cut in range(ends[-1] + 1):
-        ours, theirs = pipes.new_pipe()
-        with theirs:
-            theirs.sendall(b"".join(messages)[:cut])
-        got = []
-        with pytest.raises(EOFError):  # noqa: PT012
-            while True:
-                got += map(pickle.loads, receiving._receive(ours, memoryview(bytearray(room))))
-        assert got == ["one", "two" * 5, "three"][: sum(end <= cut for end in ends)]
-
-
 def add_frame(target, frame, ended):
     """As ale-py reports a step. It gives no final_obs for a lost life."""
     info = {"episode_frame_number": frame, "env_id": 0}
@@ -316,9 +252,8 @@ def test_a_fresh_writer_leaves_a_first_lost_life_to_the_buffer():
     assert stored(buffer) == [4, 8]
 
     writer = buffer.writer()
-    add_frame(writer, 2, True)  # Only the buffer knows that the game has restarted.
     with pytest.raises(ValueError, match="final_obs"):
-        writer.flush()
+        add_frame(writer, 2, True)  # Only the buffer knows that the game has restarted.
 
     with buffer.writer() as writer:
         with pytest.raises(ValueError, match="final_obs"):
@@ -329,68 +264,82 @@ def test_a_fresh_writer_leaves_a_first_lost_life_to_the_buffer():
     assert stored(buffer) == [4, 8]
 
 
-def limited(timeout, **options):
-    limit = ecore.InsertLimit(1, head_start=1, timeout=timeout)
-    buffer = ReplayBuffer(100, **SCALARS, insert_limit=limit, **options)
-    count(buffer, 0, 1, 0 if options.get("num_envs") else None)
-    return buffer
+def test_a_second_collector_in_an_episode_is_refused_and_the_first_goes_on():
+    buffer = ReplayBuffer(5000, **SCALARS, gamma=1, admission=ecore.WholeEpisodes())
+    one, other = buffer.writer(), buffer.writer()
+    for t in range(600):
+        one.add(t, 0, 1, t + 1, t == 599)
+        if t % 256 == 0:
+            for call in (lambda: count(other, 1000, 1001), other.end_episodes):
+                with pytest.raises(ValueError, match=r"another collector .* own env_ids"):
+                    call()
+    with other:  # The episode is over, even if its last steps are still in the queue.
+        other.add(599, 0, 1, 600, True)
+    assert buffer.get(buffer.handles())["return"].tolist() == [*range(600, 0, -1), 1]
 
 
-@pytest.mark.parametrize("ends", [False, True])
-def test_autoreset_follows_the_rows_that_were_lost(ends):
-    buffer = limited(0.01, autoreset="next_step")
-    writer = buffer.writer()
-    writer.add(1, 0, 1, 2, True)
-    writer.add(2, 0, 0, 10, False)
-    writer.add(10, 0, 1, 11, ends)
-    with pytest.raises(TimeoutError):
-        writer.flush()
-    buffer.sample(100)
-    with warnings.catch_warnings(), writer:
-        warnings.simplefilter("error")
-        writer.add(11, 0, 0, 20, False)
-        writer.add(20, 0, 1, 21, False)
-    assert buffer.get(buffer.handles())["obs"].tolist() == ([0, 20] if ends else [0, 11, 20])
+def test_a_busy_collector_keeps_its_environment():
+    buffer, stop = ReplayBuffer(1000, **SCALARS), threading.Event()
+
+    def collect(writer):
+        while not stop.is_set():
+            writer.add(0, 0, 0, 0, False)
+
+    busy = threading.Thread(target=collect, args=[buffer.writer()])
+    busy.start()
+    try:
+        eventually(lambda: len(buffer))
+        for _ in range(5):
+            with pytest.raises(ValueError, match="another collector"):
+                count(buffer.writer(), 5, 6)
+        assert busy.is_alive()
+    finally:
+        stop.set()
+        busy.join()
+    assert buffer.num_cuts == 0
 
 
-def test_a_batch_waits_out_the_insert_limit_only_once():
-    buffer = limited(0.01, num_envs=2)
-    pause, waits = buffer._store.waiter.pause, []
-    buffer._store.waiter.pause = lambda began, *counts: (
-        waits.append(began),
-        pause(began, *counts),
-    )[1]
-    writer = buffer.writer()
-    for t in range(10):
-        count(writer, t, t + 1, t % 2)
-    with pytest.raises(TimeoutError):
-        writer.flush()
-    assert waits.count(None) == 1
+@pytest.mark.parametrize("how", ["end_episodes", "with", "drop", "reset row"])
+def test_an_environment_can_be_handed_on_and_back(how):
+    buffer = ReplayBuffer(100, **SCALARS, autoreset="next_step")
+    writers = [buffer.writer(), buffer.writer()]
+    for t in range(4):
+        writers[0].add(10 * t, 0, 1, 10 * t + 1, how == "reset row")
+        with pytest.raises(ValueError, match="another collector"):
+            count(writers[1], 99, 100)
+        if how == "end_episodes":
+            writers[0].end_episodes()
+        elif how == "with":
+            with writers[0]:
+                pass
+        elif how == "drop":
+            writers[0] = buffer.writer()
+        else:
+            writers[0].add(10 * t + 1, 0, 0, 10 * t + 10, False)
+        writers.reverse()
+    eventually(lambda: stored(buffer) == [0, 10, 20, 30])
 
 
-def test_a_collector_that_the_insert_limit_holds_hears_that_the_buffer_was_dropped():
-    buffer, entered = limited(float("inf")), threading.Event()
-    pause = buffer._store.waiter.pause
-    buffer._store.waiter.pause = lambda *arguments: entered.set() or pause(*arguments)
-    writer = buffer.writer(batch_size=1)
-    count(writer, 1, 2)
-    entered.wait()
-    del buffer
-    with pytest.raises(BrokenPipeError):
-        writer.flush()
+def test_a_pinning_collector_shares_an_environment_with_one_that_is_not():
+    buffer = ReplayBuffer(100, **SCALARS, demonstrations=ecore.Demonstrations())
+    with buffer.writer() as expert, buffer.writer() as learner:
+        for t in range(5):
+            expert.add(t, 0, 0, t + 1, False, pinned=True)
+            count(learner, 50 + t, 51 + t)
+    assert buffer.episodes()["length"].tolist() == [5, 5]
 
 
-def test_calls_are_refused_and_judged_one_by_one():
-    pinning = ReplayBuffer(10, **SCALARS, demonstrations=ecore.Demonstrations())
-    judging = ReplayBuffer(
-        99,
-        **SCALARS,
-        admission=ecore.WholeEpisodes(admit=lambda run: 1 // int(run["obs"][0] - 10) < 9),
-    )
-    for buffer, error in ((pinning, ValueError), (judging, ZeroDivisionError)):
-        writer = buffer.writer()
-        for t in range(11):
-            writer.add(t, 0, 0, t + 1, True, pinned=buffer is pinning)
-        with pytest.raises(error):
-            writer.flush()
-        assert len(buffer) == 10
+def test_a_bare_end_episodes_ends_only_the_writers_own():
+    buffer = ReplayBuffer(100, **SCALARS, num_envs=3, autoreset="next_step")
+    buffer.add(20, 0, 1, 21, True, False, env_ids=2)
+    one, other = buffer.writer(), buffer.writer()
+    one.add(0, 0, 1, 1, True, False, env_ids=0)
+    with other:
+        other.add(10, 0, 1, 11, True, False, env_ids=1)
+    with one:
+        one.end_episodes()
+        one.add(1, 0, 0, 2, False, False, env_ids=0)
+        one.add(21, 0, 0, 22, False, False, env_ids=2)  # It becomes the writer's own only now.
+    with other:
+        other.add(11, 0, 0, 100, False, False, env_ids=1)  # Its reset row.
+    assert sorted(stored(buffer)) == [0, 1, 10, 20, 21]

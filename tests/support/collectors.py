@@ -1,7 +1,7 @@
 """Collectors for child processes. A spawned child imports this module, so it stays light."""
 
 import copy
-import warnings
+import time
 
 import ecore
 
@@ -20,14 +20,26 @@ def collect(writer, env_id, steps):
         writer.end_episodes(env_id)
 
 
-def print_warnings():
-    warnings.simplefilter("always")
-    warnings.showwarning = lambda message, *_: print(message, flush=True)
+def stored(buffer):
+    return buffer.get(buffer.handles())["obs"].tolist()
 
 
-def forget_to_flush(writer):
-    print_warnings()
-    count(writer, 0, 3, 0)
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def count_aloud(writer, accepted):
+    """Adds steps for ever, and keeps in shared memory how many of them `add` has accepted."""
+    for t in range(10**9):
+        writer.add(t, 0, 1, t + 1, False, snapshot=snapshot_for(t))
+        accepted.value = t + 1
+
+
+def snapshot_for(t):
+    return bytes([t % 251]) * (600_000 if t % 300 == 299 else t * 7919 % 3000)
 
 
 def add_to_a_copy(buffer, add=lambda buffer: count(buffer, 0, 3, 0)):
@@ -56,3 +68,9 @@ def keep(writer):
 
 def collect_with_the_kept_writer(env_id):
     collect(kept_writer, env_id, 100)
+
+
+def play_with_the_kept_writer(episode):
+    """It never flushes, and a pool's `with` block kills its workers."""
+    for t in range(100 * episode, 100 * episode + 50):
+        kept_writer.add(t, 0, 1, t + 1, t % 100 == 49, env_ids=episode % 3)

@@ -17,13 +17,14 @@ class RemoteEnvironments {
 
   // Marks the rows as vetted if they pass, and it has seen all their environments before.
   void check(Steps& steps) {
-    History history{{}, steps};
+    lanes_.clear();
+    History history{lanes_, steps};
     bool knows_all = true;
     for (size_t lane = 0; lane < steps.width; ++lane) {
       Environment& env = envs_[steps.env(lane)];
       env.next_obs.resize(steps.obs_leaves());
       for (size_t c = 0; c < steps.obs_leaves(); ++c) env.next_obs[c].resize(options.obs[c].bytes);
-      history.lanes.push_back(&env);
+      lanes_.push_back(&env);
       knows_all &= env.is_known;
     }
     steps.traits &= ~kVetted;
@@ -71,7 +72,7 @@ class RemoteEnvironments {
   };
 
   struct History {
-    std::vector<const Environment*> lanes;
+    const std::vector<const Environment*>& lanes;
     const Steps& steps;
 
     const Stream& env(size_t row) const { return lanes[row]->stream; }
@@ -84,7 +85,8 @@ class RemoteEnvironments {
   };
 
   std::unordered_map<size_t, Environment> envs_;
-  int64_t cuts_ = 0, joins_ = 0;  // Those of each call's first row.
+  std::vector<const Environment*> lanes_;  // It is kept only to spare each call an allocation.
+  int64_t cuts_ = 0, joins_ = 0;           // Those of each call's first row.
 };
 
 }  // namespace ecore::replay

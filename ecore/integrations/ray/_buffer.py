@@ -47,7 +47,7 @@ from ecore.replay._gymnasium.environments import env_options
 from ecore.replay._layout import Layout
 from ecore.replay._nearest import Nearest, as_search
 from ecore.replay._policies import beta_at
-from ecore.replay._writers.batching import repeat_warnings
+from ecore.replay._writers.base import repeat_warnings
 
 Batch = dict[str, Any]
 
@@ -158,8 +158,8 @@ class ShardedReplayBuffer(AddsSteps):
     def writer(self, *, batch_size: int = 1024, max_pending: int = 4) -> ShardWriter:
         """A fast `add` and `extend` that give no handles. Use it in a `with` block.
 
-        It sends steps once it has `batch_size` of them, and waits only when a shard already has
-        `max_pending` of its messages to store.
+        It sends steps once it has `batch_size` of them or 4 MB, and waits only when a shard already
+        has `max_pending` of its messages to store.
         """
         return ShardWriter(self._shards, self._converter.config, batch_size, max_pending)
 

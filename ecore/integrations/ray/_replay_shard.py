@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import warnings
 from collections.abc import Callable
@@ -14,12 +15,13 @@ from numpy.typing import NDArray
 
 from ecore._persistent import load
 from ecore._persistent.state import CheckpointError
+from ecore.integrations.ray._delivery import Delivery, Message
 from ecore.integrations.ray._shards import ShardError
 from ecore.replay import ReplayBuffer
 from ecore.replay._config import encode
 from ecore.replay._exporting import Stretch
 from ecore.replay._nearest import Nearest
-from ecore.replay._writers.packed import Call, PackedSteps
+from ecore.replay._writers.packed import PackedSteps
 
 #: The largest priority of each channel in which it has risen, for the other shards to adopt.
 Maxima = dict[str | None, float]
@@ -58,6 +60,7 @@ class ReplayShard:
         self._number = number
         self._mask = 0
         self._shared: Maxima = {}
+        self._deliveries = collections.defaultdict[str, Delivery](Delivery)  # By writer.
         self._writing: Future[None] | None = None
 
     @property
@@ -145,12 +148,14 @@ class ReplayShard:
             handles = self._buffer._intake().store(steps)
         return self._masked(handles), self.risen_maxima(), [str(one.message) for one in caught]
 
-    def write(self, calls: list[Call]) -> tuple[Maxima, list[str]]:
-        """Makes a writer's calls. Returns any warnings, or raises the first error."""
+    def write(self, message: Message) -> tuple[Maxima, list[str]]:
+        """Makes a writer's calls, up to any that raises. Returns any warnings."""
         with warnings.catch_warnings(record=True) as caught:
-            if error := self._buffer._intake().make_calls(calls):
-                raise error
+            self._deliveries[message.writer].store(message, self._buffer._intake())
         return self.risen_maxima(), [str(one.message) for one in caught]
+
+    def discard_failed(self, message: Message) -> int:
+        return self._deliveries[message.writer].discard_failed(message, self._buffer._intake())
 
     def overwrite(self, handles: Any, values: PackedSteps) -> int:
         rows = self._buffer._converter.unpack(values, self._masked(handles))

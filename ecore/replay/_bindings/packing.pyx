@@ -20,6 +20,7 @@ cnp.import_array()
 share_runtime()
 
 cdef enum:
+    MESSAGE_BYTES = 4 << 20  # A writer sends its steps once they take this much.
     MAX_SPARE_BYTES = 32 << 20  # One huge call must not set the size of all later blocks.
 
 
@@ -122,7 +123,7 @@ cdef class RemoteEnvironments:
 
 @cython.final
 cdef class StepQueue:
-    """A writer's unsent calls, in order. Neighbours that are alike are joined in time.
+    """A Ray writer's unsent calls, in order. Neighbours that are alike are joined in time.
 
     The open run of such calls is `block[start:end]`, so a call costs one copy and no new array.
     The writer's lock guards it. Its length counts steps, and one for a call that has none.
@@ -134,7 +135,7 @@ cdef class StepQueue:
     cdef list snapshots
     cdef cnp.ndarray block
     cdef bint whole_episodes
-    cdef size_t start, end, length, count, usual_bytes
+    cdef size_t start, end, length, count, nbytes, usual_bytes
 
     def __cinit__(self, config):
         self.environments, self.closed = RemoteEnvironments(config), []
@@ -144,12 +145,15 @@ cdef class StepQueue:
         return self.count
 
     def put(self, StepRows rows not None, limit=None):
-        """Checks and copies the steps, unless the length would reach `limit`. Says if it did."""
+        """Checks and copies the steps, and says if it did.
+
+        With a `limit` it does not if they would fill a message, in steps or in bytes.
+        """
         cdef native.Steps* steps = &rows.steps
         cdef size_t count = self.count + (steps.count or 1)
         cdef size_t nbytes = steps.count * record_bytes(steps)
         self.environments.check(rows)
-        if limit is not None and count >= <size_t>limit:
+        if limit is not None and (count >= <size_t>limit or self.nbytes + nbytes >= MESSAGE_BYTES):
             return False
         snapshots = snapshots_of(rows)
         # The buffer refuses or judges a call as a whole, so calls that may meet either stay apart.
@@ -165,6 +169,7 @@ cdef class StepQueue:
         self.end += nbytes
         self.length += steps.count // (steps.width or 1)
         self.count = count
+        self.nbytes += nbytes
         self.environments.note_rows(rows)
         return True
 
@@ -182,7 +187,7 @@ cdef class StepQueue:
         taken, self.closed = self.closed, []
         self.usual_bytes = min(self.end, <size_t>MAX_SPARE_BYTES)
         self.block = None  # The taken steps are views of it.
-        self.start = self.end = self.count = 0
+        self.start = self.end = self.count = self.nbytes = 0
         return taken
 
     cdef int close_run(self) except -1:

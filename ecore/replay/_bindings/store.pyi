@@ -4,16 +4,19 @@ from ecore.replay._admission import EpisodeAdmission
 from ecore.replay._bindings.engine import Engine
 from ecore.replay._bindings.rows import StepRows
 from ecore.replay._config import Config
-from ecore.replay._insert_limit import InsertWaiter
 from ecore.replay._layout import Layout
 
 @final
 class StepStore:
-    waiter: InsertWaiter | None
+    engine: Engine
+    admission: EpisodeAdmission | None
+    row_work: int
+    next_forecast: int
     def __new__(
         cls, engine: Engine, config: Config, layout: Layout, admission: EpisodeAdmission | None,
     ) -> StepStore: ...  # fmt: skip
     def store(self, rows: StepRows) -> Any: ...
+    def check_forecast(self) -> None: ...
     def check(self, rows: StepRows) -> None: ...
     def skip(self, rows: StepRows) -> None: ...
     def replace(self, rows: StepRows) -> Any: ...

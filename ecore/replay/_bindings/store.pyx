@@ -11,10 +11,15 @@ from ecore.replay._bindings.engine cimport BRIEF_BYTES, CHUNK_BYTES, Engine
 from ecore.replay._bindings.rows cimport StepRows
 
 from ecore.replay._forecast import SizeForecast
-from ecore.replay._insert_limit import InsertWaiter
+from ecore.replay._insert_limit import pause
 
 cnp.import_array()
 share_runtime()
+
+cdef extern from "replay/insert_limit.hpp" namespace "ecore::replay" nogil:
+    cdef cppclass InsertLimit:
+        double head_start, inserts_per_sample
+        bint holds(native.Buffer&, native.Steps&)
 
 cdef enum:
     UPDATES_PER_CHUNK = 1 << 14
@@ -46,19 +51,20 @@ cdef int update_rows(
 cdef class StepStore:
     """Its methods take what the StepConverter of the same config returns."""
 
-    cdef Engine engine
+    cdef readonly Engine engine
     cdef native.Buffer* buffer
-    cdef object admission, forecast
-    cdef readonly object waiter  # An InsertWaiter, or None.
-    cdef size_t row_work, key_work, next_forecast
-    cdef double head_start, inserts_per_sample
+    cdef readonly object admission
+    cdef object forecast
+    cdef readonly size_t row_work, next_forecast
+    cdef size_t key_work
+    cdef InsertLimit limit
 
     def __cinit__(self, Engine engine not None, config, layout, admission):
         self.engine, self.buffer = engine, engine.buffer
         self.admission = admission
         if (limit := config.insert_limit) is not None:
-            self.waiter = InsertWaiter(limit.timeout)
-            self.head_start, self.inserts_per_sample = limit.head_start, limit.inserts_per_sample
+            self.limit.head_start = limit.head_start
+            self.limit.inserts_per_sample = limit.inserts_per_sample
         candidates = 0 if config.eviction is None else config.eviction.candidates
         # Work is counted as the bytes that could be copied in the same time.
         self.key_work = 0 if config.index is None else 4096 + 64 * layout.key_dim
@@ -120,9 +126,12 @@ cdef class StepStore:
                 self.engine.lock.release()
         else:
             self.write_waiting(rows.steps, handles)
+        self.check_forecast()
+        return handle if array is None else array
+
+    cpdef check_forecast(self):
         if self.buffer.size() >= self.next_forecast:
             self.next_forecast = self.forecast.check() or SIZE_MAX
-        return handle if array is None else array
 
     def skip(self, StepRows rows not None):
         with self.engine.lock:
@@ -138,13 +147,11 @@ cdef class StepStore:
         cdef native.Counters counts
         began = None
         self.engine.lock.acquire()
-        # An empty buffer cannot be sampled, so waiting on one would never end.
-        while self.waiter is not None and steps.count and not steps.pinned and self.buffer.size():
+        while self.limit.holds(self.buffer[0], steps):
             counts = self.buffer.counts()
-            if counts.inserts < self.head_start + self.inserts_per_sample * counts.samples:
-                break
             self.engine.lock.release()
-            began = self.waiter.pause(began, counts.inserts, counts.samples)
+            timeout = self.engine.config.insert_limit.timeout
+            began = pause(timeout, began, counts.inserts, counts.samples)
             self.engine.lock.acquire()
         return 0
 

@@ -1,7 +1,4 @@
-"""Socket pairs that forked children do not keep open, and the messages that cross them.
-
-A message is its length in 8 bytes, and then a pickle.
-"""
+"""Socket pairs that forked children do not keep open, and how a collector hands one in."""
 
 from __future__ import annotations
 
@@ -18,15 +15,17 @@ import weakref
 from multiprocessing import reduction
 from typing import Any
 
-HEADER_BYTES = 8
+from ecore.replay._writers.replies import Failure
+
+#: The first byte that a collector gets. After a refusal come a pickled Failure and the pipe's end.
+ADMITTED, REFUSED = b"+", b"-"
 #: A program may have switched SIGPIPE back on, and a dead peer must not kill it.
 SEND_FLAGS: int = getattr(socket, "MSG_NOSIGNAL", 0)
 _SO_NOSIGPIPE = 0x1022  # The option that does so on macOS. Python has no name for it.
 
 #: macOS may shut a socket that is on its way to another process, unless the sender keeps it open.
-#: So there the receiver answers at once, and the sender waits for that.
-ANSWERS_ON_ARRIVAL = sys.platform == "darwin"
-_ARRIVAL_MILLISECONDS = 10_000  # A receiver with no descriptor to spare never answers.
+#: It does so for this long at most, as an owner with no descriptor to spare never answers.
+KEEPS_OPEN_MILLISECONDS = 10_000 if sys.platform == "darwin" else 0
 
 #: A fork waits for it, so that no child gets an end that is open but not yet listed.
 lock = threading.RLock()
@@ -52,11 +51,12 @@ class End(socket.socket):
     def __reduce__(self) -> tuple[Any, ...]:
         return _inherited_end, (reduction.DupFd(self.fileno()),)
 
-    def wait(self, *, to_write: bool = False) -> None:
-        """Sleeps until there is something to read, the peer has gone, or a write can go on."""
+    def wait(self, milliseconds: int | None = None, *others: End) -> bool:
+        """Sleeps until it or another has something to read, or has lost its peer. Says if so."""
         poll = select.poll()
-        poll.register(self, select.POLLIN | (select.POLLOUT if to_write else 0))
-        poll.poll()
+        for end in (self, *others):
+            poll.register(end, select.POLLIN)
+        return bool(poll.poll(milliseconds))
 
 
 def _inherited_end(duplicate: Any) -> End:
@@ -73,28 +73,50 @@ def new_pipe(*, share_second: bool = False) -> tuple[End, End]:
 # for an answer through the entrance, where another collector could take it.
 
 
-def connect(entrance: End) -> End:
-    """Makes a pipe, sends one end through the entrance, and returns the other."""
+def connect(entrance: End, file: int) -> End:
+    """Hands the owner a queue's file and a new pipe. Returns the other end once it is served."""
     ours, theirs = new_pipe()
-    with theirs:
-        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", theirs.fileno()))
-        entrance.sendmsg([b"\1"], [rights], SEND_FLAGS)
-        if ANSWERS_ON_ARRIVAL:
-            poll = select.poll()
-            poll.register(ours, select.POLLIN)
-            poll.register(entrance, select.POLLIN)  # It can be read only once the owner has gone.
-            poll.poll(_ARRIVAL_MILLISECONDS)
-    return ours
+    try:
+        with theirs:
+            descriptors = struct.pack("2i", theirs.fileno(), file)
+            entrance.sendmsg(
+                [b"\1"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)], SEND_FLAGS
+            )
+            ours.wait(KEEPS_OPEN_MILLISECONDS, entrance)
+        ours.wait(None, entrance)  # The entrance can be read only once the owner has gone.
+        answer = b"" if entrance.wait(0) else ours.recv(1)
+    except OSError as error:
+        if not has_gone(error):
+            raise
+        raise buffer_is_gone() from None
+    if answer == ADMITTED:
+        return ours
+    if answer == REFUSED:
+        failure: Failure = pickle.loads(b"".join(iter(lambda: ours.recv(1 << 16), b"")))
+        failure.throw("this collector could not be let in, and its next call will try again")
+    if entrance.wait(100):  # An owner that is ending closes its descriptors one by one.
+        raise buffer_is_gone()
+    raise OSError(errno.EMFILE, "the buffer's owner has no descriptor to spare for this collector")
 
 
-def accept(inside: End) -> End:
-    """The next end that `connect` sent. Raises EOFError after the last."""
-    data, descriptors, _, _ = socket.recv_fds(inside, 1, 1)
-    if not data:
-        raise EOFError
-    if not descriptors:
+def accept(inside: End) -> tuple[End, int]:
+    """The next pipe and file that `connect` sent. Raises EOFError after the last."""
+    with lock:
+        data, descriptors, _, _ = socket.recv_fds(inside, 1, 2)
+        if not data:
+            raise EOFError
+        if len(descriptors) == 2:
+            return End(descriptors[0], private=True), descriptors[1]
+        for descriptor in descriptors:
+            os.close(descriptor)
         raise OSError("this process has no descriptor to spare")
-    return End(descriptors[0], private=True)
+
+
+def buffer_is_gone() -> BrokenPipeError:
+    return BrokenPipeError(
+        "the writer's buffer is gone, so its steps cannot be stored: the process that owned the "
+        "buffer has ended, or has dropped it"
+    )
 
 
 def has_gone(error: OSError) -> bool:
@@ -111,22 +133,3 @@ def _after_fork_in_child() -> None:
 os.register_at_fork(
     before=lock.acquire, after_in_parent=lock.release, after_in_child=_after_fork_in_child
 )
-
-
-def as_message(content: object) -> memoryview:
-    data = pickle.dumps(content, pickle.HIGHEST_PROTOCOL)
-    return memoryview(len(data).to_bytes(HEADER_BYTES, "little") + data)
-
-
-def message_bytes(start: memoryview) -> int:
-    """The size of the message that starts so, with its header."""
-    return HEADER_BYTES + int.from_bytes(start[:HEADER_BYTES], "little")
-
-
-def whole_messages(data: memoryview) -> tuple[list[memoryview], memoryview]:
-    """The pickles of the messages that have come in full, and the start of the next message."""
-    pickles = []
-    while len(data) >= (size := message_bytes(data)):
-        pickles.append(data[HEADER_BYTES:size])
-        data = data[size:]
-    return pickles, data

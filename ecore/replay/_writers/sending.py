@@ -1,101 +1,17 @@
-"""The collector's side: a writer, and its pipe to the owner."""
+"""The collector's side: the writer that `ReplayBuffer.writer` makes."""
 
 from __future__ import annotations
 
-import contextlib
-import pickle
-import socket
-import weakref
 from collections.abc import Callable
-from multiprocessing import context, util
-from typing import Any, NamedTuple, NoReturn
+from multiprocessing import context
+from typing import Any, NoReturn
 
 from ecore._core.forks import call_in_forked_children
+from ecore.replay._bindings.rows import StepRows
 from ecore.replay._config import Config, decode, encode
-from ecore.replay._writers import pipes
-from ecore.replay._writers.batching import BatchingWriter, repeat_warnings
-from ecore.replay._writers.packed import Call
+from ecore.replay._writers.base import Writer
+from ecore.replay._writers.link import Link
 from ecore.replay._writers.pipes import End
-from ecore.replay._writers.receiving import Reply
-
-_GONE = (
-    "the writer's buffer is gone, so its steps cannot be stored: the process that owned the buffer "
-    "has ended, or has dropped it"
-)
-_PIPE_BYTES = 4 << 20  # The system may grant less.
-
-
-def _record(results: list[Any], function: Callable[..., Any], *arguments: Any) -> None:
-    """Appends a call's result. No bytecode runs between the two, so Ctrl-C cannot lose it."""
-    results.extend(map(function, *zip(arguments)))
-
-
-class Outgoing(NamedTuple):
-    number: int
-    data: memoryview
-    written: list[int]  # What each system call took of it.
-
-
-class Link:
-    """A collector's pipe. After Ctrl-C, the next call goes on with a message where it stopped.
-
-    It reads replies while it writes, or else each side could wait for the other to make room.
-    """
-
-    def __init__(self, entrance: End) -> None:
-        self._end = pipes.connect(entrance)
-        self._end.setblocking(False)
-        with contextlib.suppress(OSError):
-            self._end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _PIPE_BYTES)
-        self._outgoing = Outgoing(0, memoryview(b""), [])
-        self._incoming: list[bytes] = []
-        self._done = 0
-        #: The replies that have a warning or an error, for the writer to take.
-        self.news: list[Reply] = []
-
-    def send(self, calls: list[Call]) -> None:
-        """Returns once the message is in the pipe, where it outlives this process."""
-        self._finish_writing()
-        self._outgoing = Outgoing(self._outgoing.number + 1, pipes.as_message(calls), [])
-        self._finish_writing()
-
-    def wait_until(self, most_pending: int) -> None:
-        while True:
-            written, is_open = self._write(), self._read()
-            if self._outgoing.number - self._done <= most_pending:
-                return
-            if not is_open:
-                raise BrokenPipeError
-            self._end.wait(to_write=not written)
-
-    def _finish_writing(self) -> None:
-        while not self._write():
-            self._end.wait(to_write=True)
-            self._read()
-
-    def _write(self) -> bool:
-        """Writes what the pipe will take, and tells whether that was all."""
-        _, data, written = self._outgoing
-        if rest := data[sum(written) :]:
-            with contextlib.suppress(BlockingIOError):
-                _record(written, self._end.send, rest, pipes.SEND_FLAGS)
-        return sum(written) == len(data)
-
-    def _read(self) -> bool:
-        """Takes in the replies that have come, and tells whether more can."""
-        is_open = True
-        try:
-            _record(self._incoming, self._end.recv, 1 << 16)
-            is_open = bool(self._incoming[-1])
-        except BlockingIOError:
-            pass
-        replies, rest = pipes.whole_messages(memoryview(b"".join(self._incoming)))
-        for reply in map(pickle.loads, replies):
-            if reply.done > self._done and (reply.warnings or reply.failure):
-                self.news.append(reply)
-            self._done = max(self._done, reply.done)
-        self._incoming = [bytes(rest)]
-        return is_open
 
 
 def _stays_with_the_owner(*arguments: object) -> NoReturn:
@@ -108,7 +24,7 @@ def portable_options(config: Config) -> dict[str, Any]:
     return {name: encode(value, name, {}) for name, value in options.items()}
 
 
-class ProcessWriter(BatchingWriter):
+class ProcessWriter(Writer):
     """Adds steps to a buffer that another process owns. `ReplayBuffer.writer` makes one."""
 
     def __init__(
@@ -119,10 +35,8 @@ class ProcessWriter(BatchingWriter):
         }
         super().__init__(Config(**decoded), batch_size, max_pending)
         self._entrance, self._options = entrance, options
-        # The unsent steps and the pipe belong to the parent.
+        # The queue belongs to the parent.
         call_in_forked_children(ProcessWriter._start_afresh, self)
-        self._warn_at_exit()
-        util.register_after_fork(self, ProcessWriter._warn_at_exit)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # At any other time, multiprocessing would open a listening socket to pass the pipe.
@@ -137,36 +51,61 @@ class ProcessWriter(BatchingWriter):
         super()._start_afresh()
         self._link: Link | None = None
 
-    def _warn_at_exit(self) -> None:
-        """A multiprocessing child ends without dropping its objects, so __del__ never runs."""
-        util.Finalize(self, _warn_if_alive, (weakref.ref(self),), exitpriority=0)
-
-    def _send(self, calls: list[Call]) -> None:
-        try:
-            self._link = self._link or Link(self._entrance)
-            self._link.send(calls)
-        except OSError as error:
-            if not pipes.has_gone(error):
-                raise
-            raise BrokenPipeError(_GONE) from None
-
-    def _wait_until(self, most_pending: int) -> None:
-        if self._link is None:
+    def _store_converted_rows(self, rows: StepRows) -> None:
+        if self._link is not None and self._link.outbox.put_steps(rows):
             return
+        with self._lock:
+            self._end_new_envs(rows)
+            outbox = self._connected().outbox
+            self._put_when_granted(lambda: outbox.put_steps(rows), rows, to_end=False)
+
+    def _send_ending(self, rows: StepRows, bootstrap: Any, discard: bool, is_named: bool) -> None:
+        link = self._connected()
+
+        def put() -> bool:
+            return link.outbox.put_ending(rows, bootstrap, discard, is_named)
+
+        if is_named:
+            self._put_when_granted(put, rows, to_end=True)
+        else:
+            link.wait_until(put)
+
+    def _connected(self) -> Link:
+        if self._link is None:
+            max_steps = min(self._batch_size * self._max_pending, 2**62)
+            self._link = Link(self._entrance, self._converter, max_steps)
+        return self._link
+
+    def _put_when_granted(self, put: Callable[[], bool], rows: StepRows, *, to_end: bool) -> None:
+        link, is_put = self._connected(), False
+
+        def is_put_or_recalled() -> bool:
+            nonlocal is_put
+            is_put = put()
+            return is_put or not link.outbox.is_granted(rows, to_end)
+
+        while not is_put:
+            if not link.outbox.is_granted(rows, to_end):
+                link.ask_for_streams(rows, to_end)
+                self._own_envs.update(rows.env_ids.tolist())
+            link.wait_until(is_put_or_recalled)
+
+    def flush(self) -> None:
+        """Returns once every step added so far is visible. They are stored without it too."""
+        with self._lock:
+            if self._link is not None:
+                self._link.flush()
+
+    def discard_failed(self) -> int:
+        with self._lock:
+            return 0 if self._link is None else self._link.hear(discard=True)
+
+    def __exit__(self, *exception: object) -> None:
+        """Flushes, and lets other collectors have this one's environments."""
         try:
-            self._link.wait_until(most_pending)
-        except OSError as error:
-            if not pipes.has_gone(error):
-                raise
-            self._queue.take()
-            raise BrokenPipeError(_GONE) from None
-        news, self._link.news = self._link.news, []
-        repeat_warnings((text for reply in news for text in reply.warnings), self._warned)
-        for reply in news:
-            if reply.failure is not None:
-                reply.failure.throw()
-
-
-def _warn_if_alive(reference: weakref.ref[ProcessWriter]) -> None:
-    if (writer := reference()) is not None:
-        writer._warn_of_unsent()
+            # The queued steps are safe, so a job that is told to stop need not wait for them.
+            if not isinstance(exception[1], KeyboardInterrupt | SystemExit | TimeoutError):
+                self.flush()
+        finally:
+            if self._link is not None:
+                self._link.outbox.put_release()

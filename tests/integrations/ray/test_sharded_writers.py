@@ -1,5 +1,6 @@
 """Steps reach the right shards, from writers, other processes and real environments."""
 
+import builtins
 import time
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import ecore
 from ecore.integrations.ray import ShardedReplayBuffer, ShardError
+from tests.support.collectors import eventually
 from tests.support.sharding import SCALARS, assert_same, put
 
 ray = pytest.importorskip("ray")
@@ -173,9 +175,73 @@ def test_a_writers_reset_rows_take_no_room_from_pinned_steps():
     assert buffer.num_pinned == 16
 
 
-def test_a_writer_dropped_with_unsent_steps_warns(buffer):
-    with pytest.warns(RuntimeWarning, match="2 steps unsent"):
-        put(buffer.writer(), [1, 2], 1)
+def test_a_writer_flushes_when_it_is_dropped_and_when_its_process_exits(buffer):
+    put(buffer.writer(), [1, 2], 1)
+    assert len(buffer) == 2
+
+    @ray.remote(num_cpus=1, max_calls=1)  # Its process exits after the call.
+    def collect(buffer):
+        builtins.kept_writer = writer = buffer.writer()
+        writer.add(0, 0, 1, 1, False, extras={"a": 0, "b": 0}, env_ids=0)
+
+    ray.get(collect.remote(buffer))
+    eventually(lambda: len(buffer) == 3)
+
+
+def test_a_writers_messages_are_bounded_in_bytes():
+    buffer = ShardedReplayBuffer(
+        20, shards=1, obs=ecore.Field((500_000,), "uint8"), action=ecore.Field()
+    )
+    writer, frames = buffer.writer(max_pending=1), np.zeros((2, 500_000), np.uint8)
+    for _ in range(15):
+        writer.add(frames[0], 0, 0, frames[1], False)
+        assert len(writer._queue) <= 4
+    assert len(buffer) >= 10
+
+
+def test_steps_whose_answer_was_lost_are_sent_again_and_stored_once(buffer, monkeypatch):
+    def out_of_reach(*arguments):
+        raise ShardError("shard 1 of 2 is out of reach for now: try again", 1)
+
+    with buffer.writer(batch_size=2) as writer:
+        for value in range(7):
+            put(writer, [value], 1)
+        with monkeypatch.context() as patch:
+            patch.setattr(buffer._shards, "result", out_of_reach)
+            with pytest.raises(ShardError, match="try again"):
+                writer.flush()
+        assert writer.discard_failed() == 0
+    assert buffer.get(buffer.handles())["obs"].tolist() == list(range(7))
+
+
+def test_a_call_that_fails_is_tried_again_in_order_until_it_is_discarded():
+    failures = [OSError("no room, for now")]
+
+    def admit(episode):
+        if failures:
+            raise failures.pop()
+        return 1 // int(episode["obs"][0] - 3) < 9
+
+    buffer = ShardedReplayBuffer(
+        20, shards=1, admission=ecore.WholeEpisodes(admit=admit), **SCALARS
+    )
+    with buffer.writer(batch_size=2) as writer:
+        for t in range(7):
+            writer.add(t, 0, 0, t + 1, t != 3)
+        for error in (OSError, ZeroDivisionError, ZeroDivisionError):
+            with pytest.raises(error):
+                writer.flush()
+        assert writer.discard_failed() == 2
+    assert buffer.get(buffer.handles())["obs"].tolist() == [0, 1, 2, 5, 6]
+
+
+def test_a_bare_end_episodes_ends_only_the_writers_own():
+    buffer = ShardedReplayBuffer(20, num_envs=2, admission=ecore.WholeEpisodes(), **SCALARS)
+    buffer.add(10, 0, 0, 11, False, env_ids=1)
+    with buffer.writer() as writer:
+        writer.add(0, 0, 0, 1, False, env_ids=0)
+        writer.end_episodes()
+    assert (len(buffer), buffer.num_waiting) == (1, 1)
 
 
 def test_the_row_after_an_end_follows_the_local_rule_and_no_shard_stores_a_refused_call(tmp_path):
