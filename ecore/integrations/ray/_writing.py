@@ -61,7 +61,7 @@ class ShardWriter(Writer):
     """Adds steps without waiting for the shards. `ShardedReplayBuffer.writer` makes one.
 
     Each call is checked and copied at once, and returns None instead of handles. The rest is sent
-    by `flush`, at the end of a `with` block, and when the writer is dropped or its process exits.
+    by `flush`, at the end of a `with` block, and when the writer is dropped or the driver exits.
     An error may be for an earlier call, whose steps are then kept and sent again, unless their
     shard is dead. The call that raises it adds nothing.
     """

@@ -1,6 +1,5 @@
 """Steps reach the right shards, from writers, other processes and real environments."""
 
-import builtins
 import time
 
 import numpy as np
@@ -8,8 +7,8 @@ import pytest
 
 import ecore
 from ecore.integrations.ray import ShardedReplayBuffer, ShardError
-from tests.support.collectors import eventually
 from tests.support.sharding import SCALARS, assert_same, put
+from tests.support.subprocesses import output_of
 
 ray = pytest.importorskip("ray")
 pytestmark = [pytest.mark.ray, pytest.mark.heavy, pytest.mark.usefixtures("cluster")]
@@ -171,21 +170,24 @@ def test_a_writers_reset_rows_take_no_room_from_pinned_steps():
     buffer = ShardedReplayBuffer(20, num_envs=2, **options, **SCALARS)
     with buffer.writer() as writer:
         for t in range(12):
-            writer.add([t % 3] * 2, 0, [0, 0], [(t + 1) % 3] * 2, t % 3 == 1, pinned=True)
+            writer.add([t % 3] * 2, 0, [0, 0], [(t + 1) % 3] * 2, t % 3 == 1, False, pinned=True)
     assert buffer.num_pinned == 16
 
 
-def test_a_writer_flushes_when_it_is_dropped_and_when_its_process_exits(buffer):
+def test_a_writer_flushes_when_it_is_dropped_and_when_its_program_exits(buffer, cluster):
     put(buffer.writer(), [1, 2], 1)
     assert len(buffer) == 2
+    code = f"""
+    import atexit, ray
+    from ecore.integrations.ray import ShardedReplayBuffer
 
-    @ray.remote(num_cpus=1, max_calls=1)  # Its process exits after the call.
-    def collect(buffer):
-        builtins.kept_writer = writer = buffer.writer()
-        writer.add(0, 0, 1, 1, False, extras={"a": 0, "b": 0}, env_ids=0)
-
-    ray.get(collect.remote(buffer))
-    eventually(lambda: len(buffer) == 3)
+    ray.init(address={cluster.address!r}, logging_level="ERROR", log_to_driver=False)
+    buffer = ShardedReplayBuffer(10, shards=1, obs=Field(), action=Field())
+    atexit.register(lambda: print(len(buffer)))  # It runs after the writer's handler.
+    writer = buffer.writer()
+    writer.add(0, 0, 0, 1, False)
+    """
+    assert output_of('import warnings; warnings.simplefilter("ignore")', code) == "1"
 
 
 def test_a_writers_messages_are_bounded_in_bytes():
