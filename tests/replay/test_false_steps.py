@@ -20,7 +20,13 @@ COUNTED = {"obs": Field(1), "action": Field(), "num_envs": 2}
 @pytest.fixture(params=["buffer", "writer"])
 def target_of(request):
     """Runs the test on a buffer itself, and through its writer, which must refuse at once too."""
-    return (lambda buffer: buffer) if request.param == "buffer" else ReplayBuffer.writer
+    kept = []  # A writer does not keep its buffer alive.
+
+    def target(buffer):
+        kept.append(buffer)
+        return buffer if request.param == "buffer" else buffer.writer()
+
+    return target
 
 
 def settled(target, buffer):
