@@ -44,7 +44,7 @@ def as_table(shared):
 def collect(writer, env_id, shared, stop, seed):
     q, random = as_table(shared), np.random.default_rng([seed, env_id])
     epsilon = 0.4 / (1 + env_id)
-    with writer:  # Leaving the block sends the last steps.
+    with writer:  # Leaving the block waits until the last steps are visible.
         while not stop.is_set():
             cell = START
             for t in range(1, TIME_LIMIT + 1):
