@@ -114,13 +114,18 @@ def test_a_quiet_scene_keeps_the_faster_codec():
     assert not codecs.any()
 
 
-def test_chains_stay_short():
-    bases = arrays_of(filled(*filmed("grey", 200)))[PREFIX + "patches"][:, 0].astype(np.int64)
+@pytest.mark.parametrize(("moves", "longest"), [(True, 2), (False, 8)])
+def test_chains_stay_short_and_shortest_where_each_link_takes_a_pass(moves, longest):
+    spec, seen = filmed("grey", 200)
+    if not moves:
+        seen = np.stack([seen[0]] * 200)
+        seen.reshape(200, -1)[:, 0] = np.arange(200)
+    bases = arrays_of(filled(spec, seen))[PREFIX + "patches"][:, 0].astype(np.int64)
     depth = 1
     frontier = bases
     while len(frontier := bases[frontier[frontier >= 2**31] - 2**31]):
         depth += 1
-    assert depth == 8
+    assert depth == longest
 
 
 @pytest.mark.parametrize("options", [{}, BY_PRIORITY], ids=["oldest", "any"])

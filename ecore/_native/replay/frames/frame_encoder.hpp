@@ -61,29 +61,52 @@ class FrameEncoder {
     return bytes - std::min(bytes, kBookkeepingBytes);
   }
 
+  struct PieceCost {
+    size_t bytes;   // SIZE_MAX if they do not fit.
+    bool is_guess;  // If not, pieces_ holds them.
+  };
+
+  // Each patch of residuals costs every later frame of its chain a pass to decode. So a third is
+  // added only while patches take under 70% of the bytes of a head.
+  static bool may_grow(const FramePool::Chain& chain, const History& history) {
+    if (chain.depth >= kChainLength) return false;
+    if (chain.residuals < 2 || history.heads == 0) return true;
+    const size_t head = history.head_bytes / history.heads;
+    return chain.bytes < head + (chain.depth - 1) * head * 7 / 10;
+  }
+
   // Returns 0 if the frame is better kept whole.
   FrameId add_patch(const uint8_t* frame, FramePool::Decoded previous, History& history) noexcept {
     const FramePool::Chain chain = pool_.chain(previous.id);
     const size_t size = pool_.frame_bytes();
-    size_t piece_bytes = write_pieces(frame, previous);
+    const bool was_busy = chain.residuals > 0;
+    PieceCost pieces = cost_of_pieces(frame, previous, was_busy);
     // A chain's pieces never outweigh a frame. Past that, a new head serves better.
     const size_t room = size - std::min(size, chain.piece_bytes);
-    const bool busy = piece_bytes > (chain.residuals > 0 ? size / 6 : std::max(room, size / 4));
+    const bool busy = pieces.bytes > (was_busy ? size / 6 : std::max(room, size / 4));
     if (chain.depth > 0) {
-      if (chain.depth < kChainLength) {
-        if (const FrameId id = try_patch(frame, previous, piece_bytes, busy, room)) return id;
+      if (may_grow(chain, history)) {
+        if (const FrameId id = try_patch(frame, previous, pieces, busy, room)) return id;
       }
       previous = {chain.root, pool_.whole(chain.root)};
-      piece_bytes = write_pieces(frame, previous);
+      pieces = cost_of_pieces(frame, previous, was_busy);
     }
     const size_t mean = (size + history.head_bytes) / (size_t{history.heads} + 1);
     // A busy scene that pauses for a frame is still far from its whole frame.
-    const FrameId id = try_patch(frame, previous, piece_bytes, busy || chain.residuals > 1, mean);
+    const FrameId id = try_patch(frame, previous, pieces, busy || chain.residuals > 1, mean);
     if (id) {
       ++history.heads;
       history.head_bytes += pool_.chain(id).bytes;
     }
     return id;
+  }
+
+  // Writing pieces takes longer than writing residuals, so in a busy scene their size is guessed.
+  PieceCost cost_of_pieces(const uint8_t* frame, FramePool::Decoded base, bool was_busy) noexcept {
+    const size_t size = pool_.frame_bytes();
+    const size_t guess = was_busy ? frame_patch::likely_bytes(base.bytes, frame, size) : 0;
+    if (guess <= size / 4) return {write_pieces(frame, base), false};
+    return {guess, true};
   }
 
   // Fills pieces_ and returns their bytes, or SIZE_MAX if they do not fit.
@@ -94,19 +117,20 @@ class FrameEncoder {
     return pieces == frame_patch::kTooMany ? SIZE_MAX : pieces * kPieceBytes;
   }
 
-  // Stores the pieces just written, or residuals if the scene is busy and they are a fifth smaller.
+  // Stores pieces, or residuals if the scene is busy and they are a fifth smaller.
   // Returns 0 if the patch would be over `budget` bytes, or there is no memory for it.
-  FrameId try_patch(const uint8_t* frame, FramePool::Decoded base, size_t piece_bytes, bool busy,
+  FrameId try_patch(const uint8_t* frame, FramePool::Decoded base, PieceCost pieces, bool busy,
                     size_t budget) noexcept {
-    if (piece_bytes == 0) {
+    if (pieces.bytes == 0) {
       pool_.retain(base.id);
       return base.id;
     }
-    const size_t limit = std::min(budget, piece_bytes - piece_bytes / 5);
+    const size_t limit = std::min(budget, pieces.bytes - pieces.bytes / 5);
     try {
       if (const size_t bytes = busy ? residuals_.encode(base.bytes, frame, limit) : 0) {
         return pool_.add_patch(base.id, Codec::residuals, residuals_.record(), bytes);
       }
+      const size_t piece_bytes = pieces.is_guess ? write_pieces(frame, base) : pieces.bytes;
       if (piece_bytes > budget) return 0;
       return pool_.add_patch(base.id, Codec::pieces, pieces_.data(), piece_bytes);
     } catch (const std::bad_alloc&) {

@@ -46,6 +46,16 @@ inline size_t next_difference(const uint8_t* a, const uint8_t* b, size_t at, siz
   return at;
 }
 
+// About the size of a patch: that of a piece for each aligned run of 8 bytes that has changed.
+inline size_t likely_bytes(const uint8_t* base, const uint8_t* frame, size_t size) {
+  size_t pieces = 0;
+  for (size_t at = 0; at + kDataBytes <= size; at += kDataBytes) {
+    const uint64_t change = read<uint64_t>(base + at) ^ read<uint64_t>(frame + at);
+    pieces += (change | -change) >> 63;  // Unlike a comparison, this becomes vector code.
+  }
+  return pieces * kPieceBytes;
+}
+
 // Writes the patch from `base` to `frame` and returns its number of pieces, or kTooMany if that
 // would be over `max_pieces`. Requires size >= kDataBytes.
 inline size_t encode(const uint8_t* base, const uint8_t* frame, size_t size, size_t max_pieces,

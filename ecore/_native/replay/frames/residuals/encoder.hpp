@@ -1,18 +1,19 @@
 // Writes a frame as a record of residuals, giving each group the predictor that packs it smallest.
 //
-// There is one encoder for every CPU, so stored bytes never depend on the machine.
-// Complexity: O(frame bytes), with 8 trials for each group. It allocates only when constructed.
+// Every CPU runs the same code, on its widest vectors, so stored bytes never depend on the machine.
+// Complexity: O(frame bytes), with up to 8 trials for each group. It allocates only when
+// constructed.
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 
 #include "base/paged_array.hpp"
+#include "base/runtime.hpp"
 #include "replay/frames/residuals/format.hpp"
-#include "replay/frames/residuals/kernel_portable.hpp"
+#include "replay/frames/residuals/group.hpp"
 #include "replay/frames/residuals/survey.hpp"
 
 namespace ecore::replay::residuals {
@@ -35,18 +36,12 @@ class Encoder {
   size_t encode(const uint8_t* base, const uint8_t* frame, size_t budget) noexcept {
     budget = std::min(budget, max_bytes_);
     if (budget < record_bytes(1, 0)) return 0;
-    const Survey survey(picture_, frame, base, frame_bytes_);
-    if (survey.is_noise()) return 0;
-    const Header header{picture_.pixels, static_cast<uint32_t>(picture_.above()),
-                        static_cast<uint32_t>(survey.repeat()),
-                        static_cast<int32_t>(survey.shift()), 0};
     return for_pixels(picture_.pixels, [&](auto kind) {
       constexpr Pixels kPixels = decltype(kind)::value;
-      if constexpr (planes_of(kPixels) == 3) {
-        base = split_colours<kPixels>(base, count_, colours_.data());
-        frame = split_colours<kPixels>(frame, count_, colours_.data() + frame_bytes_);
-      }
-      return encode_groups<kPixels>(header, base, frame, budget);
+#ifdef ECORE_X86
+      if (use_avx2()) return encode_avx2<kPixels>(base, frame, budget);
+#endif
+      return encode_frame<kPixels, 16>(base, frame, budget);
     });
   }
 
@@ -55,26 +50,28 @@ class Encoder {
  private:
   static constexpr size_t kSlack = 4 * kGroup;  // one group is written before the budget is checked
 
-  // Sixteen bytes as one vector, which every CPU that we support has.
-  using Bytes = uint8_t __attribute__((vector_size(16)));
-  using SignedBytes = int8_t __attribute__((vector_size(16)));
-  using Longs = uint64_t __attribute__((vector_size(16)));
+#ifdef ECORE_X86
+  template <Pixels kPixels>
+  ECORE_TARGET_AVX2
+      __attribute__((flatten)) size_t encode_avx2(const uint8_t* base, const uint8_t* frame,
+                                                  size_t budget) {
+    return encode_frame<kPixels, 32>(base, frame, budget);
+  }
+#endif
 
-  // A group's residuals under one predictor, plane after plane.
-  template <size_t kPlanes>
-  struct Trial {
-    alignas(16) uint8_t values[kPlanes * kGroup];
-    uint8_t spans[kPlanes * kBlocksOfPlane];  // each needs as many bits as its block's values do
-    size_t bytes;
-  };
-
-  static constexpr auto kBitsOfSpan = [] {
-    std::array<uint8_t, 256> table{};
-    for (size_t span = 1; span < table.size(); ++span) {
-      table[span] = span < 64 ? table[span / 2] + 1 : 8;
+  template <Pixels kPixels, size_t kVectorBytes>
+  ECORE_INLINE size_t encode_frame(const uint8_t* base, const uint8_t* frame, size_t budget) {
+    const Survey survey(picture_, frame, base, frame_bytes_);
+    if (survey.is_noise()) return 0;
+    const Header header{picture_.pixels, static_cast<uint32_t>(picture_.above()),
+                        static_cast<uint32_t>(survey.repeat()),
+                        static_cast<int32_t>(survey.shift()), 0};
+    if constexpr (planes_of(kPixels) == 3) {
+      base = split_colours<kPixels>(base, count_, colours_.data());
+      frame = split_colours<kPixels>(frame, count_, colours_.data() + frame_bytes_);
     }
-    return table;
-  }();
+    return encode_groups<kPixels, kVectorBytes>(header, base, frame, budget);
+  }
 
   static PagedArray<uint8_t> filled(size_t size) {
     PagedArray<uint8_t> array(size);
@@ -97,105 +94,42 @@ class Encoder {
     return planes;
   }
 
-  // The residuals of the 32 values at `own`. Null means zeros, and a `row` of 0 no correction.
-  template <class Value>
-  static ECORE_INLINE void subtract(const uint8_t* own, const uint8_t* reference, size_t row,
-                                    Value* residuals) {
-    typedef Value Vector __attribute__((vector_size(16)));
-    for (size_t at = 0; at < kGroup * sizeof(Value); at += sizeof(Vector)) {
-      Vector values = read<Vector>(own + at);
-      if (reference) values -= read<Vector>(reference + at);
-      if (row) values -= read<Vector>(own + at - row) - read<Vector>(reference + at - row);
-      std::memcpy(residuals + at / sizeof(Value), &values, sizeof values);
-    }
-  }
-
-  // Gives up once the blocks take `limit` bytes.
-  template <Pixels kPixels, size_t kPlanes>
-  ECORE_INLINE void attempt(const uint8_t* own, const uint8_t* reference, size_t row, size_t limit,
-                            Trial<kPlanes>& trial) const {
-    if constexpr (kPixels == kWords) {
-      uint16_t words[kGroup];
-      subtract(own, reference, row, words);
-      for (size_t i = 0; i < kGroup; ++i) {
-        trial.values[i] = words[i];
-        trial.values[kGroup + i] = static_cast<uint16_t>(words[i] + 128) >> 8;
-      }
-    }
-    size_t bytes = 0;
-    for (size_t plane = 0; plane < kPlanes && bytes < limit; ++plane) {
-      uint8_t* values = trial.values + plane * kGroup;
-      if constexpr (kPixels != kWords) {
-        subtract(own + plane * count_, reference ? reference + plane * count_ : nullptr, row,
-                 values);
-      }
-      for (size_t pair = 0; pair < 2; ++pair) {
-        // This maps 0, -1, 1, -2... to 0, 1, 2, 3..., and then ORs each block into its first byte.
-        const auto v = read<Bytes>(values + pair * sizeof(Bytes));
-        Longs spans = (Longs)((v + v) ^ (Bytes)((SignedBytes)v < 0));
-        spans |= spans >> 32;
-        spans |= spans >> 16;
-        spans |= spans >> 8;
-        for (size_t i = 0; i < 2; ++i) {
-          const uint8_t span = spans[i];
-          trial.spans[plane * kBlocksOfPlane + 2 * pair + i] = span;
-          bytes += kBitsOfSpan[span];
-        }
-      }
-    }
-    trial.bytes = bytes;
-  }
-
-  // Joins the low `bits` bits of 8 bytes, by doubling their runs three times.
-  static uint64_t pack(uint64_t values, size_t bits) {
-    constexpr uint64_t kOnes = 0x00FF00FF00FF00FF, kTwos = 0x0000FFFF0000FFFF, kFours = 0xFFFFFFFF;
-    values &= ((1 << bits) - 1) * kEachByte;
-    values = (values & kOnes) | (values >> 8 & kOnes) << bits;
-    values = (values & kTwos) | (values >> 16 & kTwos) << 2 * bits;
-    return (values & kFours) | (values >> 32) << 4 * bits;
-  }
-
-  // Appends the blocks, and returns their widths.
-  template <size_t kPlanes>
-  static uint64_t write_blocks(const Trial<kPlanes>& trial, uint8_t*& blocks) {
-    uint64_t widths = 0;
-    for (size_t block = 0; block < kPlanes * kBlocksOfPlane; ++block) {
-      const size_t bits = kBitsOfSpan[trial.spans[block]];
-      const uint64_t packed = pack(read<uint64_t>(trial.values + block * kBlock), bits);
-      std::memcpy(blocks, &packed, sizeof packed);
-      blocks += bits;
-      widths |= std::min<uint64_t>(bits, 7) << block * kWidthBits;
-    }
-    return widths;
-  }
-
-  template <Pixels kPixels>
-  size_t encode_groups(Header header, const uint8_t* base, const uint8_t* frame, size_t budget) {
+  template <Pixels kPixels, size_t kVectorBytes>
+  ECORE_INLINE size_t encode_groups(Header header, const uint8_t* base, const uint8_t* frame,
+                                    size_t budget) {
     constexpr int64_t kStride = kPixels == kWords ? 2 : 1;
+    // Colours make each trial three times as long, so they skip the predictors that seldom win.
+    constexpr size_t kTried = planes_of(kPixels) == 3 ? 0b01110110 : 0b11111111;
     const auto predictors = predictors_of(header);
     uint8_t* const first_code = record_.data() + sizeof(Header);
     uint8_t *codes = first_code, *blocks = blocks_.data();
     uint8_t* run = nullptr;  // the last code, if it may count more groups
-    Trial<planes_of(kPixels)> trials[2], *best = trials, *other = trials + 1;
+    const size_t count = count_;
     size_t chosen = 0;
-    for (size_t group = 0; group < num_groups(count_); ++group) {
-      const int64_t at = group_start(group, count_);
-      best->bytes = SIZE_MAX;
-      // The last group's predictor goes first, since it wins most often and may continue a run.
-      for (size_t i = 0, first = chosen; i < kPredictors && best->bytes > 0; ++i) {
-        const Predictor& predictor = predictors[first ^ i];
-        if (!predictor.reaches(at, count_, header.row)) continue;
-        const uint8_t* reference = predictor.reference == Predictor::kBase ? base : frame;
-        reference += (at + predictor.offset) * kStride;
-        attempt<kPixels>(frame + at * kStride,
-                         predictor.reference == Predictor::kZeros ? nullptr : reference,
-                         predictor.corrected ? header.row * kStride : 0, best->bytes, *other);
-        if (other->bytes >= best->bytes) continue;
-        std::swap(best, other);
-        chosen = first ^ i;
+    for (size_t group = 0; group < num_groups(count); ++group) {
+      const int64_t at = group_start(group, count);
+      const auto residuals = [&](const Predictor& predictor) __attribute__((always_inline)) {
+        const uint8_t* start = predictor.reference == Predictor::kBase ? base : frame;
+        const bool zeros = predictor.reference == Predictor::kZeros;
+        return Group<kPixels, kVectorBytes>(
+            frame + at * kStride, zeros ? nullptr : start + (at + predictor.offset) * kStride,
+            predictor.corrected ? header.row * kStride : 0, count);
+      };
+      const auto reaches = [&](size_t i) { return predictors[i].reaches(at, count, header.row); };
+      // The last group's predictor wins a tie, since it may continue a run. The low bits of `best`
+      // tell the winner from it, and the rest are its size.
+      size_t best = run && reaches(chosen) && !residuals(predictors[chosen]).bytes() ? 0 : SIZE_MAX;
+      if (best > 0) {
+#pragma GCC unroll 8
+        for (size_t i = 0; i < kPredictors; ++i) {
+          if (!(kTried >> i & 1) || !reaches(i)) continue;
+          best = std::min(best, residuals(predictors[i]).bytes() * kPredictors + (i ^ chosen));
+        }
       }
-      if (best->bytes > 0) {
-        const uint64_t code = chosen | kHasBlocks | write_blocks(*best, blocks) << kHeadBits;
+      chosen ^= best % kPredictors;
+      if (best >= kPredictors) {
+        const uint64_t widths = residuals(predictors[chosen]).write(blocks);
+        const uint64_t code = chosen | kHasBlocks | widths << kHeadBits;
         std::memcpy(codes, &code, sizeof code);
         codes += code_bytes(kPixels);
         run = nullptr;
