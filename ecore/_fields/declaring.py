@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ecore._fields import Field, Frames, Ragged, Text
+from ecore._fields.nesting import MAX_DEPTH, require_within_limits
 from ecore._fields.spaces import from_space, is_space
 
 #: A leaf, such as a Field, or a dict or tuple of specs. In a dict, None marks a key to leave out.
@@ -18,7 +19,6 @@ Spec = Any
 Classes = Mapping[str, Any]
 
 LEAF_CLASSES: Classes = {cls.__name__: cls for cls in (Field, Frames, Text, Ragged)}
-_MAX_DEPTH = 16
 
 
 def _as_key(key: Any, name: str) -> str | int:
@@ -30,27 +30,30 @@ def _as_key(key: Any, name: str) -> str | int:
     raise TypeError(f"the keys of {name} must be strings or integers, got {key!r}")
 
 
-def as_spec(value: Any, name: str, depth: int = 0) -> Spec:
+def as_spec(value: Any, name: str) -> Spec:
     """A declaration as plain dicts and tuples of leaves."""
+    require_within_limits(value, name)
+    return _as_spec(value, name)
+
+
+def _as_spec(value: Any, name: str) -> Spec:
     if isinstance(value, tuple(LEAF_CLASSES.values())):
         return value
-    if depth > _MAX_DEPTH:
-        raise ValueError(f"{name} must nest at most {_MAX_DEPTH} deep")
     if is_space(value):
-        return as_spec(from_space(value, name), name, depth)
+        return _as_spec(from_space(value, name), name)
     if isinstance(value, Mapping):
         keys = [_as_key(key, name) for key in value]
-        if twins := [key for key in keys if isinstance(key, int) and str(key) in keys]:
+        if twins := [key for key in keys if isinstance(key, int) and str(key) in value]:
             raise ValueError(
                 f"{name} has the keys {twins[0]} and '{twins[0]}', which a dotted name in fields= "
                 "could not tell apart: rename one"
             )
         return {
-            key: None if part is None else as_spec(part, f"{name}[{key!r}]", depth + 1)
+            key: None if part is None else _as_spec(part, f"{name}[{key!r}]")
             for key, part in zip(keys, value.values(), strict=True)
         }
     if isinstance(value, tuple):
-        return tuple(as_spec(part, f"{name}[{i}]", depth + 1) for i, part in enumerate(value))
+        return tuple(_as_spec(part, f"{name}[{i}]") for i, part in enumerate(value))
     raise TypeError(
         f"{name} must be a Field, Frames, Text, Ragged, a Gymnasium space, or a dict or tuple of "
         f"them, got {value!r}"
@@ -89,7 +92,7 @@ def decode(
     depth: int = 0,
 ) -> Any:
     """Undoes `encode`, asking `callback` for each function by name."""
-    if depth > 2 * _MAX_DEPTH:
+    if depth > 2 * MAX_DEPTH:
         raise ValueError("the options nest too deep")
     if isinstance(value, list):
         return tuple(decode(part, callback, classes, depth + 1) for part in value)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 #: The keys and indices that lead to a part of a nest.
 Path = tuple[str | int, ...]
+
+MAX_DEPTH = 16
+MAX_PARTS = 100_000
+_NESTS = Mapping, tuple
 
 
 def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
@@ -33,3 +37,25 @@ def pruned(tree: Any, paths: Sequence[Path]) -> Any:
         return tree
     keys = dict.fromkeys(path[0] for path in paths)
     return {key: pruned(tree[key], [p[1:] for p in paths if p[0] == key]) for key in keys}
+
+
+def require_within_limits(declared: Any, name: str) -> None:
+    """Raises ValueError for a declaration or a Gymnasium space that is too large or too deep.
+
+    It counts level by level, so even an endless one is refused at once.
+    """
+    level, count = [declared], 0
+    for _ in range(MAX_DEPTH + 2):
+        nests = [getattr(part, "spaces", part) for part in level]
+        nests = [
+            x.values() if isinstance(x, Mapping) else x for x in nests if isinstance(x, _NESTS)
+        ]
+        if not nests:
+            return
+        if (count := count + sum(map(len, nests))) > MAX_PARTS:
+            raise ValueError(
+                f"{name} must have at most {MAX_PARTS:,} fields, dicts and tuples in all: join "
+                "fields of one dtype into an array"
+            )
+        level = [part for nest in nests for part in nest]
+    raise ValueError(f"{name} must nest at most {MAX_DEPTH} deep")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ecore._fields import Field, Frames
-from ecore._fields.nesting import Path
+from ecore._fields.nesting import Path, require_within_limits
 
 _ARRAY_SPACES = {"Box", "Discrete", "MultiDiscrete", "MultiBinary"}
 _MIN_FRAME_BYTES = 64  # Below this, sharing frames saves less than their ids cost.
@@ -74,6 +74,7 @@ def from_space(
             return observation_field(shape, space.dtype)
         return Field(shape, space.dtype)
 
+    require_within_limits(space, name)
     return declare(space, override, (), ())
 
 

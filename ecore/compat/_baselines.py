@@ -61,7 +61,12 @@ class ReplayBuffer(ReplayAdapter, kind="compat.ReplayBuffer"):
 
     def add(self, obs_t: Any, action: Any, reward: Any, obs_tp1: Any, done: Any) -> None:
         """Stores one step, over the oldest if the buffer is full."""
+        if (buffer := self._buffer) is None:
+            return self._add_first(obs_t, action, reward, obs_tp1, done)
+        with self._lock:
+            buffer.add(obs_t, action, reward, obs_tp1, done)
 
+    def _add_first(self, obs_t: Any, action: Any, reward: Any, obs_tp1: Any, done: Any) -> None:
         def build() -> replay.ReplayBuffer:
             self._done_dtype = like_first(done, "done").dtype
             fields = {"obs": _declare(obs_t, "obs_t"), "action": _declare(action, "action")}

@@ -14,7 +14,7 @@ from ecore._core.convert import as_array, as_mapping, as_shaped
 from ecore._core.options import fixed_options
 from ecore._core.streams import Seed
 from ecore._fields.nesting import map_leaves
-from ecore.compat._replay_adapter import TRANSITION, ReplayAdapter
+from ecore.compat._replay_adapter import ReplayAdapter
 
 Arrays = dict[str, Any]
 
@@ -24,6 +24,13 @@ _DTYPES = {
     "ims": np.dtype(np.uint8),
     "reps": np.dtype(np.int32),
 }
+_STEP_FIELDS = (
+    "obs.obs",
+    "action",
+    "reward",
+    "next_obs.obs",
+    "terminated",
+)  # These have no images.
 _NUMBERS = dict.fromkeys(("rew", "don", "first"), replay.Field(()))
 
 
@@ -141,6 +148,8 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
         A field that holds one step, with or without that axis, serves all of them. Until the shapes
         are fixed, that goes only for numbers, or for any field if `data["n"]` is 1.
         """
+        if self._stored_as_given(data, batched=True):
+            return
         steps = self._arrays(data, self._keys)
         if "n" not in data:
             raise ValueError("data must have 'n', its number of steps")
@@ -156,17 +165,18 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
 
     def add_frame(self, data: Mapping[str, Any]) -> None:
         """Stores one step, whose fields have no leading axis."""
-        self.add({"n": 1, **map_leaves(lambda x: x[None], self._arrays(data, self._keys))})
+        if not self._stored_as_given(data, batched=False):
+            self.add({"n": 1, **map_leaves(lambda x: x[None], self._arrays(data, self._keys))})
 
     def gather_indices(self, indices: Any) -> Arrays:
         """`obs`, `nobs`, `act`, `rew` and `don` of these positions, each (B, ...)."""
         with self._lock:
-            return self._steps(self._handles_at(indices))
+            return self._steps(self._read(self._handles_at(indices), _STEP_FIELDS))
 
     def get_random_batch(self, batch_size: int) -> Arrays:
         """As `gather_indices`, at uniformly drawn positions."""
         with self._lock:
-            return self._steps(self._draw(batch_size))
+            return self._steps(self._draw_batch(batch_size, fields=self._with_extras(_STEP_FIELDS)))
 
     def gather_n_steps_indices(self, indices: Any, n: int) -> Arrays:
         """The starting `obs` (and `ims`), and `nobses acts rews dones mask` (and `nimses`).
@@ -238,56 +248,79 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
             )
         return ims[..., :channels], ims[..., -channels:]
 
-    def _extend(self, buffer: replay.ReplayBuffer, steps: Arrays) -> None:
+    def _arguments_of(self, steps: Mapping[str, Any]) -> tuple[tuple[Any, ...], Arrays | None]:
+        """The buffer's obs, action, reward, next_obs and terminated, and then its extras."""
         obs, next_obs = {"obs": steps["obs"]}, {"obs": steps["nobs"]}
         if self.visual_data:
-            obs["ims"], next_obs["ims"] = self._stacks(steps["ims"])
+            obs["ims"], next_obs["ims"] = self._stacks(_converted(steps["ims"], "ims", "ims"))
+        extras = {key: steps[key] for key in self._EXTRAS} if self._EXTRAS else None
+        return (obs, steps["act"], steps["rew"], next_obs, steps["don"]), extras
+
+    def _stored_as_given(self, data: Mapping[str, Any], batched: bool) -> bool:
+        """Stores data that fits the fields as it is. Other data needs repeating, or is refused."""
+        if (buffer := self._buffer) is None or type(data) is not dict:
+            return False
+        try:
+            (obs, act, rew, nobs, don), extras = self._arguments_of(data)
+            if batched:
+                rows = buffer._converter.extend(
+                    obs, act, rew, nobs, don, extras=extras, first=data["first"]
+                )
+                if rows.shape != (as_int(data["n"], "n"),):
+                    return False
+            else:
+                rows = buffer._converter.lone_step(obs, act, rew, nobs, don, extras, data["first"])
+        except (KeyError, TypeError, ValueError):
+            return False
+        with self._lock:
+            buffer._store.store(rows)
+        return True
+
+    def _extend(self, buffer: replay.ReplayBuffer, steps: Arrays) -> None:
+        (obs, act, rew, nobs, don), extras = self._arguments_of(steps)
         first = as_shaped(steps["first"], _DTYPES["first"], (len(steps["rew"]),), "data['first']")
-        extras = {key: steps[key] for key in self._EXTRAS} or None
-        rows = buffer._converter.extend(
-            obs, steps["act"], steps["rew"], next_obs, steps["don"], extras=extras, first=first
-        )
-        buffer._store_converted_rows(rows)
+        rows = buffer._converter.extend(obs, act, rew, nobs, don, extras=extras, first=first)
+        buffer._store.store(rows)
 
     def _handles_at(self, indices: Any) -> NDArray[np.int64]:
         return np.atleast_1d(self._filled()._engine.handles_at(indices))
 
-    def _draw(self, batch_size: int, n: int = 1) -> Any:
+    def _draw(self, batch_size: int, n: int) -> Any:
         as_int(n, "n", 1)  # This comes first, so that a bad `n` leaves the random stream alone.
         return self._draw_batch(batch_size, fields=("handle",))["handle"]
 
-    def _read(self, handles: Any, fields: tuple[str, ...], n: int | None = None) -> dict[str, Any]:
-        """The buffer's batch, with its extras among the other keys."""
-        fields += ("extras",) if self._EXTRAS else ()
-        batch = self._filled().get(handles, length=n, fields=fields)
-        batch["extras"] = batch.get("extras", {})
-        return batch
+    def _with_extras(self, fields: tuple[str, ...]) -> tuple[str, ...]:
+        return (*fields, "extras") if self._EXTRAS else fields
 
-    def _steps(self, handles: Any) -> Arrays:
-        batch = self._read(handles, TRANSITION)
+    def _read(self, handles: Any, fields: tuple[str, ...], n: int | None = None) -> Arrays:
+        return self._filled().get(handles, length=n, fields=self._with_extras(fields))
+
+    def _steps(self, batch: Arrays) -> Arrays:
         return {
             "obs": batch["obs"]["obs"],
             "nobs": batch["next_obs"]["obs"],
             "act": batch["action"],
             "rew": batch["reward"],
             "don": batch["terminated"].astype(np.float32),
-            **batch["extras"],
+            **batch.get("extras", {}),
         }
 
     def _actions(self, handles: Any, n: int) -> Arrays:
-        batch = self._read(handles, ("action", "valid"), as_int(n, "n", 1))
+        return self._masked_actions(self._read(handles, ("action", "valid"), as_int(n, "n", 1)))
+
+    def _masked_actions(self, batch: Arrays) -> Arrays:
         mask = batch["valid"].astype(np.float32)
-        return {"acts": batch["action"], "mask": mask, **batch["extras"]}
+        return {"acts": batch["action"], "mask": mask, **batch.get("extras", {})}
 
     def _windows(self, handles: Any, n: int) -> Arrays:
-        actions = self._actions(handles, n)
-        batch = self._read(handles, ("reward", "next_obs", "terminated"), n)
+        fields = ("action", "valid", "reward", "next_obs", "terminated")
+        batch = self._read(handles, fields, as_int(n, "n", 1))
         return {
             **self._read(handles, ("obs",))["obs"],
             "nobses": batch["next_obs"]["obs"],
             "rews": batch["reward"],
             "dones": batch["terminated"].astype(np.float32),
-            **actions,
+            **self._masked_actions(batch),
             **({"nimses": batch["next_obs"]["ims"]} if self.visual_data else {}),
         }
 

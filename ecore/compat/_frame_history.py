@@ -96,16 +96,16 @@ class FrameHistoryBuffer(ReplayAdapter, kind="compat.FrameHistoryBuffer"):
             if self._ended:
                 raise ValueError(f"frame {idx} already ended its episode: store a frame first")
             reward = require_finite(as_shaped(reward, _FLOAT32, (), "reward"), "reward")
-            done = bool(as_shaped(done, np.dtype(np.bool_), (), "done"))
-
-            def write(buffer: replay.ReplayBuffer) -> None:
-                field = buffer.action_spec
-                effect = as_shaped(action, field.dtype, field.shape, "action").copy(), reward.copy()
-                if done:
-                    buffer.add(recent, *effect, np.zeros_like(recent), True)
-                self._effect, self._ended = None if done else effect, done
-
-            self._write(lambda: self._build(recent, like_first(action, "action")), write)
+            if type(done) is not bool:
+                done = bool(as_shaped(done, np.dtype(np.bool_), (), "done"))
+            if (buffer := self._buffer) is None:
+                buffer = self._build(recent, like_first(action, "action"))
+            field = buffer._config.action
+            effect = as_shaped(action, field.dtype, field.shape, "action").copy(), reward.copy()
+            if done:
+                buffer.add(recent, *effect, np.zeros_like(recent), True)
+            # A new buffer is kept only now, so that a refused step fixes no shape.
+            self._buffer, self._effect, self._ended = buffer, None if done else effect, done
 
     def can_sample(self, batch_size: int) -> bool:
         """Whether at least `batch_size` steps are complete."""
@@ -145,6 +145,8 @@ class FrameHistoryBuffer(ReplayAdapter, kind="compat.FrameHistoryBuffer"):
             frame = as_array(frame, self._dtype, "frame")
             if frame.ndim not in (1, 3) or frame.size == 0:
                 raise ValueError(f"frame must have shape (H, W, C) or (N,), got {frame.shape}")
+        elif self._recent.ndim == 1:
+            return as_shaped(frame, self._dtype, self._recent.shape, "frame").copy()
         else:
             *image, channels = self._recent.shape
             shape = (*image, channels // self._stack_size(self._recent))

@@ -22,7 +22,7 @@ def read_runs(
 ) -> Iterator[dict[str, Any]]:
     """Yields what is left of each run of these handles. `read` does as `read_stretch`."""
     start = 0
-    for end in ends:
+    for end in map(int, ends):
         while start < end:
             episode, used = read(handles[start:end])
             start += used
@@ -43,11 +43,10 @@ class RunReader(NamedTuple):
         Consecutive steps that are still stored can be read as one sequence.
         """
         with self.engine.lock:
-            live = np.append(self.engine.is_live(run), False)
-            if not live.any():
+            live = self.engine.is_live(run).tobytes() + b"\0"  # Bytes are quicker to search.
+            if (start := live.find(1)) < 0:
                 return None, len(run)
-            start = int(live.argmax())
-            stop = start + int(live[start:].argmin())
+            stop = live.find(0, start)
             first = int(run[start])
             episode = self.get(first, length=stop - start, fields=self.layout.episode_keys)
             if self.config.snapshots:

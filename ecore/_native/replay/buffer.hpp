@@ -67,7 +67,9 @@ class Buffer {
                              episodes ? &*episodes : nullptr};
     for (const Settings& settings : options.samplers) {
       samplers.push_back(new_sampler(settings, stored));
+      samplers_take_runs &= std::visit([](auto& one) { return one.kTakesRuns; }, samplers.back());
     }
+    in_ring_order = !pinned && !eviction;
   }
 
   Buffer(const Buffer&) = delete;
@@ -76,6 +78,11 @@ class Buffer {
   size_t size() const { return table.size(); }
   size_t num_pinned() const { return pinned ? pinned->size() : 0; }
   size_t num_waiting() const { return waiting ? waiting->size() : 0; }
+  bool has_policies() const {
+    bool found = false;
+    for_each_policy(*this, [&](const auto&) { found = true; });
+    return found;
+  }
   const Counters& counts() const { return counters; }
   // A long read watches this, to notice that its slots are gone.
   uint64_t clears() const { return clears_; }
@@ -155,7 +162,7 @@ class Buffer {
     } else {
       generation = table[slot].generation + 1;
       detach(slot);
-      successors.release(slot);
+      successors.release(table.row(slot));
       columns.release(table.row(slot));
     }
     table[slot] = {table.next_serial++, generation,  header.stream, kNoSlot, kNoSlot,
@@ -238,6 +245,8 @@ class Buffer {
   std::unique_ptr<IndexPolicy> index;
   std::unique_ptr<CutMemory> cut_memory;  // From when the links between steps first matter.
   std::vector<AnySampler> samplers;
+  bool samplers_take_runs = true;
+  bool in_ring_order = false;  // Whether handles.hpp may work out each slot's age and generation.
   Random random;
   Counters counters;
   CacheWatch values_watch, headers_watch;

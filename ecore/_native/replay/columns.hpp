@@ -156,6 +156,8 @@ class Columns {
   size_t used() const { return used_; }
   bool is_next_obs(size_t index) const { return index >= obs_count_ && index < 2 * obs_count_; }
 
+  // Whether each value is just its bytes, in the row or in its successor.
+  bool are_all_plain() const { return 2 * obs_parts_.size() + other_parts_.size() == size(); }
   size_t plain_obs_bytes() const { return plain_obs_bytes_; }
   bool in_successor(size_t index) const { return is_next_obs(index) && !columns_[index].frames; }
   // The size of a row that is not stored yet, with its successor.

@@ -19,7 +19,7 @@ class CutMemory {
   static constexpr size_t kCells = 2048;
 
   bool has_cuts() const { return cuts_ > 0; }
-  void note_join() { ++uncut_steps_; }
+  void note_join(size_t steps = 1) { uncut_steps_ += steps; }
 
   void note_start(uint64_t obs) {
     starts_[obs % kCells] = obs;

@@ -60,10 +60,15 @@ inline void copy_flags(const Columns& columns, const uint8_t* const* rows, size_
   out.fill<bool>(output, first, count, [&](size_t i) { return columns.step(rows[i]).is(flag); });
 }
 
-// What windows and sequences share: all that comes from their first and last rows.
-inline void copy_ends(const Buffer& buffer, const uint8_t* const* starts,
-                      const uint8_t* const* ends, const uint8_t* const* successors, size_t count,
-                      const Outputs& out, size_t first) {
+// In a ring, a stream's next step usually lies this many bytes on: a row for each environment.
+inline size_t usual_hop(const Buffer& buffer) {
+  return buffer.table.stride() * (buffer.waiting ? 1 : buffer.options.num_envs);
+}
+
+// The flags and the environment of some windows or sequences.
+inline void copy_end_marks(const Buffer& buffer, const uint8_t* const* starts,
+                           const uint8_t* const* ends, size_t count, const Outputs& out,
+                           size_t first) {
   const Columns& columns = buffer.columns;
   copy_flags(columns, ends, count, kTerminated, kTerminatedOutput, out, first);
   copy_flags(columns, ends, count, kTruncated, kTruncatedOutput, out, first);
@@ -72,7 +77,14 @@ inline void copy_ends(const Buffer& buffer, const uint8_t* const* starts,
   out.fill<int32_t>(kEnvIdOutput, first, count, [&](size_t i) {
     return columns.step(starts[i]).stream % buffer.options.num_envs;
   });
-  columns.copy_out(starts, ends, successors, count, out.arrays + kColumnsOutput, first);
+}
+
+// What windows and sequences share: all that comes from their first and last rows.
+inline void copy_ends(const Buffer& buffer, const uint8_t* const* starts,
+                      const uint8_t* const* ends, const uint8_t* const* successors, size_t count,
+                      const Outputs& out, size_t first) {
+  copy_end_marks(buffer, starts, ends, count, out, first);
+  buffer.columns.copy_out(starts, ends, successors, count, out.arrays + kColumnsOutput, first);
 }
 
 // Copies single steps, with their own rewards.

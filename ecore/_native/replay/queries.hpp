@@ -4,18 +4,26 @@
 // Complexity: O(1) a handle, and O(n) for those about all steps.
 #pragma once
 
-#include "replay/buffer.hpp"
+#include <numeric>
+
+#include "replay/handles.hpp"
 #include "replay/subset.hpp"
 
 namespace ecore::replay {
 
-// Writes size() handles, oldest first.
-inline void list_handles(const Buffer& buffer, int64_t* handles) {
-  for (Slot slot : buffer.table.by_age()) *handles++ = buffer.table.handle(slot);
-}
-
 // Writes the handles of the newest `count` steps, oldest first. It must be in [1, size()].
-inline void list_newest_handles(const Buffer& buffer, size_t count, int64_t* handles) {
+inline void list_handles(const Buffer& buffer, size_t count, int64_t* handles) {
+  if (buffer.in_ring_order) {
+    const Handles known(buffer);
+    const size_t wrapped = std::min<size_t>(count, buffer.cursor), older = count - wrapped;
+    if (older > 0) std::iota(handles, handles + older, known.at(buffer.size() - older));
+    if (wrapped > 0) std::iota(handles + older, handles + count, known.at(buffer.cursor - wrapped));
+    return;
+  }
+  if (count == buffer.size()) {
+    for (Slot slot : buffer.table.by_age()) *handles++ = buffer.table.handle(slot);
+    return;
+  }
   std::vector<int64_t> slots = Subset(buffer, count).list();
   const auto older = [&](Slot a, Slot b) { return buffer.table.is_older(a, b); };
   if (!std::is_sorted(slots.begin(), slots.end(), older))
@@ -29,21 +37,37 @@ inline void list_newest_handles(const Buffer& buffer, size_t count, int64_t* han
     *handles++ = buffer.table.handle(slots[i]);
 }
 
-inline bool is_live(const Buffer& buffer, int64_t handle) {
-  return buffer.table.find(handle) != kNoSlot;
+inline void find_live(const Buffer& buffer, const int64_t* handles, size_t count, char* live) {
+  const Handles known(buffer);
+  for (size_t i = 0; i < count; ++i) live[i] = known.find(handles[i]) != kNoSlot;
 }
-inline Slot live_slot(const Buffer& buffer, int64_t handle) {
-  return buffer.table.find_live(handle);
+
+inline void find_slots(const Buffer& buffer, const int64_t* handles, size_t count, int64_t* slots) {
+  const Handles known(buffer);
+  for (size_t i = 0; i < count; ++i) slots[i] = known.find_live(handles[i]);
 }
-inline int64_t handle_at(const Buffer& buffer, Slot slot) { return buffer.table.handle(slot); }
+
+inline void find_handles(const Buffer& buffer, const int64_t* slots, size_t count,
+                         int64_t* handles) {
+  const Handles known(buffer);
+  for (size_t i = 0; i < count; ++i) handles[i] = known.at(slots[i]);
+}
+
 inline int64_t slot_mask(const Buffer& buffer) { return buffer.table.slot_of(-1); }
 
 inline int64_t largest_handle(const Buffer& buffer) { return buffer.largest_handle; }
 
-// Files do not hold the largest handle, so loading finds it among the steps.
+// Files do not hold the largest handle, so loading finds it among the steps. Nor do they promise
+// that a ring is in order.
 inline void find_largest_handle(Buffer& buffer) {
+  const StepTable& table = buffer.table;
+  const Handles expected(buffer);
   for (Slot slot = 0; slot < buffer.size(); ++slot) {
-    buffer.largest_handle = std::max(buffer.largest_handle, buffer.table.handle(slot));
+    buffer.largest_handle = std::max(buffer.largest_handle, table.handle(slot));
+    const Slot before = slot > 0 ? slot - 1 : buffer.size() - 1;
+    buffer.in_ring_order &= table.handle(slot) == expected.at(slot) &&
+                            (table.full() || table[slot].generation == table.first_generation) &&
+                            (slot == buffer.cursor || table[before].serial < table[slot].serial);
   }
 }
 
@@ -53,14 +77,15 @@ inline Slot ring_position(const Buffer& buffer) {
 }
 
 inline std::string snapshot_of(const Buffer& buffer, int64_t handle) {
-  return std::string((*buffer.snapshots)[live_slot(buffer, handle)]);
+  return std::string((*buffer.snapshots)[Handles(buffer).find_live(handle)]);
 }
 
 inline void copy_priorities(const Buffer& buffer, size_t channel, const int64_t* handles,
                             size_t count, double* priorities) {
+  const Handles known(buffer);
   const auto copy = [&](const auto& sampler) {
     for (size_t i = 0; i < count; ++i)
-      priorities[i] = sampler.priority(live_slot(buffer, handles[i]));
+      priorities[i] = sampler.priority(known.find_live(handles[i]));
   };
   std::visit(copy, buffer.samplers[channel]);
 }

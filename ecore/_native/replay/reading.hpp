@@ -5,7 +5,9 @@
 
 #include <algorithm>
 
+#include "replay/handles.hpp"
 #include "replay/sequences.hpp"
+#include "replay/single_steps.hpp"
 #include "replay/windows.hpp"
 
 namespace ecore::replay {
@@ -18,14 +20,17 @@ inline void read_part(const Buffer& buffer, const ReadOptions& reading, const in
                      [&](size_t i) { return sampler.priority(slots[begin + i]); });
   };
   std::visit(copy_priorities, buffer.samplers[reading.channel]);
-  for (; begin < end; begin += kBlock) {
-    const size_t count = std::min(kBlock, end - begin);
-    const int64_t* block = slots + begin;
-    (reading.sequence.length == 0 ? read_windows : read_sequences)(buffer, reading, block, count,
-                                                                   out, begin);
-    out.fill<int64_t>(kHandleOutput, begin, count,
-                      [&](size_t i) { return buffer.table.handle(block[i]); });
+  const Handles handles(buffer);
+  if (reading.sequence.length == 0 && reading.n_step == 1 && !out.arrays[kStepRewardsOutput]) {
+    SingleSteps(buffer, out).read(slots, begin, end, reading.gamma);
+  } else {
+    const auto read_block = reading.sequence.length == 0 ? read_windows : read_sequences;
+    for (size_t at = begin; at < end; at += kBlock) {
+      read_block(buffer, reading, slots + at, std::min(kBlock, end - at), out, at);
+    }
   }
+  out.fill<int64_t>(kHandleOutput, begin, end - begin,
+                    [&](size_t i) { return handles.at(slots[begin + i]); });
 }
 
 // The same, shared between threads if it is large. `item_bytes` is the work of one position.

@@ -22,6 +22,7 @@ class RowFetcher {
 
   // Also fetches bytes that lie this far on from each row's start. Add them in rising order.
   void add(size_t begin, size_t end) {
+    if (begin >= end) return;
     const size_t last = std::min(end, begin + kLinesOfOnePart * kCacheLine) - 1;
     // Rows of whole lines start on one. In others, a part may spill into one line more.
     const bool aligned = table_.stride() % kCacheLine == 0;
@@ -35,9 +36,15 @@ class RowFetcher {
     const uintptr_t end = reinterpret_cast<uintptr_t>(table_.end());
     for (size_t i = 0; i < count; ++i) {
       const bool inside = reinterpret_cast<uintptr_t>(rows[i]) + offsets_[size_ - 1] < end;
-      const size_t lines = inside ? size_ : own_;
-      for (size_t k = 0; k < lines; ++k) load_line(rows[i] + offsets_[k]);
+      for (size_t k = 0; k < (inside ? size_ : own_); ++k) load_line(rows[i] + offsets_[k]);
     }
+  }
+
+  size_t lines() const { return size_; }
+
+  // Asks for one row, and does not wait. Such a request may name any address.
+  void start(const uint8_t* row) const {
+    for (size_t k = 0; k < size_; ++k) prefetch(row + offsets_[k]);
   }
 
  private:

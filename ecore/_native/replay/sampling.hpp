@@ -20,13 +20,9 @@ inline void require_steps(const Buffer& buffer, bool pinned_only) {
 
 template <class AnyOneSampler>
 void draw_restricted(Buffer& buffer, const AnyOneSampler& sampler, const DrawOptions& wanted,
-                     Random& random, int64_t* slots) {
+                     const FullStarts* full_starts, Random& random, int64_t* slots) {
   Subset qualifying(buffer, wanted.newest);
-  if (wanted.full.length > 0) {
-    if (!buffer.full_starts) buffer.full_starts.emplace();
-    qualifying.with_full_starts(
-        &buffer.full_starts->of(buffer.table, wanted.full, buffer.streams.size()));
-  }
+  qualifying.with_full_starts(full_starts);
   const auto draw_part = [&](Pinning pinning, size_t begin, size_t end) {
     Subset part = qualifying;
     part.with_pinning(pinning);
@@ -42,14 +38,21 @@ void draw_restricted(Buffer& buffer, const AnyOneSampler& sampler, const DrawOpt
 // `weights` may be null.
 inline void draw(Buffer& buffer, size_t channel, const DrawOptions& wanted, int64_t* slots,
                  float* weights) {
-  const bool is_restricted = wanted.pinned_rows >= 0 || wanted.full.length > 0 ||
-                             (wanted.newest > 0 && wanted.newest < buffer.size());
+  const bool is_restricted =
+      wanted.pinned_rows >= 0 || (wanted.newest > 0 && wanted.newest < buffer.size());
   const auto draw_batch = [&](auto& sampler) {
     sampler.check(wanted);
     require_steps(buffer, wanted.pinned_only);
     Random random = buffer.random;
-    if (is_restricted) {
-      draw_restricted(buffer, sampler, wanted, random, slots);
+    if (wanted.full.length > 0) {
+      RecentFullStarts first_drawn;
+      RecentFullStarts& recent = buffer.full_starts ? *buffer.full_starts : first_drawn;
+      recent.use(buffer.table, wanted.full, buffer.streams.size(), [&](const FullStarts& starts) {
+        draw_restricted(buffer, sampler, wanted, &starts, random, slots);
+      });
+      if (!buffer.full_starts) buffer.full_starts = std::move(first_drawn);
+    } else if (is_restricted) {
+      draw_restricted(buffer, sampler, wanted, nullptr, random, slots);
     } else {
       sampler.draw(random, wanted, slots);
     }

@@ -45,9 +45,9 @@ class StepTable {
     return *reinterpret_cast<const Step*>(row + header_);
   }
 
-  int64_t handle(Slot slot) const { return handle(slot, (*this)[slot]); }
-  int64_t handle(Slot slot, const Step& step) const {
-    return static_cast<int64_t>(step.generation) << slot_bits_ | slot;
+  int64_t handle(Slot slot) const { return handle(slot, (*this)[slot].generation); }
+  int64_t handle(Slot slot, uint32_t generation) const {
+    return static_cast<int64_t>(generation) << slot_bits_ | slot;
   }
 
   // The slot that a handle would name, whether or not it is live.
@@ -57,13 +57,6 @@ class StepTable {
   Slot find(int64_t handle) const {
     const size_t slot = slot_of(handle);
     return slot < size_ && this->handle(slot) == handle ? slot : kNoSlot;
-  }
-
-  Slot find_live(int64_t handle) const {
-    const Slot slot = find(handle);
-    if (slot != kNoSlot) return slot;
-    throw std::out_of_range("handles must name stored steps, got " + std::to_string(handle) +
-                            ", which was evicted or never stored");
   }
 
   bool is_older(Slot a, Slot b) const {

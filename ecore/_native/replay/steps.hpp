@@ -56,10 +56,8 @@ struct Steps {
   bool has(Trait trait) const { return (traits & trait) != 0; }
   const Input& priority(size_t channel) const { return inputs[first_priority + channel]; }
 
-  size_t env(size_t row) const {
-    const size_t lane = width == 1 ? 0 : row % width;
-    return env_ids.empty() ? lane : env_ids[lane];
-  }
+  size_t lane(size_t row) const { return row < width ? row : width == 1 ? 0 : row % width; }
+  size_t env(size_t row) const { return env_ids.empty() ? lane(row) : env_ids[lane(row)]; }
   uint32_t end_flags(size_t row) const {
     return (inputs[kTerminatedInput].flag(row) ? +kTerminated : 0) |
            (inputs[kTruncatedInput].flag(row) ? +kTruncated : 0);

@@ -50,7 +50,7 @@ class Successors {
   uint8_t* own(Slot slot) {
     uint8_t* row = table_.row(slot);
     if (bytes_ == 0) return row;
-    if (number(row) != 0) return &copies_[(number(row) - 1) * stride_];
+    if (number(row) != 0) return copy_of(row);
     uint8_t* copy = take(row);
     if (table_[slot].next != kNoSlot) std::memcpy(copy, table_.row(table_[slot].next), bytes_);
     return copy;
@@ -63,9 +63,13 @@ class Successors {
     if (bytes_ == 0) return row;
     const Slot before = table_[slot].previous;
     if (!repeats || before == kNoSlot) return take(row);
-    number(row) = std::exchange(number(table_.row(before)), 0);
-    return &copies_[(number(row) - 1) * stride_];
+    hand_on(table_.row(before), row);
+    return copy_of(row);
   }
+
+  // These two are for a row that has a copy.
+  uint8_t* copy_of(uint8_t* row) { return &copies_[(number(row) - 1) * stride_]; }
+  void hand_on(uint8_t* row, uint8_t* heir) { number(heir) = std::exchange(number(row), 0); }
 
   // The step is about to lose its links, so the one before it can no longer read its obs.
   void before_unlinking(Slot slot) {
@@ -73,10 +77,9 @@ class Successors {
   }
 
   // Gives up the step's copy, if it has one.
-  void release(Slot slot) {
-    uint8_t* row = table_.row(slot);
+  void release(uint8_t* row) {
     if (bytes_ == 0 || number(row) == 0) return;
-    std::memcpy(&copies_[(number(row) - 1) * stride_], &first_free_, sizeof first_free_);
+    std::memcpy(copy_of(row), &first_free_, sizeof first_free_);
     first_free_ = std::exchange(number(row), 0);
     --used_;
   }

@@ -22,9 +22,8 @@ class Windows {
     for (size_t i = 0; i < count; ++i) starts_[i] = buffer.table.row(slots[i]);
     const Columns& columns = buffer.columns;
     RowFetcher fetch(buffer.table, 0, bytes_needed(1));
-    // In a ring, a stream's next step usually lies one row of each environment further on.
-    // Fetching that guess now spares a wait at each link.
-    const size_t hop = buffer.table.stride() * (buffer.waiting ? 1 : buffer.options.num_envs);
+    // Fetching the rows where the next steps usually lie spares a wait at each link.
+    const size_t hop = usual_hop(buffer);
     guesses_ = buffer.eviction ? 0 : std::min(reading.n_step - 1, kMaxGuesses);
     for (size_t k = 1; k <= guesses_; ++k) {
       fetch.add(k * hop + columns.header(), k * hop + bytes_needed(k + 1));

@@ -7,7 +7,8 @@
 
 #include <string>
 
-#include "replay/buffer.hpp"
+#include "replay/handles.hpp"
+#include "replay/lock_step.hpp"
 #include "replay/stream_checks.hpp"
 
 namespace ecore::replay {
@@ -97,7 +98,10 @@ inline int64_t write_row(Buffer& buffer, const Steps& steps, size_t i, size_t en
 
 // Writes the rows in [begin, end) of a checked batch.
 inline void write(Buffer& buffer, const Steps& steps, size_t begin, size_t end, int64_t* handles) {
+  std::optional<LockStep> usual;
+  if (LockStep::suits(buffer, steps)) usual.emplace(buffer, steps);
   for (size_t i = begin; i < end; ++i) {
+    if (usual && (i = usual->write(i, end, handles)) == end) return;
     const size_t env = steps.env(i);
     const bool dropped = only_resets(buffer.streams[env], steps, i);
     handles[i] = dropped ? kNoHandle : write_row(buffer, steps, i, env);
@@ -145,16 +149,27 @@ inline void replace(Buffer& buffer, const Steps& steps, int64_t* handles) {
 // returns how many there were.
 inline size_t set_columns(Buffer& buffer, const Steps& steps, size_t begin, size_t end) {
   const bool moves_keys = buffer.index && steps.columns()[buffer.checks.key_column()->column()];
+  const auto is_given = [](const Input& input) { return static_cast<bool>(input); };
+  const bool has_columns =
+      std::any_of(steps.columns(), steps.columns() + buffer.columns.size(), is_given);
+  const Input targets = steps[kTargetInput], rewards = steps[kRewardInput];
+  StepTable& table = buffer.table;
+  const Handles known(buffer);
+  constexpr size_t kAhead = 24;
   size_t live = 0;
   for (size_t i = begin; i < end; ++i) {
-    const Slot slot = buffer.table.find(steps[kTargetInput].get<int64_t>(i));
+    const size_t later = table.slot_of(targets.get<int64_t>(std::min(i + kAhead, end - 1)));
+    if (later < table.size()) prefetch(&table[later].reward);
+    const Slot slot = known.find(targets.get<int64_t>(i));
     if (slot == kNoSlot) continue;
-    buffer.columns.reserve_row();
-    if (moves_keys) buffer.index->reserve({1, buffer.size(), buffer.num_pinned()});
-    buffer.table.changed.mark(slot);
-    buffer.columns.overwrite(steps.columns(), i, buffer.table.row(slot));
-    if (moves_keys) buffer.index->on_insert(slot);
-    if (steps[kRewardInput]) buffer.table[slot].reward = steps[kRewardInput].get<float>(i);
+    table.changed.mark(slot);
+    if (has_columns) {
+      buffer.columns.reserve_row();
+      if (moves_keys) buffer.index->reserve({1, buffer.size(), buffer.num_pinned()});
+      buffer.columns.overwrite(steps.columns(), i, table.row(slot));
+      if (moves_keys) buffer.index->on_insert(slot);
+    }
+    if (rewards) table[slot].reward = rewards.get<float>(i);
     ++live;
   }
   return live;
@@ -165,18 +180,19 @@ inline size_t update_priorities(Buffer& buffer, size_t channel, const int64_t* h
                                 const double* given, double bonus, size_t begin, size_t end) {
   const StepTable& table = buffer.table;
   const double epsilon = buffer.checks.rule(channel).epsilon;
+  const Handles known(buffer);
   size_t total = 0;
   const auto update_blocks = [&](auto& sampler) {
     for (; begin < end; begin += kDrawBlock) {
       const size_t stop = std::min(end, begin + kDrawBlock);
-      for (size_t i = begin; i < stop; ++i) {
+      for (size_t i = begin; known.reads_rows() && i < stop; ++i) {
         if (size_t slot = table.slot_of(handles[i]); slot < table.size()) load_line(&table[slot]);
       }
       int64_t slots[kDrawBlock];
       double priorities[kDrawBlock];
       size_t live = 0;
       for (size_t i = begin; i < stop; ++i) {
-        const Slot slot = table.find(handles[i]);
+        const Slot slot = known.find(handles[i]);
         if (slot == kNoSlot) continue;
         slots[live] = slot;
         priorities[live++] = given[i] + epsilon;

@@ -17,6 +17,8 @@ def to_tensors(batch: Any, device: torch.device | str = "cpu") -> Any:
     cannot view (read-only, reversed or byte-swapped) is copied. Raises TypeError for a leaf that
     holds no numbers.
     """
+    if device == "cpu":
+        return map_tensors(torch.Tensor.cpu, batch)
     return map_tensors(lambda tensor: tensor.to(device), batch)
 
 
@@ -24,7 +26,7 @@ def map_tensors(function: Callable[[torch.Tensor], Any], batch: Any) -> Any:
     """The same nest, holding what `function` makes of each leaf's tensor."""
     if isinstance(batch, np.ndarray):
         return function(_view(batch))
-    if isinstance(batch, Mapping):
+    if type(batch) is dict or isinstance(batch, Mapping):
         return {key: map_tensors(function, part) for key, part in batch.items()}
     if isinstance(batch, tuple | list):
         parts = [map_tensors(function, part) for part in batch]
@@ -35,11 +37,9 @@ def map_tensors(function: Callable[[torch.Tensor], Any], batch: Any) -> Any:
 def _view(array: np.ndarray[Any, Any]) -> torch.Tensor:
     if array.dtype.kind not in "biuf":
         raise TypeError(f"batch must hold arrays of numbers, got one of dtype {array.dtype}")
-    viewable = (
-        array.flags.writeable
-        and array.dtype.isnative
-        and all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
-    )
-    if not viewable:
-        array = array.astype(array.dtype.newbyteorder("="), order="C")
-    return torch.from_numpy(array)
+    try:
+        if array.flags.writeable:
+            return torch.from_numpy(array)
+    except ValueError:
+        pass  # Torch cannot view these strides, or this byte order.
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))

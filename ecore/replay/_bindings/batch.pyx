@@ -29,6 +29,7 @@ cdef enum:
     RECYCLED_FROM = 64 << 10  # malloc keeps smaller blocks by itself.
     MAX_IDLE_BLOCKS = 32
     MAX_IDLE_BYTES = 64 << 20
+    ALIGNMENT = 64  # Some CPUs copy long runs several times as fast to the start of a cache line.
     FITS_ANY_MACHINE = 1 << 26
 
 #: The position and dtype of each array that the engine can compute. Columns come after them.
@@ -113,7 +114,7 @@ cdef class Lease:
 
     def __dealloc__(self):
         global idle_bytes
-        if self.block is None:
+        if self.block is None or self.block.shape[0] > MAX_IDLE_BYTES:
             return
         with cython.critical_section(idle_guard):
             idle.append(self.block)
@@ -140,14 +141,15 @@ cdef cnp.ndarray recycled_empty(cnp.dtype dtype, int ndim, cnp.npy_intp* dims):
     cdef int axis
     for axis in range(ndim):
         size *= dims[axis]
-    if not RECYCLED_FROM <= size <= MAX_IDLE_BYTES:
+    if not RECYCLED_FROM <= size <= 2.0**60:  # NumPy refuses the larger ones.
         Py_INCREF(dtype)
         return PyArray_NewFromDescr(&PyArray_Type, dtype, ndim, dims, NULL, NULL, 0, NULL)
     cdef Lease lease = Lease.__new__(Lease)
-    lease.block = take_block(<cnp.npy_intp>size)
+    lease.block = take_block(<cnp.npy_intp>size + ALIGNMENT)
+    cdef char* start = lease.block.data + -<size_t>lease.block.data % ALIGNMENT
     Py_INCREF(dtype)
     cdef cnp.ndarray array = PyArray_NewFromDescr(
-        &PyArray_Type, dtype, ndim, dims, NULL, lease.block.data, cnp.NPY_ARRAY_CARRAY, NULL
+        &PyArray_Type, dtype, ndim, dims, NULL, start, cnp.NPY_ARRAY_CARRAY, NULL
     )
     cnp.set_array_base(array, lease)
     return array
@@ -155,24 +157,25 @@ cdef cnp.ndarray recycled_empty(cnp.dtype dtype, int ndim, cnp.npy_intp* dims):
 
 cdef cnp.ndarray as_target(object out, cnp.dtype dtype, tuple shape, str name):
     """The caller's array, or a view of the caller's tensor, if it can be written as it is."""
-    name = f"out for {name}"
-    if not isinstance(out, np.ndarray):
+    if not cnp.PyArray_Check(out):
         try:
             view = out.numpy()
             # Other libraries' numpy() may give a copy, which would leave the tensor unfilled.
-            shared = view.size == 0 or view.ctypes.data == out.data_ptr()
+            shared = <size_t>cnp.PyArray_DATA(<cnp.ndarray?>view) == out.data_ptr() or not view.size
         except (AttributeError, TypeError, RuntimeError):
             shared = False
         if not shared:
             raise TypeError(
-                f"{name} must be a NumPy array, or a torch CPU tensor that needs no gradient, "
-                f"got {type(out).__name__}"
+                f"out for {name} must be a NumPy array, or a torch CPU tensor that needs no "
+                f"gradient, got {type(out).__name__}"
             )
         out = view
-    if out.dtype != dtype or out.shape != shape:
-        raise ValueError(f"{name} must be {dtype} of shape {shape}, got {out.dtype} {out.shape}")
+    if ((<cnp.ndarray>out).descr is not dtype and out.dtype != dtype) or out.shape != shape:
+        raise ValueError(
+            f"out for {name} must be {dtype} of shape {shape}, got {out.dtype} {out.shape}"
+        )
     if not cnp.PyArray_ISCARRAY(out):
-        raise ValueError(f"{name} must be writable, C-contiguous and aligned")
+        raise ValueError(f"out for {name} must be writable, C-contiguous and aligned")
     return out
 
 
@@ -252,12 +255,14 @@ cdef OutputArrays new_batch(
 
 
 cdef object with_callers_objects(object arrays, object out):
-    """The batch, with the caller's tensors in place of the views of them."""
+    """Changes the batch to hold the caller's tensors in place of the views of them."""
     if out is None:
         return arrays
     if isinstance(arrays, dict):
-        out = as_mapping(out)
-        return {key: with_callers_objects(part, out.get(key)) for key, part in arrays.items()}
+        for key, given in as_mapping(out).items():
+            if key in <dict>arrays:
+                arrays[key] = with_callers_objects(arrays[key], given)
+        return arrays
     if isinstance(arrays, tuple):
         return tuple([with_callers_objects(part, given) for part, given in zip(arrays, out)])
     return out

@@ -30,6 +30,16 @@ class StepConverter:
         duration: Any = ..., pinned: bool = ..., bootstrap: Any = ..., snapshot: Any = ...,
         first: Any = ...,
     ) -> StepRows: ...  # fmt: skip
+    def lone_step(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        extras: Any,
+        first: Any,
+    ) -> StepRows: ...
     def replace(
         self, handles: Any, action: Any, reward: Any, next_obs: Any, terminated: Any,
         truncated: Any, extras: Any, priority: Any, duration: Any,

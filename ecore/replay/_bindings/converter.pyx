@@ -231,6 +231,16 @@ cdef class StepConverter:
         self.checks.check(rows.steps)
         return rows
 
+    def lone_step(self, obs, action, reward, next_obs, terminated, extras, first):
+        """As `extend` with the flag `first`, for one step that has no time axis."""
+        cdef StepRows rows = self.new_rows()
+        rows.take(self.obs, obs)
+        self.take_outcome(rows, action, reward, next_obs, terminated, None)
+        self.take_extras(rows, extras)
+        rows.take(FIRST, first)
+        self.checks.check(rows.steps)
+        return rows
+
     def replace(
         self, handles, action, reward, next_obs, terminated, truncated, extras, priority, duration
     ):

@@ -31,7 +31,9 @@ cdef str ON_THE_PARENTS_DISK = (
 
 cdef object result(cnp.ndarray array, tuple shape):
     """One value for each handle, in the handles' shape."""
-    return array.reshape(shape) if shape else array[0].item()
+    if len(shape) == 1:
+        return array
+    return array.reshape(shape) if shape else array.item()
 
 
 @cython.final
@@ -108,11 +110,9 @@ cdef class Engine:
         with self.lock:
             count = min(count, self.buffer.size())
             handles = new_vector(count, cnp.NPY_INT64)
-            with nogil:
-                if count == self.buffer.size():
-                    native.list_handles(self.buffer[0], <int64_t*>handles.data)
-                elif count > 0:
-                    native.list_newest_handles(self.buffer[0], count, <int64_t*>handles.data)
+            if count > 0:
+                with nogil:
+                    native.list_handles(self.buffer[0], count, <int64_t*>handles.data)
         return handles
 
     def runs(self):
@@ -143,21 +143,18 @@ cdef class Engine:
         cdef cnp.ndarray given
         given, shape = as_handles(handles, self.largest_handle, "handles")
         cdef cnp.ndarray live = new_vector(given.shape[0], cnp.NPY_BOOL)
-        cdef Py_ssize_t i
         with self.lock:
-            for i in range(given.shape[0]):
-                live.data[i] = native.is_live(self.buffer[0], (<int64_t*>given.data)[i])
+            native.find_live(self.buffer[0], <int64_t*>given.data, given.shape[0], live.data)
         return result(live, shape)
 
     def handles_at(self, positions):
         cdef cnp.ndarray given, handles
-        cdef Py_ssize_t i
         with self.lock:
             given, single = as_indices(positions, self.buffer.size(), "positions")
             handles = new_vector(given.shape[0], cnp.NPY_INT64)
-            for i in range(given.shape[0]):
-                slot = (<int64_t*>given.data)[i]
-                (<int64_t*>handles.data)[i] = native.handle_at(self.buffer[0], slot)
+            native.find_handles(
+                self.buffer[0], <int64_t*>given.data, given.shape[0], <int64_t*>handles.data
+            )
         return handles[0].item() if single else handles
 
     def positions_of(self, handles):

@@ -232,11 +232,10 @@ cdef extern from "replay/queries.hpp" namespace "ecore::replay" nogil:
         double total_reward, score
         bool finished
 
-    void list_handles(const Buffer&, int64_t* handles) except +
-    void list_newest_handles(const Buffer&, size_t count, int64_t* handles) except +
-    bool is_live(const Buffer&, int64_t handle)
-    size_t live_slot(const Buffer&, int64_t handle) except +
-    int64_t handle_at(const Buffer&, size_t slot)
+    void list_handles(const Buffer&, size_t count, int64_t* handles) except +
+    void find_live(const Buffer&, const int64_t* handles, size_t count, char* live)
+    void find_slots(const Buffer&, const int64_t* handles, size_t count, int64_t* slots) except +
+    void find_handles(const Buffer&, const int64_t* slots, size_t count, int64_t* handles)
     int64_t slot_mask(const Buffer&)
     int64_t largest_handle(const Buffer&)
     void find_largest_handle(Buffer&)

@@ -141,15 +141,14 @@ cdef class Reader:
             reading.window_lengths = <const int64_t*>lengths.data
         else:
             self.read_windows(reading, n_step, gamma)
-        cdef size_t i, count = given.shape[0]
+        cdef size_t count = given.shape[0]
         cdef OutputArrays batch = self.allocate(reading, shape, fields, out)
         if channel is not None or "priority" in batch.arrays:
             reading.channel = channel_index(self.engine.channels, channel)
         cdef vector[int64_t] slots = vector[int64_t](count)
         with self.engine.lock:
             native.start_lookups(self.buffer[0], <int64_t*>given.data, count)
-            for i in range(count):
-                slots[i] = native.live_slot(self.buffer[0], (<int64_t*>given.data)[i])
+            native.find_slots(self.buffer[0], <int64_t*>given.data, count, slots.data())
             self.fill(batch, reading, slots.data(), count)
         if "weight" in batch.arrays:
             batch.arrays["weight"].fill(1)

@@ -32,6 +32,9 @@ cdef bint store_scalar(object value, cnp.dtype dtype, void* cell) except -1:
         cnp.PyArray_ScalarAsCtype(value, cell)
         return True
     if isinstance(value, float):
+        if kind == cnp.NPY_BOOL and <double>value in (0, 1):
+            (<uint8_t*>cell)[0] = <double>value == 1
+            return True
         if kind != cnp.NPY_FLOAT32 or not fabs(<double>value) <= FLT_MAX:
             return False
         single = <double>value

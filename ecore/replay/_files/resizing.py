@@ -32,6 +32,7 @@ def resized(source: Source, capacity: int) -> Source:
     source.require(count <= saved_capacity, "there are more steps than the capacity")
     counters = source.config["counters"]
     cursor = as_int(counters["cursor"], "cursor", 0, count - 1 if count == saved_capacity else 0)
+    _require_room_for_pinned(source, capacity)
     kept = _slots_to_keep(source, count, capacity)
     turn = int(np.searchsorted(kept, cursor))
 
@@ -79,25 +80,35 @@ def _keep_next_obs(edited: EditedSource, count: int, kept: Indices, turn: int) -
         edited.keep_rows(name, total, *(run[run >= 0] for run in (places[turn:], places[:turn])))
 
 
+def _require_room_for_pinned(source: Source, capacity: int) -> None:
+    """Steps that wait for their episode's end will need their places too."""
+    pinned = {"steps.flags": 0, "waiting.flags": 0}
+    others_wait = False
+    for name in filter(source.__contains__, pinned):
+        for _, flags in source.chunks(name, np.uint32, source.shape(name, np.uint32, (None,))):
+            pinned[name] += (count := int(np.count_nonzero(flags & PINNED)))
+            others_wait |= name == "waiting.flags" and count < len(flags)
+    if capacity < (least := sum(pinned.values()) + others_wait):
+        waiting = " and those that wait" if least > pinned["steps.flags"] else ""
+        raise UnusableArgumentError(
+            f"capacity must be at least {least}, to hold the pinned steps{waiting}, got {capacity}"
+        )
+
+
 def _slots_to_keep(source: Source, count: int, capacity: int) -> Indices:
     """In rising order. It takes memory in proportion to `capacity`, however long the file is."""
     if count <= capacity:
         return np.arange(count)
-    ranks, slots, num_pinned = [], [], 0
+    ranks, slots = [], []
     arrays = {"steps.serial": (np.int64, (count,)), "steps.flags": (np.uint32, (count,))}
     for first, (serials, flags) in source.side_by_side(arrays):
         pinned = flags & PINNED != 0
-        num_pinned += int(pinned.sum())
         ranks.append(np.where(pinned, np.iinfo(np.int64).max, serials))
         slots.append(np.arange(first, first + len(serials)))
         if sum(map(len, ranks)) > 2 * capacity or first + len(serials) == count:
             joined = np.concatenate(ranks)
             best = np.argpartition(joined, -capacity)[-capacity:]
             ranks, slots = [joined[best]], [np.concatenate(slots)[best]]
-    if num_pinned > capacity:
-        raise UnusableArgumentError(
-            f"capacity must be at least {num_pinned}, to hold the pinned steps, got {capacity}"
-        )
     return np.sort(slots[0])
 
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from ecore._fields.nesting import require_within_limits
 from ecore._fields.spaces import from_space, gymnasium_classes, is_gymnasiums
 
 _MODES = {"nextstep": "next_step", "samestep": "same_step", "disabled": "disabled"}
@@ -95,6 +96,8 @@ def _space_of_one(layers: list[Any], name: str) -> tuple[Any, bool]:
         if own.get(f"single_{name}", own.get(f"_single_{name}")) is not None:
             break
         if (space := own.get(f"_{name}")) is not None:
+            for declared in space, single:
+                require_within_limits(declared, name)
             return space, _is_batched(space, single, _first(layers, "num_envs"))
     return single, False
 

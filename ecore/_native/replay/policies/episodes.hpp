@@ -1,9 +1,11 @@
 // Which stored steps belong to which episode: for hindsight goals, and for drawing by episode.
 //
-// Layout: each episode lists its stored slots in order, and each slot knows its episode and its
-// place in that list.
-// Invariant: an episode keeps its remaining steps together when one in the middle is evicted.
-// Complexity: amortised O(1) to add a step or remove an episode's oldest, else O(its length).
+// Layout: each episode lists its slots in order, and each slot knows its episode and its place in
+// that list. A step that is evicted from the middle leaves a hole. The list is also a Fenwick tree
+// that counts its holes, so that the k-th remaining step is found without a scan.
+// Invariants: a list's last entry is a stored step, and at least half of its entries are. No draw
+// depends on where the holes are, so a loaded buffer, which has none, draws the same steps.
+// Complexity: amortised O(1) a step in an episode without holes, and else O(log its length).
 #pragma once
 
 #include "base/list_pool.hpp"
@@ -29,14 +31,15 @@ class Episodes : public Policy {
     return places_.nbytes() + pool_.nbytes() + episodes_.nbytes() + free_.nbytes();
   }
 
-  Slot newest(Slot slot) const { return episodes_[places_[slot].episode].slots.back(); }
+  Slot newest(Slot slot) const { return episodes_[places_[slot].episode].entries.back().slot; }
   size_t length(Slot slot) const { return episodes_[places_[slot].episode].size(); }
 
   // The stored step before this one in its episode, or kNoSlot.
   Slot before(Slot slot) const {
     const Place place = places_[slot];
     const Episode& episode = episodes_[place.episode];
-    return place.index > episode.begin ? episode.slots[place.index - 1] : kNoSlot;
+    const size_t rank = episode.rank_of(place.index);
+    return rank > episode.begin ? episode.with_rank(rank - 1) : kNoSlot;
   }
 
   // The inserts may go on with one stored episode, and start any number of new ones.
@@ -55,33 +58,41 @@ class Episodes : public Policy {
   void add(Slot slot, Slot sibling) {
     places_.grow(slot + 1);
     const uint32_t id = sibling == kNoSlot ? new_episode() : places_[sibling].episode;
-    List<Slot>& slots = episodes_[id].slots;
-    pool_.make_room(slots);
-    places_[slot] = {id, slots.size};
-    slots.push_back(slot);
+    Episode& episode = episodes_[id];
+    pool_.make_room(episode.entries);
+    const size_t index = episode.entries.size;
+    places_[slot] = {id, episode.entries.size};
+    const size_t holes = episode.holes - episode.holes_before(index & (index + 1));
+    episode.entries.push_back({slot, static_cast<uint32_t>(holes)});
   }
 
   void on_remove(Slot slot) {
     const Place place = places_[slot];
     Episode& episode = episodes_[place.episode];
-    for (uint32_t i = place.index; i > episode.begin; --i) put(episode, i, episode.slots[i - 1]);
-    ++episode.begin;
-    if (episode.size() == 0) {
-      pool_.release(episode.slots);
+    List<Entry>& entries = episode.entries;
+    if (episode.size() == 1) {
+      pool_.release(entries);
       episode = {};
       free_.push_back(place.episode);
-    } else if (episode.begin > episode.size()) {
-      compact(episode);
+      return;
     }
+    if (place.index == episode.begin) {
+      ++episode.begin;
+    } else {
+      entries[place.index].slot = kNoSlot;
+      for (size_t i = place.index; i < entries.size; i |= i + 1) ++entries[i].holes;
+      for (++episode.holes; entries.back().slot == kNoSlot; --entries.size) --episode.holes;
+    }
+    if (entries.size > 2 * episode.size()) compact(episode);
   }
 
   // Draws a step of the same episode.
   Slot draw(Random& random, Slot slot, Among among) const {
     const Place place = places_[slot];
     const Episode& episode = episodes_[place.episode];
-    if (among == Among::final) return episode.slots.back();
-    const size_t first = among == Among::future ? place.index : episode.begin;
-    return episode.slots[first + random.below(episode.slots.size - first)];
+    if (among == Among::final) return episode.entries.back().slot;
+    const size_t first = among == Among::future ? episode.rank_of(place.index) : episode.begin;
+    return episode.with_rank(first + random.below(episode.begin + episode.size() - first));
   }
 
   void clear() {
@@ -97,11 +108,36 @@ class Episodes : public Policy {
     uint32_t index;
   };
 
-  struct Episode {
-    List<Slot> slots;
-    uint32_t begin;  // The steps before this index were evicted.
+  struct Entry {
+    Slot slot;       // kNoSlot for a hole.
+    uint32_t holes;  // Entry i counts those from index i & (i + 1) up to itself.
+  };
 
-    size_t size() const { return slots.size - begin; }
+  // An entry's rank is the number of entries before it that are not holes.
+  struct Episode {
+    List<Entry> entries;
+    uint32_t begin;  // The steps before this index were evicted, but do not count as holes.
+    uint32_t holes;
+
+    size_t size() const { return entries.size - begin - holes; }
+    size_t rank_of(size_t index) const { return index - holes_before(index); }
+
+    size_t holes_before(size_t index) const {
+      size_t count = 0;
+      for (; holes > 0 && index > 0; index &= index - 1) count += entries[index - 1].holes;
+      return count;
+    }
+
+    Slot with_rank(size_t rank) const {
+      if (holes == 0) return entries[rank].slot;
+      size_t index = 0;
+      for (size_t span = size_t{1} << bits_for(entries.size); span > 0; span /= 2) {
+        if (index + span > entries.size) continue;
+        const size_t steps = span - entries[index + span - 1].holes;
+        if (steps <= rank) index += span, rank -= steps;
+      }
+      return entries[index].slot;
+    }
   };
 
   uint32_t new_episode() {
@@ -112,24 +148,24 @@ class Episodes : public Policy {
     return free_.pop_back();
   }
 
-  void put(Episode& episode, uint32_t index, Slot slot) {
-    episode.slots[index] = slot;
-    places_[slot].index = index;
-  }
-
   // Keeps an endless episode's list from growing for ever.
   void compact(Episode& episode) {
-    const size_t size = episode.size();
-    for (uint32_t i = 0; i < size; ++i) put(episode, i, episode.slots[episode.begin + i]);
-    episode.slots.size = size;
-    episode.begin = 0;
+    uint32_t size = 0;
+    for (size_t i = episode.begin; i < episode.entries.size; ++i) {
+      const Slot slot = episode.entries[i].slot;
+      if (slot == kNoSlot) continue;
+      places_[slot].index = size;
+      episode.entries[size++] = {slot, 0};
+    }
+    episode.entries.size = size;
+    episode.begin = episode.holes = 0;
   }
 
   const StepTable& table_;
   PagedArray<Place> places_;
   PagedArray<Episode> episodes_;
   PagedArray<uint32_t> free_;
-  ListPool<Slot> pool_;
+  ListPool<Entry> pool_;
 };
 
 }  // namespace ecore::replay

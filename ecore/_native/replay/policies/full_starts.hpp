@@ -128,16 +128,20 @@ class FullStarts {
 // Keeps the full starts of the few shapes that were drawn last.
 class RecentFullStarts : public Policy {
  public:
-  const FullStarts& of(const StepTable& table, SequenceShape shape, size_t streams) {
+  // Calls draw(the full starts of this shape). If that throws, nothing has changed.
+  template <class Draw>
+  void use(const StepTable& table, SequenceShape shape, size_t streams, Draw draw) {
     const auto found = std::find_if(kept_.begin(), kept_.end(),
                                     [&](const FullStarts& one) { return one.shape() == shape; });
     if (found == kept_.end()) {
-      kept_.emplace_front(table, shape, streams);
+      std::list<FullStarts> built;
+      draw(built.emplace_front(table, shape, streams));
+      kept_.splice(kept_.begin(), built);
       if (kept_.size() > kMaxKept) kept_.pop_back();
     } else {
+      draw(*found);
       kept_.splice(kept_.begin(), kept_, found);
     }
-    return kept_.front();
   }
 
   void on_insert(Slot slot) {

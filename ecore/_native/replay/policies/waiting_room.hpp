@@ -6,6 +6,8 @@
 // Complexity: amortised O(1) a row.
 #pragma once
 
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <cstring>
 #include <memory>
@@ -24,6 +26,7 @@ class WaitingRoom : public Policy {
               ScratchFolder* folder)
       : columns_(columns),
         folder_(folder),
+        directory_(options.directory),
         lists_(options.streams()),
         capacity_(options.capacity),
         max_steps_(settings.number("max_steps")) {}
@@ -106,9 +109,19 @@ class WaitingRoom : public Policy {
     if (list.bytes + row_bytes > list.room) move(list, 2 * list.bytes + row_bytes);
   }
 
+  // The buffer's files have no names, so a cleaner may have taken their folder for an empty one.
+  // If it cannot be made again, opening the next file says why.
+  void remake_folder() const {
+    for (size_t end = 0; end != std::string::npos;) {
+      end = directory_.find('/', end + 1);
+      mkdir(directory_.substr(0, end).c_str(), 0777);
+    }
+  }
+
   void move(List& list, size_t room) {
     List moved{nullptr, nullptr, list.bytes, room, list.newest_episode};
     if (folder_ && room > kMaxRoomInMemory) {
+      remake_folder();
       moved.file = std::make_unique<ScratchFile>(*folder_);
       moved.file->map(room);
       moved.file->grow(room, room);
@@ -122,6 +135,7 @@ class WaitingRoom : public Policy {
 
   const Columns& columns_;
   ScratchFolder* folder_;
+  std::string directory_;
   std::vector<List> lists_;
   size_t capacity_, max_steps_;
   size_t total_ = 0;

@@ -56,7 +56,17 @@ class Priorities {
   // Sets the consecutive entries from `first` on.
   void assign(size_t first, const double* values, const double* masses, size_t count) {
     masses_.assign(first, masses, count);
-    for (size_t i = 0; i < count; ++i) set_value(first + i, values[i]);
+    values_.grow(first + count);
+    for (size_t at = first, end = first + count; at < end;) {
+      const size_t run = at / kRun, stop = std::min(end, (run + 1) * kRun);
+      const double least = least_.get(run);
+      bool may_change = false;
+      for (; at < stop; ++at, ++values) {
+        may_change |= (values_[at] != *values) & ((values_[at] == least) | (*values < least));
+        values_[at] = *values;
+      }
+      if (may_change) rescan(run, -1);
+    }
   }
 
   void clear() {
@@ -79,11 +89,11 @@ class Priorities {
     }
   }
 
-  // Nothing in the run is below `old_least`, so finding that value again ends the search.
-  void rescan(size_t run, double old_least) {
+  // Nothing in the run is below `floor`, so finding that value ends the search.
+  void rescan(size_t run, double floor) {
     double least = trees::Min::kNeutral;
     for (size_t i = run * kRun; i < std::min((run + 1) * kRun, values_.size()); ++i) {
-      if (values_[i] == old_least) return;
+      if (values_[i] == floor) return;
       if (values_[i] > 0) least = std::min(least, values_[i]);
     }
     least_.set(run, least);

@@ -14,6 +14,7 @@ namespace ecore::replay {
 class PrioritizedSampler : public Sampler {
  public:
   static constexpr const char* kKind = "prioritized";
+  static constexpr bool kTakesRuns = true;
 
   PrioritizedSampler(const Settings& settings, StoredSteps steps)
       : Sampler(steps),
@@ -111,22 +112,33 @@ class PrioritizedSampler : public Sampler {
 
   void on_insert(Slot slot, std::optional<double> given) {
     const double priority = given ? *given : initial();
-    if (priority != last_priority_) {  // New steps mostly share one priority, and so one mass.
-      last_priority_ = priority;
-      last_mass_ = mass_of(priority);
-    }
-    all_.set(slot, priority, last_mass_);
+    all_.set(slot, priority, mass_of_new(priority));
     changed.mark(slot);
     max_seen = std::max(max_seen, priority);
     mirror(slot, priority, last_mass_);
   }
 
+  void on_insert_run(Slot first, size_t count, const double* given) {
+    if (count == 1) return on_insert(first, given ? std::optional(*given) : std::nullopt);
+    double shared[kDrawBlock], masses[kDrawBlock];
+    if (given) {
+      masses_of(given, masses, count);
+    } else {
+      const double priority = initial();
+      std::fill_n(shared, count, priority);
+      std::fill_n(masses, count, mass_of_new(priority));
+    }
+    const double* priorities = given ? given : shared;
+    max_seen = std::max(max_seen, *std::max_element(priorities, priorities + (given ? count : 1)));
+    for (size_t i = 0; i < count; ++i) changed.mark(first + i);
+    assign(first, priorities, masses, count);
+  }
+
   void update(const int64_t* slots, const double* priorities, size_t count) {
     for (size_t i = 0; i < count; ++i) prefetch(all_.values() + slots[i]);
     double masses[kDrawBlock];
-    power(priorities, alpha_, masses, count);
+    masses_of(priorities, masses, count);
     for (size_t i = 0; i < count; ++i) {
-      if (priorities[i] == 0) masses[i] = 0;
       if (priorities[i] > max_seen) max_seen = priorities[i];
       changed.mark(slots[i]);
     }
@@ -147,8 +159,7 @@ class PrioritizedSampler : public Sampler {
                                  : masses[i] >= kLeastPower && masses[i] <= kGreatestPower,
               "a priority's mass is out of range");
     }
-    all_.assign(first, priorities, masses, count);
-    for (size_t i = 0; i < count; ++i) mirror(first + i, priorities[i], masses[i]);
+    assign(first, priorities, masses, count);
   }
 
   void clear() {
@@ -160,6 +171,23 @@ class PrioritizedSampler : public Sampler {
 
  private:
   double mass_of(double priority) const { return priority > 0 ? power(priority, alpha_) : 0; }
+
+  void masses_of(const double* priorities, double* masses, size_t count) const {
+    power(priorities, alpha_, masses, count);
+    for (size_t i = 0; i < count; ++i) masses[i] = priorities[i] == 0 ? 0 : masses[i];
+  }
+
+  // New steps mostly share one priority, and so one mass.
+  double mass_of_new(double priority) {
+    if (std::exchange(last_priority_, priority) != priority) last_mass_ = mass_of(priority);
+    return last_mass_;
+  }
+
+  void assign(size_t first, const double* priorities, const double* masses, size_t count) {
+    all_.assign(first, priorities, masses, count);
+    if (greatest_) greatest_->assign(first, priorities, count);
+    for (size_t i = 0; of_pinned_ && i < count; ++i) mirror(first + i, priorities[i], masses[i]);
+  }
 
   // The priority of a step that comes without one.
   double initial() const {

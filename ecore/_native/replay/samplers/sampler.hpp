@@ -86,6 +86,10 @@ class Sampler : public Policy {
 
   // The slot holds a new step. Its priority, if it came with one, already obeys the rule.
   void on_insert(Slot, std::optional<double>) {}
+  // A sampler that needs no on_remove() may say so here, and then also hears of up to kDrawBlock
+  // new steps at once, in consecutive slots. Their priorities are null if they came without.
+  static constexpr bool kTakesRuns = false;
+  void on_insert_run(Slot /*first*/, size_t /*count*/, const double* /*priorities*/) {}
   // Gives up to kDrawBlock stored steps new priorities. The last duplicate wins.
   void update(const int64_t* /*slots*/, const double* /*priorities*/, size_t /*count*/) {}
   double priority(Slot) const { return 1; }

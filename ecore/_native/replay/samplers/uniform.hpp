@@ -9,6 +9,7 @@ class UniformSampler : public Sampler {
  public:
   static constexpr const char* kKind = "uniform";
   static constexpr size_t kProposalCost = 1;
+  static constexpr bool kTakesRuns = true;
 
   UniformSampler(const Settings& settings, StoredSteps steps)
       : Sampler(steps), how_(draw_setting(settings)) {}
