@@ -26,7 +26,6 @@ from ecore.replay._admission import EpisodeAdmission
 from ecore.replay._bindings.converter import StepConverter
 from ecore.replay._bindings.engine import Engine
 from ecore.replay._bindings.reader import Reader
-from ecore.replay._bindings.rows import StepRows
 from ecore.replay._bindings.state_io import StateIo
 from ecore.replay._bindings.store import StepStore
 from ecore.replay._config import Config
@@ -151,9 +150,8 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         relabeler = None if hindsight is None else Relabeler(hindsight, layout)
         self._store = StepStore(engine, config, layout, judge)
         self._reader = Reader(engine, config, layout, relabeler)
-
-    def _store_converted_rows(self, rows: StepRows) -> Any:
-        return self._store.store(rows)
+        # A method that passed the rows on would add a tenth to the time of `add`.
+        self._store_converted_rows = self._store.store  # type: ignore[method-assign]
 
     @classmethod
     def for_env(cls, env: Any, capacity: int, **options: Any) -> ReplayBuffer:
