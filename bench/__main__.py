@@ -41,6 +41,7 @@ PARTS = {
     "graph": "episodic.graph",
     "sb3": "replay.sb3",
     "torchrl": "replay.torchrl",
+    "calls": "calls.part",
 }
 
 ONE_THREAD = ["ECORE", "OMP", "OPENBLAS", "MKL", "NUMBA"]

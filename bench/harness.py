@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import gc
+import importlib
 import math
 import multiprocessing
+import os
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 from bench.report.machine import this_machine
@@ -63,6 +67,15 @@ def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
     """Runs a module-level function where no earlier allocation can blur its memory figures."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def start_ray(part: str, quick: bool) -> None:
+    """Ray contacts outside addresses as it starts, so the part starts again where it cannot."""
+    if "ECORE_LOOPBACK_ONLY" not in os.environ:
+        wrapper = Path(__file__).parents[1] / "scripts" / "loopback-only"
+        command = [sys.executable, "-m", "bench", *["--quick"] * quick, part]
+        os.execv(sys.executable, [sys.executable, wrapper, *command])
+    importlib.import_module("ray").init(include_dashboard=False)
 
 
 class Report:

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
-import os
-import sys
 import time
-from pathlib import Path
 
 import numpy as np
 
 import ecore
-from bench.harness import Report, timings
+from bench.harness import Report, start_ray, timings
 from ecore.integrations.ray import ShardedReplayBuffer
 
 NUM_ENVS = 16
@@ -64,13 +60,7 @@ def workloads(buffer) -> dict:
 
 
 def run(report: Report, quick: bool) -> None:
-    if "ECORE_LOOPBACK_ONLY" not in os.environ:
-        # Ray contacts outside addresses as it starts, so this part starts again where it cannot.
-        wrapper = Path(__file__).parents[2] / "scripts" / "loopback-only"
-        command = [sys.executable, "-m", "bench", *["--quick"] * quick, "ray_replay"]
-        os.execv(sys.executable, [sys.executable, wrapper, *command])
-
-    importlib.import_module("ray").init(include_dashboard=False)
+    start_ray("ray_replay", quick)
     capacity = 8192 if quick else 1_000_000
     buffers = {
         "local": ecore.ReplayBuffer(capacity, **OPTIONS),

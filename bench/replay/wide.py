@@ -106,10 +106,10 @@ def run(report: Report, quick: bool) -> None:
         add, sample = in_fresh_process(race, threads, envs, length, seconds).values()
         ours = add.pop("ecore"), sample.pop("ecore")
         for name in add if threads == 1 else ():
-            target = 1.2 if name == "cpprb" else None
+            target = 1.8 if name == "cpprb" else None
             work = f"Add a step of {envs:,} environments, against {name}"
             report.speedup(work, ours[0], {name: add[name]}, target=target)
         for name in sample:
-            target = {1: 1.4, 2: 2.2}[threads] if name == "Flashbax" else None
+            target = {1: 1.7, 2: 2.2}[threads] if name == "Flashbax" else None
             work = f"Sample {8 * envs:,}{' on two threads' * (threads == 2)}, against {name}"
             report.speedup(work, ours[1], {name: sample[name]}, target=target)

@@ -1,0 +1,1 @@
+"""Times every public call beside a plain baseline. `table.py` says how to add a row."""

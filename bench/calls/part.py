@@ -1,0 +1,61 @@
+"""Every public call at a small and a large size, beside a plain baseline, worst ratio first."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import statistics
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from bench.calls.coverage import scenes
+from bench.calls.table import Size
+from bench.harness import Report, start_ray, timings
+from bench.report.results import duration
+
+SIZES = Size("small", 1000, 32, 8), Size("large", 100_000, 4096, 1024)
+TARGET = 0.5
+
+
+class Timing(NamedTuple):
+    ratio: float
+    interface: str
+    call: str
+    size: str
+    ours: float
+    baseline: float
+
+
+def time_rows(size: Size, quick: bool) -> Iterator[Timing]:
+    seconds, rounds = (1e-5, 1) if quick else (0.009, 3)
+    for kind in scenes():
+        prefix = kind.of.partition(".")[0]
+        interface = prefix if prefix.islower() and prefix != "backends" else "ecore"
+        with contextlib.closing(kind(size)) as scene:
+            for title, row in kind.rows.items():
+                calls = {str(i): functools.partial(call, scene) for i, call in enumerate(row)}
+                ours, baseline = timings(calls, seconds=seconds, rounds=rounds).values()
+                call = title if "." in title.split()[0] else f"{kind.of}.{title}"
+                yield Timing(baseline / ours, interface, call, size.name, ours, baseline)
+
+
+def run(report: Report, quick: bool) -> None:
+    start_ray("calls", quick)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # Minari asks for authors, and SB3 for memory.
+        found = sorted(x for size in SIZES[: 1 if quick else 2] for x in time_rows(size, quick))
+    for x in found:
+        times = f"{duration(x.ours):>9} {duration(x.baseline):>9}"
+        print(f"  {x.ratio:8.3f}×  {x.call:<66} {x.size:<6} {times}", "MISSED" * (x.ratio < TARGET))
+    report.keep("rows", [f"{x.ratio:.3g} {x.call}, {x.size}" for x in found])
+    report.section("Every public call: a plain baseline's time over ecore's")
+    for interface in sorted({x.interface for x in found}, key=lambda name: (name != "ecore", name)):
+        own = [x for x in found if x.interface == interface]
+        reached = sum(x.ratio >= TARGET for x in own)
+        median = statistics.median(x.ratio for x in own)
+        report.figure(f"`{interface}`: the median of {len(own)} timings", median, "×")
+        report.figure(f"`{interface}`: at {TARGET}× or better", 100 * reached / len(own), "%")
+        report.figure(
+            f"`{interface}`: the worst, `{own[0].call}`, {own[0].size}", own[0].ratio, "×"
+        )
