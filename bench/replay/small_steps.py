@@ -122,7 +122,7 @@ def against_peers(report: Report, steps: Steps, seconds: float) -> None:
     initial = first_priorities(len(steps.reward))
     compare(PRIORITIZED, peers.prioritized(steps, initial, td_errors()), 10)
     sample, add = peers.uniform(steps, BATCH, one_step(steps))
-    compare(UNIFORM, sample, 6)
+    compare(UNIFORM, sample, 8.5)
     compare(N_STEP, peers.n_step(steps, BATCH, 3), 5)
     compare(ADD, add, 4)
 
