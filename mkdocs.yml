@@ -55,6 +55,7 @@ nav:
       - guide/replay.md
       - Recipes: guide/replay-recipes.md
       - Batches for algorithms: guide/replay-algorithms.md
+      - guide/any-length.md
       - guide/nearest.md
       - guide/datasets.md
       - guide/collectors.md

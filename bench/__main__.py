@@ -31,6 +31,7 @@ PARTS = {
     "replay_frames": "replay.frames",
     "replay_images": "replay.images",
     "replay_draws": "replay.draws",
+    "replay_any_length": "replay.any_length",
     "replay_nearest": "replay.nearest",
     "files": "replay.files",
     "checkpoints": "replay.checkpoints",

@@ -88,6 +88,8 @@ def _buffer(source: Source, config: dict[str, Any]) -> Facts:
             text = _declared(kind, leaf)
             if kind == "Frames":
                 text += f", in {_frames(source, f'frames.{group}.{number}')}"
+            elif kind != "Field":
+                text += f", {_size(_rows(source, f'blobs.{group}.{number}.bytes'))}"
             yield path, text
     if config["snapshots"]:
         yield "snapshots", _size(_rows(source, "snapshots.bytes"))

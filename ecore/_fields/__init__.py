@@ -145,7 +145,8 @@ class Ragged:
             Raises:
                 ValueError: If an array has more rows than `length`.
             """
-            values, lengths = self
+            values: Any = self.values
+            lengths: Any = self.lengths
             longest = int(lengths.max()) if 0 not in lengths.shape else 0
             length = longest if length is None else as_int(length, "length", 0, 2**62)
             if longest > length:
@@ -153,10 +154,9 @@ class Ragged:
                     f"length must be at least {longest}, the most rows in this batch, got {length}"
                 )
             shape = (*lengths.shape, length, *values.shape[1:])
-            given: Any = self
             if hasattr(values, "new_zeros"):  # They are torch tensors, on any device.
-                padded = given.values.new_zeros(shape)
-                positions = given.lengths.new_ones(length).cumsum(0) - 1
+                padded = values.new_zeros(shape)
+                positions = lengths.new_ones(length).cumsum(0) - 1
             else:
                 padded, positions = np.zeros(shape, values.dtype), np.arange(length)
             padded[positions < lengths[..., None]] = values

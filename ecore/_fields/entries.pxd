@@ -15,6 +15,7 @@ cdef extern from "base/blob_store.hpp" namespace "ecore" nogil:
         string_view operator[](BlobId)
         void prefetch_record(BlobId)
         BlobId add(string_view) except +
+        void release(BlobId)
 
 
 @cython.final
@@ -36,4 +37,6 @@ cdef class Entries:
 
 
 cpdef Entries as_entries(object spec, object value, tuple shape, str name)
+cdef Entries of_bytes(object values)
+cdef bint is_one_entry(object spec, object value) except -1
 cdef object read_entries(object spec, const BlobStore* store, cnp.ndarray ids, uint64_t frees)

@@ -14,7 +14,7 @@ from ecore._core.runtime cimport run_in_chunks, share_runtime
 import numpy as np
 
 from ecore._core import machine
-from ecore._fields import MAX_ENTRY_BYTES, Ragged, Text
+from ecore._fields import MAX_ENTRY_BYTES as _MAX_ENTRY_BYTES, Ragged, Text
 
 cnp.import_array()
 share_runtime()
@@ -28,7 +28,7 @@ cdef enum:
     FITS_ANY_MACHINE = 1 << 26
     AHEAD = 4  # How many entries early a copy starts to fetch one.
 
-cdef size_t MAX_BYTES = MAX_ENTRY_BYTES
+cdef size_t MAX_BYTES = _MAX_ENTRY_BYTES
 
 
 cdef bint is_joined(object value) except -1:
@@ -140,6 +140,23 @@ cpdef Entries as_entries(object spec, object value, tuple shape, str name):
     entries.spec, entries.shape, entries.name, entries.kept = spec, shape, name, []
     entries.take(value, 0)
     return entries
+
+
+cdef Entries of_bytes(object values):
+    """The entries that some bytes objects hold, which were made by `as_entries` elsewhere."""
+    cdef Entries entries = Entries.__new__(Entries)
+    cdef bytes value
+    entries.kept = list(values)
+    for value in entries.kept:
+        entries.views.push_back(string_view(<const char*>value, len(value)))
+    return entries
+
+
+cdef bint is_one_entry(object spec, object value) except -1:
+    """Whether this is clearly one str or one array of rows, and not a batch of them."""
+    if isinstance(spec, Text):
+        return isinstance(value, str)
+    return getattr(value, "ndim", 0) == 1 + len(spec.shape) and value.dtype != object
 
 
 cdef int require_unchanged(const BlobStore* store, uint64_t frees) except -1 nogil:

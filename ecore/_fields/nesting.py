@@ -5,6 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from ecore._fields import Ragged
+
 #: The keys and indices that lead to a part of a nest.
 Path = tuple[str | int, ...]
 
@@ -14,12 +18,37 @@ _NESTS = Mapping, tuple
 
 
 def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """Applies a function to the matching leaves of nested dicts and tuples."""
+    """Applies a function to the matching leaves of nested dicts and tuples. A Rows is a leaf."""
     if isinstance(tree, dict):
         return {key: map_leaves(function, tree[key], *(o[key] for o in others)) for key in tree}
-    if isinstance(tree, tuple):
+    if isinstance(tree, tuple) and not isinstance(tree, Ragged.Rows):
         return tuple(map_leaves(function, *parts) for parts in zip(tree, *others, strict=True))
     return function(tree, *others)
+
+
+def indexed(leaf: Any, index: Any) -> Any:
+    """A fresh `leaf[index]`, for an index into the leading axes of an array or a Rows."""
+    if not isinstance(leaf, Ragged.Rows):
+        taken = leaf[index]
+        return taken if taken.base is None else taken.copy()
+    starts = (leaf.lengths.cumsum().reshape(leaf.lengths.shape) - leaf.lengths)[index].ravel()
+    lengths = np.array(leaf.lengths[index])
+    shifts = np.repeat(starts + lengths.ravel() - lengths.cumsum(), lengths.ravel())
+    return Ragged.Rows(leaf.values[shifts + np.arange(len(shifts))], lengths)
+
+
+def concatenated(*leaves: Any) -> Any:
+    """Arrays, or Rows, joined along their first axis."""
+    if isinstance(leaves[0], Ragged.Rows):
+        return Ragged.Rows(*map(np.concatenate, zip(*leaves, strict=True)))
+    return np.concatenate(leaves)
+
+
+def reshaped(leaf: Any, shape: tuple[int, ...]) -> Any:
+    """An array or a Rows, with these axes in place of its first."""
+    if isinstance(leaf, Ragged.Rows):
+        return leaf._replace(lengths=reshaped(leaf.lengths, shape))
+    return leaf.reshape(shape + leaf.shape[1:])
 
 
 def paths_in(tree: Any) -> Iterator[Path]:

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ecore._fields import Field, Frames
+from ecore._fields import Field, Frames, Ragged, Text
 from ecore._fields.nesting import Path, require_within_limits
 
 _ARRAY_SPACES = {"Box", "Discrete", "MultiDiscrete", "MultiBinary"}
+_ANY_LENGTH_SPACES = {"Text", "Sequence", "Graph"}
 _MIN_FRAME_BYTES = 64  # Below this, sharing frames saves less than their ids cost.
 _MAX_CHANNELS = 32
 
@@ -32,11 +33,11 @@ def is_space(value: object) -> bool:
 def from_space(
     space: Any, name: str, override: Any = None, *, images: bool = False, batched: bool = False
 ) -> Any:
-    """The Field, or the nested dict or tuple of them, that holds a space's samples exactly.
+    """The declaration that holds a space's samples exactly.
 
     An `override` takes its place, key by key in a Dict space. With `images`, uint8 images become
     compressed Frames. A `batched` space has an environment axis, which is dropped. Raises TypeError
-    for a space whose samples have no fixed shape.
+    for a space that no declaration can hold.
     """
 
     def declare(space: Any, override: Any, path: Path, keys: Path) -> Any:
@@ -60,6 +61,17 @@ def from_space(
             }
         if override is not None:
             return override
+        if batched and "Tuple" in kinds and any(map(has_any_length, space.spaces)):
+            space = space.spaces[0]  # Such a space's batch is a Tuple of one for each environment.
+            kinds = gymnasium_classes(space)
+        if has_any_length(space):
+            try:
+                return _any_length(space)
+            except TypeError as error:
+                raise TypeError(
+                    f"the space of {_spelled(name, path)} cannot be stored, as {error}"
+                    f"{_how_to_leave_out(name, keys)}"
+                ) from None
         if "Tuple" in kinds:
             return tuple(
                 declare(part, None, (*path, i), keys) for i, part in enumerate(space.spaces)
@@ -67,7 +79,8 @@ def from_space(
         if not kinds & _ARRAY_SPACES:
             raise TypeError(
                 f"the space of {_spelled(name, path)} must be a Box, Discrete, MultiDiscrete, "
-                f"MultiBinary, Dict or Tuple, got {space!r}{_how_to_leave_out(name, keys)}"
+                f"MultiBinary, Text, Sequence, Graph, Dict or Tuple, got {space!r}"
+                f"{_how_to_leave_out(name, keys)}"
             )
         shape = tuple(map(int, space.shape))[batched:]
         if images and "Box" in kinds:
@@ -76,6 +89,39 @@ def from_space(
 
     require_within_limits(space, name)
     return declare(space, override, (), ())
+
+
+def has_any_length(space: Any) -> bool:
+    """MiniGrid's MissionSpace is no Text, but states that its samples are of type str."""
+    is_text = getattr(getattr(space, "dtype", None), "kind", None) == "U"
+    return is_text or bool(gymnasium_classes(space) & _ANY_LENGTH_SPACES)
+
+
+def _any_length(space: Any) -> Any:
+    kinds = gymnasium_classes(space)
+    if "Graph" in kinds:
+        edges = None if space.edge_space is None else _rows_of(space.edge_space)
+        links = Ragged((2,), "int64")
+        return {"nodes": _rows_of(space.node_space), "edges": edges, "edge_links": links}
+    return _rows_of(space.feature_space) if "Sequence" in kinds else Text()
+
+
+def _rows_of(space: Any) -> Any:
+    """A Ragged for each leaf of an element's space. A Tuple becomes a dict by index.
+
+    As a tuple, it could not be told from the tuple of elements that a Sequence's sample is.
+    """
+    kinds = gymnasium_classes(space)
+    if kinds & _ARRAY_SPACES:
+        return Ragged(tuple(map(int, space.shape)), space.dtype)
+    if "Dict" in kinds:
+        return {key: _rows_of(part) for key, part in space.spaces.items()}
+    if "Tuple" in kinds and any(gymnasium_classes(part) & _ARRAY_SPACES for part in space.spaces):
+        return {i: _rows_of(part) for i, part in enumerate(space.spaces)}
+    raise TypeError(
+        "its elements must be arrays of fixed shapes, or Dicts or Tuples that have some, "
+        f"got {space!r}"
+    )
 
 
 def _spelled(name: str, path: Path) -> str:

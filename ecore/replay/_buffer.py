@@ -74,7 +74,7 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
 
     Args:
         capacity: The most steps, over all environments together.
-        obs: A Field, a Frames, a Gymnasium space, or a nested dict or tuple of them. A key that is
+        obs: A Field, Frames, Text, Ragged or Gymnasium space, or nests of them. A key that is
             declared as None is left out of the steps that have it.
         action: Declared as `obs` is.
         extras: Anything else to keep with each step, declared as `obs` is.
@@ -346,7 +346,7 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         return self._layout.window_keys
 
     capacity = _option("capacity", "The most steps that it holds.")
-    obs_spec = _option("obs", "The declaration of observations, as Field and Frames.")
+    obs_spec = _option("obs", "The declaration of observations, as Field, Frames and so on.")
     action_spec = _option("action", "The declaration of actions.")
     extras_spec = _option("extras", "The declaration of extras, or None.")
     sampler = _option("sampler", "The sampler, or the dict of channels.")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from ecore._core.checks import as_choice, as_flag, as_float, as_int
-from ecore._fields import Field, declaring
+from ecore._fields import Field, Frames, declaring
 from ecore._fields.declaring import Spec, as_spec
 from ecore.replay._directory import as_directory
 from ecore.replay._energy import TrajectoryEnergy
@@ -50,7 +50,9 @@ def _stored_form(spec: Spec) -> Any:
     """The shapes and dtypes that a declaration's batches have."""
     if isinstance(spec, dict):
         return {key: _stored_form(part) for key, part in spec.items() if part is not None}
-    return [*map(_stored_form, spec)] if isinstance(spec, tuple) else (spec.shape, spec.dtype)
+    if isinstance(spec, tuple):
+        return [*map(_stored_form, spec)]
+    return (spec.shape, spec.dtype) if isinstance(spec, Field | Frames) else spec
 
 
 def _as_sampler(sampler: Any) -> Sampler | dict[str, Sampler]:
@@ -210,7 +212,7 @@ class Config:
         ):
             needed = 1 + max((*energy.position, *energy.angles, energy.height or 0))
             part = self._obs_part(energy.key, "TrajectoryEnergy")
-            shape: tuple[int, ...] = getattr(part, "shape", ())
+            shape: tuple[int, ...] = part.shape if isinstance(part, Field | Frames) else ()
             if len(shape) != 1 or shape[0] < needed:
                 raise ValueError(
                     f"TrajectoryEnergy needs obs[{energy.key!r}] to be a vector of at least "

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ecore._core.convert import as_array, as_column, require_finite
-from ecore._fields.nesting import map_leaves
+from ecore._fields import Ragged
+from ecore._fields.nesting import concatenated, indexed, map_leaves
 from ecore.replay._bindings.batch import Nest
 from ecore.replay._layout import Layout
 from ecore.replay._policies import Hindsight
@@ -17,8 +18,18 @@ Array = NDArray[Any]
 _BOOL, _FLOAT32 = np.dtype(np.bool_), np.dtype(np.float32)
 
 
-def _assign(arrays: Any, rows: Array, values: Any) -> None:
-    map_leaves(lambda array, new: array.__setitem__(rows, new), arrays, values)
+def _assign(batch: dict[Any, Any], key: Any, rows: Array, values: Any) -> None:
+    """Sets some rows of a batch's part. Arrays change in place, as they may be the caller's."""
+
+    def assigned(leaf: Any, new: Any) -> Any:
+        if not isinstance(leaf, Ragged.Rows):
+            leaf[rows] = new
+            return leaf
+        order = np.arange(len(leaf.lengths))
+        order[rows] = len(order) + np.arange(len(rows))
+        return indexed(concatenated(leaf, new), order)
+
+    batch[key] = map_leaves(assigned, batch[key], values)
 
 
 class Relabeler:
@@ -65,7 +76,7 @@ class Relabeler:
                 self._end_windows(target, chosen, windows, used[:, :span], terminated, powers)
             for key in ("obs", "next_obs"):
                 if self._hindsight.desired_key in target.get(key, ()):
-                    _assign(target[key][self._hindsight.desired_key], chosen, goals)
+                    _assign(target[key], self._hindsight.desired_key, chosen, goals)
         if "step_rewards" in batch:
             batch["step_rewards"][chosen, : rewards.shape[1]] = rewards
         if "relabeled" in batch:
@@ -75,18 +86,17 @@ class Relabeler:
         """The new rewards and terminations of the windows' steps, (M, n), zero where invalid."""
         valid = windows["valid"]
         steps = np.s_[:, 0] if valid.shape[1] == 1 else valid
-        lengths = 1 if valid.shape[1] == 1 else valid.sum(axis=1)
-        count = len(valid) if valid.shape[1] == 1 else int(valid.sum())
+        owners = np.nonzero(valid)[0]  # The window of each valid step.
 
         def call(name: str, dtype: np.dtype[Any]) -> Array:
             # Each function gets arrays of its own, which it may change.
             given = windows["next_obs"][self._hindsight.achieved_key], windows.get("extras", {})
-            achieved, info = map_leaves(lambda array: array[steps].copy(), given)
-            desired = map_leaves(lambda array: array.repeat(lengths, axis=0), goals)
+            achieved, info = map_leaves(lambda leaf: indexed(leaf, steps), given)
+            desired = map_leaves(lambda leaf: indexed(leaf, owners), goals)
             result = getattr(self._hindsight, name)(achieved, desired, info)
             name = f"the result of {name}"
             spread = np.zeros(valid.shape, dtype)
-            spread[steps] = require_finite(as_column(result, dtype, count, name), name)
+            spread[steps] = require_finite(as_column(result, dtype, len(owners), name), name)
             return spread
 
         rewards = call("compute_reward", _FLOAT32)
@@ -116,8 +126,8 @@ class Relabeler:
             "discount": np.where(terminated[last], 0, discounts),
             "terminated": terminated[last],
             "truncated": windows["truncated"][last],
-            "next_obs": map_leaves(lambda array: array[last], windows["next_obs"]),
+            "next_obs": map_leaves(lambda leaf: indexed(leaf, last), windows["next_obs"]),
         }
         for key, value in outcome.items():
             if key in target:
-                _assign(target[key], chosen, value)
+                _assign(target, key, chosen, value)

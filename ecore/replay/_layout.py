@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ecore._core import machine
 from ecore._core.checks import require_fit
-from ecore._fields import Field, Frames
+from ecore._fields import Field, Frames, Ragged, Text
 from ecore._fields.declaring import Spec
 from ecore._fields.nesting import Path, paths_in, pruned
 from ecore.replay._bindings.batch import OUTPUTS, Nest
@@ -26,16 +26,31 @@ _FRAME_INDEX_BYTES = 12
 _MAX_ROW_BYTES = 1 << 30
 _MAX_KEY_DIM = 1 << 24
 _MAX_PLANS = 256
+_BLOB_ID = Field((), "uint32")
 
 
 class Column(NamedTuple):
     group: str  # The batch key that it belongs to.
     number: int  # Its place within the group.
-    spec: Field | Frames
+    spec: Field | Frames | Text | Ragged
+
+    @property
+    def name(self) -> str:
+        """What files call it."""
+        return f"{self.group}.{self.number}"
+
+    @property
+    def any_length(self) -> bool:
+        return isinstance(self.spec, Text | Ragged)
+
+    @property
+    def form(self) -> Field | Frames:
+        """What the engine gives of each step. For a value of any length, that is its blob's id."""
+        return _BLOB_ID if isinstance(self.spec, Text | Ragged) else self.spec
 
     @property
     def value_bytes(self) -> int:
-        return math.prod(self.spec.shape) * self.spec.dtype.itemsize
+        return math.prod(self.form.shape) * self.form.dtype.itemsize
 
     @property
     def in_successor(self) -> bool:
@@ -83,7 +98,7 @@ class Layout:
         self.value_bytes = sum(column.value_bytes for column in self.columns)
         self._key_column = -1 if config.index is None else self._find_keys(config.index.field)
         #: The declared shape of the index's keys, and their width. That is 0 if there is no index.
-        self.key_shape = (0,) if config.index is None else self.columns[self._key_column].spec.shape
+        self.key_shape = (0,) if config.index is None else self.columns[self._key_column].form.shape
         self.key_dim = math.prod(self.key_shape)
         self._require_fit(config)
 
@@ -125,7 +140,7 @@ class Layout:
                 f"got {name!r}"
             )
         spec = self.columns[leaves[name]].spec
-        if isinstance(spec, Frames):
+        if not isinstance(spec, Field):
             raise ValueError(
                 f"the index's field must be a Field, but {name!r} is {spec}: store a projection or "
                 "an embedding of it in extras, and index that"
@@ -138,7 +153,7 @@ class Layout:
 
     def index_settings(self, index: KnnIndex) -> Settings:
         """What the native code needs, to read and check the index's keys."""
-        dtype = self.columns[self._key_column].spec.dtype.name
+        dtype = self.columns[self._key_column].form.dtype.name
         key: Settings = {"column": self._key_column, "dim": self.key_dim, "dtype": dtype}
         return {"kind": "index", "field": index.field, "metric": index.metric, **key}
 
@@ -186,8 +201,9 @@ class Layout:
 
         def leaf(name: str, index: int) -> Nest:
             spec = self.columns[index].spec
-            broadcast = one_for_all or (group in _BROADCAST_GROUPS and not spec.shape)
-            return Nest.leaf(name, offset + index, spec.dtype, spec.shape, broadcast=broadcast)
+            is_number = isinstance(spec, Field) and not spec.shape
+            broadcast = one_for_all or (group in _BROADCAST_GROUPS and is_number)
+            return self._leaf(name, index, offset, broadcast=broadcast)
 
         name = "bootstrap" if group == "return" else group
         return _nest(self.groups[group], name, leaf) if group in self.groups else None
@@ -208,12 +224,14 @@ class Layout:
         first = offset + len(OUTPUTS) + len(self.columns) * is_all_obs
 
         def leaf(name: str, index: int) -> Nest:
-            spec = self.columns[index].spec
-            return Nest.leaf(
-                name, first + index, spec.dtype, spec.shape, timed=timed, one_longer=is_all_obs
-            )
+            return self._leaf(name, index, first, timed=timed, one_longer=is_all_obs)
 
         return _nest(pruned(self._tree_of(key), parts or [()]), key, leaf)
+
+    def _leaf(self, name: str, index: int, offset: int, **options: bool) -> Nest:
+        column = self.columns[index]
+        leaf = Nest.leaf(name, offset + index, column.form.dtype, column.form.shape, **options)
+        return leaf.of_any_length(column.spec, index) if column.any_length else leaf
 
     def _tree_of(self, key: str) -> Any:
         return self.groups.get("obs" if key == "all_obs" else key, 0)

@@ -37,6 +37,14 @@ class Quest(gym.Env):
 LEFT_OUT = {"obs": {"mission": None, "bag": {"names": None}}, "action": {"say": None}}
 
 
+class Saga(Quest):
+    """No declaration holds a sequence of texts."""
+
+    TEXTS = spaces.Sequence(spaces.Text(3))
+    observation_space = spaces.Dict(mission=TEXTS, bag=spaces.Dict(names=spaces.Tuple([TEXTS])))
+    action_space = spaces.Dict(say=TEXTS)
+
+
 @pytest.mark.parametrize(
     ("given", "advice"),
     [
@@ -47,7 +55,7 @@ LEFT_OUT = {"obs": {"mission": None, "bag": {"names": None}}, "action": {"say": 
 )
 def test_the_refusal_says_how_to_leave_a_key_out(given, advice):
     with pytest.raises(TypeError, match=f"To leave it out, pass {advice}"):
-        ReplayBuffer.for_env(Quest(), 10, **given)
+        ReplayBuffer.for_env(Saga(), 10, **given)
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])

@@ -92,8 +92,8 @@ def test_an_unknown_autoreset_mode_is_asked_for():
         ReplayBuffer.for_env(envs, 10)
 
 
-@pytest.mark.parametrize("space", [spaces.Text(4), spaces.Sequence(spaces.Discrete(2))])
-def test_a_space_without_a_fixed_shape_is_refused(space):
+def test_a_space_of_an_unknown_kind_is_refused():
+    space = spaces.OneOf([spaces.Discrete(2), spaces.Discrete(3)])
     with pytest.raises(TypeError, match="must be a Box"):
         ReplayBuffer.for_env(Holder(spaces.Dict(inner=space)), 10)
 

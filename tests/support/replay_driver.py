@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ecore
-from tests.support.replay_model import Model, Step, stack, tree_map
+from tests.support.replay_model import Model, Step, boxed, stack, tree_map, unjoined
 from tests.support.replay_options import pick
 
 
@@ -18,7 +18,7 @@ def assert_matches(got, expected):
         else:
             assert np.array_equal(mine, theirs), (mine, theirs)
 
-    tree_map(check, got, {key: expected[key] for key in got})
+    tree_map(check, unjoined(got), {key: expected[key] for key in got})
 
 
 def check_nearest(buffer, model, queries, k, pinned_only):
@@ -66,11 +66,23 @@ class Player:
             "achieved_goal": np.float32([self.count, self.count % 3]),
             "desired_goal": np.float32([-1, -1]),
             "picture": np.concatenate([before["picture"][1:] if before else padding, frame]),
-        }
+        } | self.new_values_of_any_length(before)
+
+    def new_values_of_any_length(self, before=None):
+        """Each is often the one before, and sometimes empty."""
+        if "words" not in self.options["obs"]:
+            return {}
+        rows = self.rng.integers(9, size=(pick(self.rng, 0, 1, 2, 7, 40), 2))
+        words = pick(self.rng, "a", "é\0", "\ud800") * pick(self.rng, 0, 1, 5, 90)
+        new = {"words": boxed(words), "points": boxed(tuple(map(tuple, rows.tolist())))}
+        return {key: before[key] if before and self.chance(0.5) else new[key] for key in new}
 
     def new_extras(self):
         more = (self.rng.random(3) < 0.5, self.rng.integers(-3, 3, (2, 5), np.int16))
-        return {"cost": np.float32(self.rng.integers(4)), "more": more}
+        return {
+            "cost": np.float32(self.rng.integers(4)),
+            "more": more,
+        } | self.new_values_of_any_length()
 
     def new_reward(self):
         shape = self.options["reward"].shape if "reward" in self.options else None
@@ -224,7 +236,7 @@ class Player:
     def set_extras(self):
         if "extras" not in self.options or not (steps := self.some_steps()):
             return
-        key = pick(self.rng, "cost", "more")
+        key = pick(self.rng, *self.options["extras"])
         extras = [{key: self.new_extras()[key]} for _ in steps]
         live = self.buffer.set_extras([step.handle for step in steps], stack(extras))
         assert live == sum(step in self.model.steps for step in steps)

@@ -25,6 +25,28 @@ def stack(trees):
     return tree_map(lambda *leaves: np.stack(leaves), *trees)
 
 
+def boxed(value):
+    """A text, or a tuple of rows, as one item that stacks like a number."""
+    box = np.empty((), object)
+    box[()] = value
+    return box
+
+
+def unjoined(batch):
+    """The batch with each Ragged's rows as an object array of tuples, as the model holds them."""
+    if isinstance(batch, ecore.Ragged.Rows):
+        parts = np.split(batch.values, batch.lengths.cumsum())[:-1]
+        tuples = (tuple(map(tuple, part.tolist())) for part in parts)
+        return np.fromiter(tuples, object).reshape(batch.lengths.shape)
+    if isinstance(batch, dict):
+        return {key: unjoined(part) for key, part in batch.items()}
+    return tuple(map(unjoined, batch)) if isinstance(batch, tuple) else batch
+
+
+def zeros_like(leaf):
+    return boxed(leaf.item()[:0]) if np.asarray(leaf).dtype == object else np.zeros_like(leaf)
+
+
 def same(a, b):
     verdicts = []
     tree_map(lambda x, y: verdicts.append(np.array_equal(x, y)), a, b)
@@ -316,7 +338,7 @@ class Model:
             return found | {"valid": True, "step_handle": step.handle}
 
         def padding(nearest):
-            return nearest if pad == "edge" else tree_map(np.zeros_like, nearest)
+            return nearest if pad == "edge" else tree_map(zeros_like, nearest)
 
         marks = {"valid": False, "step_handle": -1}
         first, last = steps[places[0]], steps[places[-1]]

@@ -13,6 +13,7 @@ PICTURES = {
     "compressed": ecore.Frames((3, 8, 8), stack=3, compress=True),
 }
 EXTRAS = {"cost": ecore.Field(), "more": (ecore.Field((3,), "bool"), ecore.Frames((2, 5), "int16"))}
+ANY_LENGTH = {"words": ecore.Text(), "points": ecore.Ragged((2,), "int16")}
 
 
 def goal_reward(achieved, desired, info):
@@ -98,6 +99,7 @@ FEATURES = {
     "vector rewards": lambda rng: {"reward": ecore.Field((pick(rng, 1, 3),))},
     "directory": lambda rng: {"directory": tempfile.gettempdir()},
     "index": lambda rng: {"index": True},
+    "any length": lambda rng: {"any length": True},
 }
 REFUSED = [
     {"hindsight", "whole episodes"},
@@ -138,4 +140,8 @@ def options_for(features, rng):
         options["index"] = random_index(rng, options)
     picture = PICTURES[options.pop("picture", "plain")]
     obs = {"achieved_goal": GOAL, "desired_goal": GOAL, "picture": picture}
+    if options.pop("any length", False):
+        obs |= ANY_LENGTH
+        if "extras" in options:
+            options["extras"] = EXTRAS | ANY_LENGTH
     return options | {"obs": obs, "action": ecore.Field((), "int64")}

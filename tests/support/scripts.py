@@ -12,7 +12,14 @@ import numpy as np
 
 import ecore
 from ecore import Field, Frames, compat
-from tests.support.specimens import contents, goals, pictures, reached
+from tests.support.specimens import (
+    WORDS_AND_POINTS,
+    contents,
+    goals,
+    pictures,
+    reached,
+    words_and_points,
+)
 
 
 class Call(NamedTuple):
@@ -279,6 +286,17 @@ def recycling(**options):
     )
 
 
+def any_length(**options):
+    longer = words_and_points([70, 9000])
+    return replay(
+        (WORDS_AND_POINTS, words_and_points),
+        more_calls=[batch("replace", 2, newest(2), 0, np.ones(2), longer, False)],
+        sampler=ecore.Prioritized(),
+        eviction=ecore.PrioritizedEviction(candidates=3),
+        **options,
+    )
+
+
 def after_full_draws(**options):
     """Draws build indexes of full starts, which the writes after them must keep current."""
     draws = [
@@ -409,6 +427,11 @@ SCRIPTS = {
         capacity=3,
         sampler={"a": ecore.Prioritized(), "b": ENERGY},
         eviction=ecore.PrioritizedEviction(candidates=2),
+    ),
+    "any_length": any_length(),
+    "any_length_on_disk": any_length(directory=tempfile.gettempdir()),
+    "any_length_waiting": replay(
+        (WORDS_AND_POINTS, words_and_points), admission=ecore.WholeEpisodes()
     ),
     "whole_episodes": replay(
         (Frames((2, 16, 16), stack=2, compress=True), pictures),

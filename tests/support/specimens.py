@@ -251,6 +251,27 @@ def step_recycling(buffer, rng):
     return added, buffer.get_snapshots(buffer.handles()[-1:]), learn(buffer, rng)
 
 
+WORDS_AND_POINTS = {"words": ecore.Text(), "points": ecore.Ragged((2,), "int16")}
+
+
+def words_and_points(states):
+    return {
+        "words": ["é\0\ud800" * state for state in states],
+        "points": [np.full((3 * state, 2), state) for state in states],
+    }
+
+
+def build_any_length():
+    fields = {"obs": WORDS_AND_POINTS, "action": ecore.Field(), "extras": ecore.Text()}
+    return ecore.ReplayBuffer(20, **fields, admission=ecore.WholeEpisodes(), num_envs=2, seed=0)
+
+
+def step_any_length(buffer, rng):
+    notes = ["note" * length for length in rng.integers(4, size=2)]
+    added = [buffer.add(*row, extras=notes) for row in walk(buffer, rng, words_and_points)]
+    return added, buffer.sample(4) if len(buffer) else None
+
+
 def build_indexed():
     return ecore.ReplayBuffer(
         20,
@@ -353,6 +374,7 @@ SPECIMENS = {
     "replay_frames": Specimen(build_atari_like, step_atari_like),
     "replay_cameras": Specimen(build_cameras, step_cameras),
     "replay_recycling": Specimen(build_recycling, step_recycling),
+    "replay_any_length": Specimen(build_any_length, step_any_length),
     "replay_indexed": Specimen(build_indexed, step_indexed),
     "replay_hindsight": Specimen(
         lambda: build_goals(

@@ -129,7 +129,7 @@ class BlobStore {
   static size_t class_of(uint64_t room) {
     const uint64_t grains = room / kGrain;
     if (grains < (1 << kClassBits)) return grains;
-    const size_t shift = 63 - __builtin_clzll(grains) - kClassBits;
+    const size_t shift = bits_for(grains + 1) - 1 - kClassBits;
     return (shift << kClassBits) + (grains >> shift);
   }
 
@@ -146,7 +146,7 @@ class BlobStore {
     uint64_t mask = ~uint64_t{0} << above % 64;
     for (size_t word = above / 64; word < classes_in_use_.size(); ++word, mask = ~uint64_t{0}) {
       const uint64_t found = classes_in_use_[word] & mask;
-      if (found != 0) return first_gaps_[word * 64 + __builtin_ctzll(found)];
+      if (found != 0) return first_gaps_[word * 64 + lowest_bit(found)];
     }
     return 0;
   }

@@ -100,7 +100,7 @@ class Buffer {
   }
 
   size_t nbytes() const {
-    size_t bytes = table.nbytes() + successors.nbytes() + columns.frame_bytes() +
+    size_t bytes = table.nbytes() + successors.nbytes() + columns.store_bytes() +
                    streams.size() * sizeof(Stream);
     const auto count = [&](const auto& part) { bytes += part.nbytes(); };
     for (const AnySampler& sampler : samplers) std::visit(count, sampler);

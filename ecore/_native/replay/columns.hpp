@@ -1,11 +1,13 @@
 // How a step's arrays are packed into one row, and copied back out.
 //
-// Layout of a row: [plain obs | obs frames | action, extras... | Step | copy | next_obs frames].
-// A Frames column holds ids into a FrameStore, which obs and next_obs share. The plain next_obs is
-// not in the row: successors.hpp keeps it, by the number `copy`. It is laid out like the plain obs,
-// and is called the row's successor. Until a row is stored, its successor lies right behind it.
+// Layout of a row: [plain obs | obs ids | action, extras... | Step | copy | next_obs ids].
+// A column is plain, and holds its value, or it holds ids into a store that obs and next_obs share:
+// a FrameStore for Frames, and a BlobStore for a Text or a Ragged. The plain next_obs is not in the
+// row: successors.hpp keeps it, by the number `copy`. It is laid out like the plain obs, and is
+// called the row's successor. Until a row is stored, its successor lies right behind it.
 // Columns are numbered: the obs leaves, then the next_obs leaves, then all others.
-// Invariant: a packed row owns one reference to each frame it names. A row of zeros owns none.
+// Invariant: a packed row owns one reference to each frame and blob that it names. A row of zeros
+// owns none.
 #pragma once
 
 #include <algorithm>
@@ -13,6 +15,7 @@
 #include <memory>
 #include <vector>
 
+#include "base/blob_store.hpp"
 #include "base/paged_array.hpp"
 #include "base/runtime.hpp"
 #include "replay/frames/frame_store.hpp"
@@ -23,15 +26,19 @@ namespace ecore::replay {
 // One array of a step, as declared.
 struct Leaf {
   size_t bytes = 0;
-  FrameLayout frames{0, 0, 0};  // A stack of 0 means a plain field.
+  FrameLayout frames{0, 0, 0};  // The stack is 0 unless it is Frames.
   bool compress = false;
+  bool any_length = false;
+
+  bool is_plain() const { return frames.stack == 0 && !any_length; }
 };
 
 // One value for each row of a batch. A stride of 0 repeats one value, and null means not given.
 struct Input {
   const uint8_t* data = nullptr;
   size_t stride = 0;
-  size_t bytes = 0;  // Those of one value.
+  size_t bytes = 0;         // Those of one value.
+  bool any_length = false;  // If so, each value is a string_view of the true one.
 
   explicit operator bool() const { return data != nullptr; }
   const uint8_t* at(size_t row) const { return data + row * stride; }
@@ -40,6 +47,10 @@ struct Input {
     T value;
     std::memcpy(&value, at(row) + element * sizeof(T), sizeof(T));
     return value;
+  }
+  std::string_view view(size_t row) const {
+    if (any_length) return get<std::string_view>(row);
+    return {reinterpret_cast<const char*>(at(row)), bytes};
   }
   bool flag(size_t row) const { return data && *at(row) != 0; }
 };
@@ -54,9 +65,14 @@ struct StepInputs {
 struct Column {
   size_t offset = 0;        // In the row, or for a plain next_obs in its successor.
   size_t stored_bytes = 0;  // In the row.
-  size_t value_bytes = 0;   // In a batch.
+  size_t value_bytes = 0;   // In a batch, which gets a blob's id, and then reads it by that.
   FrameStore* frames = nullptr;
+  BlobStore* blobs = nullptr;
 
+  bool is_plain() const { return !frames && !blobs; }
+  BlobId& blob_id(uint8_t* row) const { return *reinterpret_cast<BlobId*>(row + offset); }
+  BlobId blob_id(const uint8_t* row) const { return get<BlobId>(row); }
+  std::string_view blob(const uint8_t* row) const { return (*blobs)[blob_id(row)]; }
   FrameId* ids(uint8_t* row) const { return reinterpret_cast<FrameId*>(row + offset); }
   const FrameId* ids(const uint8_t* row) const {
     return reinterpret_cast<const FrameId*>(row + offset);
@@ -118,12 +134,11 @@ class Columns {
           size_t max_rows, ScratchFolder* folder)
       : folder_(folder), columns_(2 * obs.size() + others.size()), obs_count_(obs.size()) {
     for (size_t i = 0; i < obs.size(); ++i) {
-      if (obs[i].frames.stack == 0) columns_[i] = place(obs[i], nullptr);
+      if (obs[i].is_plain()) columns_[i] = place(obs[i], {});
     }
     plain_obs_bytes_ = stride_;
     for (size_t i = 0; i < obs.size(); ++i) {
-      FrameStore* frames = new_store(obs[i], streams, 2 * max_rows);
-      if (frames) columns_[i] = place(obs[i], frames);
+      if (!obs[i].is_plain()) columns_[i] = place(obs[i], new_store(obs[i], streams, 2 * max_rows));
     }
     for (size_t i = 0; i < others.size(); ++i) {
       columns_[2 * obs_count_ + i] = place(others[i], new_store(others[i], streams, max_rows));
@@ -132,14 +147,13 @@ class Columns {
     stride_ = after_header_ =
         header_ + sizeof(Step) + (plain_obs_bytes_ > 0 ? sizeof(uint32_t) : 0);
     for (size_t i = 0; i < obs.size(); ++i) {
-      FrameStore* frames = columns_[i].frames;
-      columns_[obs_count_ + i] = frames ? place(obs[i], frames) : columns_[i];
+      columns_[obs_count_ + i] = obs[i].is_plain() ? columns_[i] : place(obs[i], columns_[i]);
     }
     used_ = stride_;
     for (size_t c = 0; c < columns_.size(); ++c) {
       const Part part{c, columns_[c].offset, columns_[c].stored_bytes};
-      if (columns_[c].frames) {
-        frame_parts_.push_back(part);
+      if (!columns_[c].is_plain()) {
+        shared_parts_.push_back(part);
       } else if (!is_next_obs(c)) {
         (c < obs_count_ ? obs_parts_ : other_parts_).push_back(part);
       }
@@ -159,7 +173,7 @@ class Columns {
   // Whether each value is just its bytes, in the row or in its successor.
   bool are_all_plain() const { return 2 * obs_parts_.size() + other_parts_.size() == size(); }
   size_t plain_obs_bytes() const { return plain_obs_bytes_; }
-  bool in_successor(size_t index) const { return is_next_obs(index) && !columns_[index].frames; }
+  bool in_successor(size_t index) const { return is_next_obs(index) && columns_[index].is_plain(); }
   // The size of a row that is not stored yet, with its successor.
   size_t packed_bytes() const { return stride_ + round_up(plain_obs_bytes_, alignof(Step)); }
   const uint8_t* packed_successor(const uint8_t* row) const { return row + stride_; }
@@ -169,24 +183,33 @@ class Columns {
     return *reinterpret_cast<const Step*>(row + header_);
   }
 
-  size_t frame_bytes() const {
+  size_t store_bytes() const {
     size_t bytes = 0;
     for (const auto& store : stores_) bytes += store->nbytes();
+    for (const auto& store : blob_stores_) bytes += store->nbytes();
     return bytes;
   }
 
-  // After this, packing or overwriting one row cannot fail.
+  // After this, packing or overwriting one row can fail only before it changes anything.
   void reserve_row() {
     for (const auto& store : stores_) store->reserve(2);
   }
 
-  // The first half of packing: stores a step's frames, and notes their ids in the row `noted`.
-  void store_frames(const StepInputs& step, size_t stream, uint8_t* noted) {
-    for (const Part& part : frame_parts_) {
+  // The first half of packing: stores a step's frames and blobs, and notes their ids in the row
+  // `noted`. `before` is the stream's newest row, or null.
+  void store_shared(const StepInputs& step, size_t stream, const uint8_t* before, uint8_t* noted) {
+    if (!blob_stores_.empty()) reserve_blobs(step);
+    for (const Part& part : shared_parts_) {
       const size_t c = part.column;
       const Column& column = columns_[c];
       const Input& input = is_next_obs(c) ? step.next_obs[c - obs_count_] : step.columns[c];
-      if (c < obs_count_ && column.frames->continues(stream, input.at(step.row))) {
+      if (column.blobs) {
+        // A next_obs most likely repeats its own obs, and an obs the last next_obs.
+        const BlobId like = is_next_obs(c) ? columns_[c - obs_count_].blob_id(noted)
+                            : before ? columns_[c < obs_count_ ? obs_count_ + c : c].blob_id(before)
+                                     : 0;
+        column.blob_id(noted) = column.blobs->add_like(like, input.view(step.row));
+      } else if (c < obs_count_ && column.frames->continues(stream, input.at(step.row))) {
         column.frames->repeat(stream, column.ids(noted));
       } else {
         column.frames->store(stream, input.at(step.row), column.ids(noted));
@@ -208,7 +231,7 @@ class Columns {
         std::memset(row + part.offset, 0, part.bytes);
       }
     }
-    for (const Part& part : frame_parts_) {
+    for (const Part& part : shared_parts_) {
       std::memmove(row + part.offset, noted + part.offset, part.bytes);
     }
   }
@@ -229,23 +252,35 @@ class Columns {
     return true;
   }
 
-  // Whether the frames of its obs, which are stored by now, are the next_obs of the row `before`.
-  bool frames_follow(const StepInputs& step, const uint8_t* noted, const uint8_t* before) const {
-    for (const Part& part : frame_parts_) {
+  // Whether the rest of its obs, which is stored by now, is the next_obs of the row `before`.
+  bool shared_obs_follows(const StepInputs& step, const uint8_t* noted,
+                          const uint8_t* before) const {
+    for (const Part& part : shared_parts_) {
       if (part.column >= obs_count_) break;
       const Column& obs = columns_[part.column];
       const FrameId* ids = columns_[obs_count_ + part.column].ids(before);
       if (std::memcmp(obs.ids(noted), ids, part.bytes) == 0) continue;
-      if (!obs.frames->equals(ids, step.columns[part.column].at(step.row))) return false;
+      if (obs.blobs || !obs.frames->equals(ids, step.columns[part.column].at(step.row)))
+        return false;
     }
     return true;
   }
 
   // Replaces those columns of a row that are given. `successor` is needed only for a next_obs.
-  void overwrite(const Input* inputs, size_t i, uint8_t* row, uint8_t* successor = nullptr) {
+  // The row shares those new blobs that equal the ones of the row `like`, if there is one.
+  void overwrite(const Input* inputs, size_t i, uint8_t* row, uint8_t* successor,
+                 const uint8_t* like = nullptr) {
+    if (!blob_stores_.empty()) reserve_blobs({inputs, inputs + obs_count_, i});
     for (size_t c = 0; c < columns_.size(); ++c) {
       const Column& column = columns_[c];
       if (!inputs[c]) continue;
+      if (column.blobs) {
+        const BlobId similar = is_next_obs(c) ? columns_[c - obs_count_].blob_id(row)
+                                              : column.blob_id(like ? like : row);
+        const BlobId id = column.blobs->add_like(similar, inputs[c].view(i));
+        column.blobs->release(std::exchange(column.blob_id(row), id));
+        continue;
+      }
       if (!column.frames) {
         uint8_t* value = (in_successor(c) ? successor : row) + column.offset;
         std::memcpy(value, inputs[c].at(i), column.stored_bytes);
@@ -259,9 +294,10 @@ class Columns {
   }
 
   void release(const uint8_t* row) {
-    if (stores_.empty()) return;
+    if (shared_parts_.empty()) return;
     for (const Column& column : columns_) {
       if (column.frames) column.frames->release(column.ids(row));
+      if (column.blobs) column.blobs->release(column.blob_id(row));
     }
   }
 
@@ -274,8 +310,8 @@ class Columns {
       const Column& column = columns_[c];
       if (!column.frames && outputs[c]) {
         const size_t bytes = column.value_bytes;
-        copier_for(bytes)(is_next_obs(c) ? successors : starts, count, column.offset, bytes,
-                          outputs[c] + first * bytes);
+        const auto rows = !is_next_obs(c) ? starts : column.blobs ? ends : successors;
+        copier_for(bytes)(rows, count, column.offset, bytes, outputs[c] + first * bytes);
       } else if (column.frames && !is_next_obs(c)) {
         copy_frames(c, starts, ends, count, outputs, first);
       }
@@ -294,7 +330,7 @@ class Columns {
       if (!outputs[c]) continue;
       const size_t bytes = columns_[c].value_bytes;
       uint8_t* out = outputs[c] + first * bytes;
-      if (!columns_[c].frames) {
+      if (columns_[c].is_plain()) {
         copier_for(bytes)(plain, count, columns_[c].offset, bytes, out);
         continue;
       }
@@ -302,19 +338,23 @@ class Columns {
       for (size_t i = 0; i < count; ++i) {
         const Column& column = columns_[sources[i].successor ? obs_count_ + c : c];
         reads[i] = {column.ids(sources[i].row), out + i * bytes};
+        if (column.blobs) std::memcpy(out + i * bytes, sources[i].row + column.offset, bytes);
       }
-      columns_[c].frames->gather(reads, count);
+      if (columns_[c].frames) columns_[c].frames->gather(reads, count);
     }
   }
 
   void clear() {
     for (const auto& store : stores_) store->clear();
+    for (const auto& store : blob_stores_) store->clear();
   }
 
-  // Loading: counts a row's references to frames, and then checks the totals.
+  // Loading: counts a row's references, and then checks the frames' totals. The loader has put
+  // valid ids of blobs into the row.
   void adopt(const uint8_t* row) {
     for (const Column& column : columns_) {
       if (column.frames) column.frames->adopt(column.ids(row));
+      if (column.blobs) column.blobs->share(column.blob_id(row));
     }
   }
   void finish_load() {
@@ -329,18 +369,36 @@ class Columns {
     size_t column, offset, bytes;
   };
 
-  FrameStore* new_store(const Leaf& leaf, size_t streams, size_t max_observations) {
-    if (leaf.frames.stack == 0) return nullptr;
-    stores_.push_back(std::make_unique<FrameStore>(leaf.frames, leaf.compress, streams,
-                                                   max_observations, folder_));
-    return stores_.back().get();
+  // A column that has the leaf's store, if it needs one, but no place yet.
+  Column new_store(const Leaf& leaf, size_t streams, size_t max_observations) {
+    Column column;
+    if (leaf.any_length) {
+      column.blobs = blob_stores_.emplace_back(std::make_unique<BlobStore>(folder_)).get();
+    } else if (!leaf.is_plain()) {
+      stores_.push_back(std::make_unique<FrameStore>(leaf.frames, leaf.compress, streams,
+                                                     max_observations, folder_));
+      column.frames = stores_.back().get();
+    }
+    return column;
   }
 
-  Column place(const Leaf& leaf, FrameStore* frames) {
-    const size_t offset = frames ? round_up(stride_, alignof(FrameId)) : stride_;
-    const size_t stored_bytes = frames ? leaf.frames.stack * sizeof(FrameId) : leaf.bytes;
-    stride_ = offset + stored_bytes;
-    return {offset, stored_bytes, leaf.bytes, frames};
+  Column place(const Leaf& leaf, Column column) {
+    static_assert(alignof(FrameId) == alignof(BlobId));
+    column.offset = leaf.is_plain() ? stride_ : round_up(stride_, alignof(FrameId));
+    column.value_bytes = column.blobs ? sizeof(BlobId) : leaf.bytes;
+    column.stored_bytes = column.frames ? leaf.frames.stack * sizeof(FrameId) : column.value_bytes;
+    stride_ = column.offset + column.stored_bytes;
+    return column;
+  }
+
+  void reserve_blobs(const StepInputs& step) {
+    const auto size = [&](const Input& input) { return input ? input.view(step.row).size() : 0; };
+    for (const Part& part : shared_parts_) {
+      const size_t c = part.column;
+      if (!columns_[c].blobs || is_next_obs(c)) continue;
+      const size_t after = c < obs_count_ ? size(step.next_obs[c]) : 0;
+      columns_[c].blobs->reserve(2, size(step.columns[c]) + after);
+    }
   }
 
   // Reads obs and next_obs in turns, so that the frames they share are decoded once.
@@ -360,10 +418,11 @@ class Columns {
     if (total > 0) columns_[c].frames->gather(reads, total);
   }
 
-  ScratchFolder* folder_;  // Null if the frames are in memory.
+  ScratchFolder* folder_;  // Null if the stores are in memory.
   std::vector<Column> columns_;
-  std::vector<Part> obs_parts_, other_parts_, frame_parts_;  // The first two are the plain ones.
+  std::vector<Part> obs_parts_, other_parts_, shared_parts_;  // The first two are the plain ones.
   std::vector<std::unique_ptr<FrameStore>> stores_;
+  std::vector<std::unique_ptr<BlobStore>> blob_stores_;
   size_t obs_count_;
   size_t plain_obs_bytes_ = 0;
   size_t header_ = 0;

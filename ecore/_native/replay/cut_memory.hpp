@@ -61,6 +61,10 @@ class CutMemory {
 inline uint64_t given_hash(const Columns& columns, const Observations& given, size_t row) {
   uint64_t hash = 0;
   for (size_t c = 0; c < given.count; ++c) {
+    if (columns[c].blobs) {
+      hash = hash_view(hash, given.leaves[c].view(row));
+      continue;
+    }
     const uint8_t* value = given.leaves[c].at(row);
     if (columns[c].frames) value = columns[c].frames->in_frame_order(value);
     hash = hash_bytes(hash, value, columns[c].value_bytes);
@@ -73,6 +77,10 @@ inline uint64_t stored_hash(const Columns& columns, size_t leaves, Outcome store
   uint64_t hash = 0;
   for (size_t c = 0; c < leaves; ++c) {
     const Column& column = columns[stored.successor ? leaves + c : c];
+    if (column.blobs) {
+      hash = hash_view(hash, column.blob(stored.row));
+      continue;
+    }
     const uint8_t* plain = stored.successor ? stored.successor : stored.row;
     const uint8_t* value = column.frames ? column.frames->in_frame_order(column.ids(stored.row))
                                          : plain + column.offset;

@@ -10,6 +10,10 @@
 
 namespace ecore::replay {
 
+inline uint64_t hash_view(uint64_t hash, std::string_view value) {
+  return hash_bytes(hash, reinterpret_cast<const uint8_t*>(value.data()), value.size());
+}
+
 // The observations of a batch: one input for each leaf.
 struct Observations {
   const Input* leaves;
@@ -17,15 +21,13 @@ struct Observations {
 
   uint64_t hash(size_t row) const {
     uint64_t hash = 0;
-    for (size_t c = 0; c < count; ++c) hash = hash_bytes(hash, leaves[c].at(row), leaves[c].bytes);
+    for (size_t c = 0; c < count; ++c) hash = hash_view(hash, leaves[c].view(row));
     return hash;
   }
 
   bool equals(size_t row, const Observations& other, size_t other_row) const {
     for (size_t c = 0; c < count; ++c) {
-      if (std::memcmp(leaves[c].at(row), other.leaves[c].at(other_row), leaves[c].bytes) != 0) {
-        return false;
-      }
+      if (leaves[c].view(row) != other.leaves[c].view(other_row)) return false;
     }
     return true;
   }

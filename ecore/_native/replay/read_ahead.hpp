@@ -1,8 +1,8 @@
 // Starts a batch's reads from disk together, before reading.hpp copies it out.
 //
 // What a batch needs shows in rounds: its rows' headers lead to further rows, and rows name their
-// frames. Each round asks for all its pages at once, so the batch waits a few times in all.
-// It only ever affects speed. Complexity: O(m log m) for the m values and frames of the batch.
+// frames and blobs. Each round asks for all its pages at once, so the batch waits a few times in
+// all. It only ever affects speed. Complexity: O(m log m) for the m values and frames of the batch.
 #pragma once
 
 #include <vector>
@@ -31,11 +31,16 @@ class WantedValues {
   }
 
   template <class Visit>
-  void in_frames(const uint8_t* start, const uint8_t* end, Visit&& visit) const {
+  void in_stores(const uint8_t* start, const uint8_t* end, Visit&& visit) const {
     const Columns& columns = buffer_.columns;
     for (size_t c = 0; c < columns.size(); ++c) {
-      if (!is_wanted(c) || !columns[c].frames) continue;
-      columns[c].frames->for_each_part(columns[c].ids(columns.is_next_obs(c) ? end : start), visit);
+      if (!is_wanted(c) || columns[c].is_plain()) continue;
+      const uint8_t* row = columns.is_next_obs(c) ? end : start;
+      if (columns[c].frames) {
+        columns[c].frames->for_each_part(columns[c].ids(row), visit);
+      } else if (const std::string_view blob = columns[c].blob(row); !blob.empty()) {
+        visit(reinterpret_cast<const uint8_t*>(blob.data()), blob.size());
+      }
     }
   }
 
@@ -49,7 +54,7 @@ class WantedValues {
     });
     if (middle && !is_cached(middle)) return false;
     middle = nullptr;
-    in_frames(row, row, [&](const uint8_t* part, size_t bytes) { middle = part + bytes / 2; });
+    in_stores(row, row, [&](const uint8_t* part, size_t bytes) { middle = part + bytes / 2; });
     return !middle || is_cached(middle);
   }
 
@@ -160,7 +165,7 @@ inline void start_reads(const Buffer& buffer, const ReadOptions& reading, const 
   const auto add = [&](const uint8_t* part, size_t bytes) { requests.add(part, bytes); };
   for (const auto& [first, last] : windows) wanted.in_rows(first, last, add);
   requests.send();
-  for (const auto& [first, last] : windows) wanted.in_frames(first, last, add);
+  for (const auto& [first, last] : windows) wanted.in_stores(first, last, add);
   requests.send();
 }
 

@@ -23,7 +23,11 @@ class RemoteEnvironments {
     for (size_t lane = 0; lane < steps.width; ++lane) {
       Environment& env = envs_[steps.env(lane)];
       env.next_obs.resize(steps.obs_leaves());
-      for (size_t c = 0; c < steps.obs_leaves(); ++c) env.next_obs[c].resize(options.obs[c].bytes);
+      for (size_t c = 0; c < steps.obs_leaves() && steps.count > 0; ++c) {
+        // With this much room, note_rows() cannot fail.
+        const size_t last = steps.count - steps.width + lane;
+        env.next_obs[c].reserve(next_obs_of(steps).leaves[c].view(last).size());
+      }
       lanes_.push_back(&env);
       knows_all &= env.is_known;
     }
@@ -47,8 +51,8 @@ class RemoteEnvironments {
       env.is_known |= steps.has(kMayHoldResets);
       env.stream.open = leaves_episode_open(steps, last);
       for (size_t c = 0; c < env.next_obs.size(); ++c) {
-        std::copy_n(next_obs_of(steps).leaves[c].at(last), env.next_obs[c].size(),
-                    env.next_obs[c].data());
+        const std::string_view value = next_obs_of(steps).leaves[c].view(last);
+        env.next_obs[c].assign(value.begin(), value.end());
       }
     }
   }
@@ -66,7 +70,7 @@ class RemoteEnvironments {
     // The buffer may have seen a game's earlier frames. Starting from the lowest one passes every
     // first row that could be a lost life.
     Stream stream{0};
-    std::vector<std::vector<uint8_t>> next_obs;
+    std::vector<std::vector<char>> next_obs;
     bool has_last = false;
     bool is_known = false;
   };
@@ -79,8 +83,8 @@ class RemoteEnvironments {
     bool has_last(size_t row) const { return lanes[row]->has_last; }
     bool is_open(size_t row) const { return env(row).open; }
     bool follows(size_t row, size_t leaf) const {
-      const std::vector<uint8_t>& last = lanes[row]->next_obs[leaf];
-      return std::equal(last.begin(), last.end(), steps.columns()[leaf].at(row));
+      const std::vector<char>& last = lanes[row]->next_obs[leaf];
+      return std::string_view(last.data(), last.size()) == steps.columns()[leaf].view(row);
     }
   };
 

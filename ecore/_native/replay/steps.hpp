@@ -80,6 +80,8 @@ struct Steps {
   uint8_t traits = 0;
   std::vector<SharedLeaf> shared_leaves;
   std::vector<std::string_view> snapshots;
+  // What the inputs of any length point to, by input, if the rows were read from a record.
+  std::vector<std::vector<std::string_view>> views;
 
   std::vector<double> bonuses;  // For each channel, if the rows are pinned. ValueChecks fills it.
   int64_t first_ticket = 0;     // That of row 0, if rows wait for their episode's end.

@@ -39,6 +39,7 @@ struct StoredHistory {
     const Column& next_obs = buffer.columns[steps.obs_leaves() + leaf];
     const uint8_t* obs = steps.columns()[leaf].at(row);
     const Outcome last = newest(row);
+    if (next_obs.blobs) return next_obs.blob(last.row) == steps.columns()[leaf].view(row);
     if (!next_obs.frames)
       return !std::memcmp(last.successor + next_obs.offset, obs, next_obs.value_bytes);
     return next_obs.frames->continues(stream(row), obs) ||

@@ -48,7 +48,8 @@ inline void check(Buffer& buffer, Steps& steps) {
 ECORE_INLINE bool goes_on(Buffer& buffer, const Steps& steps, const StepInputs& step,
                           const uint8_t* before, bool repeats) {
   if (steps[kFirstInput]) return !steps[kFirstInput].flag(step.row);
-  const bool follows = repeats && buffer.columns.frames_follow(step, buffer.scratch_row(), before);
+  const bool follows =
+      repeats && buffer.columns.shared_obs_follows(step, buffer.scratch_row(), before);
   ++(follows ? buffer.counters.joins : buffer.counters.cuts);
   return follows;
 }
@@ -65,8 +66,8 @@ inline int64_t write_row(Buffer& buffer, const Steps& steps, size_t i, size_t en
   Columns& columns = buffer.columns;
   uint8_t* scratch = buffer.scratch_row();
   const StepInputs step{steps.columns(), successor(buffer.streams[env], steps, i).leaves, i};
-  columns.store_frames(step, stream, scratch);
   const Outcome before = newest_row(buffer, stream);
+  columns.store_shared(step, stream, before.row, scratch);
   const bool repeats = before.row && columns.plain_obs_equal(step, before.successor);
   const bool follows = before.row && buffer.streams[stream].open &&
                        goes_on(buffer, steps, step, before.row, repeats);
@@ -166,7 +167,8 @@ inline size_t set_columns(Buffer& buffer, const Steps& steps, size_t begin, size
     if (has_columns) {
       buffer.columns.reserve_row();
       if (moves_keys) buffer.index->reserve({1, buffer.size(), buffer.num_pinned()});
-      buffer.columns.overwrite(steps.columns(), i, table.row(slot));
+      const Slot like = table[slot].previous == kNoSlot ? slot : table[slot].previous;
+      buffer.columns.overwrite(steps.columns(), i, table.row(slot), nullptr, table.row(like));
       if (moves_keys) buffer.index->on_insert(slot);
     }
     if (rewards) table[slot].reward = rewards.get<float>(i);

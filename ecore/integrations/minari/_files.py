@@ -26,6 +26,7 @@ from ecore._fields.nesting import map_leaves
 
 _SPARE_BYTES = 1 << 16
 _BATCH_BYTES = 1 << 20
+_BYTES_FOR_EACH_TEXT = 40
 _BYTES_FOR_EACH_ARRAY = 1 << 14
 
 
@@ -88,8 +89,14 @@ def _most_bytes(episode: EpisodeBuffer) -> int:
     sizes: list[int] = []
     flags = (episode.terminations, episode.truncations)
     arrays = (episode.observations, episode.actions, episode.rewards, flags, episode.infos)
-    map_leaves(lambda rows: sizes.append(np.asarray(rows).nbytes), arrays)
+    map_leaves(lambda rows: sizes.append(_bytes_of(rows)), arrays)
     return 3 * sum(sizes) + _BYTES_FOR_EACH_ARRAY * len(sizes)
+
+
+def _bytes_of(rows: Any) -> int:
+    if isinstance(rows, list) and isinstance(rows[0], str):
+        return sum(len(text.encode()) + _BYTES_FOR_EACH_TEXT for text in rows)
+    return np.asarray(rows).nbytes
 
 
 def _lengthen(file: IO[bytes], nbytes: int) -> None:

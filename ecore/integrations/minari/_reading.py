@@ -10,6 +10,7 @@ from typing import Any
 import minari
 import numpy as np
 
+from ecore._fields import Text
 from ecore._fields.nesting import map_leaves
 from ecore.replay import ReplayBuffer
 
@@ -35,7 +36,8 @@ def from_minari(
     name = f"the Minari dataset {dataset.id!r}"
     with _blaming(name):
         steps = dataset.total_steps
-    buffer = _new_buffer(dataset, max(steps, 1) if capacity is None else capacity, options)
+    capacity = max(steps, 1) if capacity is None else capacity
+    buffer = ReplayBuffer.for_env(dataset, capacity, **options)  # It has an environment's spaces.
     pinned = buffer.demonstrations is not None
     _require_room(buffer, steps, pinned)
 
@@ -76,15 +78,6 @@ def _load(dataset_id: str) -> minari.MinariDataset:
         f"the Minari dataset {dataset_id!r} is not on this machine: "
         f"fetch it with minari.download_dataset({dataset_id!r})"
     )
-
-
-def _new_buffer(dataset: Any, capacity: int, options: dict[str, Any]) -> ReplayBuffer:
-    try:
-        return ReplayBuffer.for_env(dataset, capacity, **options)  # It has an environment's spaces.
-    except TypeError as error:
-        # The advice on leaving a key out must name the function that the user called.
-        error.args = (str(error).replace("to for_env", "to from_minari"),)
-        raise
 
 
 def _require_room(buffer: ReplayBuffer, steps: int, pinned: bool) -> None:
@@ -152,6 +145,9 @@ def _from_infos(spec: Any, infos: Any, name: str, length: int) -> Any:
             k: _from_infos(one, infos[k], f"{name}[{k!r}]", length) for k, one in wanted.items()
         }
     rows = np.asarray(infos)
+    if isinstance(spec, Text):  # HDF5 gives an info's texts back as bytes.
+        texts = [text.decode() if isinstance(text, bytes) else text for text in infos]
+        rows = np.array(texts, object)
     if rows.shape[:1] not in ((length,), (length + 1,)):
         raise ValueError(f"{name} must have {length} or {length + 1} rows, got {rows.shape}")
     return rows[len(rows) - length :]  # A row more is the reset's, which belongs to no step.

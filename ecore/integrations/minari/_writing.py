@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import string
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -14,12 +16,16 @@ from minari.storage import get_dataset_path
 from numpy.typing import NDArray
 
 from ecore._core.convert import as_array
+from ecore._fields import MAX_ENTRY_BYTES, Ragged, Text
 from ecore._fields.nesting import map_leaves
 from ecore.integrations.minari._files import new_dataset, write_episodes
 from ecore.replay import ReplayBuffer
 
 if TYPE_CHECKING:
     from ecore.integrations import sb3
+
+# HDF5 ends a text at a NUL, as NumPy does with Arrow's infos. Neither format takes surrogates.
+_UNSTORABLE_CHARACTER = re.compile("[\0\ud800-\udfff]")
 
 
 def to_minari(
@@ -98,6 +104,8 @@ def _require_storable(buffer: ReplayBuffer, data_format: str | None, with_extras
 
 
 def _require_storable_spec(spec: Any, name: str) -> None:
+    if isinstance(spec, Ragged):
+        raise ValueError(f"Minari has no space for arrays of any length, but {name} is {spec}")
     parts = dict(enumerate(spec)) if isinstance(spec, tuple) else spec
     if isinstance(parts, dict):
         parts = {key: part for key, part in parts.items() if part is not None}
@@ -121,6 +129,8 @@ def _space(spec: Any) -> spaces.Space[Any]:
         return spaces.Dict(kept)
     if isinstance(spec, tuple):
         return spaces.Tuple(map(_space, spec))
+    if isinstance(spec, Text):
+        return spaces.Text(MAX_ENTRY_BYTES, min_length=0, charset=string.printable)
     if spec.dtype.kind in "iu":
         limits = np.iinfo(spec.dtype)
         return spaces.Box(limits.min, limits.max, spec.shape, spec.dtype)
@@ -175,10 +185,24 @@ def _as_episode(run: dict[str, Any], storage: Any) -> EpisodeBuffer:
 
 def _in_space(rows: Any, space: Any, name: str) -> Any:
     """The rows in the space's own dtypes, as Arrow needs them."""
-    return map_leaves(lambda part, leaf: as_array(part, leaf.dtype, name), rows, space)
+
+    def converted(part: NDArray[Any], leaf: Any) -> Any:
+        return _as_texts(part, name) if part.dtype == object else as_array(part, leaf.dtype, name)
+
+    return map_leaves(converted, rows, space)
+
+
+def _as_texts(rows: NDArray[Any], name: str) -> list[str]:
+    if found := _UNSTORABLE_CHARACTER.search("".join(rows)):
+        raise ValueError(
+            f"Minari cannot store the character {found[0]!r}, which a text of {name} holds"
+        )
+    return list(rows)
 
 
 def _as_info(rows: NDArray[Any]) -> Any:
     """Minari's Arrow storage can read scalars back only if they were given as a list."""
+    if rows.dtype == object:
+        return ["", *_as_texts(rows, "extras")]
     rows = np.concatenate([np.zeros_like(rows[:1]), rows])
     return list(rows) if rows.ndim == 1 else rows

@@ -21,7 +21,7 @@ from numpy.typing import ArrayLike, NDArray
 from ecore._core.checks import as_flag, as_int
 from ecore._core.convert import as_handle_array, as_handles, as_shaped
 from ecore._core.streams import Seed, as_seed
-from ecore._fields.nesting import map_leaves
+from ecore._fields.nesting import map_leaves, reshaped
 from ecore._persistent.state import CheckpointError
 from ecore.integrations.ray import _checkpoints
 from ecore.integrations.ray._drawing import (
@@ -302,7 +302,7 @@ class ShardedReplayBuffer(AddsSteps):
         result = merged(parts, given % self._count, self._count)
         if not shape and not isinstance(result, dict):
             return result.item()
-        return map_leaves(lambda array: array.reshape(shape + array.shape[1:]), result)
+        return map_leaves(lambda leaf: reshaped(leaf, shape), result)
 
     def update_priorities(
         self, handles: ArrayLike, priorities: Any, *, channel: str | None = None

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ecore._fields.nesting import map_leaves
+from ecore._fields import Ragged
+from ecore._fields.nesting import concatenated, indexed, map_leaves
 from ecore.integrations.ray._replay_shard import handle_keys
 from ecore.replay._nearest import Nearest
 
@@ -48,7 +49,9 @@ def merged(parts: dict[int, Any], owners: NDArray[np.int64], count: int) -> Any:
         _pad_step_rewards(list(parts.values()))
     places = [np.flatnonzero(owners == shard) for shard in parts]
 
-    def merge(*arrays: NDArray[Any]) -> NDArray[Any]:
+    def merge(*arrays: Any) -> Any:
+        if isinstance(arrays[0], Ragged.Rows):
+            return indexed(concatenated(*arrays), np.argsort(np.concatenate(places)))
         whole = np.empty((len(owners), *arrays[0].shape[1:]), arrays[0].dtype)
         for rows, array in zip(places, arrays, strict=True):
             whole[rows] = array

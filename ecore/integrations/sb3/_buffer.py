@@ -30,7 +30,7 @@ from ecore.integrations.sb3._arrays import HOW_TO_WRITE
 from ecore.integrations.sb3._forms import FORMS_OF, Forms, env_observation_space
 from ecore.integrations.sb3._layout import HasSb3Layout
 from ecore.integrations.sb3._moving import move_steps
-from ecore.integrations.sb3._observations import Declaration, declare, restack
+from ecore.integrations.sb3._observations import Declaration, declare, require_fixed_shapes, restack
 from ecore.integrations.sb3._owner import (
     ResetWatch,
     algorithm_inside,
@@ -157,6 +157,8 @@ class ReplayBuffer(  # type: ignore[override]
         # The direct parent would allocate SB3's own arrays. SB3 counts sizes per environment.
         n_envs = as_int(n_envs, "n_envs", 1)
         rows = max(as_int(buffer_size, "buffer_size", 1) // n_envs, 1)
+        require_fixed_shapes(observation_space, "observation_space")
+        require_fixed_shapes(action_space, "action_space")
         buffers.BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
         self._obs_override = obs
         sampler = sampler or replay.Uniform()

@@ -16,12 +16,22 @@ from numpy.typing import NDArray
 from stable_baselines3.common.preprocessing import get_obs_shape
 
 from ecore._fields import Field, Frames
-from ecore._fields.spaces import from_space
+from ecore._fields.spaces import from_space, has_any_length
 
 Declaration = Field | Frames | dict[str, Any]
 
 _MAX_STACK = 32
 _MIN_FRAME_ITEMS = 64
+
+
+def require_fixed_shapes(space: spaces.Space[Any], name: str) -> None:
+    if has_any_length(space):
+        raise TypeError(
+            f"{name} is a {type(space).__name__} space, but SB3's policies take only arrays of "
+            "fixed shapes: encode it in a wrapper, or use ecore.ReplayBuffer in a loop of your own"
+        )
+    for key, part in space.spaces.items() if isinstance(space, spaces.Dict) else ():
+        require_fixed_shapes(part, f"{name}[{key!r}]")
 
 
 def declare(space: spaces.Space[Any], override: Any, name: str = "obs") -> Declaration:

@@ -14,8 +14,8 @@ def to_tensors(batch: Any, device: torch.device | str = "cpu") -> Any:
 
     `batch` is an array, or any nest of dicts, tuples and lists of them. On the CPU a tensor shares
     its array's memory, which is safe because batches are fresh arrays. Only an array that torch
-    cannot view (read-only, reversed or byte-swapped) is copied. Raises TypeError for a leaf that
-    holds no numbers.
+    cannot view (read-only, reversed or byte-swapped) is copied. A `Ragged.Rows` then holds tensors,
+    and a Text's object array stays as it is. Raises TypeError for any other leaf without numbers.
     """
     if device == "cpu":
         return map_tensors(torch.Tensor.cpu, batch)
@@ -25,7 +25,8 @@ def to_tensors(batch: Any, device: torch.device | str = "cpu") -> Any:
 def map_tensors(function: Callable[[torch.Tensor], Any], batch: Any) -> Any:
     """The same nest, holding what `function` makes of each leaf's tensor."""
     if isinstance(batch, np.ndarray):
-        return function(_view(batch))
+        is_text = batch.dtype == object and all(isinstance(item, str) for item in batch.flat)
+        return batch if is_text else function(_view(batch))
     if type(batch) is dict or isinstance(batch, Mapping):
         return {key: map_tensors(function, part) for key, part in batch.items()}
     if isinstance(batch, tuple | list):

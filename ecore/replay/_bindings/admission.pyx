@@ -42,7 +42,9 @@ cdef class WaitingCall:
         for i in range(self.admission.finished.size()):
             length = self.admission.finished[i].length
             batch = new_batch(self.judge.plan, self.judge.num_outputs, (length,), 1, None)
+            batch.begin_reading(self.engine.buffer)
             self.admission.copy(self.admission.finished[i], batch.outputs(0))
+            batch.read_entries(self.engine.buffer)
             self.episodes.append(batch.arrays)
         return 0
 

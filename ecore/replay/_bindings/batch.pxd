@@ -1,10 +1,10 @@
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport uint8_t
+from libc.stdint cimport uint8_t, uint64_t
 from libcpp.vector cimport vector
 
 from ecore._core.convert cimport MAX_HANDLE_AXES
-from ecore.replay._bindings.native cimport Outputs
+from ecore.replay._bindings.native cimport Buffer, Outputs
 
 cdef enum:
     MAX_AXES = 20  # Of one declared array.
@@ -25,6 +25,10 @@ cdef class Nest:
     cdef size_t nbytes
     cdef bint timed, broadcast
     cdef bint one_longer  # Whether its time axis has one position more than the batch's.
+    cdef object spec  # The Text or Ragged of a leaf that is one, or None.
+    cdef size_t column  # Such a leaf's.
+    cdef bint has_entries  # Whether any leaf is such a one.
+    cdef bint all_ragged  # Whether there are leaves, and each is a Ragged.
 
 
 @cython.final
@@ -36,8 +40,14 @@ cdef class OutputArrays:
     cdef size_t fresh_bytes  # of all the arrays that are not the caller's
     cdef vector[uint8_t*] pointers
     cdef dict arrays
+    cdef Nest plan
+    cdef vector[uint64_t] frees  # Of the store of each Text or Ragged, by column.
 
     cdef Outputs outputs(self, size_t offset) noexcept
+    cdef int begin_reading(self, Buffer* buffer) except -1
+    cdef int read_entries(self, Buffer* buffer) except -1
+    cdef int _note_frees(self, Nest nest, Buffer* buffer) except -1
+    cdef object _with_entries(self, Nest nest, object arrays, Buffer* buffer)
     cdef object _build(self, Nest nest, object out)
     cdef cnp.ndarray _leaf(self, Nest leaf, object out)
 

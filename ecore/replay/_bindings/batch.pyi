@@ -11,6 +11,7 @@ class Nest:
         name: str, index: int, dtype: DTypeLike, shape: tuple[int, ...] = (), *,
         timed: bool = False, broadcast: bool = False, one_longer: bool = False,
     ) -> Nest: ...  # fmt: skip
+    def of_any_length(self, spec: Any, column: int) -> Nest: ...
     @staticmethod
     def branch(
         name: str, children: dict[str, Nest] | tuple[Nest, ...], left_out: tuple[str, ...] = ()

@@ -9,12 +9,14 @@ from libc.stdint cimport int64_t
 
 from ecore._core.convert cimport as_mapping
 from ecore._core.runtime cimport share_runtime
+from ecore._fields.entries cimport read_entries
 from ecore._fields.splitting cimport dict_parts, tuple_parts
 from ecore.replay._bindings cimport native
 
 import numpy as np
 
 from ecore._core import machine
+from ecore._fields import Ragged
 
 cnp.import_array()
 share_runtime()
@@ -71,6 +73,12 @@ cdef class Nest:
             nest.nbytes *= length
         return nest
 
+    def of_any_length(self, spec, size_t column):
+        """Makes this leaf of blobs' ids stand for the Text or Ragged of that column."""
+        self.spec, self.column = spec, column
+        self.has_entries, self.all_ragged = True, isinstance(spec, Ragged)
+        return self
+
     @staticmethod
     def branch(str name, children, tuple left_out=()):
         """From a dict or a tuple of nests. A dict may also come with the keys `left_out`."""
@@ -80,6 +88,9 @@ cdef class Nest:
             nest.keys, nest.template = tuple(children), dict.fromkeys(children)
             children = tuple(children.values())
         nest.children = children
+        nests = [child for child in children if type(child) is Nest]
+        nest.has_entries = any([(<Nest>child).has_entries for child in nests])
+        nest.all_ragged = nest.has_entries and all([(<Nest>child).all_ragged for child in nests])
         return nest
 
 
@@ -155,6 +166,13 @@ cdef cnp.ndarray recycled_empty(cnp.dtype dtype, int ndim, cnp.npy_intp* dims):
     return array
 
 
+cdef int refuse_target(str name) except -1:
+    raise ValueError(
+        f"out must leave out {name}, which is a Text or a Ragged: its size varies, so each batch "
+        "has fresh values"
+    )
+
+
 cdef cnp.ndarray as_target(object out, cnp.dtype dtype, tuple shape, str name):
     """The caller's array, or a view of the caller's tensor, if it can be written as it is."""
     if not cnp.PyArray_Check(out):
@@ -190,6 +208,36 @@ cdef class OutputArrays:
         outputs.arrays = self.pointers.data() + offset
         return outputs
 
+    cdef int begin_reading(self, Buffer* buffer) except -1:
+        """Call this and `read_entries` around the engine's work, if the plan `has_entries`."""
+        self.frees.resize(self.pointers.size())
+        return self._note_frees(self.plan, buffer)
+
+    cdef int read_entries(self, Buffer* buffer) except -1:
+        """Puts each Text's or Ragged's values in place of the ids that the engine gave."""
+        self.arrays = self._with_entries(self.plan, self.arrays, buffer)
+        return 0
+
+    cdef int _note_frees(self, Nest nest, Buffer* buffer) except -1:
+        if nest.spec is not None:
+            self.frees[nest.column] = native.column_of(buffer[0], nest.column).blobs.frees()
+        for child in nest.children or ():
+            self._note_frees(child, buffer)
+        return 0
+
+    cdef object _with_entries(self, Nest nest, object arrays, Buffer* buffer):
+        if not nest.has_entries:
+            return arrays
+        if nest.spec is not None:
+            store = native.column_of(buffer[0], nest.column).blobs
+            return read_entries(nest.spec, store, arrays, self.frees[nest.column])
+        if nest.keys is None:
+            parts = zip(nest.children, arrays)
+            return tuple([self._with_entries(child, part, buffer) for child, part in parts])
+        for key, child in zip(nest.keys, nest.children):
+            arrays[key] = self._with_entries(child, arrays[key], buffer)
+        return arrays
+
     cdef object _build(self, Nest nest, object out):
         cdef Py_ssize_t i
         cdef dict built
@@ -223,6 +271,8 @@ cdef class OutputArrays:
         if out is None:
             array = recycled_empty(leaf.dtype, ndim, dims)
             self.fresh_bytes += cnp.PyArray_NBYTES(array)
+        elif leaf.has_entries:
+            refuse_target(leaf.name)
         else:
             shape = tuple([dims[axis] for axis in range(ndim)])
             array = as_target(out, leaf.dtype, shape, leaf.name)
@@ -241,7 +291,7 @@ cdef OutputArrays new_batch(
         batch.batch_dims[batch.batch_axes] = length
         batch.batch_axes += 1
         count *= length
-    batch.time = time
+    batch.time, batch.plan = time, plan
     batch.pointers.resize(num_outputs)
     batch.arrays = batch._build(plan, out)
     # The system grants each array without memory behind it, and kills the process that fills them.
@@ -272,6 +322,8 @@ cdef object paired(object batch, object out, str name, list pairs):
     """Lists each of the batch's arrays with its checked target in `out`, if it has one."""
     if out is None:
         return
+    if isinstance(batch, Ragged.Rows) or getattr(batch, "dtype", None) == object:
+        refuse_target(name)
     if not isinstance(batch, (dict, tuple)):
         pairs.append((as_target(out, batch.dtype, batch.shape, name), batch))
         return

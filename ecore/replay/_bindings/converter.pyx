@@ -11,6 +11,7 @@ from ecore._core.convert cimport (
     is_set, new_vector, require_finite,
 )
 from ecore._core.runtime cimport share_runtime
+from ecore._fields.entries cimport of_bytes
 from ecore.replay._bindings.aliases cimport AliasWatch
 from ecore.replay._bindings.batch cimport Nest
 from ecore.replay._bindings.info cimport take_info
@@ -22,7 +23,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ecore._fields import Frames
+from ecore._fields import Frames, Ragged, Text
 from ecore.replay._layout import Layout
 from ecore.replay._pictures import picture_of
 
@@ -41,6 +42,9 @@ cdef Nest PRIORITY = Nest.leaf("priority", 0, "float64", broadcast=True)
 
 cdef native.Leaf native_leaf(object spec) except *:
     cdef native.Leaf leaf
+    leaf.any_length = isinstance(spec, (Text, Ragged))
+    if leaf.any_length:
+        return leaf
     leaf.bytes = math.prod(spec.shape) * spec.dtype.itemsize
     if isinstance(spec, Frames):
         leaf.frames.outer, leaf.frames.stack = math.prod(spec.shape[:spec.axis]), spec.stack
@@ -319,6 +323,8 @@ cdef class StepConverter:
             into.data, into.bytes = <const uint8_t*>records.data + offset, size
             into.stride = records.shape[2]
             offset += into.bytes
+        for index, values in packed.entries.items():
+            rows.take_entries(index, of_bytes(values.flat), False)
         if packed.snapshots is not None:
             rows.take_snapshots(packed.snapshots, 0)
         rows.steps.pinned, rows.steps.traits = packed.pinned, packed.traits

@@ -12,6 +12,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ecore._fields import Ragged
+
 cnp.import_array()
 share_runtime()
 
@@ -102,6 +104,8 @@ cdef class FinalObservations:
             for i in range(len(nest.children)):
                 self.take(nest.children[i], parts[i if nest.keys is None else nest.keys[i]])
             return 0
+        if isinstance(entries, Ragged.Rows):
+            return self.rows.take(nest, entries, self.offset)
         try:
             length = len(entries)
         except TypeError:
@@ -149,10 +153,12 @@ cdef class FinalObservations:
             return 0
         cdef size_t index = nest.index + self.offset
         cdef native.Input* into = &self.rows.steps.inputs[index]
+        cdef native.Input* given = &self.one.steps.inputs[nest.index]
         if into.data == NULL:
-            room = np.zeros(self.rows.steps.count * nest.nbytes, np.uint8)
-            self.rows.take_bytes(index, room, nest.nbytes)
-        memcpy(<void*>into.at(row), self.one.steps.inputs[nest.index].data, nest.nbytes)
+            room = np.zeros(self.rows.steps.count * given.bytes, np.uint8)
+            self.rows.take_bytes(index, room, given.bytes)
+            into.any_length = given.any_length
+        memcpy(<void*>into.at(row), given.data, given.bytes)
         return 0
 
 
@@ -174,6 +180,7 @@ cdef int take_final_obs(
     finals.offset = rows.steps.first_final_obs - options.obs.size() - native.kColumnsInput
     finals.one = StepRows.__new__(StepRows)
     finals.one.steps.open(options)
+    rows.keep(finals.one)  # It holds the values of any length, of which `rows` gets only views.
     return finals.read(next_obs, info)
 
 

@@ -9,6 +9,8 @@ from libcpp.string cimport string
 from libcpp.string_view cimport string_view
 from libcpp.vector cimport vector
 
+from ecore._fields.entries cimport BlobStore
+
 
 cdef extern from "replay/frames/frame_store.hpp" namespace "ecore::replay" nogil:
     ctypedef uint32_t FrameId
@@ -61,7 +63,7 @@ cdef extern from "replay/options.hpp" namespace "ecore::replay" nogil:
     cdef cppclass Leaf:
         size_t bytes
         FrameLayout frames
-        bool compress
+        bool compress, any_length
 
     cdef cppclass Settings:
         void set_number(const char* name, double number) except +
@@ -90,7 +92,9 @@ cdef extern from "replay/remote_environments.hpp" namespace "ecore::replay" nogi
     cdef cppclass Input:
         const uint8_t* data
         size_t stride, bytes
+        bool any_length
         const uint8_t* at(size_t row)
+        string_view view(size_t row)
 
     cdef cppclass Steps:
         void open(const Options& options) except +
@@ -258,6 +262,7 @@ cdef extern from "replay/state_io.hpp" namespace "ecore::replay" nogil:
     cdef cppclass Column:
         size_t offset
         FrameStore* frames
+        BlobStore* blobs
 
     cdef cppclass Snapshots:
         size_t size()

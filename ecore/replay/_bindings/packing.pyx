@@ -24,10 +24,14 @@ cdef enum:
     MAX_SPARE_BYTES = 32 << 20  # One huge call must not set the size of all later blocks.
 
 
+cdef inline bint is_in_record(const native.Input& given) noexcept:
+    return given.data != NULL and not given.any_length
+
+
 cdef size_t record_bytes(const native.Steps* steps) noexcept:
     cdef size_t index, total = 0
     for index in range(steps.inputs.size()):
-        if steps.inputs[index].data != NULL:
+        if is_in_record(steps.inputs[index]):
             total += steps.inputs[index].bytes
     return total
 
@@ -38,7 +42,7 @@ cdef void copy_records(native.Steps* steps, uint8_t* into) noexcept:
     for row in range(steps.count):
         for index in range(steps.inputs.size()):
             given = &steps.inputs[index]
-            if given.data != NULL:
+            if is_in_record(given[0]):
                 memcpy(into, given.at(row), given.bytes)
                 into += given.bytes
 
@@ -55,24 +59,43 @@ cdef list snapshots_of(StepRows rows):
     return [flat[start:start + width] for start in range(0, len(flat), width)]
 
 
-cdef object described(StepRows rows, cnp.ndarray data, size_t length, list snapshots):
+cdef dict entries_of(StepRows rows):
+    """For each input of any length, its rows' bytes as an object array of (time, environment)."""
+    cdef native.Input* given
+    cdef size_t index, row
+    cdef dict entries = {}
+    for index in range(rows.steps.inputs.size()):
+        given = &rows.steps.inputs[index]
+        if given.data != NULL and given.any_length:
+            flat = [
+                given.view(row).data()[:given.view(row).size()] for row in range(rows.steps.count)
+            ]
+            shape = rows.steps.count // (rows.steps.width or 1), rows.steps.width
+            entries[index] = np.array(flat, object).reshape(shape)
+    return entries
+
+
+cdef object described(
+    StepRows rows, cnp.ndarray data, size_t length, list snapshots, dict entries
+):
     """`data` holds `length` time steps, each with the inputs and environments of these rows."""
     cdef native.Steps* steps = &rows.steps
     cdef size_t index
     sizes = [
         (index, steps.inputs[index].bytes)
         for index in range(steps.inputs.size())
-        if steps.inputs[index].data != NULL
+        if is_in_record(steps.inputs[index])
     ]
     records = data.reshape(length, steps.width, record_bytes(steps))
-    return PackedSteps(records, sizes, rows.env_ids, steps.pinned, steps.traits, snapshots)
+    return PackedSteps(records, sizes, rows.env_ids, steps.pinned, steps.traits, snapshots, entries)
 
 
 def pack(StepRows rows not None):
     """A copy of one call's steps."""
     cdef cnp.ndarray data = new_vector(rows.steps.count * record_bytes(&rows.steps), cnp.NPY_UINT8)
     copy_records(&rows.steps, <uint8_t*>data.data)
-    return described(rows, data, rows.steps.count // (rows.steps.width or 1), snapshots_of(rows))
+    length = rows.steps.count // (rows.steps.width or 1)
+    return described(rows, data, length, snapshots_of(rows), entries_of(rows))
 
 
 cdef bint are_alike(native.Steps* one, native.Steps* other) noexcept:
@@ -132,7 +155,7 @@ cdef class StepQueue:
     cdef RemoteEnvironments environments
     cdef list closed
     cdef StepRows first  # The call that opened the run, or None. Only its form is read.
-    cdef list snapshots
+    cdef list snapshots, entries
     cdef cnp.ndarray block
     cdef bint whole_episodes
     cdef size_t start, end, length, count, nbytes, usual_bytes
@@ -153,7 +176,11 @@ cdef class StepQueue:
         cdef size_t count = self.count + (steps.count or 1)
         cdef size_t nbytes = steps.count * record_bytes(steps)
         self.environments.check(rows)
-        if limit is not None and (count >= <size_t>limit or self.nbytes + nbytes >= MESSAGE_BYTES):
+        cdef dict entries = entries_of(rows)
+        cdef size_t total = self.nbytes + nbytes
+        for values in entries.values():
+            total += sum(map(len, values.flat))
+        if limit is not None and (count >= <size_t>limit or total >= MESSAGE_BYTES):
             return False
         snapshots = snapshots_of(rows)
         # The buffer refuses or judges a call as a whole, so calls that may meet either stay apart.
@@ -162,14 +189,16 @@ cdef class StepQueue:
             self.close_run()
         self.reserve(nbytes)
         if self.first is None:
-            self.first, self.snapshots = rows, snapshots
+            self.first, self.snapshots, self.entries = rows, snapshots, []
         elif snapshots is not None:
             self.snapshots.extend(snapshots)
+        if entries:
+            self.entries.append(entries)
         copy_records(steps, <uint8_t*>self.block.data + self.end)
         self.end += nbytes
         self.length += steps.count // (steps.width or 1)
         self.count = count
-        self.nbytes += nbytes
+        self.nbytes = total
         self.environments.note_rows(rows)
         return True
 
@@ -193,8 +222,12 @@ cdef class StepQueue:
     cdef int close_run(self) except -1:
         if self.first is not None:
             data = self.block[self.start:self.end]
-            self.closed.append(described(self.first, data, self.length, self.snapshots))
-            self.first = self.snapshots = None
+            entries = {
+                index: np.concatenate([call[index] for call in self.entries])
+                for index in (self.entries[0] if self.entries else ())
+            }
+            self.closed.append(described(self.first, data, self.length, self.snapshots, entries))
+            self.first = self.snapshots = self.entries = None
             self.start, self.length = self.end, 0
         return 0
 

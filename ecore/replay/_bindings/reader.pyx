@@ -233,6 +233,8 @@ cdef class Reader:
         const int64_t* slots, size_t count
     ) except -1:
         cdef native.ReadOptions one_step
+        if batch.plan.has_entries:
+            batch.begin_reading(self.buffer)
         self.copy(batch.outputs(0), batch.nbytes, reading, slots, count)
         if batch.pointers.size() > self.num_outputs:
             one_step.gamma = reading.gamma
@@ -242,6 +244,8 @@ cdef class Reader:
                 "the discounted sum of a window's rewards must fit float32, but one is beyond it: "
                 "lower n_step, or scale the rewards down with set_rewards"
             )
+        if batch.plan.has_entries:
+            batch.read_entries(self.buffer)
         return 0
 
     cdef int copy(

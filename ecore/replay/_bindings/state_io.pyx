@@ -5,16 +5,19 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 from libcpp.string cimport string
+from libcpp.string_view cimport string_view
 from libcpp.vector cimport vector
 
 from ecore._core.convert cimport new_vector
 from ecore._core.runtime cimport share_runtime
+from ecore._fields.entries cimport BlobStore, read_entries
 from ecore.replay._bindings cimport native
 from ecore.replay._bindings.engine cimport Engine
 from ecore.replay._bindings.native cimport ChangedRows, FramePool, FrameStore, kPieceBytes
 
 import numpy as np
 
+from ecore._fields import Ragged
 from ecore._persistent.state import CheckpointError, Marks, Tracked, marked_array, marked_view
 
 cnp.import_array()
@@ -208,6 +211,34 @@ cdef class StateIo:
         for part in parts:
             arrays.push_back(<const double*>cnp.PyArray_DATA(part))
         native.load_sampler(self.buffer[0], channel, first, count, arrays.data())
+
+    def blob_sizes(self, size_t column, const uint32_t[::1] ids):
+        cdef BlobStore* store = native.column_of(self.buffer[0], column).blobs
+        cdef cnp.ndarray sizes = new_vector(ids.shape[0], cnp.NPY_INT64)
+        cdef Py_ssize_t i
+        for i in range(ids.shape[0]):
+            (<int64_t*>sizes.data)[i] = store[0][ids[i]].size()
+        return sizes
+
+    def joined_blobs(self, size_t column, cnp.ndarray ids not None):
+        cdef BlobStore* store = native.column_of(self.buffer[0], column).blobs
+        return read_entries(Ragged((), np.uint8), store, ids, store.frees()).values
+
+    def load_blobs(self, size_t column, const int64_t[::1] sizes, bytes joined not None):
+        """Returns their ids, each with a reference to release. The sizes add up to `joined`."""
+        cdef BlobStore* store = native.column_of(self.buffer[0], column).blobs
+        cdef cnp.ndarray ids = new_vector(sizes.shape[0], cnp.NPY_UINT32)
+        cdef const char* start = joined
+        cdef Py_ssize_t i
+        for i in range(sizes.shape[0]):
+            (<uint32_t*>ids.data)[i] = store.add(string_view(start, <size_t>sizes[i]))
+            start += sizes[i]
+        return ids
+
+    def release_blobs(self, size_t column, const uint32_t[::1] ids):
+        cdef Py_ssize_t i
+        for i in range(ids.shape[0]):
+            native.column_of(self.buffer[0], column).blobs.release(ids[i])
 
     def snapshot_sizes(self):
         cdef native.Snapshots* snapshots = native.snapshots_of(self.buffer[0])

@@ -25,6 +25,16 @@ cdef enum:
     UPDATES_PER_CHUNK = 1 << 14
 
 
+cdef size_t entry_bytes(native.Steps& steps) noexcept:
+    """The bytes of an average row's values of any length."""
+    cdef size_t index, row, total = 0
+    for index in range(steps.inputs.size()):
+        if steps.inputs[index].any_length:
+            for row in range(steps.count):
+                total += steps.inputs[index].view(row).size()
+    return total // (steps.count or 1)
+
+
 cdef int write_rows(
     native.Buffer* buffer, native.Steps* steps, int64_t* handles, size_t begin, size_t end
 ) except -1 nogil:
@@ -56,6 +66,7 @@ cdef class StepStore:
     cdef readonly object admission
     cdef object forecast
     cdef readonly size_t row_work, next_forecast
+    cdef bint has_entries
     cdef size_t key_work
     cdef InsertLimit limit
 
@@ -69,6 +80,7 @@ cdef class StepStore:
         # Work is counted as the bytes that could be copied in the same time.
         self.key_work = 0 if config.index is None else 4096 + 64 * layout.key_dim
         self.row_work = layout.value_bytes + 256 * (1 + candidates) + self.key_work
+        self.has_entries = any([column.any_length for column in layout.columns])
         self.forecast = SizeForecast(config, layout, engine)
         self.next_forecast = 1 if layout.compresses else SIZE_MAX
 
@@ -159,8 +171,9 @@ cdef class StepStore:
         native.check(self.buffer[0], steps)
         # A chunk is whole time steps, so an interruption leaves every environment at the same one.
         cdef size_t width = steps.width or 1
-        cdef size_t chunk = width * (1 + CHUNK_BYTES // (self.row_work * width))
-        cdef bint brief = steps.count * self.row_work <= BRIEF_BYTES
+        cdef size_t work = self.row_work + (entry_bytes(steps) if self.has_entries else 0)
+        cdef size_t chunk = width * (1 + CHUNK_BYTES // (work * width))
+        cdef bint brief = steps.count * work <= BRIEF_BYTES
         return run_in_chunks(steps.count, chunk, brief, write_rows, self.buffer, &steps, handles)
 
     cdef int write_waiting(self, native.Steps& steps, int64_t* handles) except -1:

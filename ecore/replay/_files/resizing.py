@@ -16,6 +16,7 @@ from ecore._persistent.edited import EditedSource, Indices, bits_for, places_in
 from ecore._persistent.state import Source, UnusableArgumentError
 from ecore.replay._bindings.state_io import NO_SLOT, PINNED
 from ecore.replay._config import MAX_CAPACITY
+from ecore.replay._files.blobs import keep_held_blobs
 from ecore.replay._files.resizing_frames import keep_shown_frames
 from ecore.replay._files.saving import KEEPS_NEXT_OBS, SNAPSHOTS
 
@@ -60,6 +61,9 @@ def resized(source: Source, capacity: int) -> Source:
     _keep_next_obs(edited, count, kept, turn)
     if SNAPSHOTS.sizes in source:
         SNAPSHOTS.keep_rows(edited, count, kept[turn:], kept[:turn])
+    for name in edited.names("blobs."):
+        if name.endswith(".size"):
+            keep_held_blobs(edited, name.removeprefix("blobs.").removesuffix(".size"))
     for name in edited.names("frames."):
         if name.endswith(".whole"):
             keep_shown_frames(edited, name.removeprefix("frames.").removesuffix(".whole"))

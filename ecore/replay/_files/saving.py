@@ -28,7 +28,8 @@ from ecore.replay._bindings.engine import Engine
 from ecore.replay._bindings.state_io import STEP, STREAM, StateIo
 from ecore.replay._config import Config, decode, encode
 from ecore.replay._directory import as_directory
-from ecore.replay._layout import Column, Layout
+from ecore.replay._files.blobs import LoadedBlobs, blob_arrays
+from ecore.replay._layout import Layout
 
 Arrays = dict[str, NDArray[Any] | Chunks]
 
@@ -42,30 +43,26 @@ _NOT_OPTIONS = ("counters", "backend", "backend_options")
 _SAVED_FLAGS = 0b1111  # The others are derived.
 
 
-def _name(column: Column) -> str:
-    return f"{column.group}.{column.number}"
-
-
 def _row_dtype(io: StateIo, layout: Layout, *, waiting: bool = False) -> np.dtype[Any]:
     """Stored rows lack their plain next_obs, which waiting rows have."""
     columns = (
-        (_name(column), np.uint32, (column.spec.stack,), False)
+        (column.name, np.uint32, (column.spec.stack,), False)
         if isinstance(column.spec, Frames)
-        else (_name(column), column.spec.dtype, column.spec.shape, column.in_successor)
+        else (column.name, column.form.dtype, column.form.shape, column.in_successor)
         for column in layout.columns
     )
     return io.row_dtype(columns, waiting)
 
 
 def _column_names(layout: Layout, *, waiting: bool = False) -> list[str]:
-    return [_name(column) for column in layout.columns if waiting or not column.in_successor]
+    return [column.name for column in layout.columns if waiting or not column.in_successor]
 
 
 def _plain_next_obs(layout: Layout) -> Iterator[tuple[int, str, Field | Frames]]:
     """Each such column's number, the name of its array, and its declaration."""
     for index, column in enumerate(layout.columns):
         if column.in_successor:
-            yield index, _name(column), column.spec
+            yield index, column.name, column.form
 
 
 def _next_obs_arrays(io: StateIo, layout: Layout, marks: Marks) -> Arrays:
@@ -84,7 +81,7 @@ def _frame_stores(layout: Layout) -> Iterator[tuple[int, str]]:
     """Each store's column, and the prefix of its arrays."""
     for index, column in enumerate(layout.columns):
         if isinstance(column.spec, Frames) and column.group != "next_obs":
-            yield index, f"frames.{_name(column)}."
+            yield index, f"frames.{column.name}."
 
 
 def _sampler_arrays(config: Config) -> Iterator[tuple[int, list[str]]]:
@@ -142,11 +139,13 @@ def describe(config: Config, layout: Layout, engine: Engine) -> State:
     marks, names = io.step_marks(), [*_STORED_HEADER, *_column_names(layout)]
     arrays |= _step_arrays(rows, names, marks, on_disk=config.directory is not None)
     arrays |= _next_obs_arrays(io, layout, marks)
+    all_rows = {"steps": rows}
     if config.whole_episodes:
-        waiting = io.waiting_rows(_row_dtype(io, layout, waiting=True))
+        all_rows["waiting"] = waiting = io.waiting_rows(_row_dtype(io, layout, waiting=True))
         names = [*_WAITING_HEADER, *_column_names(layout, waiting=True)]
         waiting["flags"] &= _SAVED_FLAGS
         arrays |= {f"waiting.{name}": waiting[name] for name in names}
+    arrays |= blob_arrays(io, layout, all_rows)
     if config.has_episodes:
         labels = (io.episode_labels(a, b) for a, b in spans(np.uint32, rows.shape))
         arrays["steps.episode"] = Chunks(np.uint32, rows.shape, labels)
@@ -232,18 +231,22 @@ def _load_next_obs(source: Source, layout: Layout, io: StateIo, size: int) -> No
 
 
 def _load_rows(source: Source, config: Config, layout: Layout, io: StateIo) -> int:
+    blobs = LoadedBlobs(source, layout, io)
     if config.whole_episodes:
         dtype = _row_dtype(io, layout, waiting=True)
         names = [*_WAITING_HEADER, *_column_names(layout, waiting=True)]
         waiting = np.zeros(_count_rows(source, "waiting", dtype, names), dtype)
         _read_rows(source, "waiting", waiting, names)
+        blobs.put_ids_in(waiting)
         io.load_waiting(waiting)
     dtype, names = _row_dtype(io, layout), [*_STORED_HEADER, *_column_names(layout)]
     size = _count_rows(source, "steps", dtype, names)
     source.require(size <= config.capacity, "there are more steps than the capacity")
     io.resize(size)
     _read_rows(source, "steps", io.rows_view(dtype), names)
+    blobs.put_ids_in(io.rows_view(dtype))
     io.load_steps()
+    blobs.release()
     _load_next_obs(source, layout, io, size)
     io.complete_final_hashes()
     return size

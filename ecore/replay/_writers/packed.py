@@ -21,6 +21,8 @@ class PackedSteps(NamedTuple):
     pinned: bool
     traits: int  # The Trait flags of replay/steps.hpp.
     snapshots: list[list[bytes]] | None
+    #: The bytes of each Text and Ragged, which no record holds: (time, environment), by input.
+    entries: dict[int, NDArray[np.object_]]
 
     @property
     def length(self) -> int:
@@ -29,11 +31,15 @@ class PackedSteps(NamedTuple):
     def at_times(self, index: Any) -> PackedSteps:
         """Some of the time steps. With snapshots, `index` must be a slice."""
         snapshots = self.snapshots and self.snapshots[index]
-        return self._replace(records=self.records[index], snapshots=snapshots)
+        return self._part(index)._replace(snapshots=snapshots)
 
     def in_lanes(self, lanes: NDArray[np.bool_], env_ids: NDArray[np.int64]) -> PackedSteps:
         """Some environments' steps, under new numbers. Shards need this, and have no snapshots."""
-        return self._replace(records=self.records[:, lanes], env_ids=env_ids)
+        return self._part(np.s_[:, lanes])._replace(env_ids=env_ids)
+
+    def _part(self, index: Any) -> PackedSteps:
+        entries = {number: values[index] for number, values in self.entries.items()}
+        return self._replace(records=self.records[index], entries=entries)
 
 
 class Ending(NamedTuple):

@@ -127,11 +127,38 @@ def test_options_that_the_dataset_cannot_meet_are_refused(robot, options, messag
 
 def test_text_is_left_out_on_request():
     dataset, steps = collect(Robot(mission=spaces.Text(5)), jpeg_encoding=False)
-    with pytest.raises(TypeError, match=r"pass obs={'mission': None} to from_minari"):
-        from_minari(dataset)
     buffer = from_minari(dataset, obs={"mission": None})
     assert same(stored(buffer)["obs"]["arm"], stack([step["obs"]["arm"] for step in steps]))
     assert set(to_minari(buffer, "quiet-v0")[0].observations) == {"arm", "camera"}
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+def test_text_goes_in_and_out(data_format):
+    env = Robot(mission=spaces.Text(5, min_length=0, charset="aé 😀"))
+    dataset, steps = collect(env, jpeg_encoding=False, data_format=data_format)
+    buffer = from_minari(dataset)
+    for key in "obs", "next_obs":
+        assert stored(buffer)[key]["mission"].tolist() == [step[key]["mission"] for step in steps]
+
+    fields = {"obs": ecore.Text(), "action": ecore.Text(), "extras": {"note": ecore.Text()}}
+    buffer, texts = ecore.ReplayBuffer(9, **fields), ["go", "", " é😀\n"]
+    buffer.extend(
+        texts[:2], texts[1:], [0, 1], texts[1:], [False, True], extras={"note": texts[1:]}
+    )
+    written = to_minari(buffer, "talk-v0", data_format=data_format)
+    assert written[0].observations == texts
+    assert same(stored(from_minari(written, extras=fields["extras"])), stored(buffer))
+
+
+@pytest.mark.parametrize(
+    ("declared", "value", "message"),
+    [(ecore.Text(), "a\0", "cannot store the character"), (ecore.Ragged(), [1], "any length")],
+)
+def test_values_that_minari_would_change_are_refused(declared, value, message):
+    buffer = ecore.ReplayBuffer(9, obs=declared, action=ecore.Field())
+    buffer.add(value, 0, 0, value, True)
+    with pytest.raises(ValueError, match=message):
+        to_minari(buffer, NAME)
 
 
 def test_episodes_without_flags_stay_apart():

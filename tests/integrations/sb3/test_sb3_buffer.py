@@ -388,3 +388,9 @@ def test_a_subclass_that_builds_its_own_samples_is_asked_for_them():
     assert buffer.sample(1).rewards.item() == 2 * buffer.rewards[0, 0] != 0
     with pytest.raises(ValueError, match="Doubling overrides _get_samples"):
         Doubling(9, VECTOR, TORQUE, sampler=ecore.Prioritized())
+
+
+@pytest.mark.parametrize("space", [spaces.Text(5), spaces.Sequence(VECTOR)], ids=["text", "set"])
+def test_a_space_of_any_length_is_refused_by_name(space):
+    with pytest.raises(TypeError, match=f"obs.* is a {type(space).__name__} space"):
+        ReplayBuffer(10, spaces.Dict(part=space), TORQUE)

@@ -505,3 +505,9 @@ def test_a_forked_child_is_refused():
         finally:
             os._exit(1)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+
+@pytest.mark.parametrize("declared", [ecore.Text(), ecore.Ragged(3)], ids=repr)
+def test_a_field_of_any_length_is_refused_by_name(declared):
+    with pytest.raises(TypeError, match=f"must be a Field.*got {type(declared).__name__}"):
+        DeviceReplayBuffer(9, obs={"part": declared}, action=Field(), num_envs=1, device="cpu")

@@ -196,3 +196,11 @@ def test_a_prefetchers_thread_takes_its_gpu_and_relaxed_capture_before_it_draws(
     worker = seen[0][1]
     assert seen[:3] == [(gpu, worker), (cuda_api.RELAXED_CAPTURE, worker), ("sample", worker)]
     assert worker != threading.get_ident()
+
+
+def test_a_ragged_becomes_tensors_that_pad_and_a_text_stays():
+    buffer = ecore.ReplayBuffer(9, obs=ecore.Ragged(), action=ecore.Text())
+    handles = buffer.extend([[1, 2], [3]], ["a", "b"], [0, 0], [[3], []], False)
+    batch = to_tensors(buffer.get(handles))
+    assert torch.equal(batch["obs"].padded(3), torch.tensor([[1.0, 2, 0], [3, 0, 0]]))
+    assert batch["action"].tolist() == ["a", "b"]

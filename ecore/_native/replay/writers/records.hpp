@@ -2,7 +2,8 @@
 //
 // Layout of a record, which describes itself and has no padding:
 //   [RecordHeader | env_ids | an InputHeader and its values, for each given input | snapshots]
-// An input that all rows share has one value. Each snapshot is its length and then its bytes.
+// An input that all rows share has one value. A snapshot, or a value of any length, is its length
+// and then its bytes.
 // Complexity: O(record bytes) to write one. Reading copies nothing but the env_ids.
 #pragma once
 
@@ -32,7 +33,8 @@ struct RecordHeader {
 
 struct InputHeader {
   uint64_t bytes;
-  uint32_t index, is_shared;
+  uint32_t index;
+  uint16_t is_shared, any_length;
 };
 
 // Gives append(data, bytes) the record of the first `count` rows, piece by piece.
@@ -42,23 +44,29 @@ void write_record(Call call, const Steps& steps, size_t count, Append append) {
       count,        uint32_t(steps.width), uint32_t(steps.env_ids.size()), 0, call, steps.traits,
       steps.pinned, steps.has_env_axis,    !steps.snapshots.empty()};
   for (const Input& input : steps.inputs) header.inputs += bool(input);
+  const auto append_with_length = [&](std::string_view value) {
+    const uint64_t length = value.size();
+    append(&length, sizeof length);
+    if (length > 0) append(value.data(), length);
+  };
   append(&header, sizeof header);
   append(steps.env_ids.data(), steps.env_ids.size() * sizeof(int64_t));
   for (uint32_t index = 0; index < steps.inputs.size(); ++index) {
     const Input& input = steps[index];
     if (!input) continue;
-    const InputHeader given{input.bytes, index, input.stride == 0};
+    const InputHeader given{input.bytes, index, input.stride == 0, input.any_length};
     append(&given, sizeof given);
-    if (given.is_shared || input.stride == input.bytes) {
+    if (input.any_length) {
+      const size_t values = given.is_shared ? 1 : count;
+      for (size_t row = 0; row < values; ++row) append_with_length(input.view(row));
+    } else if (given.is_shared || input.stride == input.bytes) {
       append(input.data, input.bytes * (given.is_shared ? 1 : count));
     } else {
       for (size_t row = 0; row < count; ++row) append(input.at(row), input.bytes);
     }
   }
   for (size_t row = 0; header.has_snapshots && row < count; ++row) {
-    const uint64_t length = steps.snapshots[row].size();
-    append(&length, sizeof length);
-    append(steps.snapshots[row].data(), length);
+    append_with_length(steps.snapshots[row]);
   }
 }
 
@@ -78,6 +86,14 @@ inline Call call_of(const uint8_t* record) {
 inline void read_record(const uint8_t* record, Steps& steps) {
   const auto next = [&](size_t bytes) { return (record += bytes) - bytes; };
   const auto read = [&](auto& value) { std::memcpy(&value, next(sizeof value), sizeof value); };
+  const auto read_views = [&](std::vector<std::string_view>& views, size_t count) {
+    views.resize(count);
+    for (std::string_view& view : views) {
+      uint64_t length;
+      read(length);
+      view = {reinterpret_cast<const char*>(next(length)), length};
+    }
+  };
   RecordHeader header;
   read(header);
   steps.count = header.count, steps.width = header.width, steps.traits = header.traits;
@@ -91,15 +107,18 @@ inline void read_record(const uint8_t* record, Steps& steps) {
     Input& input = steps.inputs[given.index];
     input.bytes = given.bytes;
     input.stride = given.is_shared ? 0 : given.bytes;
-    input.data = next(given.bytes * (given.is_shared ? 1 : steps.count));
+    input.any_length = given.any_length;
+    const size_t values = given.is_shared ? 1 : steps.count;
+    if (!input.any_length) {
+      input.data = next(given.bytes * values);
+      continue;
+    }
+    steps.views.resize(steps.inputs.size());
+    read_views(steps.views[given.index], values);
+    input.data = reinterpret_cast<const uint8_t*>(steps.views[given.index].data());
   }
   steps.bonuses.clear();
-  steps.snapshots.resize(header.has_snapshots ? steps.count : 0);
-  for (std::string_view& snapshot : steps.snapshots) {
-    uint64_t length;
-    read(length);
-    snapshot = {reinterpret_cast<const char*>(next(length)), length};
-  }
+  read_views(steps.snapshots, header.has_snapshots ? steps.count : 0);
 }
 
 // The owner's news, as bits. All but the first make the collector's next call stop and ask.
