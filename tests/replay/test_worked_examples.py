@@ -350,3 +350,15 @@ def test_the_repr_shows_the_fill_and_the_options_in_use():
         "compress=True), action=Field((), 'float32'), sampler=Uniform(draw='independent'), "
         "n_step=2, gamma=0.5)"
     )
+
+
+@pytest.mark.parametrize("through_a_writer", [False, True])
+def test_a_bootstrap_at_the_end_does_not_reach_a_run_that_was_cut_before(through_a_writer):
+    fields = {"obs": ecore.Field(), "action": ecore.Field()}
+    buffer = ecore.ReplayBuffer(9, **fields, gamma=0.5, admission=ecore.WholeEpisodes())
+    with buffer.writer() as writer:
+        adder = writer if through_a_writer else buffer
+        adder.add(0, 0, 0, 1, False, bootstrap=2)
+        adder.add(5, 0, 0, 6, False)
+        adder.end_episodes(bootstrap=10)
+    assert buffer.get(buffer.handles())["return"].tolist() == [1, 5]

@@ -22,11 +22,12 @@ struct FinishedEpisode {
   int64_t order = 0;   // The greatest such ticket in its stream so far.
   bool pinned = false;
   size_t env = 0;
+  bool is_newest = false;  // False for a run that was cut, and still waited when a later one ended.
 
   // The verdict.
   bool admitted = true;
   double score = 0;
-  double bootstrap = NAN;  // If a number, it replaces the one that came with the last row.
+  double bootstrap = NAN;  // If a number, it replaces that of a newest episode's last row.
 };
 
 class Admission {
@@ -63,7 +64,7 @@ class Admission {
         const Step& last = room.step(stream, next - 1);
         order = std::max(order, int64_t{last.serial});
         finished.push_back({stream, begin, next - begin, last.serial, order, last.is(kPinned),
-                            stream % buffer_->options.num_envs});
+                            stream % buffer_->options.num_envs, next == room.size(stream)});
       }
     }
     std::stable_sort(finished.begin(), finished.end(),
@@ -154,7 +155,7 @@ class Admission {
   void for_each_return(const FinishedEpisode& episode, size_t begin, Visit visit) const {
     WaitingRoom& room = *buffer_->waiting;
     const size_t last = begin + episode.length - 1;
-    double value = episode.bootstrap;
+    double value = episode.is_newest ? episode.bootstrap : NAN;
     if (std::isnan(value)) value = returns().get<float>(room.row(episode.stream, last));
     if (room.step(episode.stream, last).is(kTerminated)) value = 0;
     for (size_t i = last + 1; i-- > begin;) {
