@@ -310,6 +310,7 @@ def test_interruptions_at_any_moment_never_damage_a_record():
     assert lines_of(code) == ["0 1.0 True"]
 
 
+@pytest.mark.skipif(sys.version_info[:2] == (3, 12), reason="3.12 starts no thread as it exits")
 def test_the_exit_stores_what_it_waits_for_and_ends_cleanly_amid_steps():
     code = """
     def late(writer):

@@ -1,9 +1,11 @@
 """A writer's rules. It works in its owner's process too, so these tests start no other."""
 
 import copy
+import itertools
 import os
 import pickle
 import threading
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
@@ -343,3 +345,82 @@ def test_a_bare_end_episodes_ends_only_the_writers_own():
     with other:
         other.add(11, 0, 0, 100, False, False, env_ids=1)  # Its reset row.
     assert sorted(stored(buffer)) == [0, 1, 10, 20, 21]
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_collectors_may_all_take_each_others_environments_at_once(size):
+    buffer = ReplayBuffer(100, **SCALARS, num_envs=size)
+    writers = [buffer.writer() for _ in range(size)]
+    for env, writer in enumerate(writers):
+        writer.add(env, 0, 0, 0, True, env_ids=env)
+        writer.flush()
+    with buffer._lock:  # So the owner sees no question until all are queued.
+        askers = [ask(writer, 10 + env, (env + 1) % size) for env, writer in enumerate(writers)]
+    assert [asker.result(30) for asker in askers] == [None] * size
+    eventually(lambda: sorted(stored(buffer)) == [*range(size), *range(10, 10 + size)])
+
+
+def test_of_two_collectors_that_each_wait_for_the_others_queued_steps_one_is_refused():
+    buffer = ReplayBuffer(100, **SCALARS, num_envs=2)
+    writers = [buffer.writer(), buffer.writer()]
+    for env, writer in enumerate(writers):
+        writer.add(env, 0, 0, 0, True, env_ids=env)
+        writer.flush()
+    with buffer._lock:
+        askers = [ask(writer, 10 + env, 1 - env) for env, writer in enumerate(writers)]
+        for env, writer in enumerate(writers):  # These are queued behind the questions.
+            writer.add(5 + env, 0, 0, 0, True, env_ids=env)
+    errors = [asker.exception(30) for asker in askers]
+    assert [type(error) for error in errors if error] == [ValueError]
+    eventually(lambda: sorted(stored(buffer)) == [0, 1, 5, 6, 10 + errors.index(None)])
+
+
+def ask(writer, obs, env):
+    """Adds an episode of one step in a thread, and returns once its first record is queued."""
+    future, outbox = Future(), writer._link.outbox
+
+    def add():
+        try:
+            future.set_result(writer.add(obs, 0, 0, 0, True, env_ids=env))
+        except ValueError as error:
+            future.set_exception(error)
+
+    threading.Thread(target=add, daemon=True).start()
+    eventually(lambda: outbox.tail > outbox.head)
+    return future
+
+
+@pytest.mark.parametrize("how", ["save", "checkpoint", "pickle", "deepcopy"])
+def test_a_copy_that_is_made_while_steps_arrive_is_of_one_moment(how, tmp_path):
+    buffer = ReplayBuffer(500, **SCALARS, sampler=PRIORITIZED)
+    writer, stop = buffer.writer(), threading.Event()
+
+    def collect():
+        for start in itertools.takewhile(lambda _: not stop.is_set(), itertools.count(0, 100)):
+            t = np.arange(start, start + 100)
+            writer.extend(t, t, t, t + 1, np.zeros(100, bool))
+
+    def copied():
+        if how in ("save", "checkpoint"):
+            getattr(buffer, how)(tmp_path / "copy")
+            return ecore.load(tmp_path / "copy")
+        return copy.deepcopy(buffer) if how == "deepcopy" else pickle.loads(pickle.dumps(buffer))
+
+    collector = threading.Thread(target=collect)
+    collector.start()
+    try:
+        eventually(lambda: len(buffer))
+        for _ in range(5):
+            other = copied()
+            batch = other.get(other.handles())
+            t = int(batch["obs"][0]) + np.arange(len(other))
+            for key, expected in {"obs": t, "action": t, "next_obs": t + 1}.items():
+                np.testing.assert_array_equal(batch[key], expected)
+    finally:
+        stop.set()
+        collector.join()
+    writer.flush()
+    assert stored(copied()) == stored(buffer)
+    with other.writer() as own:  # The copy has writers of its own.
+        count(own, -2, -1)
+    assert (stored(other)[-1], min(stored(buffer)) >= 0) == (-2, True)

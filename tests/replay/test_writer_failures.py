@@ -164,6 +164,25 @@ def test_the_owner_reports_what_it_discards_for_a_collector_that_has_gone():
     assert stored(buffer) == [0, 2]
 
 
+def test_an_error_that_comes_once_loses_no_step_of_a_collector_that_has_gone():
+    all_are_queued, seen = threading.Event(), set()
+
+    def admit(episode):
+        all_are_queued.wait(60)
+        if (obs := int(episode["obs"][0])) not in seen:
+            seen.add(obs)
+            raise RuntimeError("only the first time")
+        return True
+
+    buffer = judged_by(admit)
+    writer = buffer.writer()
+    for t in range(3):
+        writer.add(t, 0, 0, t + 1, True)
+    del writer
+    all_are_queued.set()
+    eventually(lambda: stored(buffer) == [0, 1, 2])
+
+
 def test_a_collector_that_cannot_be_let_in_hears_why_and_may_try_again(monkeypatch):
     def fail(*arguments):
         monkeypatch.undo()

@@ -122,7 +122,8 @@ class ShardWriter(Writer):
             self._pending[shard].append(Pending(self._numbers[shard], parts))
             self._numbers[shard] += 1
         for shard in messages:
-            with contextlib.suppress(ShardError):  # The next wait raises it.
+            # The steps are accepted, so raising now would have the caller add them twice.
+            with contextlib.suppress(Exception):  # The next wait tries again, and raises.
                 self._submit(shard)
 
     def _message(self, shard: int, one: Pending) -> Message:

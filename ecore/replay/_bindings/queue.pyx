@@ -89,6 +89,7 @@ cdef extern from "replay/writers/drain.hpp" namespace "ecore::replay" nogil:
         void wake_producer()
         void rest(int milliseconds)
         bint is_alone()
+        uint64_t head()
 
     void resume_write(
         native.Buffer&, native.Steps&, size_t& done, size_t end, vector[int64_t]& handles
@@ -308,6 +309,10 @@ cdef class Drain:
     @property
     def is_alone(self):
         return self.drain.is_alone()
+
+    @property
+    def head(self):
+        return self.drain.head()
 
 
 @cython.final

@@ -17,7 +17,8 @@ class Server:
     """A call that fails stays first in its queue, and holds up only the calls behind it.
 
     If memory or disk was lacking, it is tried again until it passes. After any other error it is
-    tried again whenever the collector calls, and is given up only if that asks, or has gone.
+    tried again whenever the collector calls, and is given up only if that asks. Once the collector
+    has gone, it gets one last try.
     """
 
     def __init__(self, drain: Drain) -> None:
@@ -53,11 +54,17 @@ class Server:
             self._rest = min(2 * self._rest, _LONGEST_REST)
             self._attempt(drain.retry)
         elif drain.is_alone:
-            self._cause_of_loss = self._cause_of_loss or self._failure.text
-            self._lost += self._discard()
+            self._try_for_the_last_time()
         else:
             drain.rest(-1)
         return True
+
+    def _try_for_the_last_time(self) -> None:
+        head = self._drain.head
+        self._attempt(self._drain.retry)
+        if self._failure is not None and not self._failure.may_pass and self._drain.head == head:
+            self._cause_of_loss = self._cause_of_loss or self._failure.text
+            self._lost += self._discard()
 
     def _attempt(self, work: Callable[[], bool]) -> bool:
         goes_on = True

@@ -7,6 +7,7 @@ import pytest
 
 import ecore
 from ecore.integrations.ray import ShardedReplayBuffer, ShardError
+from tests.support.collectors import eventually
 from tests.support.sharding import SCALARS, assert_same, put
 from tests.support.subprocesses import output_of
 
@@ -190,6 +191,20 @@ def test_a_writer_flushes_when_it_is_dropped_and_when_its_program_exits(buffer, 
     assert output_of('import warnings; warnings.simplefilter("ignore")', code) == "1"
 
 
+def test_an_actor_that_ends_normally_flushes_its_writer(buffer):
+    @ray.remote(num_cpus=0)
+    class Collector:
+        def collect(self, buffer):
+            self.writer = buffer.writer()
+            self.writer.add(0, 0, 1, 1, False, extras={"a": 0, "b": 0}, env_ids=0)
+
+    collector = Collector.remote()
+    ray.get(collector.collect.remote(buffer))
+    assert len(buffer) == 0
+    del collector
+    eventually(lambda: len(buffer) == 1)
+
+
 def test_a_writers_messages_are_bounded_in_bytes():
     buffer = ShardedReplayBuffer(
         20, shards=1, obs=ecore.Field((500_000,), "uint8"), action=ecore.Field()
@@ -214,6 +229,22 @@ def test_steps_whose_answer_was_lost_are_sent_again_and_stored_once(buffer, monk
                 writer.flush()
         assert writer.discard_failed() == 0
     assert buffer.get(buffer.handles())["obs"].tolist() == list(range(7))
+
+
+def test_a_step_that_is_accepted_but_cannot_be_sent_raises_only_in_a_later_call(
+    buffer, monkeypatch
+):
+    def no_memory(*arguments):
+        raise MemoryError("no room to send it")
+
+    with buffer.writer(batch_size=1, max_pending=1) as writer:
+        with monkeypatch.context() as patch:
+            patch.setattr(buffer._shards, "submit", no_memory)
+            put(writer, [0], 1)
+            with pytest.raises(MemoryError, match="no room"):
+                put(writer, [1], 1)
+        put(writer, [1], 1)
+    assert buffer.get(buffer.handles())["obs"].tolist() == [0, 1]
 
 
 def test_a_call_that_fails_is_tried_again_in_order_until_it_is_discarded():

@@ -2,7 +2,8 @@
 //
 // A collector holds a stream from its first question until it releases it or has gone. Another may
 // take it between episodes. To be sure of that, the newcomer recalls the holder, which can then
-// push nothing without asking again, and waits until all that it had pushed is stored.
+// push nothing without asking again, and waits until all that it had pushed is stored. A question
+// stores nothing, so none is waited for: collectors that swap streams would wait for each other.
 // The buffer's lock guards all of this. Complexity: O(1) for each stream that is claimed.
 #pragma once
 
@@ -17,12 +18,17 @@ struct Claimant {
   Consumer& queue;
   std::atomic<bool> is_stalled{false};  // Whether its oldest record has failed.
 
-  // The claim that it is waiting to take over, and where the holder's queue then ended.
+  // The claim that its oldest record, a question, is waiting to take over.
   struct Contest {
     size_t stream;
-    uint64_t grant, recalled_at;
+    uint64_t grant;
+    uint64_t recalled_at;   // Where the holder's queue ended when it was recalled.
+    uint64_t question_end;  // Where the question ends in this collector's own queue.
   };
   std::optional<Contest> contest;
+
+  // No record before this position has anything left to store.
+  uint64_t stored_until() const { return contest ? contest->question_end : queue.head(); }
 };
 
 class Claims {
@@ -40,11 +46,11 @@ class Claims {
     Claim& claim = claims_[stream];
     Claimant& holder = *claim.holder;
     if (!one.contest || one.contest->stream != stream) {
-      one.contest = {stream, claim.grant, holder.queue.recall()};
+      one.contest = {stream, claim.grant, holder.queue.recall(), one.queue.front_end()};
     }
     if (one.contest->grant != claim.grant) refuse(stream);  // The holder has asked for it again.
-    const bool is_stored = holder.queue.head() >= one.contest->recalled_at;
-    if (!is_stored && !holder.is_stalled) return false;
+    const bool is_stored = holder.stored_until() >= one.contest->recalled_at;
+    if (!is_stored && !holder.is_stalled && !waits_for(holder, one)) return false;
     if (!is_stored || (is_mid_episode(stream) && !holder.queue.peer_has_gone())) refuse(stream);
     claim = {};
     return true;
@@ -64,6 +70,16 @@ class Claims {
     Claimant* holder = nullptr;
     uint64_t grant = 0;  // Each grant has its own number.
   };
+
+  // Whether a chain of contests leads from one collector to the other.
+  bool waits_for(const Claimant& first, const Claimant& last) const {
+    const Claimant* link = &first;
+    for (size_t left = claims_.size(); left > 0 && link && link->contest; --left) {
+      link = claims_[link->contest->stream].holder;
+      if (link == &last) return true;
+    }
+    return false;
+  }
 
   // An episode is over only once any row that resets its environment has come.
   bool is_mid_episode(size_t index) const {

@@ -109,7 +109,6 @@ class Drain {
   void pop() {
     queue_.pop();
     rows_done_ = 0;
-    claimant_.contest.reset();
   }
 
   // Gives up the oldest record, and returns how many steps are lost. Steps that wait for the end
@@ -126,7 +125,7 @@ class Drain {
                           : admission_.begin_ending(buffer_, steps_);
       admission_.discard();
     }
-    if (is_question(call)) refuse_question("the owner could not check this call");
+    if (is_question(call)) close_question("the owner could not check this call");
     const size_t rows = call == Call::store ? steps_.count - rows_done_ : 0;
     pop();
     return rows + waiting - buffer_.num_waiting();
@@ -159,6 +158,7 @@ class Drain {
   // Sleeps until the time is up, or the collector asks or goes.
   void rest(int milliseconds) { queue_.sleep(WakeAt::never, milliseconds); }
   bool is_alone() const { return queue_.is_alone(); }
+  uint64_t head() const { return queue_.head(); }
 
  private:
   static constexpr int kNapMilliseconds = 2;
@@ -263,15 +263,17 @@ class Drain {
       }
       if (call == Call::ask_to_store) check_against_streams(buffer_, steps_);
       for (size_t stream : streams) claims_.grant(claimant_, stream);
-      refuse_question("");
+      close_question("");
     } catch (const std::invalid_argument& refusal) {
-      refuse_question(refusal.what());
+      close_question(refusal.what());
     }
     return {};
   }
 
-  void refuse_question(const char* why) {
-    std::snprintf(notes_.refusal, sizeof notes_.refusal, "%s", why);
+  // An empty refusal is a grant.
+  void close_question(const char* refusal) {
+    std::snprintf(notes_.refusal, sizeof notes_.refusal, "%s", refusal);
+    claimant_.contest.reset();
   }
 
   Pause note_hold() {

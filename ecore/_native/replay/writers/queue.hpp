@@ -174,6 +174,12 @@ class Consumer : public QueueEnd {
     return annex_->data();
   }
 
+  // The position after the oldest record.
+  uint64_t front_end() {
+    const Header header = front_header();
+    return head_ + entry_bytes(header);
+  }
+
   void pop() {
     const Header header = front_header();
     if (header.place == kInAnnex) {
