@@ -45,6 +45,22 @@ def test_a_missing_callback_is_asked_for_by_name(tmp_path):
         ecore.load(tmp_path / "buffer")
 
 
+@pytest.mark.parametrize("options", [{}, {"admission": ecore.WholeEpisodes()}], ids=str)
+@pytest.mark.parametrize(("obs", "reward", "steps"), [(2, 0, 2), (7, 1, 3)], ids=["reset", "step"])
+def test_a_format_2_state_tells_a_reset_row_from_a_new_environments_step(
+    options, obs, reward, steps
+):
+    fields = {"obs": ecore.Field(), "action": ecore.Field(), "autoreset": "next_step"}
+    buffer = ecore.ReplayBuffer(9, **fields, num_envs=1, gamma=0.5, **options)
+    buffer.add([1], [0], [1], [2], [True], False)
+    rebuild, arguments, _ = buffer.__reduce__()
+    arguments[3]["streams.final_hash"][:] = 0  # As the upgrade from format 2 leaves it.
+    resumed = rebuild(*arguments)
+    resumed.add([obs], [0], [reward], [8], [False], False)
+    resumed.add([8], [0], [1], [9], [True], False)
+    assert len(resumed) == steps
+
+
 def go_on(things):
     rng = np.random.default_rng(5)
     return [SPECIMENS[name].step(thing, rng) for name, thing in things.items() for _ in range(5)]

@@ -217,11 +217,12 @@ inline void load_next_obs(Buffer& buffer, size_t index, const int64_t* slots, si
 }
 
 // Where a final observation's hash is not recorded, the stream's newest step may still show it.
+// If the last episode was not admitted, that step is an older one's, and a reset row is refused.
 inline void complete_final_hashes(Buffer& buffer) {
   for (Stream& stream : buffer.streams) {
     if (stream.next_row == kTransition || stream.final_hash != 0 || stream.last == kNoSlot)
       continue;
-    if (!buffer.table[stream.last].ends_episode() || buffer.waiting) continue;
+    if (!buffer.table[stream.last].ends_episode()) continue;
     const uint8_t* row = buffer.table.row(stream.last);
     const Outcome last{row, buffer.successors.of(row)};
     for (size_t c = 0; c < buffer.options.obs.size(); ++c) {
