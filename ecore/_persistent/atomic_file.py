@@ -65,9 +65,7 @@ def _partial_file(folder: Path) -> Iterator[BinaryIO]:
     while True:
         path = folder / f"{_this_machine()}{os.urandom(8).hex()}{PARTIAL_SUFFIX}"
         try:
-            with open(path, "xb") as file:
-                with contextlib.suppress(OSError):  # Some network disks have no locks.
-                    fcntl.flock(file, fcntl.LOCK_EX)
+            with open(path, "xb") as file, locked(file.fileno(), fcntl.LOCK_EX):
                 if path.exists():  # Else another writer swept it away before it was locked.
                     yield file
                     return
@@ -84,6 +82,21 @@ def _remove_abandoned(folder: Path) -> None:
                 old or path.name.startswith(_this_machine())
             ):
                 path.unlink()
+
+
+@contextlib.contextmanager
+def locked(descriptor: int, kind: int) -> Iterator[None]:
+    """Waits for the lock, and gives it up afterwards.
+
+    Closing the file would not do that: a child that was forked meanwhile would keep the lock.
+    """
+    with contextlib.suppress(OSError):  # Some network disks have no locks.
+        fcntl.flock(descriptor, kind)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 def is_unlocked(descriptor: int, *, if_unknown: bool) -> bool:

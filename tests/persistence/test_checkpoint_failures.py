@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import copy
 import errno
+import fcntl
 import itertools
 import json
 import os
@@ -188,6 +189,26 @@ def test_a_forked_child_neither_shares_the_folder_nor_keeps_it_locked(tmp_path):
     assert [len(ecore.load(tmp_path / name)) for name in ("parent", "child")] == [10, 100]
     for descriptor in (listen, announce, wait, go):
         os.close(descriptor)
+
+
+@pytest.mark.parametrize("during", ["write", "read"])
+def test_a_copy_of_the_manifests_descriptor_keeps_no_lock(during, tmp_path, monkeypatch):
+    """A child that is forked meanwhile has such a copy, and may outlive the job."""
+    buffer, copies, flock = ring(10), [], fcntl.flock
+
+    def lock_and_copy(file, kind):
+        flock(file, kind)
+        if kind == {"write": fcntl.LOCK_EX, "read": fcntl.LOCK_SH}[during]:
+            copies.append(os.dup(file if isinstance(file, int) else file.fileno()))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(fcntl, "flock", lock_and_copy)
+        buffer.checkpoint(tmp_path)
+        ecore.load(tmp_path)
+    with open(tmp_path / "manifest.json", "rb") as file:
+        flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    (descriptor,) = copies
+    os.close(descriptor)
 
 
 def test_a_reader_keeps_its_segments_while_the_writer_goes_on(tmp_path):

@@ -17,7 +17,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from ecore._persistent.atomic_file import PARTIAL_SUFFIX, is_unlocked, require_writable, sync_folder
+from ecore._persistent.atomic_file import (
+    PARTIAL_SUFFIX,
+    is_unlocked,
+    locked,
+    require_writable,
+    sync_folder,
+)
 from ecore._persistent.checkpoints import manifest
 
 # File systems and desktops leave these behind.
@@ -57,9 +63,7 @@ def delete_unnamed_segments(folder: Path, also_kept: set[str] | None = None) -> 
 def reading_manifest(path: Path) -> Iterator[bytes]:
     """Gives a manifest's text, and keeps a writer from deleting its segments meanwhile."""
     while True:
-        with open(path, "rb") as file:
-            with contextlib.suppress(OSError):  # Some network disks have no locks.
-                fcntl.flock(file, fcntl.LOCK_SH)
+        with open(path, "rb") as file, locked(file.fileno(), fcntl.LOCK_SH):
             if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):  # Else it was replaced.
                 yield file.read()
                 return
