@@ -81,7 +81,7 @@ os.register_at_fork(after_in_child=_unread.clear)
 
 
 class Series:
-    """All but `run_next` need the object's lock."""
+    """All but `run_next` and `await_unfinished` need the object's lock."""
 
     def __init__(self) -> None:
         self._latest: Outcome | None = None
@@ -127,6 +127,10 @@ class Series:
             if work is not None:  # Even after Ctrl-C, since the next call will wait for it.
                 outcome.run(work, wait=wait)
         return outcome
+
+    def await_unfinished(self) -> None:
+        """A failure stays unread."""
+        concurrent.futures.wait([self._latest] if self._latest else [])
 
     def start_from(self, folder: Path, known: Known, state: State) -> None:
         """For an object that was just loaded from that folder."""

@@ -453,7 +453,11 @@ class ShardedReplayBuffer(AddsSteps):
         share_maxima(self._shards, self._shards.call_living("maxima"))
 
     def close(self) -> None:
-        """Ends the shards, for every copy of the buffer. What is not saved is lost."""
+        """Ends the shards, for every copy of the buffer. What is not saved is lost.
+
+        It first waits for a checkpoint that this copy has begun.
+        """
+        _checkpoints.await_unfinished(self._shards)
         self._shards.close()
 
     def _checked(self, handles: ArrayLike) -> NDArray[np.int64]:

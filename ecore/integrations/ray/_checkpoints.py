@@ -37,6 +37,11 @@ def _await_shards(shards: Shards) -> None:
             each_in_turn.callback(await_one, shard)
 
 
+def await_unfinished(shards: Shards) -> None:
+    if shards in _series:
+        _series[shards][0].await_unfinished()
+
+
 def checkpoint(shards: Shards, manifest: Manifest, folder: Path, *, wait: bool) -> Outcome:
     """`manifest` has no masks yet."""
 

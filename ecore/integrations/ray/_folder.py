@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import errno
 import fcntl
 import json
 import os
@@ -19,9 +20,9 @@ from pathlib import Path
 from ecore._core.checks import as_flag, as_int
 from ecore._core.streams import MAX_SEED
 from ecore._persistent import upgrade
-from ecore._persistent.atomic_file import replacing, require_writable
+from ecore._persistent.atomic_file import locked, replacing, require_writable
 from ecore._persistent.checkpoints.folder import delete_unnamed_segments, refuse_other_things
-from ecore._persistent.checkpoints.manifest import TAGGED_NAME
+from ecore._persistent.checkpoints.manifest import SEGMENT_NAME, TAGGED_NAME
 from ecore._persistent.state import CheckpointError
 from ecore.integrations.ray._replay_shard import mask_bits
 
@@ -36,19 +37,15 @@ def saving_into(folder: Path) -> Iterator[None]:
     """Keeps other savers out, and before and after deletes the shard files of no whole save."""
     folder.mkdir(parents=True, exist_ok=True)
     require_writable(folder / _NAME)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # Some network disks have no locks.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+    # Another kind of object's checkpoint is here. If that lives, its lock would never come free.
+    refuse_other_things(folder, set(filter(SEGMENT_NAME.fullmatch, os.listdir(folder))))
+    with contextlib.ExitStack() as stack:
+        descriptor = os.open(folder, os.O_RDONLY)
+        stack.callback(os.close, descriptor)
+        stack.enter_context(locked(descriptor, fcntl.LOCK_EX))
         _delete_unnamed(folder)  # A killed save's files may take the room that this one needs.
-        try:
-            yield
-        finally:
-            _delete_unnamed(folder)
-    finally:
-        with contextlib.suppress(OSError):  # Closing would not do if a forked child shares it.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
+        stack.callback(_delete_unnamed, folder)
+        yield
 
 
 def _delete_unnamed(folder: Path) -> None:
@@ -98,7 +95,10 @@ class Manifest:
         return str(folder / f"shard-{shard}-{self.tag}.ecore")
 
     def write(self, folder: Path) -> None:
-        """Makes this the folder's save."""
+        """Makes this the folder's save, once every shard's part is seen to be there."""
+        if missing := self._missing_file(folder):
+            problem = "A shard was restarted as it wrote, or its node does not share this folder"
+            raise FileNotFoundError(errno.ENOENT, problem, missing)
         fields = dataclasses.asdict(self)
         fields = {"version": _VERSION, "checksum": _checksum(fields), **fields}
         with replacing(folder / _NAME) as file:
@@ -131,6 +131,9 @@ class Manifest:
             raise ValueError(f"it has {len(self.masks)} masks for {self.shards} shards")
         if not _SHARD_FILE.fullmatch(f"shard-0-{self.tag}.ecore"):
             raise ValueError(f"its tag is {self.tag!r}")
-        for shard in range(self.shards):
-            if not Path(self.path(folder, shard)).is_file():
-                raise ValueError(f"the file {self.path(folder, shard)} is missing")
+        if missing := self._missing_file(folder):
+            raise ValueError(f"the file {missing} is missing")
+
+    def _missing_file(self, folder: Path) -> str | None:
+        paths = (self.path(folder, shard) for shard in range(self.shards))
+        return next((path for path in paths if not os.path.isfile(path)), None)

@@ -183,4 +183,6 @@ def test_checkpoints_are_whole_and_write_only_what_changed(tmp_path):
         buffer.checkpoint(tmp_path)
     buffer.save(folder)
     assert len(list(folder.iterdir())) == 3
+    done = buffer.checkpoint(folder, wait=False)
     buffer.close()
+    assert done.result(0) is None

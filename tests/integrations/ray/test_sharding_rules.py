@@ -9,7 +9,7 @@ import pytest
 import ecore
 from ecore.integrations.ray import ShardedReplayBuffer
 from ecore.integrations.ray._drawing import owners_of_draws
-from ecore.integrations.ray._folder import Manifest
+from ecore.integrations.ray._folder import Manifest, saving_into
 from ecore.integrations.ray._shards import connect
 
 
@@ -66,6 +66,24 @@ def test_another_capacity_is_refused(manifest, tmp_path):
         ShardedReplayBuffer.load(tmp_path, capacity=9)
 
 
+def test_a_manifest_never_names_a_part_that_a_shard_did_not_write(manifest, tmp_path):
+    """A shard that was restarted in the middle of a checkpoint reports no failure."""
+    later = dataclasses.replace(manifest, tag="1" * 16, is_checkpoint=True)
+    with saving_into(tmp_path):
+        (tmp_path / "shard-0").mkdir()
+        Path(later.path(tmp_path, 0)).touch()
+        with pytest.raises(FileNotFoundError, match=r"restarted.*shard-1"):
+            later.write(tmp_path)
+    assert Manifest.read(tmp_path) == manifest
+
+
+def test_the_folder_of_a_local_buffers_checkpoint_is_refused(tmp_path):
+    local = ecore.ReplayBuffer(5, obs=ecore.Field(), action=ecore.Field())
+    local.checkpoint(tmp_path)
+    with pytest.raises(ValueError, match="a folder of its own"), saving_into(tmp_path):
+        pass
+
+
 def test_a_flipped_bit_in_a_manifest_is_refused(manifest, tmp_path):
     path = tmp_path / "manifest.json"
     text = path.read_bytes()
@@ -87,7 +105,14 @@ def test_a_flipped_bit_in_a_manifest_is_refused(manifest, tmp_path):
     ],
 )
 def test_an_impossible_manifest_is_refused(manifest, tmp_path, change):
-    dataclasses.replace(manifest, **change).write(tmp_path)
+    changed = dataclasses.replace(manifest, **change)
+    named = {Path(changed.path(tmp_path, shard)) for shard in range(changed.shards)}
+    missing = named - set(tmp_path.iterdir())
+    for path in missing:
+        path.touch()
+    changed.write(tmp_path)
+    for path in missing:
+        path.unlink()
     with pytest.raises(ecore.CheckpointError, match="not a usable manifest"):
         ShardedReplayBuffer.load(tmp_path)
 
