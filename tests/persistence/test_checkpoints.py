@@ -70,6 +70,37 @@ def test_no_change_to_a_buffer_is_missed(seed, tmp_path):
                 player.buffer = ecore.load(folder, **{name: CALLBACKS[name] for name in needed})
 
 
+@pytest.mark.parametrize("envs", [1, 3])
+def test_no_change_to_a_plain_ring_is_missed(envs, tmp_path):
+    """Steps that only go on with their episodes take the shortest way into a buffer."""
+    fields = {"obs": ecore.Field((2,)), "action": ecore.Field(), "autoreset": "disabled"}
+    buffer = ecore.ReplayBuffer(20, **fields, num_envs=envs, sampler=ecore.Prioritized())
+    rng, now = np.random.default_rng(0), 0
+    obs, zeros = rng.random((100, envs, 2)), np.zeros((100, envs))
+    for count in rng.integers(1, 4, size=25):
+        times = slice(now, now := now + count)
+        priority = 0.5 + rng.random((count, envs))
+        buffer.extend(obs[times], zeros[times], priority, obs[1:][times], False, priority=priority)
+        buffer.checkpoint(tmp_path)
+        assert_holds(tmp_path, buffer)
+
+
+@pytest.mark.parametrize("options", [{}, {"admission": ecore.WholeEpisodes()}], ids=str)
+def test_no_step_that_a_writer_stores_during_a_checkpoint_is_missed(options, tmp_path):
+    fields = {"obs": ecore.Field(), "action": ecore.Field(), "sampler": ecore.Prioritized()}
+    buffer = ecore.ReplayBuffer(50, **fields, gamma=0.5, **options)
+    with buffer.writer() as writer:
+        for step in range(400):
+            writer.add(step, 0, 1.0, step + 1, step % 7 == 6)
+            if step % 9 == 0:
+                buffer.checkpoint(tmp_path, wait=False)
+            if step % 40 == 39:
+                writer.flush()
+                buffer.checkpoint(tmp_path)
+                assert_holds(tmp_path, buffer)
+    assert len(buffer) == 50
+
+
 def written_by_checkpoint(thing, folder):
     before = files_of(folder)
     thing.checkpoint(folder)
