@@ -132,6 +132,11 @@ class Savable(attributes.KeepsAttributes):
     def _series(self) -> Series:
         return cast(Series, vars(self).setdefault("_checkpoints", Series()))
 
+    def _take_over_checkpoints(self, old: Savable) -> None:
+        """For a new object that takes another's place, and so its folders and unread failure."""
+        if "_checkpoints" in vars(old):
+            vars(self)["_checkpoints"] = vars(old).pop("_checkpoints")
+
     def _go_on_from(self, loaded: Checkpoint) -> None:
         """Lets the next checkpoint build on the one that this object was just loaded from."""
         with self._lock:

@@ -191,6 +191,8 @@ class ReplayBuffer(  # type: ignore[override]
             super().__setattr__(name, value)
 
     def _keep(self, memory: replay.ReplayBuffer) -> None:
+        if (old := vars(self).get("memory", memory)) is not memory:
+            memory._take_over_checkpoints(old)
         vars(self)["memory"] = memory
         if self._env_space is not None:
             FORMS_OF[memory] = Forms(self.observation_space, self._env_space, self.action_space)
@@ -257,25 +259,37 @@ class ReplayBuffer(  # type: ignore[override]
 
     def __getstate__(self) -> dict[str, Any]:
         follows = not self.memory._stream.seeded and self._follows_global
-        left_out = ("_options", "_resets", "_checkpoints")
+        left_out = ("_options", "_resets", "_awaits_algorithm")
         state = {name: value for name, value in vars(self).items() if name not in left_out}
         return state | {"_follows_global": follows}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(upgrade.sb3_buffer_attributes(state))
-        saved = self.memory
         if self._follows_global:
-            saved._stream.seeded = False  # Loading has marked it as seeded.
+            self.memory._stream.seeded = False  # Loading has marked it as seeded.
+        self._go_on_under(algorithm_inside("load_replay_buffer"))
+
+    def _go_on_under(self, owner: OffPolicyAlgorithm | None) -> None:
+        """Gives a loaded buffer the settings of the algorithm that now has it, if there is one."""
+        saved = memory = self.memory
         self._options = {name: getattr(saved, name) for name in ("sampler", "index", "directory")}
-        if (owner := algorithm_inside("load_replay_buffer")) is not None:
+        if owner is not None:
             self._require_same_kind(owner.replay_buffer_class)
-            self._adopt(buffer_settings(owner))
+            self._adopt(buffer_settings(owner, self))
             self.optimize_memory_usage = owner.optimize_memory_usage
             self._meet(owner)
         if any(getattr(saved, name) != value for name, value in self._memory_options().items()):
-            vars(self)["memory"] = self._new_memory(saved.obs_spec, saved.action_spec)
-            move_steps(saved, self.memory)
-        self._keep(self.memory)
+            memory = self._new_memory(saved.obs_spec, saved.action_spec)
+            move_steps(saved, memory)
+        self._keep(memory)
+
+    def _notice_assignment(self, method: str) -> None:
+        """SB3 tells no buffer that it has become `replay_buffer`, but then calls it from there."""
+        owner = algorithm_inside(method) if self._awaits_algorithm else None
+        if owner is not None and owner.replay_buffer is self:
+            self._go_on_under(owner)
+            self._awaits_algorithm = False
+            self.memory.end_episodes()  # It may have reset its environments, unseen.
 
     def _require_same_kind(self, wanted: Any) -> None:
         relabels = isinstance(self, her.HerReplayBuffer)
@@ -313,6 +327,7 @@ class ReplayBuffer(  # type: ignore[override]
         infos: Sequence[dict[str, Any]],
     ) -> None:
         """Stores one step of every environment. Each argument has the environment axis first."""
+        self._notice_assignment("_store_transition")
         done, action = np.asarray(done, bool).reshape(-1), as_numbers(action, "action")
         if len(done) != self.n_envs:
             raise ValueError(
@@ -457,6 +472,7 @@ class ReplayBuffer(  # type: ignore[override]
         Actions are (B, action_dim). Rewards, dones and discounts are float32 (B, 1). Dones leave
         out time limits. `discounts` is None at one step, so the algorithm's own gamma applies.
         """
+        self._notice_assignment("train")
         if self._chooses_rows_by_hook():
             return buffers.BaseBuffer.sample(self, batch_size, env)  # type: ignore[no-any-return]
         return self._as_samples(self._draw_batch(batch_size, fields=self._fields(env)), env)
@@ -465,6 +481,7 @@ class ReplayBuffer(  # type: ignore[override]
         self, batch_size: int, env: VecNormalize | None = None, *, beta: float | None = None
     ) -> WeightedSamples:
         """Draws as `sample` does, with weights at exponent `beta` (the sampler's own if None)."""
+        self._notice_assignment("train")
         fields = (*self._fields(env), "weight", "handle")
         batch = self._draw_batch(batch_size, beta=beta, fields=fields)
         weights = to_tensors(batch["weight"][:, None], self.device)

@@ -74,11 +74,12 @@ def check_owner(
         )
 
 
-def buffer_settings(owner: OffPolicyAlgorithm) -> dict[str, Any]:
-    """What this algorithm asks of its buffer, named as in `replay_buffer_kwargs`."""
+def buffer_settings(owner: OffPolicyAlgorithm, loaded: object) -> dict[str, Any]:
+    """What this algorithm asks of a loaded buffer, named as in `replay_buffer_kwargs`."""
     present: Any = getattr(owner, "replay_buffer", None)
     own = {"n_steps": owner.n_steps, "sampler": getattr(owner, "sampler", None)}
-    given = present._settings() if hasattr(present, "_settings") else owner.replay_buffer_kwargs
+    has_its_own = present is not loaded and hasattr(present, "_settings")
+    given = present._settings() if has_its_own else owner.replay_buffer_kwargs
     return own | given | {"gamma": owner.gamma}
 
 

@@ -18,6 +18,7 @@ from ecore._core.checks import as_flag, as_int
 from ecore._core.locks import Lock
 from ecore._persistent import Savable
 from ecore._persistent.additions import pack, unpack
+from ecore._persistent.checkpoints.series import Series
 from ecore._persistent.state import Source, State
 from ecore.backends._saving import Backend
 from ecore.replay._config import decode, encode
@@ -64,6 +65,8 @@ class SavesMemory(Savable):
     _ended: tuple[int, ...]
     _env_space: spaces.Space[Any] | None
     _obs_override: Any
+    #: True from `ecore.load` until an algorithm first uses this buffer, and gives it its settings.
+    _awaits_algorithm: bool = False
 
     if TYPE_CHECKING:
 
@@ -75,6 +78,10 @@ class SavesMemory(Savable):
 
     def _scanning(self) -> contextlib.AbstractContextManager[None]:
         return self.memory._scanning()
+
+    def _series(self) -> Series:
+        """The memory tells of each change only once, so its own checkpoints are in this series."""
+        return self.memory._series()
 
     def _state(self) -> State:
         inner, own = self.memory._state(), self.__getstate__()
@@ -131,6 +138,7 @@ class SavesMemory(Savable):
         adapter._ended = tuple(as_int(handle, "ended", 0, 2**63 - 1) for handle in config["ended"])
         adapter._env_space = saved.get("env")
         adapter._keep(memory)
+        adapter._awaits_algorithm = True
         return adapter
 
 

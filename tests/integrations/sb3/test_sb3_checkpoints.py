@@ -13,9 +13,9 @@ from stable_baselines3.common.envs import BitFlippingEnv
 
 import ecore
 from ecore._core.attributes import added_attributes
-from ecore.integrations.sb3 import HerReplayBuffer, ReplayBuffer
+from ecore.integrations.sb3 import HerReplayBuffer, PrioritizedDQN, ReplayBuffer
 from tests.support.checkpoints import assert_holds, files_of, size_of
-from tests.support.sb3_model import Noise, tiny
+from tests.support.sb3_model import VECTOR, Noise, tiny
 from tests.support.specimens import assert_identical
 from tests.support.subprocesses import output_of
 
@@ -57,6 +57,33 @@ def test_a_loaded_adapter_takes_the_place_of_its_original(options, tmp_path):
     twin.checkpoint(tmp_path)
     assert size_of(tmp_path, but=before) < size_of(tmp_path) / 10
     assert_holds(tmp_path, twin)
+
+
+@pytest.mark.parametrize("first_call", ["learn", "train"])
+def test_an_assigned_adapter_takes_the_algorithms_settings(first_call, tmp_path):
+    env = Noise(VECTOR, spaces.Discrete(2))
+    old = sb3.DQN("MlpPolicy", env, learning_starts=1000, **tiny(replay_buffer_class=ReplayBuffer))
+    old.learn(40).replay_buffer.save(tmp_path / "file")
+    model = PrioritizedDQN("MlpPolicy", env, n_steps=3, gamma=0.5, learning_starts=0, **tiny())
+    model.set_logger(old.logger)
+    buffer = model.replay_buffer = ecore.load(tmp_path / "file")
+    buffer.checkpoint(tmp_path / "folder", wait=False)
+    model.learn(4) if first_call == "learn" else model.train(1)
+    memory = buffer.memory
+    assert (memory.n_step, memory.gamma, memory.sampler) == (3, 0.5, model.sampler)
+    assert (len(memory), added_attributes(buffer)) == (44 if first_call == "learn" else 40, {})
+    assert_identical(drawn(buffer), drawn(buffer))  # It still follows NumPy's global stream.
+    buffer.checkpoint(tmp_path / "folder")
+    assert_holds(tmp_path / "folder", buffer)
+
+
+def test_an_adapter_and_its_memory_may_both_checkpoint(tmp_path):
+    buffer, obs = ReplayBuffer(10, VECTOR, spaces.Discrete(2), "cpu"), np.zeros((1, 3), np.float32)
+    for step in range(14):
+        buffer.add(obs, obs, np.zeros(1, int), np.full(1, step), np.zeros(1, bool), [{}])
+        for name, thing in (("memory", buffer.memory), ("adapter", buffer)):
+            thing.checkpoint(tmp_path / name)
+            assert_holds(tmp_path / name, thing)
 
 
 @pytest.mark.parametrize("copies", [False, True])
