@@ -179,7 +179,7 @@ class Persistent(Savable):
 
 
 def load(path: PathOrFile, *, progress: bool = False, **overrides: Any) -> Any:
-    """Opens what `save` or `checkpoint` wrote, as an object that goes on exactly as it was.
+    """Opens what `save` or `checkpoint` wrote, as an object that goes on where it stopped.
 
     `path` names a file or a checkpoint's folder, or is a binary file, which is read to its end.
 
