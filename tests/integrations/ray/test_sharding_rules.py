@@ -38,7 +38,10 @@ def test_an_option_that_cannot_work_is_refused_by_name(options, message):
 
 
 def test_it_has_the_local_buffers_methods_but_those_for_refused_options():
-    missing = {name for name in dir(ecore.ReplayBuffer) if not hasattr(ShardedReplayBuffer, name)}
+    local = ecore.ReplayBuffer(5, obs=ecore.Field(), action=ecore.Field())
+    # The class also lists the constructor's options that exist only to refuse assignments.
+    names = {name for name in dir(ecore.ReplayBuffer) if hasattr(local, name)}
+    missing = {name for name in names if not hasattr(ShardedReplayBuffer, name)}
     refused = {"eviction", "eviction_candidates", "replace", "snapshots", "get_snapshots"}
     assert {name for name in missing if name[0] != "_"} == refused | {"insert_limit", "directory"}
 
