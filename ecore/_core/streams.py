@@ -144,13 +144,12 @@ class Draws:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         reduced: Any = self.__reduce__()
-        # A process that is spawned gets its objects by pickle, and so does a pool's task.
+        # A process that is spawned gets its objects by pickle. So does a pool's task, but a queue
+        # may also be handing a seeded object over, which must then go on exactly.
         context = sys.modules.get("multiprocessing.context")
         is_spawning = context is not None and context.get_spawning_popen() is not None
-        if (
-            not is_spawning
-            and sys._getframe(1).f_globals.get("__name__") != "multiprocessing.reduction"
-        ):
+        is_queued = sys._getframe(1).f_globals.get("__name__") == "multiprocessing.reduction"
+        if not (is_spawning or (is_queued and not self._stream.seeded)):
             return reduced
         rebuild, arguments, *rest = reduced
         numbers = *self._stream.unmixed, self._stream.number_for_spawned_child()

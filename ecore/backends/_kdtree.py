@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from ecore._core.checks import as_float
+from ecore._core.options import fixed_options
 from ecore.backends import _key_store
 from ecore.backends._base import KnnBackend
 
 
+@fixed_options()
 class KdTreeBackend(KnnBackend):
     """A KD-tree over short codes, updated in place by every write.
 

@@ -195,8 +195,11 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
             receiver = self._receiver
         # This is not under the lock, because a fork takes the pipes' lock and then this one.
         if receiver is None or receiver.is_inherited:
-            receiver = self._receiver = Receiver(self._intake())
-            weakref.finalize(self, receiver.close).atexit = False
+            stale, made = receiver, Receiver(self._intake())
+            weakref.finalize(self, made.close).atexit = False
+            with self._lock:  # Another thread may have made one meanwhile, and all must share it.
+                receiver = self._receiver = made if self._receiver is stale else self._receiver
+            assert receiver is not None
         options = portable_options(self._config)
         return ProcessWriter(receiver.entrance, options, batch_size, max_pending)
 

@@ -240,9 +240,8 @@ def test_the_children_of_a_seeded_object_differ_and_the_run_repeats(build, copie
     assert first[-1] == (draw(build(1)), [])
 
 
-@pytest.mark.parametrize("seed", [None, 0])
-def test_the_tasks_of_a_pool_draw_differently(seed):
-    thing = buffer(seed)
+def test_the_tasks_of_a_pool_draw_differently_from_an_unseeded_object():
+    thing = buffer(None)
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert len(set(pool.map(draw, [thing, thing], chunksize=1))) == 2
 

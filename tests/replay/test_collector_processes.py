@@ -299,7 +299,7 @@ def test_interruptions_at_any_moment_never_damage_a_record():
                 except KeyboardInterrupt:
                     pass
             signal.setitimer(signal.ITIMER_REAL, 0)
-            writer.add(obs, obs[0], 1, obs.copy(), False)
+            writer.add(obs.copy(), obs[0], 1, obs.copy(), False)
 
     interruptions = []
     process = start(interrupted, buffer.writer(batch_size=3))

@@ -8,7 +8,8 @@ import pytest
 import ecore
 from ecore import Field, Prioritized, ReplayBuffer
 from ecore._core import runtime
-from tests.support.frequencies import assert_frequencies, successive
+from ecore._persistent.state import whole_copy
+from tests.support.frequencies import assert_frequencies, shuffled, successive
 
 PRIORITIES = np.array([3, 0.5, 0, 1, 8, 2, 0.1, 5, 1, 1, 4])
 
@@ -69,7 +70,7 @@ def test_distinct_draws(weights, count):
     sampler = (ecore.Uniform if uniform else Prioritized)(draw="distinct")
     buffer = filled(np.power(weights, 1 / 0.6), sampler=sampler)
     drawn = [tuple(buffer.sample(count, fields="action")["action"]) for _ in range(6000)]
-    assert_frequencies(drawn, successive(weights, count))
+    assert_frequencies(drawn, shuffled(successive(weights, count)))
 
 
 def test_distinct_draws_end_however_skewed_the_priorities_and_leave_them_intact():
@@ -167,7 +168,7 @@ def test_masses_and_weights_match_pow(alpha):
     priorities = 10 ** np.random.default_rng(0).uniform(-12, 12, 1003)
     buffer = filled(priorities, 2000, sampler=Prioritized(alpha=alpha, epsilon=0))
     buffer.update_priorities(buffer.handles()[::2], priorities[::2])
-    masses = buffer._state().arrays["channel.0.mass"]
+    masses = whole_copy(buffer._state().arrays["channel.0.mass"])
     assert np.allclose(masses, priorities**alpha, rtol=1e-13, atol=0)
     batch = buffer.sample(1001, beta=0.3)
     expected = (priorities.min() / priorities[batch["action"]]) ** (alpha * 0.3)

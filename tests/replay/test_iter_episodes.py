@@ -8,7 +8,7 @@ import pytest
 
 import ecore
 from tests.support.replay_driver import Player
-from tests.support.replay_model import same, stack
+from tests.support.replay_model import same, stack, unjoined
 from tests.support.replay_options import options_for, random_features
 
 pytestmark = pytest.mark.filterwarnings(
@@ -32,7 +32,7 @@ def assert_is_run(episode, run, options):
         assert episode.pop("snapshot") == [step.snapshot for step in run]
     if "demonstrations" in options:
         assert episode.pop("pinned") is run[0].pinned
-    assert same(episode, stack([{key: getattr(step, key) for key in keys} for step in run]))
+    assert same(unjoined(episode), stack([{key: getattr(step, key) for key in keys} for step in run]))
 
 
 def played(seed):

@@ -7,7 +7,7 @@ import pytest
 
 import ecore
 from ecore import Field, Prioritized, ReplayBuffer, Uniform
-from tests.support.frequencies import assert_frequencies, successive
+from tests.support.frequencies import assert_frequencies, shuffled, successive
 
 SAMPLERS = {
     "uniform": Uniform(),
@@ -89,7 +89,7 @@ def test_distinct_draws_among_the_newest(count):
     add_episodes(buffer, [52])
     buffer.update_priorities(buffer.handles(newest=4), weights)
     drawn = [tuple(buffer.sample(count, newest=4)["action"] - 48) for _ in range(6000)]
-    assert_frequencies(drawn, successive(weights, count))
+    assert_frequencies(drawn, shuffled(successive(weights, count)))
 
 
 def test_the_newest_steps_are_drawn_exactly_however_small_their_share_of_the_mass():

@@ -21,12 +21,16 @@ def assert_frequencies(drawn, weights):
 
 
 def successive(weights, count):
-    """The chance of each batch that is drawn without replacement, and then shuffled."""
+    """The chance of each ordered draw without replacement."""
     chances = {}
     for order in itertools.permutations(range(len(weights)), count):
         left = sum(weights) - np.cumsum([0, *(weights[i] for i in order[:-1])])
         chances[order] = math.prod(weights[i] / rest for i, rest in zip(order, left, strict=True))
+    return chances
+
+
+def shuffled(chances):
+    """The chance of each order, once the draws are shuffled."""
     return {
-        order: statistics.fmean(map(chances.get, itertools.permutations(order)))
-        for order in chances
+        order: statistics.fmean(map(chances.get, itertools.permutations(order))) for order in chances
     }

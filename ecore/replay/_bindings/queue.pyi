@@ -5,7 +5,6 @@ from ecore.replay._bindings.converter import StepConverter
 from ecore.replay._bindings.engine import Engine
 from ecore.replay._bindings.rows import StepRows
 from ecore.replay._bindings.store import StepStore
-from ecore.replay._writers.memory import QueueFile
 
 FRONT_BYTES: int
 REPLY_BYTES: int
@@ -16,9 +15,9 @@ CLOSED: int
 
 @final
 class Outbox:
-    file: QueueFile
+    file: Any
     def __new__(
-        cls, converter: StepConverter, file: QueueFile, pipe: socket, max_steps: int
+        cls, converter: StepConverter, file: Any, pipe: socket, max_steps: int
     ) -> Outbox: ...
     def put_steps(self, rows: StepRows) -> bool: ...
     def put_ending(
@@ -47,7 +46,7 @@ class Claims:
 
 @final
 class Drain:
-    def __new__(cls, store: StepStore, claims: Claims, file: QueueFile, pipe: socket) -> Drain: ...
+    def __new__(cls, store: StepStore, claims: Claims, file: Any, pipe: socket) -> Drain: ...
     def run(self) -> bool: ...
     def retry(self) -> bool: ...
     def discard(self) -> int: ...
