@@ -32,7 +32,9 @@ def assert_is_run(episode, run, options):
         assert episode.pop("snapshot") == [step.snapshot for step in run]
     if "demonstrations" in options:
         assert episode.pop("pinned") is run[0].pinned
-    assert same(unjoined(episode), stack([{key: getattr(step, key) for key in keys} for step in run]))
+    assert same(
+        unjoined(episode), stack([{key: getattr(step, key) for key in keys} for step in run])
+    )
 
 
 def played(seed):

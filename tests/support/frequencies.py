@@ -32,5 +32,6 @@ def successive(weights, count):
 def shuffled(chances):
     """The chance of each order, once the draws are shuffled."""
     return {
-        order: statistics.fmean(map(chances.get, itertools.permutations(order))) for order in chances
+        order: statistics.fmean(map(chances.get, itertools.permutations(order)))
+        for order in chances
     }
