@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -370,7 +369,8 @@ class ReplayBuffer(  # type: ignore[override]
         """
         if source is self or source is self.memory:
             raise ValueError("source must be another buffer, got this one")
-        self._require_storable(self._stretches(source))
+        stretches, needs_infos = self._stretches(source), self._info_ring() is not None
+        _sources.require_storable(stretches, self.memory, self.action_space, needs_infos)
         self._end_episodes()
         for stretch in self._stretches(source):
             steps, memory = stretch.steps | {"env_ids": stretch.env_ids}, self.memory
@@ -386,14 +386,14 @@ class ReplayBuffer(  # type: ignore[override]
         if isinstance(source, replay.ReplayBuffer):
             if source not in FORMS_OF:
                 return _sources.read_dataset(source, self._forms())
-            self._require_same_actions(FORMS_OF[source].action_space)
+            _sources.require_same_actions(FORMS_OF[source].action_space, self.action_space)
             return _sources.read_memory(source)
         if not isinstance(source, buffers.ReplayBuffer):
             raise TypeError(
                 "source must be a replay buffer of SB3's or an ecore.ReplayBuffer, got "
                 f"{type(source).__name__}"
             )
-        self._require_same_actions(source.action_space)
+        _sources.require_same_actions(source.action_space, self.action_space)
         if isinstance(source, ReplayBuffer):
             return _sources.read_memory(source.memory, source._info_ring())
         return _sources.read_arrays(source, self.n_envs)
@@ -401,29 +401,6 @@ class ReplayBuffer(  # type: ignore[override]
     def _info_ring(self) -> Any:
         """The info dict of each position in the memory, if a subclass keeps them."""
         return None
-
-    def _require_same_actions(self, space: spaces.Space[Any]) -> None:
-        if space != self.action_space:
-            raise ValueError(f"source's action space must be {self.action_space}, got {space}")
-
-    def _require_storable(self, stretches: Iterator[_sources.Stretch]) -> None:
-        """Tries every step on a memory of one row, so that none is refused half way through."""
-        obs = map_leaves(lambda spec: replay.Field(spec.shape, spec.dtype), self.memory.obs_spec)
-        action = self.memory.action_spec
-        if isinstance(self.action_space, spaces.Box) and not len(self.memory):
-            action = replay.Field(action.shape)  # The first step would make it so.
-        options: dict[str, Any] = {"num_envs": self.n_envs, "autoreset": "disabled"}
-        if (index := self.memory.index) is not None:  # It refuses some keys.
-            options["index"] = dataclasses.replace(index, backend="numpy", backend_options=None)
-        trial = replay.ReplayBuffer(self.n_envs, obs=obs, action=action, **options)
-        for stretch in stretches:
-            if stretch.infos is None and self._info_ring() is not None:
-                raise ValueError(
-                    "this buffer has copy_info_dict=True, but source kept no infos for "
-                    "compute_reward: build the algorithm with copy_info_dict=False"
-                )
-            trial.extend(**stretch.steps, env_ids=stretch.env_ids)
-            trial.end_episodes()
 
     def _time_limits(self, done: NDArray[np.bool_], infos: Any) -> NDArray[np.bool_]:
         """Which environments ran out of time."""

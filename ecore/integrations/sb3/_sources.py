@@ -1,13 +1,15 @@
-"""Reads the source of `extend_from`, a stretch at a time, in the forms that SB3 stores."""
+"""Reads and checks the source of `extend_from`, a stretch at a time, in SB3's stored forms."""
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common import buffers
 
 from ecore import replay
@@ -29,6 +31,37 @@ class Stretch(NamedTuple):
     def env_ids(self) -> int | None:
         """Steps that have no environment axis all go to the first environment."""
         return 0 if self.steps["reward"].ndim == 1 else None
+
+
+def require_same_actions(given: spaces.Space[Any], wanted: spaces.Space[Any]) -> None:
+    """Stored actions are scaled by their space's bounds, so they mean nothing in another."""
+    if given != wanted:
+        raise ValueError(f"source's action space must be {wanted}, got {given}")
+
+
+def require_storable(
+    stretches: Iterator[Stretch],
+    memory: replay.ReplayBuffer,
+    action_space: spaces.Space[Any],
+    needs_infos: bool,
+) -> None:
+    """Tries every step on a memory of one row, so that none is refused half way through."""
+    obs = map_leaves(lambda spec: replay.Field(spec.shape, spec.dtype), memory.obs_spec)
+    action, n_envs = memory.action_spec, memory.num_envs
+    if isinstance(action_space, spaces.Box) and not len(memory):
+        action = replay.Field(action.shape)  # The first step would make it so.
+    options: dict[str, Any] = {"num_envs": n_envs, "autoreset": "disabled"}
+    if (index := memory.index) is not None:  # It refuses some keys.
+        options["index"] = dataclasses.replace(index, backend="numpy", backend_options=None)
+    trial = replay.ReplayBuffer(n_envs, obs=obs, action=action, **options)
+    for stretch in stretches:
+        if stretch.infos is None and needs_infos:
+            raise ValueError(
+                "this buffer has copy_info_dict=True, but source kept no infos for "
+                "compute_reward: build the algorithm with copy_info_dict=False"
+            )
+        trial.extend(**stretch.steps, env_ids=stretch.env_ids)
+        trial.end_episodes()
 
 
 def read_dataset(source: replay.ReplayBuffer, forms: Forms) -> Iterator[Stretch]:
