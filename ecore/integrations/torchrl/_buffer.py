@@ -115,7 +115,8 @@ class ReplayBuffer:
 
         Keys at the root that the first steps lacked are not stored. Raises ValueError for any other
         difference in keys, and, with `n_step` or `slice_len`, for steps that are out of order or
-        whose environments cannot be told apart.
+        whose environments cannot be told apart. That last error may come after some trajectories
+        were stored: it then says so, and the episodes in progress end.
         """
         return self._write(Steps(data, has_time=True))
 
@@ -133,11 +134,7 @@ class ReplayBuffer:
     def _store(self, steps: Steps, handles: NDArray[np.int64]) -> None:
         keys = self._keys or Keys.of(steps, self._reward_keys)
         keys.require_same(steps)
-        if self.n_step > 1 and (STEPS,) in keys.leaves:
-            raise ValueError(
-                f"these steps have {STEPS!r}, so their rewards are sums already: leave out either "
-                "MultiStep or n_step"
-            )
+        self._require_single_steps(keys)
         if self.n_step > 1 or self._slice_len:
             steps.require_time_order(keys.obs)
         memory = self._memory if self._keys else self._new_memory(keys, steps)
@@ -160,9 +157,26 @@ class ReplayBuffer:
             try:
                 handles[block.rows] = memory._store_converted_rows(rows)
             except ValueError as error:
-                raise _in_torchrl_s_terms(error) from None
+                refusal = _in_torchrl_s_terms(error)
+                # Only the memory can tell that environments take turns, and it cannot undo a block.
+                if memory is self._memory and (stored := int((handles >= 0).sum())):
+                    memory.end_episodes()
+                    self._in_progress = {}
+                    self._write_count += stored
+                    refusal = ValueError(
+                        f"{refusal}. {stored:,} of these {len(steps.order):,} steps were stored "
+                        "already, so do not add the batch again"
+                    )
+                raise refusal from None
         self._memory, self._keys, self._in_progress = memory, keys, plan.in_progress
         self._write_count += len(steps.order)
+
+    def _require_single_steps(self, keys: Keys | None) -> None:
+        if self.n_step > 1 and keys is not None and (STEPS,) in keys.leaves:
+            raise ValueError(
+                f"these steps have {STEPS!r}, so their rewards are sums already: leave out either "
+                "MultiStep or n_step"
+            )
 
     def _new_memory(self, keys: Keys, steps: Steps) -> replay.ReplayBuffer:
         trajectories = len(np.unique(steps.trajectories))
@@ -281,7 +295,7 @@ class ReplayBuffer:
         """Takes its steps, priorities and random stream from a folder that `dumps` wrote.
 
         The other options stay this buffer's own. Raises ValueError, and changes nothing, if the
-        capacity or the sampler differs.
+        capacity or the sampler differs, or if `n_step` would sum rewards that are sums already.
         """
         memory = load(Path(path, _FILE), directory=self._options["directory"])
         for name in ("capacity", "sampler"):
@@ -290,11 +304,13 @@ class ReplayBuffer:
                     f"the saved buffer's {name} is {saved!r}, but this one's is "
                     f"{self._options[name]!r}: make it with the same"
                 )
-        keys, in_progress, write_count = vars(memory).pop("torchrl")
+        form, in_progress, write_count = vars(memory).pop("torchrl")
+        keys = form and Keys(**form)
+        self._require_single_steps(keys)
         with self._lock:
             if not memory._stream.seeded:
                 memory._stream.take_over(self._memory._stream)
-            self._memory, self._keys = memory, keys and Keys(**keys)
+            self._memory, self._keys = memory, keys
             self._in_progress, self._write_count = in_progress, write_count
 
     # TorchRL's Checkpoint calls these, and so saves a large buffer without a copy in memory.

@@ -112,6 +112,18 @@ def test_flattened_environments_without_ids_are_refused():
         [buffer.extend(chunk.reshape(-1)) for chunk in chunks]
 
 
+def test_a_refusal_that_comes_after_some_steps_were_stored_counts_them():
+    steps, buffer = rollout(ending=0), windowed()
+    steps[IDS] = torch.zeros_like(steps[IDS])  # As from two collectors, which both count from 0.
+    whole = steps[2, :1].clone().set(IDS, torch.tensor([7]))
+    whole["next", "done"].fill_(True)
+    chunks = [env for chunk in steps[:2].split(2, 1) for env in chunk]
+    with pytest.raises(ValueError, match=r"take turns.* 1 of these 3 steps were stored"):
+        [buffer.extend(torch.cat([whole, chunk])) for chunk in chunks]
+    assert len(buffer) == buffer.write_count
+    assert len(buffer) % 3 == 1
+
+
 def test_single_steps_may_come_in_any_order():
     steps, buffer = rollout().reshape(-1)[torch.randperm(ENVS * TIMES)], ReplayBuffer(100)
     assert (buffer[buffer.extend(steps)].exclude("index") == steps).all()
@@ -244,6 +256,15 @@ def test_a_state_of_another_capacity_or_sampler_is_refused():
     ]:
         with pytest.raises(ValueError, match=f"saved buffer's {name}"):
             windowed().load_state_dict(other.state_dict())
+
+
+def test_saved_rewards_that_are_sums_already_are_not_summed_again():
+    steps, summed, buffer = rollout(), ReplayBuffer(1000, sampler=EVERY_STEP), windowed()
+    summed.extend(steps.clone().set("steps_to_next_obs", torch.full(steps.shape, 3)))
+    buffer.extend(steps)
+    with pytest.raises(ValueError, match="sums already"):
+        buffer.load_state_dict(summed.state_dict())
+    assert_windows(buffer, steps)
 
 
 @pytest.mark.parametrize(
