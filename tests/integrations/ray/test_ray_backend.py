@@ -107,7 +107,8 @@ def test_a_dead_shard_is_named_and_then_refilled():
         assert_exact(index, normal(5, 4, seed=2), 3)
     indexes[0]._pool._kill(1)
     with pytest.raises(ShardError, match="shard 1 of 2 is dead") as caught:
-        indexes[0].search(normal(5, 4), 3)
+        # A kill takes a moment, and the shard answers until then.
+        list(map(indexes[0].search, [normal(5, 4)] * 10_000, [3] * 10_000))
     assert caught.value.shard == 1
     for index in indexes:
         assert_exact(index, normal(5, 4, seed=2), 3)

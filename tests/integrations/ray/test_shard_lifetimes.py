@@ -17,7 +17,7 @@ STATES = np.arange(202.0).reshape(101, 2)
 
 
 def fill(buffer):
-    return buffer.extend(STATES[:-1], 0, np.ones((100, 2)), STATES[1:], False)
+    return buffer.extend(STATES[:-1], 0, np.ones((100, 2)), STATES[1:], False, False)
 
 
 @pytest.fixture(scope="module")
@@ -109,8 +109,8 @@ def test_narrow_handles_are_refused(buffer):
             call(narrow)
 
 
-def test_the_shards_warn_once_in_the_calling_process(buffer):
-    buffer.add([0, 0], 0, [1, 1], [1, 1], True)
-    with pytest.warns(RuntimeWarning, match="end_episodes") as caught:
-        buffer.add([5, 5], 0, [1, 1], [6, 6], False)
-    assert len(caught) == 1
+def test_a_step_after_an_unannounced_reset_is_stored_or_refused(buffer):
+    buffer.add([0, 0], 0, [1, 1], [1, 1], True, False)
+    with pytest.raises(ValueError, match="end_episodes"):
+        buffer.add([5, 5], 0, [0, 0], [6, 6], False, False)
+    assert buffer.is_live(buffer.add([5, 5], 0, [1, 1], [6, 6], False, False)).all()

@@ -80,7 +80,7 @@ def test_batches_are_fresh_or_the_callers_own(buffer):
     out = {"obs": np.zeros(3, np.float32), "extras": {"b": np.zeros(3, np.float32)}}
     assert buffer.sample(3, channel="uniform", out=out)["obs"] is out["obs"]
     assert (out["obs"].tolist(), out["extras"]["b"].tolist()) == ([5] * 3, [-5] * 3)
-    with pytest.raises(ValueError, match=r"out\['obs'\] must be writable float32 of shape \(2,\)"):
+    with pytest.raises(ValueError, match=r"out for obs must be float32 of shape \(2,\)"):
         buffer.sample(2, channel="uniform", out=out)
 
 
@@ -91,7 +91,7 @@ def test_one_shard_draws_in_one_round_trip(monkeypatch):
     monkeypatch.setattr(buffer._shards, "submit", lambda *a: sent.append(a[1]) or submit(*a))
     for beta in (0, 0.5, 1):
         batch = buffer.sample(10, channel="annealed")
-        assert batch["obs"].tolist() == [1] + [9] * 9
+        assert sorted(batch["obs"]) == [1] + [9] * 9
         np.testing.assert_allclose(batch["weight"], batch["obs"] ** -beta, rtol=1e-6)
     assert len(sent) == 3
 

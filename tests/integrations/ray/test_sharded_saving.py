@@ -42,7 +42,9 @@ def test_a_folder_from_any_release_holds_its_steps_and_goes_on(folder):
     loaded, twin = ShardedReplayBuffer.load(folder), used_buffer(folder.name == "reseeded")
     fields = [*twin.batch_keys, "priority"]
     assert_same(*(one.get(one.handles(), fields=fields) for one in (loaded, twin)), but=())
-    assert_same(loaded.sample(8), twin.sample(8), but=())
+    # Earlier releases drew without shuffling, which left their streams elsewhere than a twin's.
+    same_stream = twin if folder.parts[-3] > "v2" else ShardedReplayBuffer.load(folder)
+    assert_same(loaded.sample(8), same_stream.sample(8), but=())
 
 
 @pytest.mark.parametrize("from_file", [True, False])

@@ -119,7 +119,7 @@ def test_a_missing_final_obs_is_refused_in_the_collector_unless_a_life_was_lost(
 
     def add(target, frames, ended, **info):
         info |= {"episode_frame_number": np.array(frames), "env_id": np.arange(2)}
-        target.add([0, 0], 0, [0, 0], [0, 0], [False, ended], info=info)
+        target.add([0, 0], 0, [0, 0], [0, 0], [False, ended], False, info=info)
 
     with buffer.writer() as writer:
         for target in buffer, writer:
