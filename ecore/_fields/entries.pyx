@@ -88,8 +88,10 @@ cdef class Entries:
 
     cdef int take_joined(self, object rows, tuple shape) except -1:
         name = self.next_name(len(self.shape) - len(shape))
-        cdef cnp.ndarray values = self.rows_of(rows.values, ".values")
         lengths = as_shaped(rows.lengths, INT64, shape, f"{name}.lengths").ravel().tolist()
+        if (most := max(lengths, default=0) * self.spec._row_bytes) > MAX_BYTES:
+            raise ValueError(f"each array of {name} must take at most 1 GiB, got {most:,} bytes")
+        cdef cnp.ndarray values = self.rows_of(rows.values, ".values")
         if min(lengths, default=0) < 0 or sum(lengths) != len(values):
             raise ValueError(
                 f"{name}.lengths must be at least 0, and add up to the {len(values)} rows of its "
@@ -155,7 +157,9 @@ cdef Entries of_bytes(object values):
 cdef bint is_one_entry(object spec, object value) except -1:
     """Whether this is clearly one str or one array of rows, and not a batch of them."""
     if isinstance(spec, Text):
-        return isinstance(value, str)
+        return isinstance(value, str) or (isinstance(value, np.ndarray) and value.ndim == 0)
+    if is_joined(value):
+        return np.ndim(value.lengths) == 0
     return getattr(value, "ndim", 0) == 1 + len(spec.shape) and value.dtype != object
 
 

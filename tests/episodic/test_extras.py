@@ -68,6 +68,25 @@ def test_dotted_names_choose_parts():
         memory.get(handles, fields="extras.said")
 
 
+@CLASSES
+def test_samples_of_graphs_and_sequences_are_taken_as_they_come(cls):
+    spaces = pytest.importorskip("gymnasium").spaces
+    digit = spaces.Discrete(9)
+    declared = spaces.Dict(
+        graph=spaces.Graph(digit, digit), pairs=spaces.Sequence(spaces.Tuple((digit, digit)))
+    )
+    lone = {"graph": spaces.GraphInstance(np.array([5]), None, None), "pairs": ()}
+    linked = spaces.GraphInstance(np.array([1, 2]), np.array([3]), np.array([[0, 1]]))
+    full = {"graph": linked, "pairs": ((1, 2), (3, 4))}
+    memory = cls(9, 1, extras=declared)
+    handles = [*memory.write([[0], [1]], 0, extras=[lone, full]), memory.write([2], 0, extras=full)]
+    memory.set_extras(handles[2], {"graph": lone["graph"]})
+    stored = memory.get(handles)["extras"]
+    assert stored["graph"]["nodes"].padded().tolist() == [[5, 0], [1, 2], [5, 0]]
+    assert stored["graph"]["edge_links"].lengths.tolist() == [0, 1, 0]
+    assert stored["pairs"][1].padded().tolist() == [[0, 0], [2, 4], [2, 4]]
+
+
 def test_extras_may_be_one_array_a_space_or_have_keys_left_out():
     spaces = pytest.importorskip("gymnasium").spaces
     for declared, given, expected in [

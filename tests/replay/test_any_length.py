@@ -1,5 +1,6 @@
 """Text and Ragged fields. The slow model plays them with every option, in test_against_model.py."""
 
+import copy
 import json
 
 import gymnasium as gym
@@ -126,6 +127,53 @@ def test_an_array_that_the_environment_writes_over_is_refused():
     cloud += 1
     with pytest.raises(ValueError, match="same memory"):
         buffer.add(cloud, 0, 0, cloud, False)
+
+
+@pytest.mark.parametrize("copies_next_obs", [False, True])
+@pytest.mark.parametrize("kind", ["list", "float64", "float32", "graph"])
+def test_it_is_refused_also_if_it_is_converted_or_copied(kind, copies_next_obs):
+    numbers = [0.0] if kind == "list" else np.zeros(1, "float64" if kind == "graph" else kind)
+    obs, spec = numbers, Ragged()
+    if kind == "graph":
+        obs, spec = (
+            spaces.GraphInstance(numbers, None, None),
+            spaces.Graph(spaces.Box(0, 1, ()), None),
+        )
+    buffer = ReplayBuffer(9, obs=spec, action=Field())
+
+    def add():
+        buffer.add(obs, 0, 0, copy.deepcopy(obs) if copies_next_obs else obs, False)
+
+    add()
+    add()  # A state may stay the same.
+    numbers[0] += 1
+    with pytest.raises(ValueError, match="same memory"):
+        add()
+    assert len(buffer) == 2
+
+
+@pytest.mark.parametrize(("spec", "one", "other"), [(Text(), "a", "b"), (Ragged(), (1,), (2,))])
+def test_what_cannot_change_is_never_taken_for_overwritten(spec, one, other):
+    buffer = ReplayBuffer(9, obs=spec, action=Field())
+    buffer.add(one, 0, 0, other, False)
+    buffer.add(one, 0, 0, one, False)
+    assert (len(buffer), buffer.num_cuts) == (2, 1)
+
+
+def test_one_steps_extras_may_serve_all_handles():
+    buffer = of_texts(extras={"note": Text(), "tokens": Ragged()})
+    extras = {"note": ["a\0", "b", "c"], "tokens": [[1, 2], [], [3]]}
+    handles = buffer.extend(["a"] * 3, 0, np.zeros(3), ["a"] * 3, False, extras=extras)
+    buffer.set_extras(handles, buffer.get(handles[0])["extras"])
+    stored = buffer.get(handles)["extras"]
+    assert stored["note"].tolist() == ["a\0"] * 3
+    assert stored["tokens"].padded().tolist() == [[1, 2]] * 3
+
+
+def test_joined_rows_that_are_too_long_are_refused_before_they_are_converted():
+    rows = Ragged.Rows(np.broadcast_to(0.0, 2**50), np.array([2**50]))
+    with pytest.raises(ValueError, match="at most 1 GiB"):
+        ReplayBuffer(9, obs=Field(), action=Ragged()).extend([0], rows, [0], [0], False)
 
 
 def test_goals_may_be_of_any_length():

@@ -162,6 +162,7 @@ cdef class Values:
     cdef readonly dict columns
     cdef Column payload  # None if there are no payloads.
     cdef object extras  # Their declaration with their columns' names for leaves, or None.
+    cdef dict extras_kinds
 
     def __cinit__(
         self, Tables tables not None, *, k, update, kernel, delta, default, bandwidth=1.0,
@@ -179,7 +180,7 @@ cdef class Values:
         if payload is not None:
             self.payload = self._add_user_column("payload", payload)
         if extras is not None:
-            self.extras = extras.tree
+            self.extras, self.extras_kinds = extras.tree, extras.kinds
             for name, kind in extras.kinds.items():
                 self._add_user_column(name, kind)
         if update in UPDATES:
@@ -281,7 +282,8 @@ cdef class Values:
             return 0
         if extras is None:
             raise ValueError("extras are required, as this memory was built with extras=")
-        for leaf, value, name in split(self.extras, extras, "extras", len(shape) > 0, is_edit):
+        parts = split(self.extras, self.extras_kinds, extras, "extras", len(shape) > 0, is_edit)
+        for leaf, value, name in parts:
             column = self.columns[leaf]
             if is_edit:
                 value = column.repeated(value, shape, name)

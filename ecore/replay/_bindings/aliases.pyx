@@ -8,6 +8,7 @@ cimport cython
 cimport numpy as cnp
 from cpython.object cimport PyObject
 from libc.string cimport memcmp
+from libcpp.string_view cimport string_view
 
 from ecore.replay._bindings cimport native
 
@@ -33,6 +34,9 @@ cdef size_t address_of(object value) except? 0:
 cdef object part_of(object value, object key, bint is_tuple):
     if type(value) is dict:
         return (<dict>value).get(key, MISSING)
+    if isinstance(value, tuple) and hasattr(value, "edge_links"):  # A sample of Gymnasium's Graph.
+        part = getattr(value, str(key), None)
+        return MISSING if part is None else part
     is_branch = isinstance(value, (tuple, list)) if is_tuple else hasattr(value, "keys")
     return value[key] if is_branch else MISSING
 
@@ -43,7 +47,7 @@ cdef int note_shared(StepRows rows, Nest nest, Nest twin, tuple values, bint by_
     cdef bint is_tuple = nest.keys is None
     obs = values[0]
     if nest.children is None:
-        if not isinstance(obs, (int, float)):  # Python shares equal numbers, which never change.
+        if not isinstance(obs, (int, float, str)):  # Python shares equal ones, which never change.
             note_leaf(rows, nest, twin, address_of(obs), values[1], values[2], values[3], by_hand)
         return 0
     for i in range(len(nest.children)):
@@ -54,6 +58,18 @@ cdef int note_shared(StepRows rows, Nest nest, Nest twin, tuple values, bint by_
     return 0
 
 
+cdef void join_equal_views(StepRows rows, Nest leaf, Nest twin) noexcept:
+    """Values of any length are compared by their views, so this gives equal ones the same view."""
+    cdef string_view one
+    cdef string_view* other
+    cdef size_t row
+    for row in range(rows.steps.count):
+        one = rows.steps.inputs[leaf.index].view(row)
+        other = <string_view*>rows.steps.inputs[twin.index].at(row)
+        if one == other[0]:
+            other[0] = one
+
+
 cdef int note_leaf(
     StepRows rows, Nest leaf, Nest twin, size_t address, next_obs, last_obs, last_next_obs,
     bint by_hand,
@@ -61,10 +77,12 @@ cdef int note_leaf(
     """Lists a leaf of obs, which is at this address, if the last call passed its memory too."""
     cdef bint was_obs = address == address_of(last_obs)
     cdef const native.Input* inputs = rows.steps.inputs.data()
-    if was_obs:  # The loop may copy next_obs for the call, and still go on from the original.
-        if memcmp(inputs[leaf.index].data, inputs[twin.index].data, leaf.nbytes) != 0:
-            return 0
-    elif address != address_of(next_obs) or address != address_of(last_next_obs):
+    if not was_obs and (address != address_of(next_obs) or address != address_of(last_next_obs)):
+        return 0
+    if leaf.has_entries and type(next_obs) is not tuple:  # Python shares equal tuples too.
+        join_equal_views(rows, leaf, twin)
+    # The loop may copy next_obs for the call, and still go on from the original.
+    if was_obs and memcmp(inputs[leaf.index].data, inputs[twin.index].data, leaf.nbytes) != 0:
         return 0
     name = leaf.name.encode(errors="replace")
     share_leaf(rows.steps, leaf.index - native.kColumnsInput, name, by_hand and not was_obs)

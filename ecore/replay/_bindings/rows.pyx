@@ -12,10 +12,8 @@ from libcpp.string_view cimport string_view
 from ecore._core.convert cimport as_array, as_shaped, is_clean
 from ecore._core.runtime cimport share_runtime
 from ecore._fields.entries cimport as_entries, is_one_entry
-from ecore._fields.splitting cimport by_key
+from ecore._fields.splitting cimport by_key, by_leaf
 from ecore.replay._bindings.batch cimport parts_of
-
-from collections.abc import Mapping
 
 import numpy as np
 
@@ -66,22 +64,6 @@ cdef inline bint is_one_value(Nest leaf, cnp.ndarray array) except -1:
     return array.ndim == leaf.ndim and (leaf.ndim == 0 or (<object>array).shape == leaf.shape)
 
 
-cdef object by_leaf(Nest nest, object value, bint partial):
-    """Turns samples of Gymnasium's Graph or Sequence, at any depth, into a dict of their parts."""
-    if isinstance(value, tuple) and hasattr(value, "edge_links"):
-        return {key: () if part is None else part for key, part in value._asdict().items()}
-    if not isinstance(value, (list, tuple)) and getattr(value, "dtype", None) != object:
-        return value
-    if isinstance(value, np.ndarray) and value.ndim == 0:
-        return by_leaf(nest, value.item(), partial)
-    is_element = any([not isinstance(part, (list, tuple, Mapping)) for part in value])
-    if is_element and type(value) is tuple and nest.keys == tuple(range(len(value))):
-        return dict(enumerate(value))  # A Tuple in a Sequence is declared as a dict by index.
-    items = [parts_of(nest, by_leaf(nest, item, partial), partial, nest.name) for item in value]
-    keys = [key for key in nest.keys if not partial or any([key in item for item in items])]
-    return {key: [item.get(key) for item in items] for key in keys}
-
-
 cdef int take_any_length(StepRows rows, Nest leaf, value, Py_ssize_t offset) except -1:
     cdef bint is_shared = leaf.broadcast and is_one_entry(leaf.spec, value)
     entries = as_entries(leaf.spec, value, () if is_shared else rows.shape, leaf.name)
@@ -94,7 +76,7 @@ cdef int take_branch(StepRows rows, Nest nest, value, Py_ssize_t offset, bint pa
     if nest.spec is not None:
         return take_any_length(rows, nest, value, offset)
     if nest.all_ragged and nest.keys is not None:
-        value = by_leaf(nest, value, partial)
+        value = by_leaf(nest.template, nest.left_out, value, partial, nest.name)
     if rows.ndim and nest.keys is not None and type(value) is not dict:
         value = by_key(nest.template, nest.left_out, value, partial, nest.name)
     value = parts_of(nest, value, partial, nest.name)
