@@ -112,14 +112,17 @@ def test_a_cold_batch_is_right_and_is_not_a_chain_of_page_faults(obs, options, t
         lambda buffer: buffer.sample_sequences(8, 6, fields=["all_obs"]),
         lambda buffer: buffer.get(handles, length=5, burn_in=2, cross_episodes=True),
     ):
-        expected = read(in_memory)
-        evict(tmp_path)
-        if cached_bytes(tmp_path) > 0:
-            pytest.skip("the temporary folder is in memory")
-        faults = resource.getrusage(resource.RUSAGE_THREAD).ru_majflt
-        found = read(on_disk)
-        assert resource.getrusage(resource.RUSAGE_THREAD).ru_majflt - faults <= 2
-        assert_identical(found, expected)
+        counts = []
+        for _ in range(2):  # The first time, pages of the program itself may fault too.
+            expected = read(in_memory)
+            evict(tmp_path)
+            if cached_bytes(tmp_path) > 0:
+                pytest.skip("the temporary folder is in memory")
+            faults = resource.getrusage(resource.RUSAGE_THREAD).ru_majflt
+            found = read(on_disk)
+            counts.append(resource.getrusage(resource.RUSAGE_THREAD).ru_majflt - faults)
+            assert_identical(found, expected)
+        assert min(counts) <= 2
 
 
 def test_the_folder_is_made_and_a_relative_path_is_fixed_at_once(tmp_path, monkeypatch):

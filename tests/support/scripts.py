@@ -245,6 +245,7 @@ def replay(obs=None, capacity=10, more_calls=(), **options):
             calls.append(batch("extend", count, *steps, **extra, pinned=True))
         calls.append(batch("extend", count, *steps, **extra))
         both = observe(states[:2]), 0, rewards(2), observe(states[1:3]), np.array([False, True])
+        both = *both, np.zeros(2, bool)
         calls.append(batch("add", 2, *both, extras={"z": np.ones(2)}, env_ids=np.array([0, 1])))
         calls.append(whole("end_episodes"))
         calls.append(whole("update_priorities", newest(3), [0, 0.5, 2], **channel))
