@@ -22,6 +22,11 @@ _TOLERANCE = 1e-12
 def check_backend(backend: str | type[KnnBackend], /, **options: Any) -> float:
     """Test a backend against a float64 brute force, on seeded data, in a few seconds.
 
+    The rules cover storage, padding and the neighbours found; overwriting, removal, clearing and
+    churn; bad input, array layouts and fresh outputs; threads and independent indexes; a memory's
+    writes; and filters. Those on exactness cover ties, cancellation, extreme scales, many queries
+    and a large k.
+
     A backend with ``exact = False`` is spared the rules on exactness, and must reach its
     ``min_recall`` in the others, and over a long run of queries whose keys change their kind.
 

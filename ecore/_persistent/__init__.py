@@ -97,6 +97,10 @@ class Savable(attributes.KeepsAttributes):
         Other threads' calls on this object wait while it is written, and so do signal
         handlers. `progress` shows a progress line on standard error. Raises OSError, with nothing
         lost, if the disk refuses or the old file is write-protected.
+
+        The data goes first to a hidden ``.ecore-partial`` file in the same folder. The next save
+        there removes partial files whose writer has died: at once if they came from this machine,
+        and otherwise after an hour.
         """
         is_open = is_open_file(path, "write")
         opened: Any = (
@@ -111,7 +115,21 @@ class Savable(attributes.KeepsAttributes):
         The folder always holds one whole state: that of the latest call that finished. Other calls
         wait only while the changes are copied. With `wait=False` they are then written in the
         background, and the future says when that is done. A call first waits for an unfinished
-        one, and raises its failure if nobody has read that.
+        one, and raises its failure if nobody has read that. The interpreter's exit does the same.
+
+        The first call costs about as much as `save`. Later a buffer copies the steps, frames and
+        priorities that changed, and reads its Text and Ragged values in full to find those. A
+        memory or a tree reads and hashes everything, and copies what changed. Removing one of a
+        memory's entries moves all after it, which are then written again.
+
+        Copies that wait to be written take at most 256 MB, or a sixty-fourth of the memory. Past
+        that, the call writes as it copies. Bookkeeping takes 2 to 30 bytes a step, or 10 bytes for
+        each row of a memory that is 128 bytes or longer. The folder stays under 1.5 times a saved
+        file, and during a call also holds what is being replaced.
+
+        An object remembers its last three folders, so it may alternate between them. If it finds
+        a segment missing, it writes everything again. A dead object's checkpoint is replaced. On a
+        network disk whose locks do not reach other machines, their writers are not noticed.
 
         Raises ValueError if the folder holds other things, or if another live object writes its
         checkpoints there. Raises OSError, with nothing lost, if the disk refuses.
@@ -182,19 +200,26 @@ def load(path: PathOrFile, *, progress: bool = False, **overrides: Any) -> Any:
     """Opens what `save` or `checkpoint` wrote, as an object that goes on where it stopped.
 
     `path` names a file or a checkpoint's folder, or is a binary file, which is read to its end.
+    Anything but a local file or a BytesIO is copied first, to a temporary file if it is large.
 
     `overrides` may name another `backend` and `backend_options` for an episodic memory or a
     buffer's index. They also give back the callbacks that a file cannot hold: a TypeError names any
     that is needed. So it does for a subclass, as `cls`, and for attributes of yours that are not
-    plain data.
+    plain data. An attribute that has the name of one of these options is asked for with an
+    underscore, as `progress_`. A subclass's constructor is not run.
+
     For an object that draws, `seed` replaces the saved random stream, as `reseed` would. One
     that was never seeded gets a fresh stream.
     For a buffer, `directory` is as in its constructor, so the file may be larger than memory.
 
     `capacity` resizes a ReplayBuffer or an episodic memory as it loads. A smaller one keeps the
     pinned and the newest steps, or the most recently used entries, and holds no others in memory.
-    Handles from before are then stale. A capacity below the number of pinned steps raises
-    ValueError.
+    The others are as if evicted, and all else stays: priorities, open episodes, counts and order.
+    Unless the capacity is the saved one, handles from before are stale, and `handles()` gives the
+    new ones in the old order. The whole file is still read, to verify it, and choosing what to keep
+    takes up to about 30 bytes for each saved frame or entry. A capacity that cannot hold the pinned
+    steps, and those that wait for their episode's end, raises ValueError. Other kinds of object,
+    such as the `compat` and sharded buffers, raise TypeError.
 
     Raises CheckpointError for a damaged, foreign, newer or impossible file, and OSError for one
     that cannot be read.

@@ -55,6 +55,10 @@ class KnnBackend(KeepsAttributes):
     next search. If an ``on_`` hook raises, that search fails and no key is lost: the next search
     calls `on_clear`, then `on_set` with every key.
 
+    An index may be used from several threads, and can be pickled. A pickled plug-in that overrides
+    `on_set` keeps its plain data, and its constructor and hooks rebuild the rest. Any other keeps
+    all that can be pickled.
+
     Args:
         capacity: The number of slots. Memory is committed as they fill.
         dim: The keys' width.
@@ -176,7 +180,10 @@ class KnnBackend(KeepsAttributes):
         keys, or k < 1.
 
         With `allow`, a (capacity,) array of booleans, only the keys in the slots that it marks are
-        found. The search is as exact as one without it.
+        found. The search is as exact as one without it. ``kdtree`` applies the mask as it
+        searches. Other backends are asked for more neighbours, and the host answers the queries
+        for which too few of those are allowed. If few keys are allowed at all, the host compares
+        the queries with just those.
         """
         keys = self._keys
         if allow is not None:

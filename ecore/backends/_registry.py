@@ -28,6 +28,33 @@ def create(
 ) -> KnnBackend:
     """Make an empty index of ``capacity`` slots for keys of width ``dim``.
 
+    ``kdtree`` has the option ``recall``, the least mean share of the true k nearest that searches
+    find, from 0.9 to the default of 1. Below 1, ``"auto"`` means ``kdtree``.
+
+    ``torch`` has ``device``. The default is CUDA or ROCm if present, else MPS, else the CPU.
+
+    ``faiss-cpu`` has no options. While it searches for a batch of queries it lowers FAISS's global
+    ``distance_compute_blas_threshold``, whose default makes such batches several times slower.
+
+    ``faiss-gpu`` has ``device``, a CUDA number. It has never run on a GPU.
+
+    - The default device is the thread's current one as the index is made, or else at its first
+      use. That GPU is kept if it is full, but gives way to the first that works if it cannot
+      search, or if another process holds it exclusively. If ``device`` names another GPU, the
+      current one gets a CUDA context too, unless ``CUDA_VISIBLE_DEVICES`` hides it.
+    - The keys are on both the host and the device. All tables on a device share at most 576 MiB of
+      scratch memory. Other threads may capture CUDA graphs while it works.
+    - On a GPU newer than the wheel, the driver first compiles and caches FAISS's kernels. The
+      backend warns after 10 s and waits up to 15 minutes, while under ``"auto"`` the tree answers.
+      The first search at some k may wait for one more kernel.
+    - On a full GPU, a search that needs more memory, as one of a new size or k may, raises
+      MemoryError. No key is lost, and the next search tries again. ``"auto"`` frees the tables'
+      device memory, and uses the tree until a later try succeeds.
+    - A search raises RuntimeError if the GPU is lost, or in a process that was forked after
+      another library started CUDA. ``"auto"`` uses the tree from then on.
+    - A process that was forked after ecore started CUDA warns, searches on the CPU, and cannot
+      create a new ``faiss-gpu`` index.
+
     Args:
         backend: A registered name, a `KnnBackend` subclass, or ``"auto"``: the name in
             ``ECORE_BACKEND`` if that is set, else ``faiss-gpu`` if there is a GPU for it, else
@@ -36,8 +63,7 @@ def create(
             level INFO.
         capacity: The number of slots.
         dim: The keys' width.
-        **options: The backend's own options. ``kdtree`` has ``recall``, the least mean share of the
-            true k nearest that searches find, from 0.9 to 1. Below 1, ``"auto"`` means ``kdtree``.
+        **options: The backend's own options, which are listed above.
 
     Raises:
         BackendUnavailableError: The backend is unknown or cannot run here. The message gives

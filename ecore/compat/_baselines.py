@@ -35,7 +35,10 @@ class ReplayBuffer(ReplayAdapter, kind="compat.ReplayBuffer"):
     """A ring of `size` steps, sampled uniformly.
 
     The first step fixes the shapes and dtypes; a later one that does not fit them raises
-    ValueError. Images of uint8 are stored as compressed frames.
+    ValueError. Images of uint8 are stored as compressed frames. Every stored step can be drawn.
+
+    Of Baselines' private names, `_maxsize` and `_next_idx` can be read, and `_encode_sample`
+    called. There is no `_storage`.
 
     Args:
         size: The most steps.
@@ -108,6 +111,7 @@ class PrioritizedReplayBuffer(ReplayBuffer, kind="compat.PrioritizedReplayBuffer
     """A ring of `size` steps, drawn in proportion to priority ** alpha.
 
     A new step gets the largest priority seen so far. Nothing is added to the priorities given.
+    `_max_priority` and `_alpha` can be read, but there is no `_it_sum`.
 
     Args:
         size: The most steps.

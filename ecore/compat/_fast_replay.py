@@ -92,7 +92,8 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
     of arrays.
 
     Indices are ring positions; an unfilled one raises IndexError. A window's `mask` (float32) is 1
-    up to its episode's end or the newest step, and from there it and every field are 0.
+    up to its episode's end or the newest step, and from there it and every field are 0. An episode
+    ends after a `don`, and before the next `first`.
 
     Args:
         buffer_size: The most steps.
@@ -146,7 +147,8 @@ class FastReplayBuffer(ReplayAdapter, kind="compat.FastReplayBuffer"):
         """Stores `data["n"]` consecutive steps, each field with a leading axis of that length.
 
         A field that holds one step, with or without that axis, serves all of them. Until the shapes
-        are fixed, that goes only for numbers, or for any field if `data["n"]` is 1.
+        are fixed, that goes only for numbers, or for any field if `data["n"]` is 1. So a
+        single true `first` makes every row open an episode.
         """
         if self._stored_as_given(data, batched=True):
             return

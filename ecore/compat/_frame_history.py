@@ -23,7 +23,8 @@ _FLOAT32 = np.dtype(np.float32)
 class FrameHistoryBuffer(ReplayAdapter, kind="compat.FrameHistoryBuffer"):
     """A ring of `size` steps whose observations are the last `frame_history_len` frames.
 
-    Frames are (H, W, C) uint8. One-dimensional ones are not stacked.
+    Frames are (H, W, C) uint8. One-dimensional ones are not stacked. A step can be sampled once the
+    next frame is stored, or at once if it is `done`.
 
     Args:
         size: The most steps.

@@ -85,7 +85,8 @@ class LRU_KNN:
     def knn_value(self, key: ArrayLike, knn: int) -> float:
         """The mean value of the `knn` nearest entries, or of all there are. 0.0 when empty.
 
-        They count as used from the nearest to the farthest, so the nearest is evicted first.
+        They count as used from the nearest to the farthest, so the nearest is evicted first. That
+        is EMDQN's order, and the opposite of ecore's own memories'.
         """
         k, memory = min(as_int(knn, "knn", 1), self.capacity), self._memory
         with memory._lock:
@@ -104,6 +105,7 @@ class LRU_KNN:
         """Writes ``states_<action>.npy``, ``q_values_decay_<action>.npy`` and ``lru_<action>.npy``.
 
         Each is renamed into place once all three are written, so a full disk spoils none.
+        The saved timestamps keep the order of use, and not the times.
         """
         paths, memory = self._paths(action), self._memory
         with memory._lock:

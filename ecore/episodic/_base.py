@@ -225,8 +225,8 @@ class MatchingMemory(KeyedMemory):
         """Gives (m,) entries new (m, dim) keys, as after training an encoder.
 
         All else stays: handles, values, counts, edges and the LRU order. Entries are not merged,
-        even if their keys become equal. The last duplicate wins. Skips stale handles, and returns
-        how many were live.
+        even if their keys become equal: the one in the lowest slot then matches. The last
+        duplicate wins. Skips stale handles, and returns how many were live.
         """
         handles, shape = self._as_handles(handles)
         if len(shape) > 1:

@@ -26,7 +26,16 @@ class EpisodicNovelty(KeyedMemory, kind="EpisodicNovelty"):
     Let dⱼ² be the squared distances from a key to its k nearest in the episode, and μ the mean of
     all such distances so far, these included, over all environments and episodes. Then
     xⱼ = max(dⱼ²/μ − ξ, 0), s = √(Σ ε/(xⱼ + ε)) + c, and the reward is 1/s. It is 0 if s > s_max or
-    the episode's memory is empty.
+    the episode's memory is empty. Where μ is 0, so is each xⱼ.
+
+    The formula and its defaults are those of rlax's `episodic_memory_intrinsic_rewards`, but the
+    rewards differ in four ways:
+
+    - A full memory evicts its least recently used key, where rlax evicts the oldest. Being a
+      neighbour is a use, so a state that the agent keeps returning to stays familiar.
+    - An empty memory has no neighbours, where rlax starts with k zero vectors.
+    - Each key of a batch sees the earlier ones of its environment. In rlax it does not.
+    - Distances are divided by μ, where rlax divides by μ + c.
 
     Args:
         capacity: The most keys per environment. Beyond it the least recently used one goes.
@@ -36,7 +45,7 @@ class EpisodicNovelty(KeyedMemory, kind="EpisodicNovelty"):
         epsilon: The kernel's ε.
         cluster_distance: ξ. A neighbour within this share of μ counts as the same state.
         offset: c, which caps the reward at 1/c.
-        max_similarity: s_max.
+        max_similarity: s_max. Since s is at most √k + c, the default matters only from k = 64.
         metric: ``"euclidean"``, or ``"cosine"``, which scales keys and queries to length 1 as they
             enter. A zero vector is then refused.
         backend: The kNN backend's name or class.

@@ -69,7 +69,7 @@ class GraphMemory(MatchingMemory, kind="GraphMemory"):
         threshold: Without ids, the nearest key within this plain distance matches too.
         default: The estimate of an action that no neighbour knows. May be infinite.
         metric: ``"euclidean"``, or ``"cosine"``, which scales keys and queries to length 1 as they
-            enter. A zero vector is then refused.
+            enter. A zero vector is then refused, except as a terminal step's next key.
         backend: The kNN backend's name or class.
         backend_options: Keywords for that backend.
     """
@@ -207,6 +207,7 @@ class GraphMemory(MatchingMemory, kind="GraphMemory"):
 
         As in an eviction, each edge into one becomes a terminal edge of the same worth, so no other
         state's values change. New states take their room before any state is evicted.
+        The time taken is proportional to the removed states' edges.
         """
         return self._graph.remove(handles)
 
@@ -269,7 +270,11 @@ class GraphMemory(MatchingMemory, kind="GraphMemory"):
 
     @property
     def nbytes(self) -> int:
-        """The bytes in use, the search index included."""
+        """The bytes in use, the search index included.
+
+        Beside its key and table entry, a state takes about 80 bytes, and 20 more per action. An
+        edge takes 44 bytes, or more where its list has spare room.
+        """
         return super().nbytes + self._graph.nbytes
 
     def __repr__(self) -> str:

@@ -44,9 +44,9 @@ class EpisodicMemory(PayloadMemory, kind="EpisodicMemory"):
     trace. A call that raises ValueError, TypeError or IndexError has changed nothing.
 
     Args:
-        capacity: The most entries per action. Memory is committed as they come.
+        capacity: The most entries per action, up to 2³¹ − 1. Memory is committed as they come.
         dim: The keys' width. Keys are stored as float32, and must lie within ±1e17.
-        num_actions: The number of tables.
+        num_actions: The number of tables, up to 65,536.
         k: How many neighbours an estimate averages.
         update: How a write merges into its match: ``"max"``, ``"mean"`` (of all its writes),
             ``"replace"``, or a rate α in (0, 1] for v ← v + α(new − v).
@@ -58,13 +58,14 @@ class EpisodicMemory(PayloadMemory, kind="EpisodicMemory"):
         default: The estimate of an empty table. It may be infinite, for optimism.
         best_actions: A number of actions that share the one table. Each entry then keeps a flag
             per action, which a write sets for its action if it inserts or strictly raises the
-            value. Only `write` takes `actions`, and `num_actions` must be 1.
+            value. Flags stay set until the entry goes. Only `write` takes `actions`, and
+            `num_actions` must be 1.
         payload_shape: The shape of an array to keep with each entry, such as its observation.
             It defaults to () if only `payload_dtype` is given.
         payload_dtype: That array's dtype: boolean, integer or floating. It defaults to float32.
             With `bytes` or `str`, each payload is one such object, of any length.
         extras: Anything else to keep with each entry: a Field, a Text, a Ragged, a Gymnasium space,
-            or a nested dict or tuple of them.
+            or a nested dict or tuple of them. Frames and bfloat16 are refused.
         metric: ``"euclidean"``, or ``"cosine"``, which scales keys and queries to length 1 as they
             enter. A zero vector is then refused.
         backend: A backend's name or class. See `ecore.backends.create`.
@@ -145,6 +146,10 @@ class EpisodicMemory(PayloadMemory, kind="EpisodicMemory"):
         `payloads` and `extras` have one value for each key, and are required if the memory keeps
         them. Under ``update="max"`` a match's are replaced only by a write that raises its value.
         Under any other rule they are always replaced.
+
+        `extras` may be a dict of batches or a list of dicts. Give `bytes` or `str` payloads as a
+        list, or as an array of object or ``V`` dtype. NumPy's ``S`` and ``U`` arrays are refused,
+        since they drop trailing zeros.
         """
         return self._values.write(keys, values, actions, ids, merge, None, payloads, extras)
 

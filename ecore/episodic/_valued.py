@@ -124,7 +124,11 @@ class ValuedMemory(MatchingMemory):
 
     @property
     def nbytes(self) -> int:
-        """The bytes committed so far, those of the search indexes included."""
+        """The bytes committed so far, those of the search indexes included.
+
+        Later payloads and extras take the room of those that have gone. It counts here until
+        `clear` returns it to the system.
+        """
         return super().nbytes + self._values.nbytes
 
     def __repr__(self) -> str:
@@ -152,7 +156,10 @@ class ValuedMemory(MatchingMemory):
 
         `radius` leaves out the entries beyond that plain distance. `among` leaves out all but the
         entries of those handles, which may be stale or belong to other actions. It is (n,) for all
-        keys, or (m, n) with a row for each key, padded with -1.
+        keys, or (m, n) with a row for each key, padded with -1. A key is compared with every entry
+        of its row, so pass a long list that many keys share as one vector, in one call.
+
+        Extras are not copied: pass the handles to `get`, without the -1 that pad them.
         """
         if radius is not None:
             radius = as_float(radius, "radius", 0, finite=False)
@@ -174,7 +181,8 @@ class ValuedMemory(MatchingMemory):
     def remove(self, handles: ArrayLike) -> int:
         """Removes entries, skipping stale handles and -1, and returns how many it removed.
 
-        Later insertions take their room before any entry is evicted.
+        Later insertions take their room before any entry is evicted. A removal takes constant time,
+        plus the search index's update.
         """
         return self._values.remove(handles)
 

@@ -84,7 +84,18 @@ class ReplayBuffer(  # type: ignore[override]
     `replay_buffer_kwargs`.
 
     `memory` is the ecore.ReplayBuffer that holds the steps; the first step may replace it.
-    SB3's arrays, such as `observations` and `rewards`, are read-only views of it.
+    SB3's arrays, such as `observations` and `rewards`, are read-only views of it. They have SB3's
+    layout, with zeros in unwritten rows, and fetch only the rows that an index names.
+    `np.array(view)` gives a real array. Actions of an integer Box are stored as float32, since SAC
+    and TD3 scale them. Each reset by the algorithm, as at a second `learn`, ends the episodes.
+
+    Of the options, only `device`, `optimize_memory_usage` and `handle_timeout_termination` can be
+    assigned later. Assigning to `pos` or `full` is refused, as unwritten rows would be drawn.
+
+    After `load_replay_buffer`, the algorithm's `n_steps`, `gamma`, `handle_timeout_termination`,
+    `sampler` and hindsight options hold, and so do its `index` and `directory` if it has them.
+    A prioritized algorithm keeps the saved priorities, or starts with equal ones. `buffer_size`,
+    `n_envs` and any random stream of the buffer's own are the file's.
 
     Args:
         buffer_size: The most steps, over all environments together.
@@ -92,12 +103,17 @@ class ReplayBuffer(  # type: ignore[override]
         action_space: One environment's action space.
         device: Where sampled tensors go.
         n_envs: The number of environments.
-        optimize_memory_usage: Observations are stored once either way.
+        optimize_memory_usage: Observations are stored once either way. When SB3 marks the newest
+            `dones` under this option, the episodes end there, and their last steps still bootstrap.
         handle_timeout_termination: With False, a time limit ends bootstrapping too.
-        n_steps: The length of n-step targets. An algorithm's own `n_steps` sets it too.
+        n_steps: The length of n-step targets. An algorithm's own `n_steps` sets it too, although
+            SB3 warns that a custom buffer ignores it.
         gamma: The discount. Without an algorithm, it is required when `n_steps` is above 1.
         obs: A Field or Frames, or a dict of them for some keys. Without it, uint8 images are kept
-            as compressed frames, whose stacking is read from the first step.
+            as compressed frames, whose stacking is read from the first step. A blank first screen
+            leaves a guess from the shape, which can cost memory but never exactness.
+            `memory.obs_spec` shows the choice. Declare the shape that the policy sees, channels
+            first, as in ``Frames((9, 84, 84), "uint8", stack=3, axis=0)``.
         sampler: An ecore.Uniform, or an ecore.Prioritized for a `train` that calls
             `sample_weighted` and `update_priorities`.
         index: An ecore.KnnIndex of "obs", or of a part such as "obs.state", for `memory.nearest`.
@@ -109,7 +125,8 @@ class ReplayBuffer(  # type: ignore[override]
 
     Raises:
         ValueError: The algorithm that builds the buffer has another `n_steps` or `gamma`, or would
-            ignore its priorities.
+            ignore its priorities. Or a subclass has a `sampler` or a `seed` beside its own
+            `_get_samples`, which is given rows that NumPy has drawn: override `sample` instead.
     """
 
     _options: dict[str, Any]
@@ -361,7 +378,13 @@ class ReplayBuffer(  # type: ignore[override]
 
         `source` is one of SB3's own buffers or of this module's, with any number of environments.
         Or it is an ecore.ReplayBuffer in the environment's own forms, as `from_minari` gives: its
-        actions are then scaled and its images transposed, as the algorithm would have done.
+        actions are then scaled and its images transposed, as the algorithm would have done. Those
+        forms are the ones before VecNormalize and VecTransposeImage, and after VecFrameStack. A
+        buffer that no algorithm has built, loaded or filled cannot tell whether its actions are
+        scaled, and refuses to convert them: use its `memory` directly.
+
+        The steps get the priority of any new step. Unless `source` is SB3's own with as many
+        environments, its episodes fill the arrays one after another, across the environment axis.
 
         Episodes in progress end, here and among the new steps. If there is too little room, the
         steps that were added first go. Raises ValueError, and changes nothing, if any step does

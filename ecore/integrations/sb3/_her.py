@@ -67,7 +67,17 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer, kind="sb3.HerReplayBuff
     """Replaces SB3's HerReplayBuffer as a `replay_buffer_class`, and takes the same arguments.
 
     A relabelled step gets its reward from the first environment's `compute_reward`. Steps can be
-    drawn before their episode ends; it then ends at its newest.
+    drawn before their episode ends; it then ends at its newest. With `n_steps`, every reward of
+    a relabelled window is computed anew. It also differs from SB3's own in these ways:
+
+    - The oldest episode of a full buffer goes step by step, and not whole.
+    - Each row is relabelled with probability `her_ratio`, where SB3 relabels a fixed last part.
+    - A reset in mid-episode starts a new episode, where SB3 joins the two.
+    - `truncate_last_trajectory` marks steps as timed out, whatever `handle_timeout_termination` is.
+    - Assigning to `her_ratio` or to an option raises.
+
+    `load_replay_buffer` refuses this buffer for an algorithm without hindsight, and the reverse.
+    Under `copy_info_dict` it refuses one without infos. `ecore.load` takes ``env=model.env``.
 
     Args:
         buffer_size: The most steps, over all environments together.

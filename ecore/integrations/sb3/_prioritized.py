@@ -48,7 +48,10 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
 
     @classmethod
     def load(cls, path: Any, *args: Any, **kwargs: Any) -> Any:
-        """As SB3's `load`. The file may also be the plain algorithm's, whose weights go on."""
+        """As SB3's `load`. The file may also be the plain algorithm's, whose weights go on.
+
+        Its `n_steps` and `gamma` hold too, unless you pass others.
+        """
         overridden = {*kwargs, *(kwargs.get("custom_objects") or ())}
         return super().load(path, *args, _overridden=overridden, **kwargs)
 

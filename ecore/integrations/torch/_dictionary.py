@@ -29,8 +29,16 @@ class DictionaryModule(torch.nn.Module):
 
     One parameter, `marker`, stands for them all. Give it to the optimizer with the model's others.
     Clearing, clipping or unscaling its gradient does the same to the dictionary's, and freezing it
-    freezes the dictionary. Its value means nothing. ``state_dict()`` holds a copy of the
-    dictionary, and ``load_state_dict()`` fills the dictionary in place.
+    freezes the dictionary, while the encoder's gradients still pass. Its value means nothing, and
+    the optimizer's rate, momentum and weight decay do not reach the dictionary.
+
+    - ``backward(inputs=...)`` gives the dictionary gradients if `marker` is among the inputs.
+      ``torch.autograd.grad`` gives it none.
+    - ``state_dict()`` holds a copy of every entry, as tensors.
+    - ``load_state_dict()`` fills the dictionary in place. It keeps its own backend and options,
+      such as `k`. Its capacity, width, actions, metric, payloads and extras must match.
+    - ``copy.deepcopy`` copies the dictionary too.
+    - ``to()`` and ``half()`` leave the dictionary on its backend, with float32 keys.
 
     Args:
         dictionary: The memory to read. Write to it directly.

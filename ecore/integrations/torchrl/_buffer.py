@@ -37,6 +37,9 @@ class ReplayBuffer:
     under "next", and "index", which holds handles. With priorities they have "priority_weight",
     and with windows "steps_to_next_obs". TorchRL's losses read both.
 
+    Keys may be nested. Each observation is stored once, uint8 images are compressed, and rewards
+    are stored as float32. A trainer's checkpoints hold the buffer.
+
     Args:
         capacity: The most steps, over all environments together.
         batch_size: The steps in a batch, for iteration and for calls to `sample` that give none.
@@ -45,7 +48,8 @@ class ReplayBuffer:
             for the rewards, which are its discounted sums.
         gamma: The discount, which `n_step` needs. Give the loss the same.
         slice_len: Batches are then (batch_size / slice_len, slice_len), and each row is an unbroken
-            stretch of one episode.
+            stretch of one episode. Its flags stay as stored, so its last step is not marked as
+            truncated.
         priority_key: Where a loss leaves its errors.
         reward_keys: The rewards' keys under "next". By default, all that end in "reward".
         num_envs: The most trajectories that are in progress at once. By default there is room for
