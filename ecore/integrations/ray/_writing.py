@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import itertools
 import os
+import threading
 import uuid
 import warnings
 import weakref
@@ -27,6 +28,9 @@ from ecore.replay._bindings.rows import StepRows
 from ecore.replay._config import Config
 from ecore.replay._writers.base import Writer, repeat_warnings
 from ecore.replay._writers.packed import Call
+
+#: The seconds for which steps wait for a full batch. A worker that Ray ends runs no handlers.
+LONGEST_DELAY = 0.1
 
 
 def split(call: Call, count: int) -> dict[int, Call]:
@@ -60,8 +64,9 @@ class Pending:
 class ShardWriter(Writer):
     """Adds steps without waiting for the shards. `ShardedReplayBuffer.writer` makes one.
 
-    Each call is checked and copied at once, and returns None instead of handles. The rest is sent
-    by `flush`, at the end of a `with` block, and when the writer is dropped or the driver exits.
+    Each call is checked and copied at once, and returns None instead of handles. Steps are sent
+    within a tenth of a second, so a collector that is killed loses only its very latest. The writer
+    flushes at the end of a `with` block, and when it is dropped or the driver exits.
     An error may be for an earlier call, whose steps are then kept and sent again, unless their
     shard is dead. The call that raises it adds nothing.
     """
@@ -73,6 +78,7 @@ class ShardWriter(Writer):
         self._warned: set[str] = set()
         self._pending = [collections.deque[Pending]() for _ in range(len(shards))]
         self._process: int | None = os.getpid()
+        self._has_timer = False
         _writers.add(self)
         # The handler that was registered last runs first, and this one must run before Ray's own.
         atexit.unregister(_flush_all)
@@ -81,11 +87,25 @@ class ShardWriter(Writer):
     def _store_converted_rows(self, rows: StepRows) -> None:
         with self._lock:
             self._end_new_envs(rows)
+            if not self._has_timer:
+                self._start_timer()
             if not self._queue.put(rows, self._batch_size):
                 # Waiting may raise. It comes first, so that the call can simply be made again.
                 self._wait_until(self._max_pending - 1)
                 self._queue.put(rows)
                 self._send()
+
+    def _start_timer(self) -> None:
+        self._wait_until(self._max_pending)  # The last timer sent without waiting for room.
+        timer = threading.Timer(LONGEST_DELAY, _send_if_alive, [weakref.ref(self)])
+        timer.daemon = True
+        timer.start()
+        self._has_timer = True
+
+    def _send_overdue(self) -> None:
+        with self._lock:
+            self._has_timer = False
+            self._send()
 
     def _end_some(self, envs: set[int], bootstrap: Any, discard: bool, *, is_named: bool) -> None:
         if not is_named and self._queue:  # The unsent steps' environments are its own too.
@@ -159,7 +179,7 @@ class ShardWriter(Writer):
             return
         self._process = None
         try:
-            self._send()  # One shard's failure must not keep back the steps for the others.
+            self._send_overdue()  # One shard's failure must not keep back the steps for the others.
             self.flush()
         except Exception as error:  # No call is left to raise it from.
             message = f"a writer has ended with steps that could not be stored: {error!r}"
@@ -167,6 +187,11 @@ class ShardWriter(Writer):
 
 
 _writers: weakref.WeakSet[ShardWriter] = weakref.WeakSet()
+
+
+def _send_if_alive(reference: weakref.ref[ShardWriter]) -> None:
+    if (writer := reference()) is not None:
+        writer._send_overdue()
 
 
 def _flush_all() -> None:

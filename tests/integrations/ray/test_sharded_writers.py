@@ -15,6 +15,12 @@ ray = pytest.importorskip("ray")
 pytestmark = [pytest.mark.ray, pytest.mark.heavy, pytest.mark.usefixtures("cluster")]
 
 
+@pytest.fixture(autouse=True)
+def _only_full_batches(monkeypatch):
+    """What the writers of this process send must not depend on the clock."""
+    monkeypatch.setattr("ecore.integrations.ray._writing.LONGEST_DELAY", 3600)
+
+
 def test_a_writer_batches_its_calls_and_bounds_its_queue(buffer, monkeypatch):
     sent, submit = [], buffer._shards.submit
     monkeypatch.setattr(buffer._shards, "submit", lambda *a: sent.append(a[1]) or submit(*a))
@@ -195,6 +201,7 @@ def test_an_actor_that_ends_normally_flushes_its_writer(buffer):
     @ray.remote(num_cpus=0)
     class Collector:
         def collect(self, buffer):
+            ecore.integrations.ray._writing.LONGEST_DELAY = 3600
             self.writer = buffer.writer()
             self.writer.add(0, 0, 1, 1, False, extras={"a": 0, "b": 0}, env_ids=0)
 
@@ -203,6 +210,24 @@ def test_an_actor_that_ends_normally_flushes_its_writer(buffer):
     assert len(buffer) == 0
     del collector
     eventually(lambda: len(buffer) == 1)
+
+
+def test_steps_arrive_without_a_flush(buffer):
+    @ray.remote(num_cpus=0)
+    class Collector:
+        def __init__(self, buffer):
+            self.writer = buffer.writer(max_pending=1)
+
+        def collect(self, t):
+            self.writer.add(t, 0, 1, t + 1, False, extras={"a": 0, "b": 0}, env_ids=0)
+            return len(self.writer._pending[0])
+
+    collector = Collector.remote(buffer)
+    for t in range(4):
+        assert ray.get(collector.collect.remote(t)) <= 2
+        eventually(lambda t=t: len(buffer) == t + 1)
+    ray.kill(collector)
+    assert buffer.get(buffer.handles())["obs"].tolist() == [0, 1, 2, 3]
 
 
 def test_a_writers_messages_are_bounded_in_bytes():
