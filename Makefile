@@ -17,7 +17,7 @@ demo: $(VENV)/.demo-group $(BUILT)
 
 test: $(VENV)/.test-group $(BUILT) $(VENV)/.plugin $(OLD_GYMNASIUM)/0.29.1 $(OLD_GYMNASIUM)/1.0.0 $(CLEANRL)
 	ECORE_OLD_GYMNASIUM=$(OLD_GYMNASIUM) ECORE_CLEANRL=$(CURDIR)/$(CLEANRL) OMP_NUM_THREADS=1 \
-		$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+		$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 # Ray contacts outside addresses as it starts, so its tests get a network with only loopback.
 test-ray: $(VENV)/.test-group $(BUILT)

@@ -1,6 +1,8 @@
 """Fixtures and settings for the whole suite."""
 
 import os
+import textwrap
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -30,6 +32,11 @@ def pytest_runtest_setup(item):
 
 
 def pytest_terminal_summary(terminalreporter):
+    """Counts the skipped tests by their reasons. `-rs` lists them."""
+    skipped = terminalreporter.stats.get("skipped", [])
+    reasons = Counter(one.longrepr[2].removeprefix("Skipped: ") for one in skipped)
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"{count} skipped: {textwrap.shorten(reason, 85)}")
     reports = terminalreporter.stats.get("passed", [])
     if points := sum(dict(one.user_properties).get("failure points", 0) for one in reports):
         terminalreporter.write_line(f"{points:,} allocation failures were tried")
