@@ -1,7 +1,7 @@
 """Frames in which most pixels change a little are stored small, and come back bit for bit."""
 
 import copy
-import re
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -164,20 +164,11 @@ def test_threads_decode_the_same_batch():
 
 
 @pytest.mark.parametrize("camera", ["grey", "depth", "colours last", "colours first"])
-def test_the_manual_s_decoders_read_saved_frames(camera):
-    page, manual = Path(__file__).parents[2] / "docs/reference/file-format.md", {"np": np}
-    section = page.read_text("utf-8").split("\n## Frames\n")[1].split("\n## ")[0]
-    for block in re.findall(r"(?s)```python\n(.*?)```", section):
-        exec(block, manual)
+def test_the_example_s_decoders_read_saved_frames(camera):
     spec, seen = filmed(camera, 12, pauses=True)
     arrays = arrays_of(filled(spec, seen))
-    frames = dict(enumerate(arrays[PREFIX + "whole"], 1))
-    pieces = np.split(arrays[PREFIX + "pieces"], arrays[PREFIX + "patches"][:, 1].cumsum())
-    for slot, (base, _, codec) in enumerate(arrays[PREFIX + "patches"]):
-        apply = manual["apply_residuals" if codec else "apply_pieces"]
-        frames[2**31 + slot] = apply(
-            frames[base], pieces[slot].tobytes() if codec else pieces[slot]
-        )
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/decode_frames.py"))
+    frames = example["SavedFrames"](arrays)
     assert b"".join(frames[id_] for (id_,) in arrays["steps.obs.0"]) == seen[:-1].tobytes()
 
 

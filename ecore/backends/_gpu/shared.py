@@ -15,7 +15,7 @@ from ecore.backends._gpu import cuda as cuda_api
 _MIB = 1 << 20
 _SCRATCH = 576 * _MIB  # Holds FAISS's two tiles of distances for 256 queries; its default is 1536.
 _HEADROOM = 128 * _MIB  # Left free for cuBLAS, whose failures FAISS turns into aborts.
-_KERNEL_ROOM = _HEADROOM // 2  # Must be free before a search that may load a kernel.
+_KERNEL_ROOM = _HEADROOM // 2  # An estimate of what a search that loads a kernel needs free.
 _MOST_KNOWN_SHAPES = 4096
 _SCRATCH_PADDING = 4096  # FAISS rounds up each of a search's seven arrays.
 
