@@ -12,7 +12,7 @@ import numpy as np
 
 from bench.calls.episodic import DIM, K, Keys, Table, search
 from bench.calls.replay import EPISODE, Ring, Steps
-from bench.calls.table import RESEEDING, SAVING, Rows, Size, both
+from bench.calls.table import RESEEDING, SAVING, Rows, Scene, Size, both
 from ecore import compat
 from ecore.compat import knn_cuda_fixmem
 
@@ -137,6 +137,47 @@ class FrameHistory(Steps):
         self.ours = compat.FrameHistoryBuffer(self.size.stored, 1, alpha=0.6, lander=True)
         for _ in range(self.size.stored + EPISODE):
             store(self)
+
+
+def store_image(s: Any) -> None:
+    s.ours.store_effect(s.ours.store_frame(s.frame()), 1, 0.5, False)
+
+
+def stack_plainly(s: Any) -> Any:
+    frames = s.plain.columns[0]
+    return np.concatenate([frames[s.plain.at - back] for back in (4, 3, 2, 1)], axis=2)
+
+
+def sample_stacks(s: Any) -> Any:
+    starts = s.plain.draw(s.batch)
+    frames = s.plain.columns[0][s.plain.windows(starts, 5)].transpose(1, 0, 2, 3, 4)
+    stacks = np.concatenate(frames[:4], axis=3), np.concatenate(frames[1:], axis=3)
+    return stacks, [column[starts] for column in s.plain.columns[1:]]
+
+
+class ImageHistory(Scene):
+    """A square moves over a still 84x84 picture. The baseline keeps its frames uncompressed."""
+
+    of = "compat.FrameHistoryBuffer"
+    rows: ClassVar[Rows] = {
+        "sample (images)": (lambda s: s.ours.sample(s.batch), sample_stacks),
+        "store_frame encode_recent_observation store_effect (images)": (
+            lambda s: (store_image(s), s.ours.encode_recent_observation()),
+            lambda s: (s.plain.add(s.frame(), 1, 0.5, False), stack_plainly(s)),
+        ),
+    }
+
+    def __init__(self, size: Size) -> None:
+        super().__init__(size)
+        count, self.batch = size.stored // 10, max(size.batch // 16, 32)
+        frames = np.stack([self.rng.integers(256, size=(84, 84, 1), dtype=np.uint8)] * count)
+        for t, frame in enumerate(frames):
+            frame[t % 76 :, t % 71 :][:8, :8] = 255
+        self.frame = itertools.cycle(frames).__next__
+        self.plain = Ring(frames, np.ones(count, int), self.floats(count), np.zeros(count, bool))
+        self.ours = compat.FrameHistoryBuffer(count, 4)
+        for _ in range(count + 1):
+            store_image(self)
 
 
 def add_plainly(s: Any) -> None:

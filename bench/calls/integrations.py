@@ -57,24 +57,21 @@ class Tensors(Steps):
 
 
 def gather(s: Any, rows: Any) -> list[Any]:
-    return [column.flatten(0, 1)[rows] for column in s.plain.columns]
+    return [column.flatten(0, 1).index_select(0, rows) for column in s.plain.columns]
 
 
 class Device(Steps):
     """The device is the CPU here. The baseline is a ring of tensors."""
 
     of = "torch.DeviceReplayBuffer"
+    sampler: ClassVar[Any] = ecore.Uniform()
     rows: ClassVar[Rows] = {
         "__len__": both(lambda s, x: len(x)),
         "sample": (
             lambda s: s.ours.sample(s.batch),
-            lambda s: gather(s, torch.multinomial(s.masses, s.batch, replacement=True)),
+            lambda s: gather(s, torch.randint(len(s.masses), (s.batch,))),
         ),
         "get": (lambda s: s.ours.get(s.handles), lambda s: gather(s, s.places)),
-        "update_priorities": (
-            lambda s: s.ours.update_priorities(s.handles, s.numbers),
-            lambda s: s.masses.__setitem__(s.places, s.numbers**0.6),
-        ),
         "state_dict load_state_dict": (
             lambda s: s.ours.load_state_dict(s.ours.state_dict()),
             lambda s: [column.copy_(column.clone()) for column in s.plain.columns],
@@ -95,19 +92,41 @@ class Device(Steps):
         steps, length = self.vector_steps(size.envs), size.stored // size.envs
         self.step = itertools.cycle([to_tensors(step) for step in steps]).__next__
         self.plain = Ring(*(np.stack([x] * length) for x in steps[0]))
-        self.plain.columns, self.masses = (
-            to_tensors(self.plain.columns),
-            torch.ones(length * size.envs),
-        )
-        options = {"num_envs": size.envs, "sampler": ecore.Prioritized(), "autoreset": "disabled"}
+        self.plain.columns = to_tensors(self.plain.columns)
+        self.masses = torch.ones(length * size.envs)
+        options = {"num_envs": size.envs, "sampler": self.sampler, "autoreset": "disabled"}
         self.ours = DeviceReplayBuffer(length * size.envs, **FIELDS, **options, device="cpu")
         for _ in range(4 * (length // 4 + 1)):
             self.ours.add(*self.step())
-        self.handles, self.env = (
-            self.ours.sample(self.batch)["handle"],
-            gymnasium.make("Pendulum-v1"),
-        )
+        self.handles = self.ours.sample(self.batch)["handle"]
         self.places, self.numbers = to_tensors((self.places % len(self.masses), self.numbers))
+        self.env = gymnasium.make("Pendulum-v1")
+        self.env.observation_space, self.env.action_space = SPACES.values()
+
+
+def add_with_masses(s: Any) -> None:
+    s.masses.view(len(s.plain), -1)[s.plain.at] = 1
+    s.plain.add(*s.step())
+
+
+def sample_by_masses(s: Any) -> Any:
+    rows = torch.multinomial(s.masses, s.batch, replacement=True)
+    return gather(s, rows), (s.masses[rows] / s.masses.min()) ** -0.4
+
+
+class PrioritizedDevice(Device):
+    """The baseline keeps no tree, so each of its draws passes over every priority."""
+
+    sampler = ecore.Prioritized()
+    rows: ClassVar[Rows] = {
+        "sample (prioritized)": (lambda s: s.ours.sample(s.batch), sample_by_masses),
+        "update_priorities": (
+            lambda s: s.ours.update_priorities(s.handles, s.numbers),
+            lambda s: s.masses.__setitem__(s.places, s.numbers**0.6),
+        ),
+        "state_dict load_state_dict (prioritized)": Device.rows["state_dict load_state_dict"],
+        "add (prioritized)": (lambda s: s.ours.add(*s.step()), add_with_masses),
+    }
 
 
 def attend(s: Any) -> Any:

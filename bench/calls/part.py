@@ -19,6 +19,8 @@ TARGET = 0.5
 
 
 class Timing(NamedTuple):
+    """The results keep all of them, worst first, under "rows". Times are in seconds."""
+
     ratio: float
     interface: str
     call: str
@@ -48,7 +50,7 @@ def run(report: Report, quick: bool) -> None:
     for x in found:
         times = f"{duration(x.ours):>9} {duration(x.baseline):>9}"
         print(f"  {x.ratio:8.3f}×  {x.call:<66} {x.size:<6} {times}", "MISSED" * (x.ratio < TARGET))
-    report.keep("rows", [f"{x.ratio:.3g} {x.call}, {x.size}" for x in found])
+    report.keep("rows", [x._asdict() for x in found])
     report.section("Every public call: a plain baseline's time over ecore's")
     for interface in sorted({x.interface for x in found}, key=lambda name: (name != "ecore", name)):
         own = [x for x in found if x.interface == interface]

@@ -72,7 +72,10 @@ SAVING: Rows = {
         lambda s: (s.ours.save(s.folder / "ours"), ecore.load(s.folder / "ours")),
         lambda s: (s.save_arrays(), s.load_arrays()),
     ),
-    "checkpoint": (lambda s: s.ours.checkpoint(s.folder / "checkpoint"), Scene.save_arrays),
+    "checkpoint (with nothing changed)": (
+        lambda s: s.ours.checkpoint(s.folder / "checkpoint"),
+        Scene.save_arrays,
+    ),
     "__deepcopy__": (lambda s: copy.deepcopy(s.ours), lambda s: copy.deepcopy(s.arrays)),
 }
 RESEEDING: Rows = {"reseed": (lambda s: s.ours.reseed(0), lambda s: np.random.default_rng(0))}
