@@ -23,6 +23,8 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _as_number(value: Any, name: str, expected: str) -> Any:
+    if type(value) is float or type(value) is int:
+        return value
     value = _unwrapped(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be {expected}, got {value!r}")
@@ -67,6 +69,8 @@ def as_float(
 
 def as_flag(value: Any, name: str) -> bool:
     """True or False, which may come as 1 or 0."""
+    if type(value) is bool:
+        return value
     value = _unwrapped(value)
     if not isinstance(value, numbers.Integral) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, got {value!r}")

@@ -32,6 +32,8 @@ def as_seed(seed: Any) -> int:
     """
     if seed is None:
         return int.from_bytes(os.urandom(16), "little")
+    if type(seed) is int and 0 <= seed <= MAX_SEED:
+        return seed
     if isinstance(seed, np.random.BitGenerator):
         seed = np.random.Generator(seed)
     if isinstance(seed, np.random.Generator | np.random.RandomState):
