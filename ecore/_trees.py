@@ -37,8 +37,10 @@ class SumSegmentTree(_SegmentTree, SearchableTree, kind="SumSegmentTree"):
     """`capacity` float64 leaves, 0 at first, with O(log n) updates, range sums and weighted draws.
 
     `tree[i] = v` and `tree[i]` take one index in [0, capacity) or an array of them, where the
-    last duplicate wins. Sums are recomputed from the leaves, so rounding never accumulates.
-    Raises ValueError for a negative or non-finite value, or one that would overflow the total.
+    last duplicate wins. Sums are recomputed from the leaves, so rounding never accumulates. Setting
+    m consecutive leaves takes O(m + log n). `find_prefixsum_idx` treats a mass that rounding has
+    put up to a millionth above the total as the total. Raises ValueError for a negative or
+    non-finite value, or one that would overflow the total.
 
     Args:
         capacity: The number of leaves.

@@ -75,10 +75,12 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
     Args:
         capacity: The most steps, over all environments together.
         obs: A Field, Frames, Text, Ragged or Gymnasium space, or nests of them. A key that is
-            declared as None is left out of the steps that have it.
+            declared as None is left out of the steps that have it. Keys are strings or integers. A
+            nest may be 16 deep, and have 100,000 fields, dicts and tuples in all.
         action: Declared as `obs` is.
         extras: Anything else to keep with each step, declared as `obs` is.
-        reward: `Field((k,))` gives each step k rewards.
+        reward: `Field((k,))` gives each step k rewards. Windows sum them element by element, and
+            `discount` stays (B,).
         sampler: Uniform() by default, Prioritized() or EpisodePrioritized(score). A dict of them
             makes named channels over the same steps.
         n_step: The most steps in a window.
@@ -95,7 +97,8 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         insert_limit: An InsertLimit, to make collectors wait for the learner.
         index: A KnnIndex, to let `nearest` search the steps by one of their arrays.
         directory: A folder, made if need be, for scratch files that let the steps outgrow memory.
-            The files go when the buffer or its process does. A forked child cannot use them.
+            The files go when the buffer or its process does. `clear` empties them. A forked child
+            cannot use them.
         seed: Starts the random stream, as `reseed` does.
 
     Raises:
@@ -159,7 +162,7 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
 
         It reads the spaces, `num_envs` and the autoreset mode, and stores uint8 images as
         compressed Frames. `options` override any of that; `obs=` and `action=` do so by key for a
-        Dict space, where None leaves a key out.
+        Dict space, where None leaves a key out, as in `obs={"mission": None}`.
         """
         return cls(capacity, **env_options(env, options))
 
@@ -179,12 +182,21 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         It has `add`, `extend` and `end_episodes`, which check their arguments in the collector and
         return None. Once a call returns, its steps are in shared memory, and this process stores
         them whatever becomes of the collector. A call waits while that queue holds `batch_size` ×
-        `max_pending` steps, or 16 MB. `flush()`, or leaving the block, returns once all are
-        visible. Give each collector its own `env_ids`: a second one in an episode is refused.
+        `max_pending` steps, or 16 MB. A larger call waits for an empty queue, and then passes
+        whole. `flush()`, or leaving the block, returns once all steps are visible.
+
+        Give each collector its own `env_ids`: a second one in an episode is refused. So a writer's
+        first call for an environment, and its first after a `with` block, waits until this process
+        has checked it. Each process that is given the writer gets a queue of its own. A call that
+        is interrupted is queued whole or not at all, and after Ctrl-C the block ends without
+        waiting. The buffer's warnings appear in the collector that caused them.
 
         A later call raises what only the buffer could find, such as a callback's error. The steps
         then stay queued until they are stored, or `discard_failed()` gives up the call at fault.
-        Calls raise BrokenPipeError once the buffer or its process is gone.
+        Calls raise BrokenPipeError once the buffer or its process is gone. A process that exits
+        normally goes on storing while `multiprocessing` waits for collectors that are not daemons.
+        Python 3.12 alone starts no thread by then, so there a collector's first call raises
+        RuntimeError.
         """
         # These load multiprocessing, which most programs never need.
         from ecore.replay._writers.receiving import Receiver
@@ -208,8 +220,9 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
 
         `keys` is (m, *the field's shape) or flattened to (m, dim); a lone key counts as m = 1.
         Returns (m, k) float64 squared distances and (m, k) int64 handles, nearest first, and padded
-        with inf and -1. A stored key finds its own step. Steps that wait for their episode's end
-        are not found. `pinned_only` searches only the pinned steps.
+        with inf and -1. A stored key finds its own step. Ties come in the order of the steps'
+        places in the buffer, which is not their age. Steps that wait for their episode's end are
+        not found. `pinned_only` searches only the pinned steps.
 
         Raises ValueError if the buffer has no index, for k < 1, and for a key that `add` would
         refuse.
@@ -221,11 +234,12 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
     def update_priorities(
         self, handles: ArrayLike, priorities: Any, *, channel: str | None = None
     ) -> int:
-        """Sets one priority for each handle, skips the stale, and returns how many were live.
+        """Sets each handle's priority, skips the stale, and returns how many were live.
 
-        The last duplicate wins. A channel without priorities only checks the input. Raises
-        ValueError, and changes none, if any is negative or not finite. Like every call that takes
-        handles, it refuses them in a type that is too narrow for those issued so far.
+        One value may serve all the handles, as in `set_extras` and `set_rewards`. The last
+        duplicate wins. A channel without priorities only checks the input. Raises ValueError, and
+        changes none, if any is negative or not finite. Like every call that takes handles, it
+        refuses them in a type that is too narrow for those issued so far.
         """
         update = self._converter.update_priorities(handles, priorities, channel)
         return self._store.update_priorities(*update)
@@ -269,8 +283,9 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         declared, so are extras, duration, snapshot (a list) and pinned (one bool). It holds one
         run at a time, and 8 bytes for each step.
 
-        It covers the steps that are stored at the call. The buffer may change meanwhile: a step
-        that has gone by its turn is left out, and splits its run if it was in the middle.
+        It covers the steps that are stored at the call, so none that wait for their episode's end.
+        The buffer may change meanwhile: a step that has gone by its turn is left out, and splits
+        its run if it was in the middle.
         """
         return read_runs(self._run_reader().read_stretch, *self._engine.runs())
 

@@ -98,12 +98,14 @@ class Prioritized:
 
     Args:
         alpha: The priorities' exponent.
-        epsilon: Added to each priority given. A step with p = 0 is never drawn.
+        epsilon: Added to each priority given. A step with p = 0 is never drawn, and does not count
+            in p_min.
         beta: A number or a LinearSchedule, for the calls to `sample` that give none.
         initial: The p of a step that is added with no priority: "max_seen", the largest so far (1
             at first), or "max_stored", the largest now stored.
         draw: "stratified" (one draw from each of B equal slices of the total), "independent", or
-            "distinct" (without replacement).
+            "distinct" (without replacement). Distinct draws use the same weights, which only
+            approximate their true correction.
         normalize: Whether p_min is over the whole "buffer" or over the "batch".
     """
 
@@ -278,7 +280,9 @@ class Hindsight:
 class WholeEpisodes:
     """Holds steps back until their episode ends, then stores all or none (Oh et al. 2018).
 
-    Batches gain "return", each step's discounted return to the end of its episode.
+    Batches gain "return", each step's discounted return to the end of its episode. An episode that
+    is longer than the capacity keeps its newest steps. Finished episodes that Ctrl-C leaves waiting
+    enter at their stream's next call, or at `end_episodes`.
 
     Args:
         admit: "all", "positive_reward" (some reward is above 0), or a function from a dict of the
@@ -334,13 +338,13 @@ class KnnIndex:
     That array, flattened and rounded to float32, is a step's key. The index follows every add,
     eviction, `replace` and `set_extras`. It keeps a copy of the keys in memory, even for a buffer
     with a directory. A write raises ValueError, and changes nothing, if a key is not finite and
-    within ±1e17, or under "cosine" is all zeros.
+    within ±1e17, or under "cosine" is all zeros. That holds for rows that autoreset drops too.
 
     Args:
         field: The dotted name of one Field of `obs` or `extras`, such as "obs", "obs.state" or
             "extras.z". It may have any shape and dtype.
-        metric: "euclidean", or "cosine", under which keys and queries are scaled to length 1. The
-            steps themselves are stored as they come.
+        metric: "euclidean", or "cosine", under which keys and queries are scaled to length 1, so
+            that distances are 2 - 2 cos. The steps themselves are stored as they come.
         backend: A backend's name or class, as for an episodic memory.
         backend_options: The backend's own options.
     """

@@ -39,17 +39,20 @@ class ReadsSteps:
 
         The target is always `reward + discount * Q(next_obs)`: `reward` is the discounted sum over
         the window's `steps`, and `discount` is gamma**steps, or 0 after termination. Those and
-        `weight` are float32. `n_step` and `gamma` override the buffer's for this call.
+        `weight` are float32, `steps` is int32 and `handle` is int64. `n_step` and `gamma` override
+        the buffer's for this call.
 
         `beta` defaults to the sampler's (0.4). A schedule is read at `step`, or else at the number
-        of batches drawn from the channel. `newest` draws among the newest so many steps only.
-        With `pinned_fraction`, the first round(batch_size × fraction) rows are pinned, and the
-        others are not.
+        of batches drawn from the channel. `newest` draws among the newest so many steps only,
+        pinned ones included. `pinned_only` draws only pinned steps. With `pinned_fraction`, the
+        first round(batch_size × fraction) rows are pinned, and the others are not.
 
-        `fields` picks keys, or parts of them such as "obs.front". It may also name "priority",
-        "env_id", "step_rewards" (B, n_step) and "one_step" (a dict of the same rows' one-step
-        targets). `out` holds arrays or CPU tensors to fill, nested like the batch; others are
-        fresh.
+        `fields` picks keys, or parts of them such as "obs.front" or a tuple's "obs.1". It may also
+        name "priority" (float64), "env_id" (int32, and in sequences one for each position),
+        "step_rewards" (the window's raw rewards, (B, n_step), and zero after `steps`) and
+        "one_step" (a dict of the same rows' reward, next_obs, terminated, truncated and discount at
+        n = 1). `out` holds C-contiguous arrays or CPU tensors to fill, nested like the batch. Keys
+        that it lacks get fresh arrays.
 
         Raises ValueError if there is nothing to draw.
         """
@@ -86,8 +89,10 @@ class ReadsSteps:
         stream's episodes, and `first` marks their opening steps.
 
         `full` draws only sequences that need no padding, and raises ValueError if there is none.
-        `pad="edge"` pads with the nearest valid step's data. `fields` may also name "all_obs",
-        which has one position more: each `obs`, and then the last valid step's `next_obs`.
+        `pad="edge"` pads with the nearest valid step's data, though `valid` and `step_handle` still
+        mark the padding. `fields` may also name "all_obs", which has one position more: each `obs`,
+        and then the last valid step's `next_obs`. With `cross_episodes`, an ended episode's final
+        observation gives way there to the next one's first.
         """
         self._stream.before_draw()
         return self._reader.sample_sequences(

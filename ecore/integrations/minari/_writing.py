@@ -39,11 +39,17 @@ def to_minari(
     `metadata` goes to `minari.create_dataset_from_buffers`: `env`, `author`, `description` and so
     on. Without `env` or the spaces, they are the widest Boxes of the buffer's dtypes. Images are
     kept exactly, unless `jpeg_encoding=True`. A run that did not end is marked as truncated.
-    Extras and durations become infos, as `from_minari` reads them, with zeros for the reset.
+    Extras and durations become infos, as `from_minari` reads them, with zeros for the reset. A Text
+    is written exactly, by default in a Text space of the printable ASCII characters.
+
+    `data_format` is "hdf5", "arrow" or "parquet". Minari cannot hold a Ragged, a text with a NUL or
+    a lone surrogate, a key with "/" or an unprintable character, a part that holds no numbers, or
+    vector rewards in any format but HDF5.
 
     Raises ValueError if the id is malformed or taken, if the spaces do not match the buffer, or if
     the `data_format` could not give the steps back. Raises OSError if the disk is full. A call that
-    fails leaves no dataset behind, and the buffer is never changed.
+    fails leaves no dataset behind, and the buffer is never changed. A killed process leaves only a
+    hidden ".partial" folder, which can be deleted.
     """
     buffer, forms = _memory_and_forms(buffer)
     try:

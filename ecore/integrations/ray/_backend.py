@@ -92,9 +92,11 @@ class RayBackend(backends.KnnBackend):
     Args:
         capacity: The number of slots, over all shards.
         dim: The keys' width.
-        shards: The number of actors. Indexes with equal `shards` and `actor_options` share them.
+        shards: The number of actors. Slot s lives on shard s mod `shards`. A process's indexes with
+            equal `shards` and `actor_options` share their actors.
         backend: The name or class that each shard runs. This one is exact if that one is.
-        backend_options: That backend's options.
+        backend_options: That backend's options. "faiss-gpu" shards on one node take the GPUs that
+            they see in turn, unless `device` names one.
         actor_options: Ray's options for each actor, such as ``{"num_gpus": 1}``.
     """
 

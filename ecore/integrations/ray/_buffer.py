@@ -71,18 +71,26 @@ class ShardedReplayBuffer(AddsSteps):
     """A `ReplayBuffer` over several Ray actors, with draws and weights as if it were one.
 
     Environment e's stream stays on shard e mod `shards`. Each shard holds its streams' share of
-    `capacity`, and evicts its own oldest steps. Call `ray.init()` first, or set RAY_ADDRESS.
+    `capacity`, and evicts its own oldest steps. A new step gets the largest priority seen on any
+    shard. Call `ray.init()` first, or set RAY_ADDRESS.
 
     Passing the buffer to a Ray task or actor shares it: copies reach the same shards. Those live
     until `close`, until no copy is left, or until the process that made them ends. Any call that
     needs a dead shard raises `ShardError`. `add` and `extend` wait for the shards, so collectors
     should use `writer`.
 
+    Input is checked in the calling process, so no shard stores a part of a refused call. A failing
+    callback, or a shard that is full of pinned steps, fails on that shard alone.
+
     Args:
         capacity: The most steps, over all shards together.
         shards: The number of actors.
-        actor_options: Ray's options for each actor, such as `resources`.
-        seed: Starts every shard's random stream, as `reseed` does.
+        actor_options: Ray's options for each actor, such as `resources`. By default the actors are
+            spread over the nodes and reserve no CPU. Options that would repeat, reorder or drop
+            writes are refused: `max_task_retries`, `max_restarts`, `max_concurrency`,
+            `max_pending_calls` and `allow_out_of_order_execution`.
+        seed: Starts every shard's random stream, as `reseed` does. Without one, each copy splits
+            its batches over the shards by a stream of its own.
         **options: Those of `ecore.ReplayBuffer`. `num_envs` must be at least `shards`.
 
     Raises:
@@ -158,8 +166,8 @@ class ShardedReplayBuffer(AddsSteps):
     def writer(self, *, batch_size: int = 1024, max_pending: int = 4) -> ShardWriter:
         """A fast `add` and `extend` that give no handles. Use it in a `with` block.
 
-        It sends steps once it has `batch_size` of them or 4 MB, and waits only when a shard already
-        has `max_pending` of its messages to store.
+        It sends steps within a tenth of a second, and sooner once it has `batch_size` of them or 4
+        MB. It waits only when a shard already has `max_pending` of its messages to store.
         """
         return ShardWriter(self._shards, self._converter.config, batch_size, max_pending)
 
@@ -404,7 +412,10 @@ class ShardedReplayBuffer(AddsSteps):
         actor_options: Mapping[str, Any] | None = None,
         **callbacks: Any,
     ) -> ShardedReplayBuffer:
-        """Starts new shards from a save. `seed`, callbacks and errors are as for `ecore.load`."""
+        """Starts new shards from a save.
+
+        Handles stay as they were saved. `seed`, callbacks and errors are as for `ecore.load`.
+        """
         if callbacks.get("capacity") is not None:
             raise TypeError("capacity cannot change as a sharded buffer loads: leave it out")
         seeds = [callbacks.pop("seed")] if "seed" in callbacks else []
@@ -432,8 +443,9 @@ class ShardedReplayBuffer(AddsSteps):
         """Restarts a shard if it is dead, and fills it from a save, or with no folder empties it.
 
         The other shards keep their steps, and other copies of the buffer find the new actor.
-        All handles that the shard has given out become stale, so late updates skip it. Raises
-        ShardError, and changes nothing, if the shard is out of reach but may be alive.
+        All handles that the shard has given out become stale, so late updates skip it, and
+        `handles` gives its steps' new ones. Raises ShardError, and changes nothing, if the shard is
+        out of reach but may be alive.
         """
         shard = as_int(shard, "shard", 0, self._count - 1)
         options, seed = self._opening(shard)

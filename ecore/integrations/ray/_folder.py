@@ -1,7 +1,12 @@
 """A saved sharded buffer: a manifest, and an ordinary file or checkpoint for each shard.
 
 The shards' files, or their checkpoints' manifests, carry a fresh tag at each save. The manifest
-that names it is replaced last. So the folder always holds one whole save.
+that names it is replaced last. So the folder always holds one whole save. A failed save deletes its
+files, and saves to one folder take turns if the disk has locks.
+
+Shard N's file is shard-N-TAG.ecore, and its checkpoint is shard-N/manifest-TAG.json. manifest.json
+has the fields of Manifest, a `version`, and a `checksum`: the CRC-32 of the remaining fields, as
+JSON with sorted keys. A handle is (the shard's own XOR its mask) × `shards` + the shard's number.
 """
 
 from __future__ import annotations

@@ -68,7 +68,12 @@ class ShardWriter(Writer):
     within a tenth of a second, so a collector that is killed loses only its very latest. The writer
     flushes at the end of a `with` block, and when it is dropped or the driver exits.
     An error may be for an earlier call, whose steps are then kept and sent again, unless their
-    shard is dead. The call that raises it adds nothing.
+    shard is dead. The call that raises it adds nothing. `discard_failed` also gives up the
+    neighbouring calls that had the same `env_ids` and travelled with the failed one.
+
+    An actor that ends normally drops its attributes, and so flushes. A worker that ends while a
+    global or a reference cycle holds its writer loses its very latest steps too: use `with` there,
+    or flush in the actor's `__ray_shutdown__`.
     """
 
     def __init__(self, shards: Shards, config: Config, batch_size: int, max_pending: int) -> None:

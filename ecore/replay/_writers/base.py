@@ -61,7 +61,8 @@ class Writer(AddsSteps, abc.ABC):
         """Gives up the call that the buffer has failed to store, so that later ones can follow.
 
         Returns how many steps are lost, which is 0 if no call has failed. Where steps wait for
-        their episode's end, those of that call's episodes go too.
+        their episode's end, those of that call's episodes go too. The writer's episodes start anew
+        after the gap.
         """
 
     def end_episodes(

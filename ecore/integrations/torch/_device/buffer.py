@@ -47,8 +47,14 @@ class DeviceReplayBuffer(KeepsAttributes):
 
     `add`, `sample` and `update_priorities` never wait for the device, and have static shapes. A bad
     shape or dtype raises at once. A row with a bad value, such as a NaN reward, is left out, and a
-    later call raises ValueError for it. Compiled or captured calls cannot raise, so call `len` now
-    and then, which waits. This class has never run on a GPU.
+    later call raises ValueError for it. The same holds for a row that the host buffer would refuse
+    as a step that may never have happened. `len`, `get`, `state_dict` and `load_state_dict` wait
+    for the device, so they always raise for an earlier fault. On CUDA the other calls do once the
+    device has got that far. Compiled or captured calls cannot raise, so call `len` now and then,
+    which waits. This class has never run on a GPU.
+
+    Environments must not take turns in one stream. With `n_step` above 1, each step is checked for
+    that. Otherwise a draw of longer windows is a fault if most steps did not follow the one before.
 
     Args:
         capacity: The most steps. Each environment has an equal share, rounded down, in which an
@@ -157,7 +163,10 @@ class DeviceReplayBuffer(KeepsAttributes):
         """Stores one step of each environment, as `ReplayBuffer.add` does, and returns the handles.
 
         A handle is -1 for a row that only reset its environment, or that had a bad value. A final
-        observation in `info` may be a tensor with a row for every environment.
+        observation in `info` may be a tensor with a row for every environment, of which only those
+        that reset are read. ale-py's vector environment needs `episode_end`, to tell a lost life
+        from a reset. NumPy arrays are copied to the device, and a float tensor is refused for an
+        integer field.
         """
         with self._entered(wait=False):
             envs, inputs = environments(env_ids, self._config.num_envs, self._device)
@@ -305,7 +314,7 @@ class DeviceReplayBuffer(KeepsAttributes):
     def update_priorities(self, handles: Any, priorities: Any) -> Tensor:
         """Sets each handle's priority, or one for all, and returns how many were not stale.
 
-        The last duplicate wins. Under Uniform it only checks the input.
+        Handles must stay int64. The last duplicate wins. Under Uniform it only checks the input.
         """
         with self._entered(wait=False):
             inputs, handles, envs, numbers = self._locate(handles)
