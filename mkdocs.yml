@@ -53,14 +53,10 @@ nav:
   - getting-started.md
   - Replay:
       - guide/replay.md
-      - Recipes: guide/replay-recipes.md
-      - Batches for algorithms: guide/replay-algorithms.md
-      - guide/any-length.md
+      - Recipes: guide/recipes.md
       - guide/nearest.md
       - guide/datasets.md
-      - guide/collectors.md
-      - guide/disk.md
-      - guide/device.md
+      - guide/scaling.md
       - guide/segment-trees.md
   - Episodic memory:
       - guide/episodic.md

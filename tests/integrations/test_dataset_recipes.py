@@ -1,27 +1,16 @@
-"""The manual's recipes for datasets, on real files in the layouts that they ship in."""
+"""The readers in examples/offline_datasets.py, on real files in the layouts that they ship in."""
 
-import ast
-import re
+import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-import ecore
-
 h5py, zarr = pytest.importorskip("h5py"), pytest.importorskip("zarr")
 
 pytestmark = pytest.mark.heavy
 
-PAGE = Path(__file__).parents[2] / "docs" / "guide" / "datasets.md"
-
-
-def recipe(name):
-    code = "\n".join(re.findall(r"(?s)```python\n(.*?)```", PAGE.read_text("utf-8")))
-    (function,) = [node for node in ast.parse(code).body if getattr(node, "name", "") == name]
-    names = {"np": np, "ecore": ecore}
-    exec(ast.unparse(function), names)
-    return names[name]
+READERS = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "offline_datasets.py"))
 
 
 @pytest.fixture(params=["hdf5", "zarr", "npz"])
@@ -56,7 +45,7 @@ def flat(count, **more):
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64, np.float32])
 def test_d4rl_with_a_terminal_in_the_last_row(opened, dtype):
     data = opened(flat(6, terminals=np.array([0, 0, 1, 0, 0, 1], dtype)))
-    assert recipe("from_d4rl")(data).episodes()["length"].tolist() == [3, 3]
+    assert READERS["from_d4rl"](data).episodes()["length"].tolist() == [3, 3]
 
 
 @pytest.mark.parametrize("has_next", [False, True])
@@ -72,7 +61,7 @@ def test_d4rl_stores_exactly_the_steps_whose_outcome_is_known(opened, part, has_
         episodes[-1] += [t] if has_next or terminals[t, 0] or not cut else []
         episodes += [[]] if cut or terminals[t, 0] else []
 
-    buffer = recipe("from_d4rl")(opened(arrays), part, n_step=3, gamma=0.5)
+    buffer = READERS["from_d4rl"](opened(arrays), part, n_step=3, gamma=0.5)
     for run, rows in zip(buffer.iter_episodes(), filter(None, episodes), strict=True):
         assert run["obs"][:, 0].tolist() == (-run["action"][:, 0]).tolist() == rows
         assert run["reward"].tolist() == [2 * t for t in rows]
@@ -94,8 +83,8 @@ def test_robomimic_in_numeric_order_with_images_and_splits(tmp_path, has_next):
             demo["actions"], demo["rewards"] = np.zeros((3, 7)), np.ones(3)
             demo["dones"] = [0, 0, int(number != 2)]
         file["mask/valid"] = np.array(["demo_10"], "S")
-        buffer = recipe("from_robomimic")(file, ["place", "camera"])
-        assert len(recipe("from_robomimic")(file, ["place"], "valid")) == 3
+        buffer = READERS["from_robomimic"](file, ["place", "camera"])
+        assert len(READERS["from_robomimic"](file, ["place"], "valid")) == 3
     runs = [run["obs"]["place"][:, 0].tolist() for run in buffer.iter_episodes()]
     assert runs == [[10, 11, 12], [20, 21, 22][: 2 + has_next], [100, 101, 102]]
     steps = buffer.get(buffer.handles())
@@ -108,5 +97,13 @@ def test_zarr_keeps_every_action_in_its_episode(tmp_path):
     root = zarr.open_group(str(tmp_path / "pusht.zarr"), mode="w")
     root["data/state"], root["data/action"] = np.zeros((7, 2)), np.arange(7.0)
     root["meta/episode_ends"] = np.array([1, 4, 7])
-    runs = [run["action"].tolist() for run in recipe("from_zarr")(root, ["state"]).iter_episodes()]
+    runs = [run["action"].tolist() for run in READERS["from_zarr"](root, ["state"]).iter_episodes()]
     assert runs == [[0], [1, 2, 3], [4, 5, 6]]
+
+
+def test_zarr_gives_chunks_of_what_was_seen(tmp_path):
+    root = zarr.open_group(str(tmp_path / "pusht.zarr"), mode="w")
+    root["data/state"], root["data/action"] = np.arange(7.0), np.zeros((7, 2))
+    root["meta/episode_ends"] = np.array([3, 7])
+    chunks = READERS["from_zarr"](root, ["state"]).sample_sequences(32, length=4, full=True)
+    assert (chunks["extras"]["state"] == [3, 4, 5, 6]).all()

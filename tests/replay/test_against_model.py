@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:.*did not follow the step before", "ignore:.*looks like a real step"
 )
 
-RECIPES = Path(__file__).parents[2] / "docs/guide/replay-recipes.md"
+RECIPES = Path(__file__).parents[2] / "docs/guide/recipes.md"
 
 
 def play(features, seed, calls):
@@ -43,26 +43,19 @@ def test_each_variant_works_with_priorities_n_step_frames_and_vector_envs(varian
     play({*variant, "priorities", "n-step", "frames", "vector"}, seed, 100)
 
 
-def documented_combinations():
-    lines = RECIPES.read_text().split("## What combines with what")[1].splitlines()
-    cells = [re.split(r" *\| *", line)[1:-1] for line in lines if re.match(r"\| \d", line)]
-    names = [row[0].split(" ", 1)[1] for row in cells]
-    return {
-        frozenset((name, other)): row[1 + column]
-        for name, row in zip(names, cells, strict=True)
-        for column, other in enumerate(names[: names.index(name)])
-    }
+def test_the_manual_lists_the_pairs_that_are_refused():
+    section = RECIPES.read_text("utf-8").split("## What combines with what")[1]
+    _, *rows = re.findall(r"(?m)^\| (.+?) \| (.+?) \|", section.lower())
+    assert set(map(frozenset, rows)) == set(map(frozenset, REFUSED))
 
 
 @pytest.mark.parametrize(("seed", "pair"), list(enumerate(itertools.combinations(FEATURES, 2))))
-def test_the_documented_table_says_what_combines(seed, pair):
-    mark = documented_combinations()[frozenset(pair)]
-    assert mark == ("no" if set(pair) in REFUSED else "✓")
-    if mark == "✓":
-        play(set(pair), seed, 25)
-    else:
+def test_each_pair_of_options_works_or_is_refused(seed, pair):
+    if set(pair) in REFUSED:
         with pytest.raises(ValueError, match="not combine"):
             play(set(pair), seed, 0)
+    else:
+        play(set(pair), seed, 25)
 
 
 def through_a_file(buffer, path):
