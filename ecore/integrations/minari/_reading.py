@@ -24,7 +24,8 @@ def from_minari(
     smaller one keeps the last steps. `options` are as for `ReplayBuffer.for_env`, so uint8 images
     become compressed Frames. With `demonstrations` the steps are pinned, and with `num_envs` the
     episodes go to the environments in turn. A dict of `extras` is read from the infos of the same
-    keys, other extras from "extras", and with `durations` the durations from "duration".
+    keys, other extras from "extras", and with `durations` the durations from "duration", or 1
+    without it. Rewards round to float32.
 
     Nothing is downloaded: an id that is not on this machine raises FileNotFoundError. A dataset
     that is damaged, or does not match its spaces, raises ValueError, which names the episode.
