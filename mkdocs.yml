@@ -61,15 +61,12 @@ nav:
   - Episodic memory:
       - guide/episodic.md
       - guide/graph.md
-      - guide/novelty.md
       - guide/backends.md
       - guide/plugins.md
   - Every buffer and memory:
       - guide/files.md
-      - guide/inputs.md
   - With other libraries:
-      - CleanRL, TorchRL, JAX, DataLoader: guide/coming-from.md
-      - guide/integrations.md
+      - guide/frameworks.md
       - guide/ray.md
       - guide/migrating.md
   - Results:

@@ -9,7 +9,7 @@ import pytest
 
 import ecore
 
-PAGE = Path(__file__).parents[2] / "docs/guide/coming-from.md"
+PAGE = Path(__file__).parents[2] / "docs/guide/frameworks.md"
 
 pytestmark = pytest.mark.heavy
 

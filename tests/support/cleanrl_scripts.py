@@ -8,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 
-PAGE = Path(__file__).parents[2] / "docs/guide/coming-from.md"
+PAGE = Path(__file__).parents[2] / "docs/guide/frameworks.md"
 ONE_IMPORT, OWN_BUFFER = re.findall(r"(?s)```diff\n(.*?)```", PAGE.read_text("utf-8"))
 STEPS, LEARNING_STARTS = 300, 250
 

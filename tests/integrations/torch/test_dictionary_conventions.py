@@ -3,7 +3,7 @@
 import copy
 import io
 import pickle
-import re
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -350,10 +350,8 @@ def test_taken_gradients_are_summed_and_leave_out_removed_entries(model, plain, 
     assert model[1].step() == 0
 
 
-def test_the_manuals_rmsprop_equals_torchs(torch, model, plain, x):
-    page = (Path(__file__).parents[3] / "docs/guide/episodic.md").read_text("utf-8")
-    recipe = {"np": np}
-    exec(re.search(r"(?s)mean_squares = .*?\n\n\ndef .*?\n\n\n", page)[0], recipe)
+def test_the_examples_rmsprop_equals_torchs(torch, model, plain, x):
+    recipe = runpy.run_path(str(Path(__file__).parents[3] / "examples/dictionary_rmsprop.py"))
     optimizer = torch.optim.RMSprop(plain[1].parameters(), lr=0.1)
     for _ in range(5):
         for one in (model, plain):
