@@ -38,14 +38,18 @@ WINDOW = 20  # scores are means over this many episodes
 class Stopwatch:
     """Charges the time since the last lap to the named part of the program."""
 
-    def __init__(self):
-        self.seconds = Counter()
-        self.last = time.perf_counter()
+    def __init__(self, clock):
+        self.seconds, self.clock = Counter(), clock
+        self.last = clock()
 
     def lap(self, part):
-        now = time.perf_counter()
+        now = self.clock()
         self.seconds[part] += now - self.last
         self.last = now
+
+
+def other_threads_time():
+    return time.process_time() - time.thread_time()
 
 
 class PooledGame:
@@ -159,7 +163,8 @@ def train(game, memory, args, rng):
     ends, scores, score = [], [], 0.0
     keys, actions, rewards = [], [], []
     frame = game.reset(seed=game_seed)
-    watch = Stopwatch()
+    watch = Stopwatch(time.thread_time if args.cpu_time else time.perf_counter)
+    elsewhere = other_threads_time()
     progress = tqdm(range(1, args.steps + 1), desc="episodic control", unit="step", mininterval=0.5)
     for step in progress:
         key = project(frame)
@@ -185,6 +190,8 @@ def train(game, memory, args, rng):
             progress.set_postfix(score=f"{np.mean(scores[-WINDOW:]):.0f}", refresh=False)
             frame, score = game.reset(), 0.0
             watch.lap("emulator")
+    if args.cpu_time:  # The emulator has a thread of its own.
+        watch.seconds["emulator"] += other_threads_time() - elsewhere
     return ends, scores, dict(watch.seconds)
 
 
@@ -234,6 +241,7 @@ def arguments():
     parser.add_argument("--capacity", type=positive, default=1_000_000, help="entries per action")
     parser.add_argument("--random-episodes", type=positive, default=WINDOW, help="for the baseline")
     parser.add_argument("--out", type=Path, default=Path("results"), help="the output folder")
+    parser.add_argument("--cpu-time", action="store_true", help="count it, and not wall time")
     flag = parser.add_argument_group("the protocol").add_argument
     flag("--noops", type=int, default=30, help="the most idle frames that open an episode")
     flag("--screen", choices=SCREENS, default="pooled", help="DQN's preprocessing, or Gym's frame")

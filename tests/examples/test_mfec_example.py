@@ -3,6 +3,7 @@
 import json
 import runpy
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +34,13 @@ def test_a_brief_run_fills_the_memory_and_reports(play, capsys, tmp_path):
     assert 0 < run["entries"] <= run["ends"][-1] <= 700
     assert all(word in printed for word in ("random play", "kdtree", "memory", "emulator"))
     assert (tmp_path / "mfec_qbert.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_cpu_time_leaves_out_a_wait(play, monkeypatch):
+    monkeypatch.setattr(ecore.EpisodicMemory, "write", lambda *_: time.sleep(1))
+    run = play("--steps 450 --epsilon 1 --cpu-time")
+    assert run["ends"]
+    assert 0 < run["seconds"]["memory"] < 1
 
 
 def test_the_logged_protocol_opens_as_the_run_that_matches_the_public_log(play):
