@@ -4,9 +4,7 @@ The shards' files, or their checkpoints' manifests, carry a fresh tag at each sa
 that names it is replaced last. So the folder always holds one whole save. A failed save deletes its
 files, and saves to one folder take turns if the disk has locks.
 
-Shard N's file is shard-N-TAG.ecore, and its checkpoint is shard-N/manifest-TAG.json. manifest.json
-has the fields of Manifest, a `version`, and a `checksum`: the CRC-32 of the remaining fields, as
-JSON with sorted keys. A handle is (the shard's own XOR its mask) × `shards` + the shard's number.
+docs/reference/file-format.md describes the files.
 """
 
 from __future__ import annotations
