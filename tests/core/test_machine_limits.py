@@ -325,3 +325,25 @@ def test_ecore_counts_its_own_memory_and_what_it_gives_back(container):
     del buffer
     gc.collect()
     assert abs(fill(build()) - count) <= 1
+
+
+@on_linux
+def test_columns_take_huge_pages_a_few_at_a_time():
+    code = """
+    def huge_pages():
+        with open("/proc/self/smaps_rollup") as file:
+            return int(file.read().split("AnonHugePages:")[1].split()[0]) // 2048
+
+    row = {f"field{i}": np.ones(1024, np.float32) for i in range(8)}
+    extras = dict.fromkeys(row, Field((1024,)))
+    buffer = ecore.ReplayBuffer(3000, obs=Field(), action=Field(), extras=extras)
+    counts = [huge_pages()]
+    for step in range(3000):
+        buffer.add(step, 0, 0, step + 1, False, extras=row)
+        counts.append(huge_pages())
+    print(counts[-1] - counts[0], np.diff(counts).max())
+    """
+    taken, most_at_once = map(int, output_of(code).split())
+    if taken == 0:
+        pytest.skip("this system gives no huge pages")
+    assert most_at_once <= 4  # Eight columns grow side by side, and a few may meet by chance.

@@ -6,7 +6,8 @@
 // Invariants: elements past size() are zero bytes. Elements never move, if the array takes its
 // addresses at once. Growth may throw std::bad_alloc, and then changes nothing. It does so too
 // where it would pass a container's memory limit.
-// Complexity: amortised O(1) an element.
+// Complexity: amortised O(1) an element. Taking a huge page can cost milliseconds, so an array that
+// grows by single rows takes one at a time, and not in the same row as other arrays.
 #pragma once
 
 #include <algorithm>
@@ -79,11 +80,11 @@ class Pages {
 
   size_t limit() const { return limit_; }
 
-  // Makes the first `bytes` usable. `complete` says that the array can grow no further.
-  void use(size_t bytes, bool complete) {
+  // Makes the first `bytes` usable.
+  void use(size_t bytes) {
     if (bytes <= used_) return;
     may_fail();
-    if (bytes > committed_ || complete) commit(bytes, complete);
+    if (bytes > std::min(committed_, huge_page_due_)) commit(bytes);
     used_ = bytes;
   }
 
@@ -98,7 +99,8 @@ class Pages {
     if (zeroed > 0) std::memset(start_, 0, zeroed);
     if (!on_heap() && committed_ > zeroed) {
       decommit_pages(start_ + zeroed, (huge_ ? room() : committed_) - zeroed);
-      if (std::exchange(huge_, false)) commit_in_small_pages(start_, room());
+      if (std::exchange(huge_, 0)) commit_in_small_pages(start_, room());
+      huge_page_due_ = due_after(0);
       committed_ = zeroed;
       runtime().memory.give_back(std::exchange(charged_, zeroed) - zeroed);
     }
@@ -106,7 +108,8 @@ class Pages {
   }
 
  private:
-  // Huge pages would bloat a small array, so they start at this size, or once it is complete.
+  // Huge pages would bloat a small array. Up to this size, it grows in small pages, and each huge
+  // page's worth of them is replaced when it is nearly full.
   static constexpr size_t kHugePagesFrom = 8 << 20;
   // An array that jumps far ahead may never touch the pages that it skips. So only this much of
   // the end of a jump is committed at once, and the rest when it is first written.
@@ -116,18 +119,49 @@ class Pages {
   bool on_heap() const { return limit_ <= kHeapUpTo && !file_; }
   size_t room() const { return mapped_ - (start_ - base_); }
 
-  void commit(size_t bytes, bool complete) {
+  void commit(size_t bytes) {
     if (on_heap()) return allocate();
     // Committing a little ahead keeps system calls rare.
     const size_t ahead = std::min(bytes / 32, kMaxCommit / 8);
     const size_t end = round_up(std::min(bytes + ahead, limit_), page_bytes());
     if (file_) return commit_in_file(bytes, end);
-    charge(end);
-    if (end > room()) take_addresses(end);
-    if (!huge_ && bytes >= (complete ? kHugePage : kHugePagesFrom)) {
-      huge_ = true;
-      commit_in_huge_pages(start_, room(), std::min(room(), kHugePagesFrom));
+    take_huge_pages(bytes);
+    if (bytes <= committed_) return;
+    make_room(end);
+    commit_up_to(end);
+  }
+
+  // Takes the huge pages that are due in an array of this size.
+  void take_huge_pages(size_t bytes) {
+    size_t huge = huge_;
+    while (bytes > due_after(huge)) huge += kHugePage;
+    if (huge > huge_) {
+      const size_t end = round_up(std::min(huge, limit_), page_bytes());
+      make_room(end);
+      const size_t small = std::exchange(huge_, huge) <= kHugePagesFrom ? committed_ : 0;
+      const size_t replaced = std::min({round_up(small, kHugePage), huge, room()});
+      commit_in_huge_pages(start_, room(), replaced);
+      commit_up_to(end);
+      if (huge < std::min(limit_, kHugePagesFrom)) commit_in_small_pages(start_, room());
     }
+    huge_page_due_ = due_after(huge);
+  }
+
+  // The size at which the array takes the huge page that follows its first `huge` bytes. Arrays
+  // often grow side by side, so each is early by an amount of its own, which its address picks.
+  size_t due_after(size_t huge) const {
+    if (limit_ < kHugePage || huge >= limit_) return SIZE_MAX;
+    const uint64_t scattered = reinterpret_cast<uintptr_t>(start_) * 0x9E3779B97F4A7C15;
+    const size_t early = kHugePage / 64 + (scattered >> 32) % (kHugePage / 8);
+    return huge < kHugePagesFrom ? std::min(huge + kHugePage, limit_) - 2 * early : huge - early;
+  }
+
+  void make_room(size_t bytes) {
+    charge(bytes);
+    if (bytes > room()) take_addresses(bytes);
+  }
+
+  void commit_up_to(size_t end) {
     if (end <= committed_) return;
     const size_t begin = std::max(committed_, end - std::min(end, kMaxCommit));
     commit_pages(start_ + begin, end - begin);
@@ -202,6 +236,7 @@ class Pages {
     std::swap(charged_, other.charged_);
     std::swap(used_, other.used_);
     std::swap(huge_, other.huge_);
+    std::swap(huge_page_due_, other.huge_page_due_);
   }
 
   char* start_ = nullptr;
@@ -212,7 +247,8 @@ class Pages {
   size_t committed_ = 0;
   size_t charged_ = 0;
   size_t used_ = 0;
-  bool huge_ = false;
+  size_t huge_ = 0;  // The leading bytes for which huge pages have been asked.
+  size_t huge_page_due_ = SIZE_MAX;
 };
 
 template <class T>
@@ -254,7 +290,7 @@ class PagedArray {
   void reserve(size_t size) {
     const size_t bytes = std::min(size, max_size_) * sizeof(T);
     if (bytes > pages_.limit()) move_to_hold(bytes);
-    pages_.use(bytes, size >= max_size_);
+    pages_.use(bytes);
   }
 
   // Makes size() at least `size`.
@@ -296,7 +332,7 @@ class PagedArray {
   __attribute__((noinline)) void move_to_hold(size_t bytes) {
     const size_t roomy = bytes + bytes / 2 + 256, most = bytes_for(max_size_);
     Pages larger(roomy > Pages::kHeapUpTo ? most : std::min(roomy, most), Addresses::at_once);
-    larger.use(bytes, false);
+    larger.use(bytes);
     if (size_ > 0) std::memcpy(larger.start(), pages_.start(), size_ * sizeof(T));
     pages_ = std::move(larger);
   }
