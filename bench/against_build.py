@@ -2,6 +2,7 @@
 
 FOLDER is a checkout built with `python setup.py build_ext --inplace egg_info`. Each build runs in a
 process of its own, and the two take turns in every round. No figure should fall by over a tenth.
+The small tables' target is for a build that searches them with a tree, as 5892009 does.
 """
 
 from __future__ import annotations
@@ -92,6 +93,28 @@ def atari() -> Calls:
     }
 
 
+def small_tables() -> Calls:
+    import numpy as np
+
+    import ecore
+    from bench.data.keys import LONG_PLAY, atari_keys
+    from bench.data.learned import conv_keys, text_keys
+
+    rng, calls = np.random.default_rng(0), Calls()
+    real = {
+        "Atari": atari_keys("ms_pacman", LONG_PLAY)[0],
+        "conv": conv_keys(),
+        "text": text_keys(),
+    }
+    for kind, keys in real.items():
+        stored, queries = np.split(rng.choice(keys, 1256, replace=False), [1000])
+        index = ecore.backends.create("kdtree", *stored.shape)
+        index.set(np.arange(len(stored)), stored)
+        query = itertools.cycle(list(queries)).__next__
+        calls[f"1,000 {kind} keys: one query"] = lambda x=index, query=query: x.search(query(), 11)
+    return calls
+
+
 def gaussian_keys() -> Calls:
     import numpy as np
 
@@ -143,8 +166,9 @@ def main() -> None:
     folders = Path(__file__).parents[1], parser.parse_args().folder
     spawn = multiprocessing.get_context("spawn")
     builds = [ProcessPoolExecutor(1, spawn, start, (str(path.resolve()),)) for path in folders]
+    targets = {small_steps: 0.9, atari: 0.9, small_tables: 1.5, gaussian_keys: 0.9}
     with Report("against_build") as report:
-        for group in small_steps, atari, gaussian_keys:
+        for group, target in targets.items():
             names, _ = (build.submit(prepare, group).result() for build in builds)
             for name in names:
                 rounds = [
@@ -154,7 +178,7 @@ def main() -> None:
                 ours = statistics.median(one for one, _ in rounds)
                 # Noise comes in spells, so each round is compared with its own twin.
                 theirs = ours * statistics.median(other / one for one, other in rounds)
-                report.speedup(name, ours, {"the other build": theirs}, target=0.9)
+                report.speedup(name, ours, {"the other build": theirs}, target=target)
 
 
 if __name__ == "__main__":

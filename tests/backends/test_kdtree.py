@@ -122,7 +122,37 @@ def test_a_small_table_is_scanned_exactly_and_has_no_tree(simd, kind, size, dim)
     mirror, keys = with_holes(np.random.default_rng(0), kind, size, dim, spare=2)
     for k in 1, 11, 40:
         mirror.check(keys[-3::2], k)
-    assert mirror.index.nbytes < 1024 + size * (4 * dim + 12)
+    assert mirror.index.nbytes < 1024 + size * (5.2 * dim + 20)
+
+
+@pytest.mark.parametrize(("capacity", "dim"), [(400, 1), (400, 21), (150, 2048)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_small_tables_codes_follow_its_writes(kind, capacity, dim):
+    churn(kind, capacity, dim)
+
+
+def test_a_scan_allows_for_rounding_errors_that_all_point_one_way(simd):
+    # The first axis makes every scale 1. Rounding moves the query and its nearest key apart, from
+    # 0.02 to 1 on the other axes, and brings the decoys together with it, from 0.98 to 0.
+    query, nearest, decoy = (np.r_[127, np.full(63, x)] for x in (0.49, 0.51, -0.49))
+    half = np.array([nearest, *[decoy] * 3])
+    keys = np.concatenate([np.repeat([half, -half], 3, axis=1).reshape(-1, 64), np.zeros((66, 64))])
+    mirror = Mirrored(len(keys), 64)
+    mirror.set(np.arange(len(keys)), keys)
+    mirror.check([query, -query], 1)
+
+
+def test_a_scan_scores_few_keys_despite_an_outlier_and_after_a_drift():
+    rng = np.random.default_rng(0)
+    index = ecore.backends.create("kdtree", 1000, 16)
+    for offset in 0, 1e4:
+        keys = rng.standard_normal((1020, 16)) + offset
+        keys[20] = 1e12
+        for slots in np.split(np.arange(1000), 10):
+            index.set(slots, keys[20:][slots])
+            index.search(keys[0], 11)
+        index.set(np.arange(1000), keys[20:])
+        assert share_read(index, keys[:20]) < 0.25 + 0.05  # The codes are a quarter of the keys.
 
 
 @pytest.mark.parametrize("k", [700, 2048, 2049, 2999, 3000, 3500])

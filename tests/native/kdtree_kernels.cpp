@@ -14,9 +14,8 @@
           _mm256_mulhi_epu16(_mm512_castsi512_si256(a), _mm512_castsi512_si256(b))), \
       _mm256_mulhi_epu16(_mm512_extracti64x4_epi64(a, 1), _mm512_extracti64x4_epi64(b, 1)), 1)
 #endif
-#ifndef _mm512_extractf32x8_ps
-#define _mm512_extractf32x8_ps(a, half) \
-  _mm256_castsi256_ps(_mm512_extracti64x4_epi64(_mm512_castps_si512(a), half))
+#ifndef _mm512_maskz_cvtps_pd
+#define _mm512_maskz_cvtps_pd(all, a) __builtin_convertvector(a, __m512d)
 #endif
 #ifndef _mm512_cvtepu16_epi32
 #define _mm512_cvtepu16_epi32(a)                                                               \
@@ -275,9 +274,9 @@ void check_searches(Random& random) {
     check::Twins few(101, 5);
     few.set(0, check::draw(random, kind, 101, 5));
     require(few.agree(check::draw(random, kind, 21, 5), 1), "search for the closest of a few");
-    check::Twins scanned(500, 48);
-    scanned.set(0, check::draw(random, kind, 500, 48));
-    require(scanned.agree(check::draw(random, kind, 3, 48), 11), "search by a scan");
+    check::Twins scanned(500, 51);
+    scanned.set(0, check::draw(random, kind, 500, 51));
+    require(scanned.agree(check::draw(random, kind, 3, 51), 11), "search by a scan");
     check::Twins twins(250, 131);
     twins.set(0, check::draw(random, kind, 250, 131));
     require(twins.agree(check::draw(random, kind, 37, 131), 11), "search by a product");

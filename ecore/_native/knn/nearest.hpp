@@ -6,9 +6,12 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <limits>
 #include <utility>
 #include <vector>
+
+#include "knn/vectors.hpp"
 
 namespace ecore::knn {
 
@@ -58,21 +61,47 @@ class Nearest {
   std::vector<Neighbor> heap_;
 };
 
+// Writes how many of the values are below each. Both arrays have room for a multiple of 16.
+inline void count_lower(const double* values, size_t count, int64_t* lower) {
+  with_vectors([=](auto level) ECORE_VECTORISED {
+    using Doubles = Vector<decltype(level), double>;
+    constexpr size_t kEach = sizeof(Doubles) / sizeof(double), kVectors = kEach < 8 ? 4 : 2;
+    for (size_t first = 0; first < count; first += kVectors * kEach) {
+      Doubles own[kVectors];
+      Vector<decltype(level), int64_t> below[kVectors] = {};
+      for (size_t i = 0; i < kVectors; ++i)
+        std::memcpy(&own[i], values + first + i * kEach, sizeof(Doubles));
+      for (size_t other = 0; other < count; ++other) {
+        for (size_t i = 0; i < kVectors; ++i) below[i] -= values[other] < own[i];
+      }
+      for (size_t i = 0; i < kVectors; ++i)
+        std::memcpy(lower + first + i * kEach, &below[i], sizeof(Doubles));
+    }
+  });
+}
+
 // Writes the k nearest of `count` keys, as Nearest::drain does. Their slots must be ascending. For
-// a few dozen keys, counting is faster than a heap.
-template <class SlotOf>
-void rank_by_counting(const double* exact, size_t count, SlotOf slot_of, size_t k,
+// a hundred keys or so, counting is faster than a heap.
+template <size_t Room, class SlotOf>
+void rank_by_counting(const double (&exact)[Room], size_t count, SlotOf slot_of, size_t k,
                       double* distances, int64_t* slots) {
-  std::fill_n(distances, k, std::numeric_limits<double>::infinity());
-  std::fill_n(slots, k, -1);
+  static_assert(Room % 16 == 0 && Room < UINT16_MAX);
+  int64_t lower[Room];
+  count_lower(exact, count, lower);
+  uint16_t order[Room];
+  std::fill_n(order, count, UINT16_MAX);
   for (size_t i = 0; i < count; ++i) {
-    size_t place = 0;
-    for (size_t j = 0; j < i; ++j) place += exact[j] <= exact[i];
-    for (size_t j = i + 1; j < count; ++j) place += exact[j] < exact[i];
-    if (place >= k) continue;
-    distances[place] = exact[i];
-    slots[place] = slot_of(i);
+    uint16_t* place = order + lower[i];
+    while (*place != UINT16_MAX) ++place;  // Ties keep their order.
+    *place = static_cast<uint16_t>(i);
   }
+  const size_t found = std::min(k, count);
+  for (size_t i = 0; i < found; ++i) {
+    distances[i] = exact[order[i]];
+    slots[i] = slot_of(order[i]);
+  }
+  std::fill(distances + found, distances + k, std::numeric_limits<double>::infinity());
+  std::fill(slots + found, slots + k, -1);
 }
 
 }  // namespace ecore::knn

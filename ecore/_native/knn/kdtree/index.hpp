@@ -20,8 +20,8 @@
 #include "knn/kdtree/marks.hpp"
 #include "knn/kdtree/product.hpp"
 #include "knn/kdtree/search.hpp"
-#include "knn/kdtree/small_scan.hpp"
 #include "knn/key_store.hpp"
+#include "knn/scan/small_scan.hpp"
 
 namespace ecore::knn::kdtree {
 
@@ -32,7 +32,7 @@ class Index final : public KeyIndex {
       : store_(store), shape_(store.capacity(), store.dim(), recall < 1), recall_(recall) {}
 
   void update(const int64_t* slots, size_t count) override {
-    if (is_scanned()) return;
+    if (is_scanned()) return scan_.update(slots, count);
     if (!forest_ || store_.suits_rebuild(count)) {
       clear();
       return change([] {});
@@ -92,13 +92,14 @@ class Index final : public KeyIndex {
   std::shared_ptr<SharedBasis>& shared_basis() override { return shared_; }
 
   void clear() override {
+    scan_.clear();
     forest_.reset();
     audits_.clear();
     products_ahead_ = 0;
   }
 
   size_t nbytes() const override {
-    size_t total = forest_ ? forest_->nbytes() : 0;
+    size_t total = scan_.nbytes() + (forest_ ? forest_->nbytes() : 0);
     for (const Audit& audit : audits_) total += audit.nbytes();
     return total;
   }
@@ -312,13 +313,13 @@ class Index final : public KeyIndex {
     return round_up((rows + kMaxInGroup - 1) / kMaxInGroup, threads);
   }
 
-  void answer_by_scan(const Call& call, size_t count, size_t threads) const {
+  void answer_by_scan(const Call& call, size_t count, size_t threads) {
+    scan_.prepare(call.k);
     run(threads, threads, [&](size_t part) {
-      SmallScan scan(store_, call.k, call.filter);
       size_t bytes = 0;
       for (size_t row = count * part / threads; row < count * (part + 1) / threads; ++row) {
-        bytes += scan.run(call.queries + row * shape_.dim, call.distances + row * call.k,
-                          call.slots + row * call.k);
+        bytes += scan_.run(call.queries + row * shape_.dim, call.k, call.filter,
+                           call.distances + row * call.k, call.slots + row * call.k);
       }
       bytes_read_.fetch_add(bytes, std::memory_order_relaxed);
     });
@@ -376,7 +377,8 @@ class Index final : public KeyIndex {
   const KeyStore& store_;
   const Shape shape_;
   const double recall_;
-  const size_t most_scanned_ = SmallScan::most_slots(shape_.dim);
+  const size_t most_scanned_ = scan::SmallScan::most_slots(shape_.dim);
+  scan::SmallScan scan_{store_};
   std::unique_ptr<Forest> forest_;
   std::shared_ptr<SharedBasis> shared_ = std::make_shared<SharedBasis>();
   std::vector<Audit> audits_;

@@ -368,41 +368,8 @@ ECORE_TARGET_AVX2 inline uint64_t estimate(SignSheet sheet, SignSheet next, cons
   return ~far;
 }
 
-// The totals of eight vectors, in order.
-ECORE_TARGET_AVX2 ECORE_INLINE __m256 sum_each(const __m256* x) {
-  const __m256 first = _mm256_hadd_ps(_mm256_hadd_ps(x[0], x[1]), _mm256_hadd_ps(x[2], x[3]));
-  const __m256 last = _mm256_hadd_ps(_mm256_hadd_ps(x[4], x[5]), _mm256_hadd_ps(x[6], x[7]));
-  return _mm256_permute2f128_ps(first, last, 0x20) + _mm256_permute2f128_ps(first, last, 0x31);
-}
-
-// Eight keys at a time. The last eight may overlap those before.
-ECORE_TARGET_AVX2 inline void rough_distances(const float* query, const float* keys, size_t dim,
-                                              size_t count, float* distances) {
-  if (count < 8) return portable::rough_distances(query, keys, dim, count, distances);
-  const __m256i tail = _mm256_cmpgt_epi32(_mm256_set1_epi32(static_cast<int>(dim % 8)),
-                                          _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
-  for (size_t done = 0; done < count; done += 8) {
-    const size_t first = std::min(done, count - 8);
-    const float* rows = keys + first * dim;
-    __m256 sums[8] = {};
-    size_t axis = 0;
-    for (; axis + 8 <= dim; axis += 8) {
-      for (size_t i = 0; i < 8; ++i) {
-        const __m256 gap = _mm256_loadu_ps(query + axis) - _mm256_loadu_ps(rows + i * dim + axis);
-        sums[i] = _mm256_fmadd_ps(gap, gap, sums[i]);
-      }
-    }
-    for (size_t i = 0; axis < dim && i < 8; ++i) {
-      const __m256 gap =
-          _mm256_maskload_ps(query + axis, tail) - _mm256_maskload_ps(rows + i * dim + axis, tail);
-      sums[i] = _mm256_fmadd_ps(gap, gap, sums[i]);
-    }
-    _mm256_storeu_ps(distances + first, sum_each(sums));
-  }
-}
-
-inline constexpr Kernels kKernels{
-    estimate, rough_distances, tabulate, add_stage,       select,       list,     place_span,
-    add_span, rough_distance,  combine,  combine_several, round_finely, multiply, screen};
+inline constexpr Kernels kKernels{estimate,     tabulate, add_stage,      select,  list,
+                                  place_span,   add_span, rough_distance, combine, combine_several,
+                                  round_finely, multiply, screen};
 
 }  // namespace ecore::knn::kdtree::avx2

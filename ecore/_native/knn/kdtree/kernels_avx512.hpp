@@ -159,41 +159,11 @@ ECORE_TARGET_AVX512 inline uint64_t estimate(SignSheet sheet, SignSheet next,
   return near;
 }
 
-ECORE_TARGET_AVX512 inline void rough_distances(const float* query, const float* keys, size_t dim,
-                                                size_t count, float* distances) {
-  if (count < 8 || dim % 16) return avx2::rough_distances(query, keys, dim, count, distances);
-  for (size_t done = 0; done < count; done += 8) {
-    const size_t first = std::min(done, count - 8);
-    const float* rows = keys + first * dim;
-    __m512 sums[8] = {};
-    size_t axis = 0;
-    do {
-      for (size_t i = 0; i < 8; ++i) {
-        const __m512 gap = _mm512_loadu_ps(query + axis) - _mm512_loadu_ps(rows + i * dim + axis);
-        sums[i] = _mm512_fmadd_ps(gap, gap, sums[i]);
-      }
-    } while ((axis += 16) < dim);
-    __m256 halves[8];
-    for (size_t i = 0; i < 8; ++i)
-      halves[i] = _mm512_castps512_ps256(sums[i]) + _mm512_extractf32x8_ps(sums[i], 1);
-    _mm256_storeu_ps(distances + first, avx2::sum_each(halves));
-  }
-}
-
-inline constexpr Kernels kKernels{estimate,
-                                  rough_distances,
-                                  avx2::tabulate,
-                                  add_stage,
-                                  avx2::select,
-                                  avx2::list,
-                                  avx2::place_span,
-                                  add_span,
-                                  avx2::rough_distance,
-                                  avx2::combine,
-                                  avx2::combine_several,
-                                  avx2::round_finely,
-                                  multiply,
-                                  avx2::screen};
+inline constexpr Kernels kKernels{
+    estimate,      avx2::tabulate,        add_stage,          avx2::select,
+    avx2::list,    avx2::place_span,      add_span,           avx2::rough_distance,
+    avx2::combine, avx2::combine_several, avx2::round_finely, multiply,
+    avx2::screen};
 
 }  // namespace ecore::knn::kdtree::avx512
 

@@ -112,7 +112,6 @@ inline uint64_t estimate(SignSheet sheet, SignSheet next, const SignLookup& look
 }
 
 inline constexpr Kernels kKernels{estimate,
-                                  portable::rough_distances,
                                   tabulate,
                                   add_stage,
                                   select,

@@ -37,23 +37,6 @@ inline uint64_t estimate(SignSheet sheet, SignSheet, const SignLookup& lookup, f
   return estimate_from(sums, sheet, lookup, limit, estimates);
 }
 
-inline void rough_distances(const float* query, const float* keys, size_t dim, size_t count,
-                            float* distances) {
-  for (size_t i = 0; i < count; ++i, keys += dim) {
-    Float4 sums[2] = {};
-    size_t axis = 0;
-    for (; axis + 8 <= dim; axis += 8) {
-      for (size_t half = 0; half < 2; ++half) {
-        const Float4 gap = load4(query + axis + 4 * half) - load4(keys + axis + 4 * half);
-        sums[half] += gap * gap;
-      }
-    }
-    float sum = sum4(sums[0] + sums[1]);
-    for (; axis < dim; ++axis) sum += (query[axis] - keys[axis]) * (query[axis] - keys[axis]);
-    distances[i] = sum;
-  }
-}
-
 inline void tabulate(const StageQuery& query, size_t rows, GapTables& tables) {
   for (size_t axis = 0; axis < rows * kRowAxes; ++axis) {
     const float offset = query.offset[axis], step = query.step[axis];
@@ -262,8 +245,8 @@ inline size_t screen(const Rounded* keys, const int32_t* dots, size_t count, con
   return kept;
 }
 
-inline constexpr Kernels kKernels{
-    estimate, rough_distances, tabulate, add_stage,       select,       list,     place_span,
-    add_span, rough_distance,  combine,  combine_several, round_finely, multiply, screen};
+inline constexpr Kernels kKernels{estimate,     tabulate, add_stage,      select,  list,
+                                  place_span,   add_span, rough_distance, combine, combine_several,
+                                  round_finely, multiply, screen};
 
 }  // namespace ecore::knn::kdtree::portable

@@ -262,10 +262,6 @@ struct Kernels {
   uint64_t (*estimate)(SignSheet sheet, SignSheet next, const SignLookup& lookup, float limit,
                        float* estimates);
 
-  // The float32 squared distances from a query to (count, dim) keys.
-  void (*rough_distances)(const float* query, const float* keys, size_t dim, size_t count,
-                          float* distances);
-
   // Fills the tables of a stage's rows.
   void (*tabulate)(const StageQuery& query, size_t rows, GapTables& tables);
 

@@ -130,9 +130,9 @@ class SignQuery {
 
   float squared_distance_to(const float* centre) const {
     const size_t whole = mixed_.size() / 32 * 32;
-    float rest;
-    portable::rough_distances(mixed_.data() + whole, centre + whole, mixed_.size() - whole, 1,
-                              &rest);
+    float rest = 0;
+    for (size_t i = whole; i < mixed_.size(); ++i)
+      rest += (mixed_[i] - centre[i]) * (mixed_[i] - centre[i]);
     return kernels().rough_distance(mixed_.data(), centre, whole) + rest;
   }
 
