@@ -56,7 +56,7 @@ class FrameHistoryBuffer(ReplayAdapter, kind="compat.FrameHistoryBuffer"):
         self._recent: NDArray[Any] | None = None
         self._ended = False
         # The newest frame's action and reward, until the next frame completes their step.
-        self._effect: tuple[NDArray[Any], NDArray[np.float32]] | None = None
+        self._effect: tuple[NDArray[Any], float] | None = None
 
     @property
     def next_idx(self) -> int:
@@ -76,13 +76,17 @@ class FrameHistoryBuffer(ReplayAdapter, kind="compat.FrameHistoryBuffer"):
         A frame that never gets an effect joins the history, but makes no step of its own.
         """
         with self._lock:
-            recent = self._stacked(frame)
-            if self._effect is not None:
-                self._filled().add(self._recent, *self._effect, recent, False)
-            index = self.next_idx
+            last, count = self._recent, self._num_frames
+            if last is not None and last.ndim == 1:
+                recent = as_shaped(frame, self._dtype, last.shape, "frame").copy()
+            else:
+                recent = self._stacked(frame)
+            if self._effect is not None and self._buffer is not None:
+                action, reward = self._effect
+                self._buffer.add(last, action, reward, recent, False)
             self._recent, self._effect, self._ended = recent, None, False
-            self._num_frames += 1
-            return index
+            self._num_frames = count + 1
+            return count % self.size
 
     def encode_recent_observation(self) -> NDArray[Any]:
         """The last frames, joined on the channel axis: oldest first, zeros before the episode."""
@@ -92,17 +96,17 @@ class FrameHistoryBuffer(ReplayAdapter, kind="compat.FrameHistoryBuffer"):
         """Completes the newest frame's step. If `done`, its next observation is all zeros."""
         with self._lock:
             recent, newest = self._newest(), (self._num_frames - 1) % self.size
-            if as_int(idx, "idx") != newest:
+            if (idx if type(idx) is int else as_int(idx, "idx")) != newest:
                 raise IndexError(f"idx must be the newest frame's, {newest}, got {idx}")
             if self._ended:
                 raise ValueError(f"frame {idx} already ended its episode: store a frame first")
-            reward = require_finite(as_shaped(reward, _FLOAT32, (), "reward"), "reward")
+            reward = float(require_finite(as_shaped(reward, _FLOAT32, (), "reward"), "reward"))
             if type(done) is not bool:
                 done = bool(as_shaped(done, np.dtype(np.bool_), (), "done"))
             if (buffer := self._buffer) is None:
                 buffer = self._build(recent, like_first(action, "action"))
             field = buffer._config.action
-            effect = as_shaped(action, field.dtype, field.shape, "action").copy(), reward.copy()
+            effect = as_shaped(action, field.dtype, field.shape, "action").copy(), reward
             if done:
                 buffer.add(recent, *effect, np.zeros_like(recent), True)
             # A new buffer is kept only now, so that a refused step fixes no shape.
@@ -110,7 +114,7 @@ class FrameHistoryBuffer(ReplayAdapter, kind="compat.FrameHistoryBuffer"):
 
     def can_sample(self, batch_size: int) -> bool:
         """Whether at least `batch_size` steps are complete."""
-        return len(self) >= max(as_int(batch_size, "batch_size"), 1)
+        return len(self) >= (as_int(batch_size, "batch_size") or 1)
 
     def sample(self, batch_size: int, beta: float | None = None) -> tuple[Any, ...]:
         """Returns (obs, actions, rewards, next_obs, dones), and with `alpha` (weights, idxes) too.
@@ -146,8 +150,6 @@ class FrameHistoryBuffer(ReplayAdapter, kind="compat.FrameHistoryBuffer"):
             frame = as_array(frame, self._dtype, "frame")
             if frame.ndim not in (1, 3) or frame.size == 0:
                 raise ValueError(f"frame must have shape (H, W, C) or (N,), got {frame.shape}")
-        elif self._recent.ndim == 1:
-            return as_shaped(frame, self._dtype, self._recent.shape, "frame").copy()
         else:
             *image, channels = self._recent.shape
             shape = (*image, channels // self._stack_size(self._recent))
@@ -178,7 +180,8 @@ class FrameHistoryBuffer(ReplayAdapter, kind="compat.FrameHistoryBuffer"):
             state.config["recent_shape"] = list(self._recent.shape)
             state.arrays["history.recent"] = self._recent
         if self._effect is not None:
-            state.arrays["history.action"], state.arrays["history.reward"] = self._effect
+            action, reward = self._effect
+            state.arrays |= {"history.action": action, "history.reward": np.array(reward, _FLOAT32)}
         return state
 
     @classmethod
@@ -200,5 +203,5 @@ class FrameHistoryBuffer(ReplayAdapter, kind="compat.FrameHistoryBuffer"):
             source.require(adapter._num_frames, "there is an effect without a frame")
             field = adapter._filled().action_spec
             reward = require_finite(source.read("history.reward", _FLOAT32, ()), "reward")
-            adapter._effect = source.read("history.action", field.dtype, field.shape), reward
+            adapter._effect = source.read("history.action", field.dtype, field.shape), float(reward)
         return adapter

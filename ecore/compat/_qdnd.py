@@ -153,7 +153,7 @@ class QDND(FollowsGlobalStream):
 
     def has_enough_entries(self, k: int) -> bool:
         """Whether every action holds more than k entries."""
-        return bool(self._memory.sizes.min() > as_int(k, "k"))
+        return bool(min(self._memory.sizes.tolist()) > as_int(k, "k"))
 
     def update_keys_and_values(
         self,

@@ -45,7 +45,7 @@ class ReplayAdapter(FollowsGlobalStream, Draws, Persistent):
         return self._first_stream if self._buffer is None else self._buffer._stream
 
     def __len__(self) -> int:
-        return 0 if self._buffer is None else len(self._buffer)
+        return 0 if self._buffer is None else len(self._buffer._engine)
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self._arguments.items())

@@ -141,25 +141,28 @@ class DictionaryModule(torch.nn.Module):
             queries = queries / queries.square().sum(dim=-1, keepdim=True).sqrt()
 
         # One tensor holds each neighbour's key and then its value, so one hook gets both gradients.
-        parts = [torch.from_numpy(neighbors.keys), torch.from_numpy(neighbors.values[..., None])]
-        entries = torch.cat([part.to(queries) for part in parts], dim=-1)
+        joined = np.concatenate([neighbors.keys, neighbors.values[..., None]], axis=-1)
+        entries = torch.from_numpy(joined).to(queries)
         if self.marker.requires_grad and torch.is_grad_enabled():
             entries = self._tracked(entries, neighbors.handles.reshape(-1))
-        keys, values = torch.split(entries, [self.dictionary.dim, 1], dim=-1)
+        keys, values = entries[..., :-1], entries[..., -1]
 
-        present = torch.from_numpy(neighbors.handles >= 0).to(queries.device)
-        kernels = present / ((queries - keys).square().sum(dim=-1) + self.dictionary.delta)
-        filled = present[..., 0]
-        means = (kernels * values[..., 0]).sum(dim=-1) / torch.where(filled, kernels.sum(dim=-1), 1)
+        kernels = ((queries - keys).square().sum(dim=-1) + self.dictionary.delta).reciprocal()
+        if (are_present := neighbors.handles >= 0).all():
+            return ((kernels * values).sum(dim=-1) / kernels.sum(dim=-1)).to(embeddings.dtype)
+        present = torch.from_numpy(are_present).to(queries.device)
+        kernels, filled = kernels * present, present[..., 0]
+        means = (kernels * values).sum(dim=-1) / torch.where(filled, kernels.sum(dim=-1), 1)
         return torch.where(filled, means, self.dictionary.default).to(embeddings.dtype)
 
     def _tracked(self, entries: torch.Tensor, handles: NDArray[np.int64]) -> torch.Tensor:
         """The same entries, whose gradients `backward()` will leave here."""
+        marker = self.marker
         # At 0, a penalty on the model's weights adds nothing to the marker's gradient.
-        self.marker.data.zero_()
+        marker.data.zero_()
         # Through an empty sum, the entries get a gradient exactly when the marker does.
-        tracked = entries + self.marker[:0].sum().to(entries)
-        node = torch.autograd.graph.get_gradient_edge(self.marker).node
+        tracked = entries + marker[:0].sum().to(entries)
+        node = torch.autograd.graph.get_gradient_edge(marker).node
 
         def keep(gradient: torch.Tensor | None) -> None:
             if gradient is not None and will_accumulate(node):
