@@ -85,6 +85,8 @@ cpdef dict as_mapping(object value):
 
 cdef object from_tensor(object tensor):
     tensor = tensor.detach().cpu()
+    if str(tensor.dtype) == "torch.bfloat16":  # It is too common to pay for torch's exception.
+        return tensor.float().numpy()
     try:
         return tensor.numpy()
     except TypeError:  # NumPy has no bfloat16 and no float8. float32 holds them exactly.
@@ -172,7 +174,9 @@ cdef object not_numbers(object value, cnp.ndarray array, str name):
 cdef cnp.ndarray stacked(object value, str name):
     """The array that NumPy makes of a value. It turns integers that are among floats into floats."""
     try:
-        array = np.asarray(value)
+        # torch would refuse a tensor that has a gradient, and takes ten times as long to do so.
+        has_gradient = getattr(value, "requires_grad", None) is True and hasattr(value, "cpu")
+        array = np.asarray(from_tensor(value) if has_gradient else value)
     except (TypeError, ValueError, RuntimeError):
         array = None
     if array is None or (<cnp.ndarray>array).descr.type_num == cnp.NPY_OBJECT:
