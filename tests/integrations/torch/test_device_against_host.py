@@ -127,7 +127,7 @@ def test_windows_and_priorities_equal_the_hosts(autoreset, share):
             pair.device.get(handle)
 
 
-@pytest.mark.parametrize("share", [9, 400])
+@pytest.mark.parametrize("share", [9, 400, 4000])  # Their trees have one, two and three levels.
 @pytest.mark.parametrize(
     "sampler",
     [

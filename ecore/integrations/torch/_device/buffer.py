@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import multiprocessing.context
+import sys
 import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -20,7 +21,7 @@ from ecore._core.public import public_in
 from ecore._core.streams import Seed, random_state
 from ecore._fields import Field, Frames
 from ecore._fields.declaring import as_spec
-from ecore._fields.nesting import map_leaves
+from ecore._fields.nesting import map_leaves, reshaped
 from ecore._persistent.state import FORMAT_VERSION
 from ecore.integrations.torch._device import episodes
 from ecore.integrations.torch._device.aliases import AliasWatch
@@ -178,9 +179,10 @@ class DeviceReplayBuffer(KeepsAttributes):
             truncated = inputs.take(_TRUNCATED, False if truncated is None else truncated)
             others = [reward, terminated, truncated, *inputs.take_all(self._action, action)]
             others += inputs.take_all(self._extras, extras)
-            resets = terminated | truncated
+            ends = resets = terminated | truncated
             if episode_end is not None:
                 resets = inputs.take(_EPISODE_END, episode_end)
+                ends = ends | resets
             successors, had_final, has_reset = episodes.with_final_obs(
                 inputs, self._next_obs, shown, resets, info
             )
@@ -194,15 +196,13 @@ class DeviceReplayBuffer(KeepsAttributes):
 
             # Nothing below raises.
             stored, follows = self._streams.admit(
-                inputs, envs, starts, successors, reward,
-                ends=terminated | truncated | resets,
-                may_reset_next=resets & ~has_reset,
-                shown=shown,
-                reused=self._aliases.look_at(obs, next_obs),
+                inputs, envs, starts, successors, reward, ends=ends, shown=shown,
+                may_reset_next=resets & ~has_reset, reused=self._aliases.look_at(obs, next_obs),
             )  # fmt: skip
-            numbers, emptied = self._rings.append(envs, stored, follows, starts, successors, others)
+            numbers, filled, emptied = self._rings.append(
+                envs, stored, follows, starts, successors, others
+            )
             if self._priorities is not None:
-                filled = torch.where(stored, self._rings.row(envs, numbers), self._rings.size)
                 self._priorities.replace(emptied, filled, priority)
             self._may_hold_steps = True
             return torch.where(stored, self._handles(envs, numbers), -1).view(inputs.shape)
@@ -226,7 +226,8 @@ class DeviceReplayBuffer(KeepsAttributes):
         """Ends the episodes in progress, as before a manual reset, and expects no reset row."""
         with self._entered(wait=False):
             envs, inputs = environments(env_ids, self._config.num_envs, self._device)
-            self._faults.note(inputs.found, inputs.count)
+            if inputs.found:
+                self._faults.note(inputs.found, inputs.count)
             self._streams.end_episodes(envs)
 
     def sample(
@@ -260,15 +261,17 @@ class DeviceReplayBuffer(KeepsAttributes):
                 weights = self._priorities.weights(rows, beta)
                 is_empty = self._priorities.are_all_zero()
             self._batches.add_(1)
-            found = [("empty", is_empty), ("bad beta", ~(beta.isfinite() & (beta >= 0)))]
+            found = [("empty", is_empty)]
+            if isinstance(beta, Tensor):
+                found.append(("bad beta", _are_out_of_range(beta)))
             if reading.n_step > 1 and self._config.n_step == 1:
                 found.append(("unchecked cuts", self._streams.joins_less_cuts < 0))
             self._faults.note(found, 1)
-            handles = torch.where(is_empty, -1, self._handles(envs, numbers))
-            known = {"handle": handles, "weight": torch.where(is_empty, 0, weights)}
+            handles = self._handles(envs, numbers).masked_fill_(is_empty, -1)
+            known = {"handle": handles, "weight": weights.masked_fill_(is_empty, 0)}
             return self._reader.read(envs, numbers, reading, known)
 
-    def _beta(self, beta: Any, step: Any) -> Tensor:
+    def _beta(self, beta: Any, step: Any) -> Tensor | float:
         def scalar(name: str, value: Any) -> Tensor:
             return Inputs((), self._device).take(Leaf(name, torch.float64), value)[0]
 
@@ -283,7 +286,7 @@ class DeviceReplayBuffer(KeepsAttributes):
         is_plain = isinstance(beta, Tensor) or (
             torch.compiler.is_compiling() and type(beta) is float
         )
-        return scalar("beta", beta if is_plain else as_float(beta, "beta", 0))
+        return scalar("beta", beta) if is_plain else as_float(beta, "beta", 0)
 
     def get(
         self,
@@ -303,13 +306,11 @@ class DeviceReplayBuffer(KeepsAttributes):
             stale = ~self._rings.is_stored(envs, numbers)
             if not stale.is_meta and stale.any():
                 raise IndexError(f"handles must name stored steps, got {int(handles[stale][0])}")
-            known = {
-                "handle": handles.clone(),
-                "weight": torch.ones_like(envs, dtype=torch.float32),
-            }
+            known = {"handle": handles.clone(), "weight": torch.ones_like(envs, dtype=torch.float)}
             batch = self._reader.read(envs, numbers, reading, known)
-        shaped: Batch = map_leaves(lambda one: one.view((*inputs.shape, *one.shape[1:])), batch)
-        return shaped
+        if len(inputs.shape) != 1:
+            batch = map_leaves(lambda one: reshaped(one, inputs.shape), batch)
+        return batch
 
     def update_priorities(self, handles: Any, priorities: Any) -> Tensor:
         """Sets each handle's priority, or one for all, and returns how many were not stale.
@@ -323,17 +324,15 @@ class DeviceReplayBuffer(KeepsAttributes):
             live = live & self._rings.is_stored(envs, numbers)
             if self._priorities is not None:
                 rows = torch.where(live, self._rings.row(envs, numbers), self._rings.size)
-                self._priorities.set(rows, given + self._priorities.options.epsilon)
+                self._priorities.update(rows, given)
             return live.sum()
 
     def _are_bad(self, priorities: Tensor) -> Tensor:
-        is_bad = ~(priorities.isfinite() & (priorities >= 0))
-        return (
-            is_bad if self._priorities is None else is_bad | self._priorities.overflow(priorities)
-        )
+        is_bad = _are_out_of_range(priorities)
+        return is_bad | self._priorities.overflow(priorities) if self._priorities else is_bad
 
     def _handles(self, envs: Tensor, numbers: Tensor) -> Tensor:
-        return numbers * self._rings.num_envs + envs
+        return envs.add(numbers, alpha=self._rings.num_envs)
 
     def _locate(self, handles: Any) -> tuple[Inputs, Tensor, Tensor, Tensor]:
         """The inputs that go with these handles, and the flat handles, environments and numbers."""
@@ -412,7 +411,8 @@ class DeviceReplayBuffer(KeepsAttributes):
             for name, target in targets.items():
                 target.copy_(state_dict[name])
             if self._priorities is not None:
-                self._priorities.load(targets["priorities"])
+                rows = torch.arange(self._rings.size, device=self._device)
+                self._priorities.set(rows, targets["priorities"])
             for table in self._streams.remembered_cuts():
                 table.zero_()
             self._seeded |= bool(state_dict.get("seeded"))
@@ -462,6 +462,11 @@ class DeviceReplayBuffer(KeepsAttributes):
         buffer._random.copy_(state["random"])  # A copy draws what its original would.
         buffer._required_argument, buffer._is_in_child = required, in_child
         return buffer
+
+
+def _are_out_of_range(numbers: Tensor) -> Tensor:
+    """Which are negative or not finite. A NaN differs even from itself."""
+    return numbers != numbers.clamp(0, sys.float_info.max)
 
 
 def _form(array: Tensor | Leaf) -> str:

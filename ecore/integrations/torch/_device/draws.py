@@ -9,8 +9,7 @@ from torch import Tensor
 
 from ecore.replay import Prioritized
 
-_FAN_OUT = 16
-_LOADED_AT_ONCE = 1 << 16
+_FAN_OUT_BITS, _FAN_OUT, _WIDEST_TOP = 4, 16, 512
 # The range of priority**alpha in which sums stay finite and no step is lost, as on the host.
 _LEAST_MASS, _GREATEST_MASS = 2.0**-1000, 2.0**960
 
@@ -39,39 +38,49 @@ def random_fractions(counter: Tensor, count: int) -> Tensor:
 
 
 class Tree:
-    """Levels of float64, from the leaves to the root. A node is recomputed, so sums never drift."""
+    """Levels of float64, from the leaves up. A node is recomputed, so sums never drift.
+
+    Each level costs several operations, so the tree stops at one that is cheap to read whole.
+    """
 
     def __init__(
         self, size: int, reduce: Callable[..., Tensor], empty: float, device: torch.device
     ) -> None:
-        self._reduce = reduce
-        lengths = [1]
-        while size > 1:
-            size = -(-size // _FAN_OUT)
-            lengths.insert(-1, size * _FAN_OUT)
+        self._reduce, lengths = reduce, [size]
+        while lengths[-1] > _WIDEST_TOP:
+            parents = -(-lengths.pop() // _FAN_OUT)
+            lengths += [parents * _FAN_OUT, parents]
         self.levels = [torch.full((n,), empty, dtype=torch.float64, device=device) for n in lengths]
 
     def root(self) -> Tensor:
-        return self.levels[-1][0]
+        return self._reduce(self.levels[-1], 0)
 
     def set(self, nodes: Tensor, values: Tensor) -> None:
         """A leaf that is named twice must get the same value twice."""
         self.levels[0].index_copy_(0, nodes, values)
         for depth in range(1, len(self.levels)):
-            nodes = nodes // _FAN_OUT
-            children = self.levels[depth - 1].view(-1, _FAN_OUT).index_select(0, nodes)
-            self.levels[depth].index_copy_(0, nodes, self._reduce(children, 1))
+            children, nodes = self.levels[depth - 1].view(-1, _FAN_OUT), nodes >> _FAN_OUT_BITS
+            if nodes.numel() >= len(children):  # Recomputing the whole level is then less work.
+                self.levels[depth][: len(children)] = self._reduce(children, 1)
+            else:
+                totals = self._reduce(children.index_select(0, nodes), 1)
+                self.levels[depth].index_copy_(0, nodes, totals)
 
-    def find(self, sums: Tensor) -> Tensor:
-        """The leaves at which the running total passes these sums. No leaf of 0 is ever found."""
-        nodes = torch.zeros_like(sums, dtype=torch.int64)
-        places = torch.arange(_FAN_OUT, device=sums.device)
+    def find(self, fractions: Tensor) -> Tensor:
+        """The leaves at these fractions, in (0, 1], of the total. No leaf of 0 is ever found."""
+        # A GPU adds in another order, so its running total may fall, or rise at a node of 0.
+        top = self.levels[-1]
+        ends = (top.cumsum(0) * (top > 0)).cummax(0).values
+        sums = fractions * ends[-1]
+        nodes = torch.searchsorted(ends, sums)
+        sums = (sums - (ends - top).index_select(0, nodes)).clamp(min=0)[:, None]
+        places = torch.arange(_FAN_OUT, dtype=torch.uint8, device=sums.device)
         for level in self.levels[-2::-1]:
             children = level.view(-1, _FAN_OUT).index_select(0, nodes)
-            before = torch.nn.functional.pad(children[:, :-1].cumsum(1), (1, 0))
-            chosen = (((before <= sums[:, None]) & (children > 0)) * places).amax(1)
-            sums = sums - before.gather(1, chosen[:, None])[:, 0]
-            nodes = nodes * _FAN_OUT + chosen
+            before = children.cumsum(1).sub_(children)
+            chosen = (((before <= sums) & children.bool()) * places).amax(1).long()
+            sums = sums - before.gather(1, chosen[:, None])
+            nodes = chosen.add(nodes, alpha=_FAN_OUT)
         return nodes
 
 
@@ -99,45 +108,47 @@ class Priorities:
         return self._mass(given + self.options.epsilon) > _GREATEST_MASS
 
     def replace(self, emptied: Tensor, filled: Tensor, given: Tensor | None) -> None:
-        """Takes evicted steps out, and puts new ones in."""
+        """Takes evicted steps out, and puts new ones in. Only the spare row may come twice."""
         if given is not None:
             new = given + self.options.epsilon
         elif self._greatest is None:
             new = self.max_seen
         else:
-            new = torch.where(self._greatest.root() > 0, self._greatest.root(), 1)
-        priorities = torch.cat([new.new_zeros(len(emptied)), new.expand(len(filled))])
-        self.set(torch.cat([emptied, filled]), priorities)
+            new = torch.where((greatest := self._greatest.root()) > 0, greatest, 1)
+        new = self._seen(filled, new)
+        self.set(torch.cat([emptied, filled]), torch.cat([new.new_zeros(len(emptied)), new]))
 
-    def load(self, priorities: Tensor) -> None:
-        every_row = torch.arange(len(priorities), device=priorities.device)
-        for rows in torch.split(every_row, _LOADED_AT_ONCE):
-            self.set(rows, priorities[rows])
+    def update(self, rows: Tensor, given: Tensor) -> None:
+        """Where a row is named twice, the last wins."""
+        priorities = self._seen(rows, given + self.options.epsilon)
+        rows, order = rows.sort(stable=True)
+        is_last = rows != torch.cat([rows, rows.new_full((1,), -1)])[1:]
+        self.set(torch.where(is_last, rows, self._spare), priorities[order] * is_last)
+
+    def _seen(self, rows: Tensor, priorities: Tensor) -> Tensor:
+        """The priorities, with 0 for the spare row. It raises `max_seen` to the greatest."""
+        priorities = torch.where(rows == self._spare, 0, priorities)
+        self.max_seen.copy_(torch.cat([self.max_seen, priorities]).amax(0, keepdim=True))
+        return priorities
 
     def set(self, rows: Tensor, priorities: Tensor) -> None:
-        """Where a row is named twice, the last wins."""
-        if rows.numel() == 0:
-            return
-        priorities = torch.where(rows == self._spare, 0, priorities)
-        self.max_seen.copy_(torch.maximum(self.max_seen, priorities.amax()))
-        rows, order = rows.sort(stable=True)
-        priorities = priorities[order[torch.searchsorted(rows, rows, right=True) - 1]]
-        self._masses.set(rows, torch.where(priorities > 0, self._mass(priorities), 0))
-        self._least.set(rows, torch.where(priorities > 0, priorities, torch.inf))
+        is_zero = priorities == 0
+        self._masses.set(rows, self._mass(priorities).masked_fill(is_zero, 0))
+        self._least.set(rows, priorities.masked_fill(is_zero, torch.inf))
         if self._greatest is not None:
             self._greatest.set(rows, priorities)
 
     def draw(self, counter: Tensor, count: int) -> Tensor:
-        fractions = random_fractions(counter, count)
+        fractions = 1 - random_fractions(counter, count)
         if self.options.draw == "stratified":
             # The slices come in random order, so that any part of the batch is unbiased.
             fractions = (random_fractions(counter, count).argsort() + fractions) / count
-        return self._masses.find(fractions * self._masses.root())
+        return self._masses.find(fractions)
 
     def are_all_zero(self) -> Tensor:
         return self._masses.root() == 0
 
-    def weights(self, rows: Tensor, beta: Tensor) -> Tensor:
+    def weights(self, rows: Tensor, beta: Tensor | float) -> Tensor:
         masses = self._masses.levels[0].index_select(0, rows)
         over_batch = self.options.normalize == "batch" and rows.numel() > 0
         least = masses.amin() if over_batch else self._mass(self._least.root())

@@ -6,6 +6,7 @@ call, the row at fault is left out here, and its fault is noted.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -63,10 +64,11 @@ class Streams:
         rows after which a reset may take a row of its own. `reused` is AliasWatch's answer.
         """
         differs = self._last_obs.differ(envs, obs)
-        repeats = ~torch.stack([torch.zeros_like(ends), *differs]).any(0)
-        last_row = self._last_row[envs]
-        is_open = (last_row == _OPEN) | (last_row == _LEFT_OUT)
-        is_cut, follows = is_open & ~repeats, (last_row == _OPEN) & repeats
+        is_new = functools.reduce(torch.logical_or, differs) if differs else torch.zeros_like(ends)
+        last_row, repeats = self._last_row.index_select(0, envs), ~is_new
+        was_stored = last_row == _OPEN
+        is_open = was_stored | (last_row == _LEFT_OUT)
+        is_cut, follows = is_open & is_new, was_stored & repeats
         found = []
         for leaf, (was_obs, is_next_obs) in enumerate(reused):
             if was_obs:  # The loop may copy next_obs for the call, and go on from the original.
@@ -76,15 +78,16 @@ class Streams:
                 # The loop copies each observation but reset()'s.
                 found.append(("reused obs", (last_row != _IDLE) & differs[leaf]))
 
-        may_reset = (last_row == _ENDED) & ~ends
-        is_unclear = may_reset & (reward == 0)
-        only_resets = torch.zeros_like(may_reset)
-        if self._autoreset == "next_step":
-            only_resets = may_reset & repeats
-            all_were_reset = is_cut.any() & (self.joins_less_cuts >= 0)
-            found.append(("unclear reset", is_unclear & ~repeats & ~all_were_reset))
-        elif self._autoreset is None and inputs.shape:
-            found.append(("undeclared reset", is_unclear & repeats))
+        only_resets = torch.zeros_like(ends)
+        if self._autoreset == "next_step" or (self._autoreset is None and inputs.shape):
+            may_reset = (last_row == _ENDED) & ~ends
+            is_unclear = may_reset & (reward == 0)
+            if self._autoreset is None:
+                found.append(("undeclared reset", is_unclear & repeats))
+            else:
+                only_resets = may_reset & repeats
+                all_were_reset = is_cut.any() & (self.joins_less_cuts >= 0)
+                found.append(("unclear reset", is_unclear & is_new & ~all_were_reset))
         if self._cut_memory is not None:
             masks = {"is_step": ~only_resets, "is_cut": is_cut, "follows": follows}
             turns = self._cut_memory.shows_turns(envs, obs, next_obs, **masks)
@@ -92,9 +95,10 @@ class Streams:
         stored = self._faults.note(inputs.found + found, inputs.count) & ~only_resets
 
         self.joins_less_cuts.add_(follows.sum() - is_cut.sum())
-        last_row = torch.where(ends | only_resets, _IDLE, torch.where(stored, _OPEN, _LEFT_OUT))
-        self._last_row.index_copy_(0, envs, torch.where(may_reset_next, _ENDED, last_row).byte())
-        self._last_obs.write(envs, next_obs, torch.ones_like(stored))
+        last_row = torch.full_like(last_row, _LEFT_OUT).masked_fill_(stored, _OPEN)
+        last_row.masked_fill_(ends | only_resets, _IDLE).masked_fill_(may_reset_next, _ENDED)
+        self._last_row.index_copy_(0, envs, last_row)
+        self._last_obs.write(envs, next_obs)
         return stored, follows
 
     def end_episodes(self, envs: Tensor) -> None:

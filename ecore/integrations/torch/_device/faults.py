@@ -63,15 +63,15 @@ class Faults:
 
     def note(self, found: Found, count: int) -> Tensor:
         """Keeps one of these faults, unless one is still unreported. Returns the sound places."""
-        places = torch.arange(count, device=self.first.device)
-        codes = torch.zeros_like(places)
+        codes = self.first.new_zeros(count)
         for kind, is_bad in reversed(found):
-            codes = torch.where(is_bad, self._codes[kind] + places, codes)
+            codes.masked_fill_(is_bad, self._codes[kind])
         if count > 0:
-            self.first.copy_(torch.where(self.first > 0, self.first, codes.amax()))
+            code, place = codes.max(0)  # With no fault, both are 0.
+            self.first.copy_(torch.where(self.first.bool(), self.first, code + place))
         if self._pinned is not None and not torch.compiler.is_compiling():
             self._pinned.copy_(self.first, non_blocking=True)
-        return codes == 0
+        return codes.logical_not()
 
     def raise_first(self, *, wait: bool) -> None:
         """Raises ValueError once for a fault. Without `wait`, it must have reached the host."""

@@ -42,7 +42,7 @@ class Columns:
     """One array of bits for each leaf, of `size` rows and the spare one."""
 
     def __init__(self, leaves: list[Leaf], size: int, device: torch.device) -> None:
-        self._spare, self._dtypes = size, {leaf.name: leaf.dtype for leaf in leaves}
+        self._dtypes = {leaf.name: leaf.dtype for leaf in leaves}
         self._arrays = {
             leaf.name: bits_of(_empty((size + 1, *leaf.shape), leaf.dtype, device)).zero_()
             for leaf in leaves
@@ -60,8 +60,7 @@ class Columns:
             torch.index_select(array, 0, rows, out=bits)
         return bits if bits.dtype == dtype else bits.view(dtype)
 
-    def write(self, rows: Tensor, values: list[Tensor], wanted: Tensor) -> None:
-        rows = torch.where(wanted, rows, self._spare)
+    def write(self, rows: Tensor, values: list[Tensor]) -> None:
         for array, value in zip(self._arrays.values(), values, strict=True):
             array.index_copy_(0, rows, bits_of(value))
 
@@ -87,10 +86,10 @@ class Rings:
         self.newest = torch.full_like(self.first, -1)
 
     def row(self, envs: Tensor, numbers: Tensor) -> Tensor:
-        return envs * self.share + numbers % self.share
+        return (numbers % self.share).add(envs, alpha=self.share)
 
     def obs_row(self, envs: Tensor, positions: Tensor) -> Tensor:
-        return envs * (self.share + 1) + positions % (self.share + 1)
+        return (positions % (self.share + 1)).add(envs, alpha=self.share + 1)
 
     def arrays(self) -> dict[str, Tensor]:
         counts = {name: getattr(self, name) for name in ("positions", "first", "end", "newest")}
@@ -107,28 +106,30 @@ class Rings:
         obs: list[Tensor],
         next_obs: list[Tensor],
         others: list[Tensor],
-    ) -> tuple[Tensor, Tensor]:
-        """Adds the rows that are `stored`. Returns their numbers, and the evicted steps' rows."""
-        first, numbers = self.first[envs], self.end[envs]
-        positions = self.newest[envs] + ~follows
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Adds the rows that are `stored`. Returns their numbers, their rows, and the emptied rows.
+
+        A row that is not stored, or not emptied, is given as the spare one.
+        """
+        first, numbers = self.first.index_select(0, envs), self.end.index_select(0, envs)
+        positions = self.newest.index_select(0, envs) + ~follows
+        filled, after = torch.where(stored, self.row(envs, numbers), self.size), positions + 1
 
         # One or two observations are overwritten, and so at most the two oldest steps go.
-        oldest = first[:, None] + torch.arange(2, device=envs.device)
-        rows = self.row(envs[:, None], oldest).clamp(max=self.size)
-        evicted = self.positions[rows] <= (positions - self.share)[:, None]
-        evicted &= (oldest < numbers[:, None]) & stored[:, None]
+        oldest = torch.stack([first, first + 1])
+        rows = self.row(envs, oldest).clamp(max=self.size)
+        evicted = (self.positions[rows] <= positions - self.share) & (oldest < numbers) & stored
 
-        self.obs.write(self.obs_row(envs, positions), obs, stored & ~follows)
-        self.obs.write(self.obs_row(envs, positions + 1), next_obs, stored)
-        self.others.write(self.row(envs, numbers), others, stored)
-        self.positions.index_copy_(
-            0, torch.where(stored, self.row(envs, numbers), self.size), positions
-        )
+        spare = self.size + self.num_envs
+        self.obs.write(torch.where(stored & ~follows, self.obs_row(envs, positions), spare), obs)
+        self.obs.write(torch.where(stored, self.obs_row(envs, after), spare), next_obs)
+        self.others.write(filled, others)
+        self.positions.index_copy_(0, filled, positions)
         changed = torch.where(stored, envs, self.num_envs)
-        self.first.index_copy_(0, changed, first + evicted.sum(1))
+        self.first.index_copy_(0, changed, first + evicted.sum(0))
         self.end.index_copy_(0, changed, numbers + 1)
-        self.newest.index_copy_(0, changed, positions + 1)
-        return numbers, torch.where(evicted, rows, self.size).flatten()
+        self.newest.index_copy_(0, changed, after)
+        return numbers, filled, torch.where(evicted & (rows != filled), rows, self.size).flatten()
 
     def pick(self, fractions: Tensor) -> tuple[Tensor, Tensor]:
         """The steps that lie at these fractions of all stored steps, in O(num_envs) besides."""
@@ -147,11 +148,12 @@ class Rings:
 
     def step_in(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         envs = rows // self.share
-        first = self.first[envs]
+        first = self.first.index_select(0, envs)
         return envs, first + (rows - first) % self.share
 
     def is_stored(self, envs: Tensor, numbers: Tensor) -> Tensor:
-        return (self.first[envs] <= numbers) & (numbers < self.end[envs])
+        first, end = self.first.index_select(0, envs), self.end.index_select(0, envs)
+        return (first <= numbers) & (numbers < end)
 
     def windows(self, envs: Tensor, numbers: Tensor, length: int) -> tuple[Tensor, Tensor]:
         """The rewards of the steps from each of these on, with 0 past its window, and how many."""
