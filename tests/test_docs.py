@@ -43,6 +43,8 @@ def test_links_lead_somewhere():
         prose = re.sub(r"(?s)```.*?```|`.*?`", "", page.read_text("utf-8"))
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / path if path else page
+            if target.parent.name == "api":
+                anchor = ""  # These come from docstrings, so `make docs` checks them.
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert broken == []

@@ -117,22 +117,24 @@ class Savable(attributes.KeepsAttributes):
         background, and the future says when that is done. A call first waits for an unfinished
         one, and raises its failure if nobody has read that. The interpreter's exit does the same.
 
-        The first call costs about as much as `save`. Later a buffer copies the steps, frames and
-        priorities that changed, and reads its Text and Ragged values in full to find those. A
-        memory or a tree reads and hashes everything, and copies what changed. Removing one of a
-        memory's entries moves all after it, which are then written again.
+        The first call costs about as much as `save`, and later ones cost less:
 
-        Copies that wait to be written take at most 256 MB, or a sixty-fourth of the memory. Past
-        that, the call writes as it copies. Bookkeeping takes 2 to 30 bytes a step, or 10 bytes for
-        each row of a memory that is 128 bytes or longer. The folder stays under 1.5 times a saved
-        file, and during a call also holds what is being replaced.
+        - A buffer copies the steps, frames and priorities that changed. It reads its Text and
+          Ragged values in full, to find which of them changed.
+        - A memory or a tree reads and hashes everything, and copies what changed. Removing one of a
+          memory's entries moves all after it, which are then written again.
+        - Copies that wait to be written take at most 256 MB, or a sixty-fourth of the memory. Past
+          that, the call writes as it copies. Tracking changes takes 2 to 30 bytes a step, or 10
+          bytes for each row of a memory that is 128 bytes or longer.
+        - The folder stays under 1.5 times a saved file, plus what a call is replacing.
 
-        An object remembers its last three folders, so it may alternate between them. If it finds
-        a segment missing, it writes everything again. A dead object's checkpoint is replaced. On a
-        network disk whose locks do not reach other machines, their writers are not noticed.
+        An object may alternate between up to three folders. If it finds a part of its checkpoint
+        missing, it writes everything again. It replaces the checkpoint of an object that is gone.
 
-        Raises ValueError if the folder holds other things, or if another live object writes its
-        checkpoints there. Raises OSError, with nothing lost, if the disk refuses.
+        Raises:
+            ValueError: The folder holds other things, or another live object checkpoints to it.
+                One on another machine is noticed only if the disk's locks reach that far.
+            OSError: The disk refuses. Nothing is lost.
         """
         return self._checkpoint(Path(os.fsdecode(folder)), manifest.NAME, as_flag(wait, "wait"))
 
@@ -199,30 +201,32 @@ class Persistent(Savable):
 def load(path: PathOrFile, *, progress: bool = False, **overrides: Any) -> Any:
     """Opens what `save` or `checkpoint` wrote, as an object that goes on where it stopped.
 
-    `path` names a file or a checkpoint's folder, or is a binary file, which is read to its end.
-    Anything but a local file or a BytesIO is copied first, to a temporary file if it is large.
+    `path` names a file or a checkpoint's folder. It may also be an open binary file, which is read
+    to its end, and copied first unless it is a local file or a BytesIO. `progress` shows a progress
+    line. The `overrides` are these:
 
-    `overrides` may name another `backend` and `backend_options` for an episodic memory or a
-    buffer's index. They also give back the callbacks that a file cannot hold: a TypeError names any
-    that is needed. So it does for a subclass, as `cls`, and for attributes of yours that are not
-    plain data. An attribute that has the name of one of these options is asked for with an
-    underscore, as `progress_`. A subclass's constructor is not run.
+    - `backend` and `backend_options` choose another backend for a memory or a buffer's index.
+    - `seed` replaces the saved random stream, as `reseed` would. Without it, an object that was
+      never seeded gets a fresh stream.
+    - `directory` is as in a buffer's constructor, so the file may be larger than memory.
+    - `capacity` resizes a ReplayBuffer or an episodic memory, as described below.
+    - Whatever a file cannot hold is given by name: callbacks, attributes of yours that are not
+      plain data, and a subclass as `cls`, whose constructor is not run. An attribute that has the
+      name of an option takes an underscore, as in `progress_`.
 
-    For an object that draws, `seed` replaces the saved random stream, as `reseed` would. One
-    that was never seeded gets a fresh stream.
-    For a buffer, `directory` is as in its constructor, so the file may be larger than memory.
+    At a smaller capacity, a buffer keeps its pinned and newest steps, and a memory its most
+    recently used entries. The rest are as if evicted. They are read to verify the file, but are not
+    held, and choosing takes up to about 30 bytes for each saved frame or entry. Priorities, open
+    episodes, counts and order stay. At any new capacity, earlier handles are stale, and `handles()`
+    gives the new ones in the old order.
 
-    `capacity` resizes a ReplayBuffer or an episodic memory as it loads. A smaller one keeps the
-    pinned and the newest steps, or the most recently used entries, and holds no others in memory.
-    The others are as if evicted, and all else stays: priorities, open episodes, counts and order.
-    Unless the capacity is the saved one, handles from before are stale, and `handles()` gives the
-    new ones in the old order. The whole file is still read, to verify it, and choosing what to keep
-    takes up to about 30 bytes for each saved frame or entry. A capacity that cannot hold the pinned
-    steps, and those that wait for their episode's end, raises ValueError. Other kinds of object,
-    such as the `compat` and sharded buffers, raise TypeError.
-
-    Raises CheckpointError for a damaged, foreign, newer or impossible file, and OSError for one
-    that cannot be read.
+    Raises:
+        TypeError: Something that the file could not hold is missing, and the message names it. Or
+            `capacity` is given for another kind of object, such as a `compat` or sharded buffer.
+        ValueError: `capacity` cannot hold the pinned steps, with those that wait for their
+            episode's end.
+        CheckpointError: The file is damaged, inconsistent, not ecore's or in a newer format.
+        OSError: The file cannot be read.
     """
     if is_sharded(path):
         sharded = importlib.import_module("ecore.integrations.ray").ShardedReplayBuffer

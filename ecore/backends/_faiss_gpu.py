@@ -209,10 +209,14 @@ def require_a_gpu() -> None:
 class FaissGpuBackend(FlatBackend):
     """FAISS's flat search over keys that stay on an NVIDIA GPU, made exact and mutable.
 
+    It has run only on a CPU stand-in for CUDA, and never on a GPU.
+
     Args:
         capacity: The number of slots. Device memory is taken as they fill.
         dim: The keys' width.
-        device: The GPU's CUDA number. The default is the current one, else the first that works.
+        device: The GPU's CUDA number. The default is the thread's current one as the index is made,
+            or else at its first use. That one is kept if it is full, but gives way to the first
+            that works if it cannot search, or if another process holds it exclusively.
     """
 
     name = "faiss-gpu"

@@ -28,32 +28,20 @@ def create(
 ) -> KnnBackend:
     """Make an empty index of ``capacity`` slots for keys of width ``dim``.
 
-    ``kdtree`` has the option ``recall``, the least mean share of the true k nearest that searches
-    find, from 0.9 to the default of 1. Below 1, ``"auto"`` means ``kdtree``.
+    The built-in backends have these options:
 
-    ``torch`` has ``device``. The default is CUDA or ROCm if present, else MPS, else the CPU.
+    - ``kdtree`` has ``recall``, from 0.9 to the default of 1. On average, searches find at least
+      that share of the true k nearest. Below 1, ``"auto"`` means ``kdtree``.
+    - ``faiss-gpu`` has ``device``, a CUDA number, which defaults to the thread's current GPU. The
+      keys are on both the host and the device, and all tables on a device share at most 576 MiB of
+      scratch memory. Other threads may capture CUDA graphs while it works. If ``device`` names
+      another GPU, the current one gets a CUDA context too, unless CUDA_VISIBLE_DEVICES hides it.
+    - ``torch`` has ``device``. The default is CUDA or ROCm if present, else MPS, else the CPU.
+    - ``ray`` has those of `ecore.integrations.ray.RayBackend`.
+    - ``numpy`` and ``faiss-cpu`` have none. While ``faiss-cpu`` searches for a batch, it lowers
+      FAISS's global ``distance_compute_blas_threshold``, whose default makes batches much slower.
 
-    ``faiss-cpu`` has no options. While it searches for a batch of queries it lowers FAISS's global
-    ``distance_compute_blas_threshold``, whose default makes such batches several times slower.
-
-    ``faiss-gpu`` has ``device``, a CUDA number. It has never run on a GPU.
-
-    - The default device is the thread's current one as the index is made, or else at its first
-      use. That GPU is kept if it is full, but gives way to the first that works if it cannot
-      search, or if another process holds it exclusively. If ``device`` names another GPU, the
-      current one gets a CUDA context too, unless ``CUDA_VISIBLE_DEVICES`` hides it.
-    - The keys are on both the host and the device. All tables on a device share at most 576 MiB of
-      scratch memory. Other threads may capture CUDA graphs while it works.
-    - On a GPU newer than the wheel, the driver first compiles and caches FAISS's kernels. The
-      backend warns after 10 s and waits up to 15 minutes, while under ``"auto"`` the tree answers.
-      The first search at some k may wait for one more kernel.
-    - On a full GPU, a search that needs more memory, as one of a new size or k may, raises
-      MemoryError. No key is lost, and the next search tries again. ``"auto"`` frees the tables'
-      device memory, and uses the tree until a later try succeeds.
-    - A search raises RuntimeError if the GPU is lost, or in a process that was forked after
-      another library started CUDA. ``"auto"`` uses the tree from then on.
-    - A process that was forked after ecore started CUDA warns, searches on the CPU, and cannot
-      create a new ``faiss-gpu`` index.
+    Neither ``faiss-gpu`` nor ``torch`` has ever run on a GPU.
 
     Args:
         backend: A registered name, a `KnnBackend` subclass, or ``"auto"``: the name in

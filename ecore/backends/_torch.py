@@ -140,6 +140,8 @@ class TorchDevice(Device):
 class TorchBackend(FlatBackend):
     """An exact flat search on a torch device: CUDA, ROCm, Apple's GPUs or the CPU.
 
+    It has run only on the CPU.
+
     Args:
         capacity: The number of slots.
         dim: The keys' width.

@@ -180,23 +180,21 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         """A writer for one collector: pass it to a `multiprocessing.Process`, and use it in `with`.
 
         It has `add`, `extend` and `end_episodes`, which check their arguments in the collector and
-        return None. Once a call returns, its steps are in shared memory, and this process stores
-        them whatever becomes of the collector. A call waits while that queue holds `batch_size` ×
-        `max_pending` steps, or 16 MB. A larger call waits for an empty queue, and then passes
-        whole. `flush()`, or leaving the block, returns once all steps are visible.
+        return None. Once a call returns, its steps are in a queue in shared memory, and this
+        process stores them whatever becomes of the collector. `flush()`, or leaving the block,
+        returns once all steps are visible. Each process that has the writer gets its own queue.
 
-        Give each collector its own `env_ids`: a second one in an episode is refused. So a writer's
-        first call for an environment, and its first after a `with` block, waits until this process
-        has checked it. Each process that is given the writer gets a queue of its own. A call that
-        is interrupted is queued whole or not at all, and after Ctrl-C the block ends without
-        waiting. The buffer's warnings appear in the collector that caused them.
-
-        A later call raises what only the buffer could find, such as a callback's error. The steps
-        then stay queued until they are stored, or `discard_failed()` gives up the call at fault.
-        Calls raise BrokenPipeError once the buffer or its process is gone. A process that exits
-        normally goes on storing while `multiprocessing` waits for collectors that are not daemons.
-        Python 3.12 alone starts no thread by then, so there a collector's first call raises
-        RuntimeError.
+        - A call waits while the queue holds `batch_size` × `max_pending` steps, or 16 MB. A larger
+          call waits for an empty queue, and then passes whole.
+        - Give each collector its own `env_ids`, since a second one in an episode is refused. The
+          first call for an environment waits for that check, as does the first after a block.
+        - What only the buffer can find, such as a callback's error, is raised by a later call. The
+          steps stay queued until they are stored, or `discard_failed()` gives up the call at fault.
+          The buffer's warnings appear in the collector that caused them.
+        - Ctrl-C leaves a call queued whole or not at all, and the block then ends without waiting.
+        - Calls raise BrokenPipeError once the buffer or its process is gone, so `join` the
+          collectors. Without that, a normal exit goes on storing for those that are not daemons,
+          except that under Python 3.12 a collector's first call then raises RuntimeError.
         """
         # These load multiprocessing, which most programs never need.
         from ecore.replay._writers.receiving import Receiver
