@@ -53,6 +53,35 @@ inline void find_handles(const Buffer& buffer, const int64_t* slots, size_t coun
   for (size_t i = 0; i < count; ++i) handles[i] = known.at(slots[i]);
 }
 
+inline const Episodes& listed_episodes(const Buffer& buffer) {
+  require(buffer.episodes.has_value(), "this buffer does not list its episodes' steps");
+  return *buffer.episodes;
+}
+
+// Writes each step's place among the stored steps of its episode, and how many those are.
+inline void find_places(const Buffer& buffer, const int64_t* handles, size_t count, int64_t* places,
+                        int64_t* lengths) {
+  const Episodes& episodes = listed_episodes(buffer);
+  const Handles known(buffer);
+  for (size_t i = 0; i < count; ++i) {
+    const Slot slot = known.find_live(handles[i]);
+    places[i] = episodes.place_of(slot);
+    lengths[i] = episodes.length(slot);
+  }
+}
+
+// Replaces each place by the handle of the step that has it, in the episode of the given step.
+inline void find_at_places(const Buffer& buffer, const int64_t* handles, size_t count,
+                           int64_t* places) {
+  const Episodes& episodes = listed_episodes(buffer);
+  const Handles known(buffer);
+  for (size_t i = 0; i < count; ++i) {
+    const Slot slot = known.find_live(handles[i]);
+    require(static_cast<size_t>(places[i]) < episodes.length(slot), "a place is past its episode");
+    places[i] = known.at(episodes.at_place(slot, places[i]));
+  }
+}
+
 inline int64_t slot_mask(const Buffer& buffer) { return buffer.table.slot_of(-1); }
 
 inline int64_t largest_handle(const Buffer& buffer) { return buffer.largest_handle; }

@@ -22,6 +22,10 @@ from ecore.replay import _directory
 cnp.import_array()
 share_runtime()
 
+cdef extern from "replay/queries.hpp" namespace "ecore::replay":
+    void find_places(native.Buffer&, const int64_t*, size_t, int64_t*, int64_t*) except +
+    void find_at_places(native.Buffer&, const int64_t*, size_t, int64_t*) except +
+
 cdef str ON_THE_PARENTS_DISK = (
     "this buffer's steps are in files that belong to the parent process, so a forked child cannot "
     "use it. To add steps from a child, give it a buffer.writer(). To read them there, save the "
@@ -161,6 +165,30 @@ cdef class Engine:
         cdef cnp.ndarray given
         given, shape = as_handles(handles, self.largest_handle, "handles")
         return result(given & native.slot_mask(self.buffer[0]), shape)
+
+    # These two need a buffer that lists its episodes' steps, as one with Hindsight does.
+    def places_in_episodes(self, handles):
+        """Each step's place among the stored steps of its episode, and how many those are."""
+        cdef cnp.ndarray given = as_handles(handles, self.largest_handle, "handles")[0]
+        cdef size_t count = given.shape[0]
+        cdef cnp.ndarray places = new_vector(count, cnp.NPY_INT64)
+        cdef cnp.ndarray lengths = new_vector(count, cnp.NPY_INT64)
+        with self.lock:
+            find_places(
+                self.buffer[0], <int64_t*>given.data, count, <int64_t*>places.data,
+                <int64_t*>lengths.data,
+            )
+        return places, lengths
+
+    def handles_in_episodes(self, handles, places):
+        """The step at each place, in the episode of each handle."""
+        cdef cnp.ndarray given = as_handles(handles, self.largest_handle, "handles")[0]
+        cdef cnp.ndarray found = np.array(places, np.int64).reshape(given.shape[0])
+        with self.lock:
+            find_at_places(
+                self.buffer[0], <int64_t*>given.data, given.shape[0], <int64_t*>found.data
+            )
+        return found
 
     def priorities(self, handles, channel):
         cdef size_t index = channel_index(self.channels, channel)

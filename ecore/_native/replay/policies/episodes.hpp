@@ -34,12 +34,23 @@ class Episodes : public Policy {
   Slot newest(Slot slot) const { return episodes_[places_[slot].episode].entries.back().slot; }
   size_t length(Slot slot) const { return episodes_[places_[slot].episode].size(); }
 
-  // The stored step before this one in its episode, or kNoSlot.
-  Slot before(Slot slot) const {
+  // How many stored steps come before this one in its episode.
+  size_t place_of(Slot slot) const {
     const Place place = places_[slot];
     const Episode& episode = episodes_[place.episode];
-    const size_t rank = episode.rank_of(place.index);
-    return rank > episode.begin ? episode.with_rank(rank - 1) : kNoSlot;
+    return episode.rank_of(place.index) - episode.begin;
+  }
+
+  // The step at that place in the episode of `slot`. The place must be below the episode's length.
+  Slot at_place(Slot slot, size_t place) const {
+    const Episode& episode = episodes_[places_[slot].episode];
+    return episode.with_rank(episode.begin + place);
+  }
+
+  // The stored step before this one in its episode, or kNoSlot.
+  Slot before(Slot slot) const {
+    const size_t place = place_of(slot);
+    return place > 0 ? at_place(slot, place - 1) : kNoSlot;
   }
 
   // The inserts may go on with one stored episode, and start any number of new ones.
@@ -88,11 +99,9 @@ class Episodes : public Policy {
 
   // Draws a step of the same episode.
   Slot draw(Random& random, Slot slot, Among among) const {
-    const Place place = places_[slot];
-    const Episode& episode = episodes_[place.episode];
-    if (among == Among::final) return episode.entries.back().slot;
-    const size_t first = among == Among::future ? episode.rank_of(place.index) : episode.begin;
-    return episode.with_rank(first + random.below(episode.begin + episode.size() - first));
+    if (among == Among::final) return newest(slot);
+    const size_t first = among == Among::future ? place_of(slot) : 0;
+    return at_place(slot, first + random.below(length(slot) - first));
   }
 
   void clear() {
