@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
+import io
 import os
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -119,8 +118,7 @@ class ReplayBuffer:
 
         Keys at the root that the first steps lacked are not stored. Raises ValueError for any other
         difference in keys, and, with `n_step` or `slice_len`, for steps that are out of order or
-        whose environments cannot be told apart. That last error may come after some trajectories
-        were stored: it then says so, and the episodes in progress end.
+        whose environments cannot be told apart. A refused batch changes nothing.
         """
         return self._write(Steps(data, has_time=True))
 
@@ -155,23 +153,15 @@ class ReplayBuffer:
             )
             for rows, streams in plan.blocks
         ]
+        try:
+            for rows in converted:
+                memory._store.check(rows)
+        except ValueError as error:
+            raise _in_torchrl_s_terms(error) from None
         if plan.begun:
             memory.end_episodes(plan.begun)
         for block, rows in zip(plan.blocks, converted, strict=True):
-            try:
-                handles[block.rows] = memory._store_converted_rows(rows)
-            except ValueError as error:
-                refusal = _in_torchrl_s_terms(error)
-                # Only the memory can tell that environments take turns, and it cannot undo a block.
-                if memory is self._memory and (stored := int((handles >= 0).sum())):
-                    memory.end_episodes()
-                    self._in_progress = {}
-                    self._write_count += stored
-                    refusal = ValueError(
-                        f"{refusal}. {stored:,} of these {len(steps.order):,} steps were stored "
-                        "already, so do not add the batch again"
-                    )
-                raise refusal from None
+            handles[block.rows] = memory._store.store_checked(rows)
         self._memory, self._keys, self._in_progress = memory, keys, plan.in_progress
         self._write_count += len(steps.order)
 
@@ -183,7 +173,7 @@ class ReplayBuffer:
             )
 
     def _new_memory(self, keys: Keys, steps: Steps) -> replay.ReplayBuffer:
-        trajectories = len(np.unique(steps.trajectories))
+        trajectories = len(steps.bounds) - 1
         streams = self._num_envs or min(max(_FEWEST_STREAMS, 2 * trajectories), 2**20 - 1)
         return replay.ReplayBuffer(
             **keys.declaration(steps),
@@ -255,9 +245,14 @@ class ReplayBuffer:
         """
         with self._lock:
             keys = self._require_steps()
-            handles = self._memory.handles()[index] if isinstance(index, slice) else index
+            handles = self._handles_by_age(index) if isinstance(index, slice) else index
             batch = self._memory.get(handles, n_step=1, fields=(*_STEP_FIELDS, "handle"))
         return keys.tensordict(batch, {(INDEX,): batch["handle"]}, self._device)
+
+    def _handles_by_age(self, ages: slice) -> Any:
+        engine, size = self._memory._engine, len(self)
+        positions = engine.next_position() - size + np.arange(*ages.indices(size))
+        return engine.handles_at(positions % self._memory.capacity)
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
         """Sets a batch's priorities from the errors that a loss has left in it.
@@ -289,11 +284,14 @@ class ReplayBuffer:
     def dumps(self, path: str | os.PathLike[str]) -> None:
         """Writes the whole state into a folder, as one file that is replaced in one step."""
         Path(path).mkdir(parents=True, exist_ok=True)
+        self._save(Path(path, _FILE))
+
+    def _save(self, file: Path | io.BytesIO) -> None:
         with self._lock:
-            keys = self._keys and dataclasses.asdict(self._keys)
+            keys = self._keys and dict(vars(self._keys))
             # A memory's file keeps the plain attributes that were added to it.
             vars(self._memory)["torchrl"] = keys, self._in_progress, self._write_count
-            self._memory.save(Path(path, _FILE))
+            self._memory.save(file)
 
     def loads(self, path: str | os.PathLike[str]) -> None:
         """Takes its steps, priorities and random stream from a folder that `dumps` wrote.
@@ -301,7 +299,10 @@ class ReplayBuffer:
         The other options stay this buffer's own. Raises ValueError, and changes nothing, if the
         capacity or the sampler differs, or if `n_step` would sum rewards that are sums already.
         """
-        memory = load(Path(path, _FILE), directory=self._options["directory"])
+        self._load(Path(path, _FILE))
+
+    def _load(self, file: Path | io.BytesIO) -> None:
+        memory = load(file, directory=self._options["directory"])
         for name in ("capacity", "sampler"):
             if (saved := getattr(memory, name)) != self._options[name]:
                 raise ValueError(
@@ -323,15 +324,12 @@ class ReplayBuffer:
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """The bytes that `dumps` writes, as a tensor, so that `torch.load` accepts them."""
-        with tempfile.TemporaryDirectory(dir=self._options["directory"]) as folder:
-            self.dumps(folder)
-            return {"file": torch.from_numpy(np.fromfile(Path(folder, _FILE), np.uint8))}
+        self._save(file := io.BytesIO())
+        return {"file": torch.frombuffer(file.getbuffer(), dtype=torch.uint8)}
 
     def load_state_dict(self, state_dict: Mapping[str, torch.Tensor]) -> None:
         """As `loads`, from what `state_dict` gave."""
-        with tempfile.TemporaryDirectory(dir=self._options["directory"]) as folder:
-            state_dict["file"].numpy(force=True).tofile(Path(folder, _FILE))
-            self.loads(folder)
+        self._load(io.BytesIO(state_dict["file"].numpy(force=True).data))
 
     def share(self, shared: bool = True) -> NoReturn:
         """Raises RuntimeError, since another process would fill a copy that nobody samples."""

@@ -98,9 +98,9 @@ class Keys:
         """The memory's arguments for these rows, which are shaped (time, environment)."""
 
         def pick(keys: list[Key], prefix: Key = ()) -> dict[str, Any]:
-            return {_name(key): steps.arrays[prefix + key][rows] for key in keys}
+            return {_name(key): steps.arrays[prefix + key].take(rows, 0) for key in keys}
 
-        rewards = [steps.arrays[key][rows].reshape(*rows.shape, -1) for key in self.rewards]
+        rewards = [steps.arrays[key].take(rows, 0).reshape(*rows.shape, -1) for key in self.rewards]
         return {
             "obs": pick(self.obs),
             "action": pick(self.actions),

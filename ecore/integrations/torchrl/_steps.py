@@ -32,7 +32,8 @@ class Steps:
 
     `order` lists the rows that are real steps: trajectory by trajectory, and each in time order.
     `trajectories` names the trajectory of each of those. Without the collector's ids, each
-    environment of the batch counts as one, with a negative number.
+    environment of the batch counts as one, with a negative number. `bounds` gives the place in
+    `order` where each trajectory starts, and where the last one stops.
     """
 
     def __init__(self, data: TensorDictBase, *, has_time: bool) -> None:
@@ -47,13 +48,12 @@ class Steps:
         self.branches: dict[Key, tuple[int, ...]] = {}
         self._read(data, ())
 
-        rows = np.arange(self.count).reshape(self.shape)
-        if has_time and "time" in data.names:
-            rows = np.moveaxis(rows, data.names.index("time"), -1)
-        length = rows.shape[-1] if has_time else 1
-        rows = rows.ravel()
-        has_ids = _TRAJECTORY in self.arrays
-        if has_ids:
+        rows = np.arange(self.count)
+        length = self.shape[-1] if has_time else 1
+        if has_time and data.ndim > 1 and "time" in data.names[:-1]:
+            axis = data.names.index("time")
+            rows, length = np.moveaxis(rows.reshape(self.shape), axis, -1).ravel(), self.shape[axis]
+        if has_ids := _TRAJECTORY in self.arrays:
             trajectories = self._column(_TRAJECTORY)[rows]
             is_real = trajectories >= 0  # A collector that was interrupted pads with -1.
         else:
@@ -61,13 +61,21 @@ class Steps:
             is_real = np.ones(self.count, bool)
         if _MASK in self.arrays:
             is_real &= self._column(_MASK)[rows].astype(bool)
-        ranks = np.argsort(trajectories[is_real], kind="stable")
-        self.order, self.trajectories = rows[is_real][ranks], trajectories[is_real][ranks]
+        self._group(rows[is_real], trajectories[is_real])
 
         self.terminated, self.truncated = self._ends(has_ids)
         self.ended = self.terminated | self.truncated
         for key in (*_UNSTORED, *FLAGS):
             self.arrays.pop(key, None)
+
+    def _group(self, rows: NDArray[np.int64], trajectories: NDArray[Any]) -> None:
+        """Keeps the batch's own order, unless its trajectories are interleaved."""
+        bounds = bounds_where(trajectories[1:] != trajectories[:-1])
+        if len(rows) and len(set(trajectories[bounds[:-1]].tolist())) < len(bounds) - 1:
+            ranks = np.argsort(trajectories, kind="stable")
+            rows, trajectories = rows[ranks], trajectories[ranks]
+            bounds = bounds_where(trajectories[1:] != trajectories[:-1])
+        self.order, self.trajectories, self.bounds = rows, trajectories, bounds
 
     def _read(self, data: TensorDictBase, path: Key) -> None:
         for name, value in data.items():
@@ -123,6 +131,13 @@ class Steps:
                     f"{('next', *key)}, but most are not. {HOW_TO_ORDER}. If the policy overwrites "
                     "that key, have it write to another"
                 )
+
+
+def bounds_where(is_break: NDArray[np.bool_]) -> NDArray[np.intp]:
+    """Where each run of items starts, and then their number, given the breaks between items."""
+    is_bound = np.ones(len(is_break) + 2, bool)
+    is_bound[1:-1] = is_break
+    return is_bound.nonzero()[0]
 
 
 def _bytes_of(rows: NDArray[Any]) -> NDArray[np.uint8]:

@@ -1,8 +1,10 @@
 """Gives each trajectory in progress a stream of the memory to itself.
 
 TorchRL's batches need not say which environment a step came from: a trainer flattens them, and
-asynchronous workers take turns. So streams go by trajectory. Those that begin and end within one
-batch all share stream 0, where their end flags keep them apart.
+asynchronous workers take turns. So streams go by trajectory. One that ends hands its stream to the
+next in the batch, if that is new, and its end flag keeps the two apart. Such a chain is usually one
+environment's steps, so a collector's batch is stored as one block. Chains that begin and end within
+the batch all share stream 0.
 """
 
 from __future__ import annotations
@@ -12,11 +14,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ecore.integrations.torchrl._steps import Steps
+from ecore.integrations.torchrl._steps import Steps, bounds_where
 
 
 class Block(NamedTuple):
-    """Stretches of one length: their (time, stretch) rows, and the stream of each."""
+    """Chains of one length: their (time, chain) rows, and the stream of each."""
 
     rows: NDArray[np.int64]
     streams: NDArray[np.int64]
@@ -24,7 +26,7 @@ class Block(NamedTuple):
 
 class Plan(NamedTuple):
     blocks: list[Block]
-    begun: list[int]  # The streams that a new trajectory takes.
+    begun: list[int]  # The streams that a new chain takes.
     in_progress: dict[int, int]  # What the buffer has once the blocks are stored.
 
 
@@ -34,13 +36,19 @@ def plan_streams(steps: Steps, in_progress: dict[int, int], limit: int) -> Plan:
     `in_progress` maps trajectories to their streams, the longest unheard of first. If no stream is
     free, that one gives its own up, as when a collector was replaced in mid-episode.
     """
-    names, starts, lengths = np.unique(steps.trajectories, return_index=True, return_counts=True)
-    goes_on = ~steps.ended[steps.order[starts + lengths - 1]]
-    others = dict(in_progress)
+    order, bounds, others = steps.order, steps.bounds, dict(in_progress)
+    names = steps.trajectories[bounds[:-1]]
     streams = np.array([others.pop(name, 0) for name in names.tolist()], np.int64)
+    goes_on = ~steps.ended[order[bounds[1:] - 1]]
 
-    is_new = goes_on & (streams == 0)
-    if needed := int(is_new.sum()):
+    # From here on, each array has one entry for each chain, or for each of their bounds.
+    chains = bounds_where(goes_on[:-1] | (streams[1:] > 0))
+    first, last = chains[:-1], chains[1:] - 1
+    bounds, streams, names, goes_on = bounds[chains], streams[first], names[last], goes_on[last]
+    lengths = bounds[1:] - bounds[:-1]
+
+    is_new, begun = goes_on & (streams == 0), []
+    if needed := int(np.count_nonzero(is_new)):
         if (total := needed + np.count_nonzero(streams)) > limit:
             raise ValueError(
                 f"these steps have {total:,} trajectories in progress, but the buffer has room for "
@@ -48,17 +56,17 @@ def plan_streams(steps: Steps, in_progress: dict[int, int], limit: int) -> Plan:
             )
         is_free = np.ones(limit + 1, bool)
         is_free[[0, *in_progress.values()]] = False
-        free = np.flatnonzero(is_free)[:needed].tolist()
-        streams[is_new] = free + [others.pop(name) for name in list(others)[: needed - len(free)]]
+        begun = np.flatnonzero(is_free)[:needed].tolist()
+        begun += [others.pop(name) for name in list(others)[: needed - len(begun)]]
+        streams[is_new] = begun
 
-    blocks = []
-    for length in np.unique(lengths[streams > 0]):
-        chosen = (streams > 0) & (lengths == length)
-        blocks.append(
-            Block(steps.order[starts[chosen] + np.arange(length)[:, None]], streams[chosen])
-        )
-    if len(whole := steps.order[np.repeat(streams == 0, lengths)]):
-        blocks.append(Block(whole[:, None], np.zeros(1, np.int64)))
+    blocks, has_own = [], streams > 0
+    for length in set(lengths[has_own].tolist()):
+        chosen = has_own & (lengths == length)
+        rows = order[bounds[:-1][chosen] + np.arange(length)[:, None]]
+        blocks.append(Block(rows, streams[chosen]))
+    if not has_own.all():
+        blocks.append(Block(order[np.repeat(~has_own, lengths), None], np.zeros(1, np.int64)))
     blocks.sort(key=lambda block: block.rows[0, 0])  # One environment's steps stay in order.
     others.update(zip(names[goes_on].tolist(), streams[goes_on].tolist(), strict=True))
-    return Plan(blocks, streams[is_new].tolist(), others)
+    return Plan(blocks, begun, others)

@@ -154,6 +154,18 @@ cdef class StepStore:
         with self.engine.lock:
             native.check_against_streams(self.buffer[0], rows.steps)
 
+    def store_checked(self, StepRows rows not None):
+        """Stores rows that `check` has passed, so that several blocks can all be checked first.
+
+        It is for a buffer that has no pinned steps, no waiting steps and no insert limit.
+        """
+        cdef cnp.ndarray handles = cnp.PyArray_EMPTY(rows.ndim, rows.dims, cnp.NPY_INT64, 0)
+        self.engine.refuse_if_copied()
+        with self.engine.lock:
+            self.write_checked(rows.steps, <int64_t*>handles.data)
+        self.check_forecast()
+        return handles
+
     cdef int lock_for(self, native.Steps& steps) except -1:
         """Takes the lock, once the insert limit lets these steps in."""
         cdef native.Counters counts
@@ -169,6 +181,9 @@ cdef class StepStore:
 
     cdef int write(self, native.Steps& steps, int64_t* handles) except -1:
         native.check(self.buffer[0], steps)
+        return self.write_checked(steps, handles)
+
+    cdef inline int write_checked(self, native.Steps& steps, int64_t* handles) except -1:
         # A chunk is whole time steps, so an interruption leaves every environment at the same one.
         cdef size_t width = steps.width or 1
         cdef size_t work = self.row_work + (entry_bytes(steps) if self.has_entries else 0)

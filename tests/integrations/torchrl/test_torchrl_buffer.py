@@ -112,16 +112,31 @@ def test_flattened_environments_without_ids_are_refused():
         [buffer.extend(chunk.reshape(-1)) for chunk in chunks]
 
 
-def test_a_refusal_that_comes_after_some_steps_were_stored_counts_them():
-    steps, buffer = rollout(ending=0), windowed()
+def test_collectors_that_share_ids_are_refused_before_any_of_the_batch_is_stored():
+    steps, buffer = rollout(ending=0), windowed(seed=0)
     steps[IDS] = torch.zeros_like(steps[IDS])  # As from two collectors, which both count from 0.
-    whole = steps[2, :1].clone().set(IDS, torch.tensor([7]))
-    whole["next", "done"].fill_(True)
+    other = rollout(ending=0)[2]
     chunks = [env for chunk in steps[:2].split(2, 1) for env in chunk]
-    with pytest.raises(ValueError, match=r"take turns.* 1 of these 3 steps were stored"):
-        [buffer.extend(torch.cat([whole, chunk])) for chunk in chunks]
-    assert len(buffer) == buffer.write_count
-    assert len(buffer) % 3 == 1
+    refusal = ""
+    while not refusal:
+        before, time = copy.deepcopy(buffer), len(buffer) // 3
+        try:
+            buffer.extend(torch.cat([other[time : time + 1], chunks[time]]))
+        except ValueError as error:
+            refusal = str(error)
+    assert "take turns" in refusal
+    assert len(buffer) == buffer.write_count == len(before)
+    for one in (buffer, before):  # The other trajectory goes on, too.
+        one.extend(other[time:])
+    assert (buffer.sample(len(buffer)) == before.sample(len(before))).all()
+
+
+def test_a_slice_counts_from_the_oldest_step():
+    buffer = ReplayBuffer(10)
+    for count, chunk in enumerate(rollout()[0].split(4), 1):
+        buffer.extend(chunk)
+        for index in (np.s_[:], np.s_[2:7:2], np.s_[-3:], np.s_[::-1], np.s_[5:2]):
+            assert buffer[index]["action"].tolist() == list(range(4 * count))[-10:][index]
 
 
 def test_single_steps_may_come_in_any_order():

@@ -118,3 +118,39 @@ def test_a_trainer_runs_and_its_saved_state_has_the_buffer(make, unified, tmp_pa
     batch, again = assert_whole_windows(buffer, 40), assert_whole_windows(loaded, 40)
     assert (batch == again).all()
     assert len(batch["priority_weight"].unique()) > 10
+
+
+def test_a_prioritized_three_step_dqn_learns_cartpole():
+    def whole_cartpole():
+        return envs.GymEnv("CartPole-v1", categorical_action_encoding=True)
+
+    frames = 5120
+    torch.manual_seed(0)
+    env = whole_cartpole()
+    env.set_seed(0)
+    network = modules.MLP(4, 2, num_cells=[64, 64], activation_class=torch.nn.ReLU)
+    actor = modules.QValueActor(network, spec=env.action_spec)
+    explore = modules.EGreedyModule(env.action_spec, eps_end=0.1, annealing_num_steps=frames // 2)
+    policy = TensorDictSequential(actor, explore)
+    loss = objectives.DQNLoss(actor, action_space="categorical", double_dqn=True)
+    loss.make_value_estimator(gamma=0.98)
+    trainer = trainers.Trainer(
+        collector=collectors.Collector(env, policy, frames_per_batch=64, total_frames=frames),
+        total_frames=frames,
+        frame_skip=1,
+        optim_steps_per_batch=12,
+        loss_module=loss,
+        optimizer=torch.optim.Adam(loss.parameters(), 2e-3),
+        progress_bar=False,
+    )
+    buffer = ReplayBuffer(frames, batch_size=128, sampler=ecore.Prioritized(), n_step=3, gamma=0.98)
+    trainers.ReplayBufferTrainer(buffer).register(trainer)
+    trainer.register_op("post_optim", objectives.SoftUpdate(loss, tau=0.05).step)
+    trainer.register_op("post_steps", lambda: explore.step(64))
+    trainer.train()
+
+    env = whole_cartpole()
+    env.set_seed(1)
+    with torch.no_grad():
+        lengths = [len(env.rollout(200, actor)) for _ in range(5)]
+    assert sum(lengths) / 5 > 100, lengths  # Random play lasts about 22 steps.
