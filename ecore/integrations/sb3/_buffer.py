@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,9 +22,8 @@ from ecore._core.convert import as_numbers
 from ecore._core.global_streams import FollowsGlobalStream
 from ecore._core.public import public_in
 from ecore._core.streams import Seed
-from ecore._fields.nesting import map_leaves
 from ecore._persistent import upgrade
-from ecore.integrations.sb3 import _sources
+from ecore.integrations.sb3 import _drawing, _extending
 from ecore.integrations.sb3._arrays import HOW_TO_WRITE
 from ecore.integrations.sb3._forms import FORMS_OF, Forms, env_observation_space
 from ecore.integrations.sb3._layout import HasSb3Layout
@@ -43,6 +42,7 @@ from ecore.replay._directory import as_directory
 
 Samples = ReplayBufferSamples | DictReplayBufferSamples
 
+_UNIFORM = replay.Uniform()
 _FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "steps")
 
 _ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
@@ -108,7 +108,8 @@ class ReplayBuffer(  # type: ignore[override]
         handle_timeout_termination: With False, a time limit ends bootstrapping too.
         n_steps: The length of n-step targets. An algorithm's own `n_steps` sets it too, although
             SB3 warns that a custom buffer ignores it.
-        gamma: The discount. Without an algorithm, it is required when `n_steps` is above 1.
+        gamma: The discount of n-step targets, by default the algorithm's. It takes the place of the
+            algorithm's own only if that was left at its default.
         obs: A Field or Frames, or a dict of them for some keys. Without it, uint8 images are kept
             as compressed frames, whose stacking is read from the first step. A blank first screen
             leaves a guess from the shape, which can cost memory but never exactness.
@@ -121,11 +122,11 @@ class ReplayBuffer(  # type: ignore[override]
         directory: Keeps the steps in scratch files there. `save_replay_buffer` and
             `load_replay_buffer` then stream.
         seed: Gives the buffer a stream of its own. By default it draws from NumPy's global one,
-            as SB3's buffer does, which the algorithm's `seed` and `set_random_seed` start.
+            which the algorithm's `seed` starts, and then picks the very steps that SB3's would.
 
     Raises:
-        ValueError: The algorithm that builds the buffer has another `n_steps` or `gamma`, or would
-            ignore its priorities. Or a subclass has a `sampler` or a `seed` beside its own
+        ValueError: The algorithm that builds the buffer was given another `n_steps` or `gamma`, or
+            would ignore its priorities. Or a subclass has a `sampler` or a `seed` beside its own
             `_get_samples`, which is given rows that NumPy has drawn: override `sample` instead.
     """
 
@@ -197,7 +198,12 @@ class ReplayBuffer(  # type: ignore[override]
         memory = self._new_memory(self._declared_obs(), action)
         memory.reseed(self._options["seed"])
         self._keep(memory)
-        self._before_draw()  # A seeded run then repeats even if it draws from `memory` directly.
+        # A seeded run then repeats even if it draws from `memory` directly. SB3's own buffer takes
+        # nothing from NumPy's stream here, so that is put back.
+        if self._follows_global:
+            state = np.random.get_state(legacy=False)  # noqa: NPY002
+            self._before_draw()
+            np.random.set_state(state)  # noqa: NPY002
         return memory
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -245,7 +251,7 @@ class ReplayBuffer(  # type: ignore[override]
 
     def _new_memory(self, obs: Declaration, action: Any, **more: Any) -> replay.ReplayBuffer:
         capacity, options = self.buffer_size * self.n_envs, self._memory_options()
-        is_plain = options["sampler"] == replay.Uniform() and self._options.get("seed") is None
+        is_plain = self._is_uniform and self._options.get("seed") is None
         if self._chooses_rows_by_hook() and not is_plain:
             raise ValueError(
                 f"{type(self).__name__} overrides _get_samples, which is given rows that NumPy "
@@ -268,10 +274,29 @@ class ReplayBuffer(  # type: ignore[override]
     def _stream_owner(self) -> replay.ReplayBuffer:
         return self.memory
 
-    def _draw_batch(self, batch_size: int, **options: Any) -> dict[str, Any]:
-        if not self.memory._stream.seeded:  # A seed given to `memory.reseed` counts too.
+    def _draw_batch(self, batch_size: int, fields: Any, beta: Any = None) -> dict[str, Any]:
+        memory = self.memory
+        if not memory._stream.seeded:  # A seed given to `memory.reseed` counts too.
+            # A forked child shares NumPy's stream, but must not draw its parent's batches.
+            if self._follows_global and not memory._stream.lineage and self._is_uniform:
+                batch = self._draw_as_sb3(as_int(batch_size, "batch_size", 0), fields)
+                if batch is not None:
+                    return batch
             self._before_draw()
-        return self.memory.sample(batch_size, **options)
+        return memory.sample(batch_size, fields=fields, beta=beta)
+
+    @property
+    def _is_uniform(self) -> bool:
+        return bool(self._options["sampler"] == _UNIFORM)
+
+    def _draw_as_sb3(self, batch_size: int, fields: Any) -> dict[str, Any] | None:
+        """The batch that SB3's own buffer would give, or None if it could not hold these steps."""
+        memory = self.memory
+        with memory._lock:
+            if not len(memory) or len(memory) % self.n_envs:
+                return None
+            handles = _drawing.draw_steps(memory, batch_size, self.optimize_memory_usage)
+            return memory.get(handles, fields=fields)
 
     def __getstate__(self) -> dict[str, Any]:
         follows = not self.memory._stream.seeded and self._follows_global
@@ -388,38 +413,9 @@ class ReplayBuffer(  # type: ignore[override]
 
         Episodes in progress end, here and among the new steps. If there is too little room, the
         steps that were added first go. Raises ValueError, and changes nothing, if any step does
-        not fit this buffer's spaces.
+        not fit this buffer's spaces, as an action that is out of bounds does not.
         """
-        if source is self or source is self.memory:
-            raise ValueError("source must be another buffer, got this one")
-        stretches, needs_infos = self._stretches(source), self._info_ring() is not None
-        _sources.require_storable(stretches, self.memory, self.action_space, needs_infos)
-        self._end_episodes()
-        for stretch in self._stretches(source):
-            steps, memory = stretch.steps | {"env_ids": stretch.env_ids}, self.memory
-            if not len(memory):
-                first = (steps["obs"], steps["next_obs"], steps["action"])
-                memory = self._memory_fitting(*map_leaves(lambda rows: rows[:1], first))
-            self._store(memory.extend, steps, stretch.infos)
-            self._keep(memory)
-            memory.end_episodes(stretch.ended)
-        self._end_episodes()
-
-    def _stretches(self, source: Any) -> Iterator[_sources.Stretch]:
-        if isinstance(source, replay.ReplayBuffer):
-            if source not in FORMS_OF:
-                return _sources.read_dataset(source, self._forms())
-            _sources.require_same_actions(FORMS_OF[source].action_space, self.action_space)
-            return _sources.read_memory(source)
-        if not isinstance(source, buffers.ReplayBuffer):
-            raise TypeError(
-                "source must be a replay buffer of SB3's or an ecore.ReplayBuffer, got "
-                f"{type(source).__name__}"
-            )
-        _sources.require_same_actions(source.action_space, self.action_space)
-        if isinstance(source, ReplayBuffer):
-            return _sources.read_memory(source.memory, source._info_ring())
-        return _sources.read_arrays(source, self.n_envs)
+        _extending.extend_from(self, source)
 
     def _info_ring(self) -> Any:
         """The info dict of each position in the memory, if a subclass keeps them."""

@@ -66,13 +66,26 @@ class Forms(NamedTuple):
             raise ValueError(f"source's actions must have the shape {shape}, got {_shape(action)}")
         action = action.reshape(-1, *shape)
         if isinstance(space, spaces.Box):
-            action = 2.0 * ((action - space.low.astype(float)) / (space.high - space.low)) - 1.0
+            action = _scaled(action, space)
         elif isinstance(space, spaces.Discrete) and not 0 <= action.min() <= action.max() < space.n:
             raise ValueError(
                 f"source's actions must be in {space}, got {action.min()} to {action.max()}"
             )
         observed = {k: _obs_from_env(steps[k], self.policy_space) for k in ("obs", "next_obs")}
         return steps | observed | {"action": action.reshape(len(action), -1)}
+
+
+def _scaled(action: Any, space: spaces.Box) -> Any:
+    """Actions in [-1, 1], where the policy's are. Only rounding may put one out of bounds."""
+    low, high = space.low.astype(float), space.high.astype(float)
+    slack = 4 * np.finfo(np.float32).eps * np.maximum(abs(low), abs(high))
+    fits = ((action >= low - slack) & (action <= high + slack)).reshape(len(action), -1).all(axis=1)
+    if not fits.all():
+        raise ValueError(
+            f"source's actions must be in {space}, got {action[fits.argmin()]}: if the "
+            "environment clips its actions, clip the source's too, and else widen the action space"
+        )
+    return np.clip(2.0 * ((action - low) / (high - low)) - 1.0, -1.0, 1.0)
 
 
 def _flat(shape: tuple[int, ...]) -> tuple[int]:

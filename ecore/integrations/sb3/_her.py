@@ -25,9 +25,11 @@ from ecore._core.public import public_in
 from ecore._persistent.additions import is_plain, pack, unpack
 from ecore._persistent.state import Source, State
 from ecore.backends._saving import Backend
+from ecore.integrations.sb3 import _drawing
 from ecore.integrations.sb3._arrays import Handles, StoredArray, rows_of
 from ecore.integrations.sb3._buffer import ReplayBuffer, Samples
 from ecore.integrations.sb3._observations import Declaration
+from ecore.replay._hindsight import Relabeler
 
 # The steps of SB3's own `sample`, which this one does not take.
 _UNUSED_HOOKS = ("_get_real_samples", "_get_virtual_samples", "_sample_goals")
@@ -66,12 +68,13 @@ class EnvReward:
 class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer, kind="sb3.HerReplayBuffer"):  # type: ignore[misc, override]
     """Replaces SB3's HerReplayBuffer as a `replay_buffer_class`, and takes the same arguments.
 
-    A relabelled step gets its reward from the first environment's `compute_reward`. Steps can be
-    drawn before their episode ends; it then ends at its newest. With `n_steps`, every reward of
-    a relabelled window is computed anew. It also differs from SB3's own in these ways:
+    A relabelled step gets its reward from the first environment's `compute_reward`. It draws the
+    steps and goals that SB3's would: from whole episodes, with a fixed share relabelled. With
+    `n_steps`, every reward of a relabelled window is computed anew. It differs from SB3's own in
+    these ways:
 
-    - The oldest episode of a full buffer goes step by step, and not whole.
-    - Each row is relabelled with probability `her_ratio`, where SB3 relabels a fixed last part.
+    - With a `seed` or a `sampler`, or while no episode is whole, it draws as ecore.Hindsight does.
+      Every stored step can then be drawn, and each is relabelled with probability `her_ratio`.
     - A reset in mid-episode starts a new episode, where SB3 joins the two.
     - `truncate_last_trajectory` marks steps as timed out, whatever `handle_timeout_termination` is.
     - Assigning to `her_ratio` or to an option raises.
@@ -88,7 +91,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer, kind="sb3.HerReplayBuff
         n_envs: The number of environments.
         optimize_memory_usage: Observations are stored once either way.
         handle_timeout_termination: With False, a time limit ends bootstrapping too.
-        n_sampled_goal: A drawn step gets a new goal with probability n / (n + 1).
+        n_sampled_goal: The share n / (n + 1) of the drawn steps get a new goal.
         goal_selection_strategy: "future", "final" or "episode", or SB3's constant for one.
         copy_info_dict: Keeps the steps' info dicts, and gives them to `compute_reward`.
         **options: Those of this module's ReplayBuffer: `n_steps`, `gamma`, `obs`, `sampler`,
@@ -152,6 +155,24 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer, kind="sb3.HerReplayBuff
         for obs in (batch["obs"], batch["next_obs"]):
             obs["achieved_goal"] = obs["achieved_goal"].astype(dtype, copy=False)
         return super()._as_samples(batch, env)
+
+    def _draw_as_sb3(self, batch_size: int, fields: Any) -> dict[str, Any] | None:
+        memory = self.memory
+        with memory._lock:
+            handles = _drawing.draw_from_whole_episodes(memory, batch_size, self._open_ends())
+            if handles is None:
+                return None
+            # SB3 relabels a fixed share of the steps, and moves those to the batch's end.
+            count = int(self.her_ratio * batch_size)
+            chosen = handles[:count]
+            batch = memory.get(np.concatenate([handles[count:], chosen]), fields=fields)
+            reached = "next_obs.achieved_goal"
+            goals = memory.get(_drawing.draw_goals(memory, chosen), n_step=1, fields=[reached])
+            wanted = ["valid", reached, *["extras"] * self._copies_infos]
+            windows = memory.get(chosen, length=self.n_steps, fields=wanted)
+        rows = np.arange(batch_size - count, batch_size)
+        Relabeler(self._hindsight, memory._layout)(batch, rows, goals, windows, memory.gamma)
+        return batch
 
     def _chooses_rows_by_hook(self) -> bool:
         return False  # SB3's own hindsight buffer never calls `_get_samples` either.
@@ -235,11 +256,10 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer, kind="sb3.HerReplayBuff
 
     def truncate_last_trajectory(self) -> None:
         """Ends the episodes in progress. Their last steps still bootstrap."""
-        if len(self._open_ends()):
+        if self._end_episodes():
             # SB3's own buffer gives this notice, and programs filter it by its opening words.
             notice = "The last trajectory in the replay buffer will be truncated"
             warnings.warn(f"{notice}: pass truncate_last_traj=False to go on with it", stacklevel=2)
-        self._end_episodes()
 
     @property
     def infos(self) -> Any:  # type: ignore[override]
@@ -263,13 +283,11 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer, kind="sb3.HerReplayBuff
         return StoredArray(self, lambda handles: self._episodes_of(handles)[1], np.int64)
 
     def _episodes_of(self, handles: Handles) -> tuple[NDArray[Any], NDArray[Any]]:
-        stored, ends = self.memory._engine.runs()
-        lengths = np.diff(ends, prepend=0)
-        starts = rows_of(self.memory, stored[ends - lengths])
-        lengths[np.isin(stored[ends - 1], self._open_ends())] = 0
-        order = np.argsort(stored)
-        runs = np.searchsorted(ends, order[np.searchsorted(stored, handles, sorter=order)], "right")
-        return starts[runs], lengths[runs]
+        engine = self.memory._engine
+        lengths = engine.places_in_episodes(handles)[1]
+        first = engine.handles_in_episodes(handles, np.zeros_like(lengths))
+        is_open = np.isin(engine.handles_in_episodes(handles, lengths - 1), self._open_ends())
+        return rows_of(self.memory, first), np.where(is_open, 0, lengths)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> HerReplayBuffer:
         # A deep copy of `memory` would share this buffer's reward function, and so its infos.
@@ -294,7 +312,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer, kind="sb3.HerReplayBuff
 
     @property
     def her_ratio(self) -> float:  # type: ignore[override]
-        """The chance that a drawn step is relabelled."""
+        """The share of the drawn steps that are relabelled."""
         return 1 - 1 / (self._hindsight.k + 1)
 
     @property

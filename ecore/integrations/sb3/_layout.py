@@ -106,14 +106,20 @@ class HasSb3Layout:
     def _open_ends(self) -> Handles:
         """The newest step of each episode in progress."""
         newest = self.memory.handles(newest=self.n_envs)
-        is_last = self.memory.get(newest, n_step=2, fields=["steps"])["steps"] == 1
-        return np.asarray(newest[is_last & ~self._are_done(newest)])
+        found = self.memory.get(newest, n_step=2, fields=("steps", "terminated", "truncated"))
+        ends = newest[(found["steps"] == 1) & ~(found["terminated"] | found["truncated"])]
+        if ended := set(self._ended[-self.n_envs :]):
+            return np.array([end for end in ends.tolist() if end not in ended], np.int64)
+        return np.asarray(ends)
 
-    def _end_episodes(self) -> None:
-        earlier = np.array(self._ended, np.int64)
-        ended = np.append(earlier[self.memory.is_live(earlier)], self._open_ends())
+    def _end_episodes(self) -> int:
+        """Returns how many were in progress."""
+        ends = self._open_ends()
         self.memory.end_episodes()
-        self._ended = tuple(ended.tolist())
+        if len(ends):
+            ended = np.array([*self._ended, *ends.tolist()])
+            self._ended = tuple(ended[self.memory.is_live(ended)].tolist())
+        return len(ends)
 
     def _end_newest(self, key: Any, value: Any) -> bool:
         """Takes `dones[pos - 1] = True`, SB3's way to end episodes under optimize_memory_usage."""

@@ -9,24 +9,31 @@ from __future__ import annotations
 
 import inspect
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 # The `train` of these packages' algorithms neither weights its loss nor updates priorities.
 _STOCK = ("stable_baselines3.", "sb3_contrib.", "sbx.")
+_DEFAULT_GAMMA = 0.99
 
 
 def algorithm_inside(method: str, variable: str = "self") -> OffPolicyAlgorithm | None:
     """The algorithm whose method of this name has led to this call. SBX has methods of its own."""
+    return _variables_of(method, variable).get(variable)
+
+
+def _variables_of(method: str, variable: str) -> Mapping[str, Any]:
+    """The local variables of the nearest call of this name in which `variable` is an algorithm."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name == method:
-            algorithm = frame.f_locals.get(variable)
-            if isinstance(algorithm, OffPolicyAlgorithm):
-                return algorithm
+        if frame.f_code.co_name == method and isinstance(
+            frame.f_locals.get(variable), OffPolicyAlgorithm
+        ):
+            return frame.f_locals
         frame = frame.f_back
-    return None
+    return {}
 
 
 def builder() -> OffPolicyAlgorithm | None:
@@ -61,7 +68,8 @@ def check_owner(
             f"the algorithm has n_steps={owner.n_steps}, but replay_buffer_kwargs has {n_steps}: "
             "leave one of them out"
         )
-    if gamma is not None and gamma != owner.gamma:
+    # As in SB3, n-step batches carry the buffer's discount, which then replaces the algorithm's.
+    if gamma not in (None, owner.gamma) and (n_steps == 1 or _was_given_gamma(owner)):
         raise ValueError(
             f"gamma in replay_buffer_kwargs must be the algorithm's, {owner.gamma}, got {gamma}: "
             "to the constructor or to load, pass "
@@ -80,7 +88,15 @@ def buffer_settings(owner: OffPolicyAlgorithm, loaded: object) -> dict[str, Any]
     own = {"n_steps": owner.n_steps, "sampler": getattr(owner, "sampler", None)}
     has_its_own = present is not loaded and hasattr(present, "_settings")
     given = present._settings() if has_its_own else owner.replay_buffer_kwargs
-    return own | given | {"gamma": owner.gamma}
+    gamma = None if _was_given_gamma(owner) else owner.replay_buffer_kwargs.get("gamma")
+    return own | given | {"gamma": owner.gamma if gamma is None else gamma}
+
+
+def _was_given_gamma(owner: OffPolicyAlgorithm) -> bool:
+    """Whether the user chose the algorithm's discount, which must then not be passed over."""
+    loading = _variables_of("load", "model")
+    overridden = {*loading.get("kwargs", ()), *(loading.get("custom_objects") or ())}
+    return owner.gamma != _DEFAULT_GAMMA or "gamma" in overridden
 
 
 def _is_stock(owner: OffPolicyAlgorithm) -> bool:

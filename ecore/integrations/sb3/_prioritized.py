@@ -61,8 +61,9 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
             self.replay_buffer_class = None
         if "replay_buffer_kwargs" not in overridden:
             saved = self.replay_buffer_kwargs = dict(self.replay_buffer_kwargs)
-            saved.pop("gamma", None)
-            n_steps = saved.pop("n_steps", self.n_steps)
+            n_steps, gamma = saved.pop("n_steps", self.n_steps), saved.pop("gamma", None)
+            if "gamma" not in overridden and gamma is not None:
+                self.gamma = gamma  # It is the one that the saved model's targets had.
             if "n_steps" not in overridden:
                 self.n_steps = n_steps
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
-import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import NDArray
 from stable_baselines3.common import buffers
 
 from ecore import replay
@@ -21,16 +20,13 @@ _KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 
 
 class Stretch(NamedTuple):
-    """`extend`'s arguments, any infos, and the environments that end here: by default all."""
+    """The arguments of a converter's `extend`, whose `first` marks where runs open, and any infos.
+
+    Steps that have no environment axis all go to the first environment.
+    """
 
     steps: Steps
     infos: Any = None
-    ended: Any = None
-
-    @property
-    def env_ids(self) -> int | None:
-        """Steps that have no environment axis all go to the first environment."""
-        return 0 if self.steps["reward"].ndim == 1 else None
 
 
 def require_same_actions(given: spaces.Space[Any], wanted: spaces.Space[Any]) -> None:
@@ -40,28 +36,23 @@ def require_same_actions(given: spaces.Space[Any], wanted: spaces.Space[Any]) ->
 
 
 def require_storable(
-    stretches: Iterator[Stretch],
-    memory: replay.ReplayBuffer,
-    action_space: spaces.Space[Any],
-    needs_infos: bool,
+    stretches: Iterable[Stretch], memory: replay.ReplayBuffer, needs_infos: bool, is_scaled: bool
 ) -> None:
-    """Tries every step on a memory of one row, so that none is refused half way through."""
-    obs = map_leaves(lambda spec: replay.Field(spec.shape, spec.dtype), memory.obs_spec)
-    action, n_envs = memory.action_spec, memory.num_envs
-    if isinstance(action_space, spaces.Box) and not len(memory):
-        action = replay.Field(action.shape)  # The first step would make it so.
-    options: dict[str, Any] = {"num_envs": n_envs, "autoreset": "disabled"}
-    if (index := memory.index) is not None:  # It refuses some keys.
-        options["index"] = dataclasses.replace(index, backend="numpy", backend_options=None)
-    trial = replay.ReplayBuffer(n_envs, obs=obs, action=action, **options)
-    for stretch in stretches:
-        if stretch.infos is None and needs_infos:
+    """Checks every step first, so that none is refused half way through."""
+    for steps, infos in stretches:
+        if infos is None and needs_infos:
             raise ValueError(
                 "this buffer has copy_info_dict=True, but source kept no infos for "
                 "compute_reward: build the algorithm with copy_info_dict=False"
             )
-        trial.extend(**stretch.steps, env_ids=stretch.env_ids)
-        trial.end_episodes()
+        extras = {"info_position": np.zeros(steps["first"].shape, int)} if needs_infos else None
+        memory._converter.extend(**steps, extras=extras)
+        if is_scaled and not -1 <= steps["action"].min() <= steps["action"].max() <= 1:
+            raise ValueError(
+                "source's actions must be scaled to [-1, 1], as an algorithm stores them, got "
+                f"{steps['action'].min()} to {steps['action'].max()}. If they are the "
+                "environment's own, put the steps in an ecore.ReplayBuffer, and pass that"
+            )
 
 
 def read_dataset(source: replay.ReplayBuffer, forms: Forms) -> Iterator[Stretch]:
@@ -70,57 +61,73 @@ def read_dataset(source: replay.ReplayBuffer, forms: Forms) -> Iterator[Stretch]
         raise ValueError("source has durations, by which SB3's algorithms cannot discount")
     if source._config.reward is not None:
         raise ValueError(f"source must have one reward a step, got {source._config.reward}")
-    for episode in source.iter_episodes():
-        yield Stretch(forms.from_env({key: episode[key] for key in _KEYS}))
+    for stretch in read_memory(source):
+        yield Stretch(forms.from_env(stretch.steps))
 
 
 def read_memory(source: replay.ReplayBuffer, infos: Any = None) -> Iterator[Stretch]:
-    """The episodes of another adapter's memory. `infos` is that adapter's ring of them."""
-    for episode in source.iter_episodes():
-        found = None if infos is None else infos[episode["extras"]["info_position"]]
-        yield Stretch({key: episode[key] for key in _KEYS}, found)
+    """The episodes of a memory, one after another. `infos` is its adapter's ring of them."""
+    handles, ends = source._engine.runs()
+    opens = np.zeros(len(handles) + 1, bool)
+    opens[0] = opens[ends] = True
+    count = max(_STRETCH_BYTES // source._layout.value_bytes, 1)
+    fields = _KEYS if infos is None else (*_KEYS, "extras")
+    for start in range(0, len(handles), count):
+        places = np.arange(start, min(start + count, len(handles)))
+        with source._lock:  # Another thread may have evicted some by now, which splits their run.
+            is_live = source.is_live(handles[places])
+            opens[places[~is_live] + 1] = True
+            steps = source.get(handles[places[is_live]], n_step=1, fields=fields)
+        found = None if infos is None else infos[steps.pop("extras")["info_position"]]
+        if is_live.any():
+            yield Stretch(steps | {"first": opens[places[is_live]], "env_ids": 0}, found)
 
 
 def read_arrays(source: buffers.ReplayBuffer, n_envs: int) -> Iterator[Stretch]:
     """The rows of one of SB3's own buffers, oldest first: whole, if it has `n_envs` too."""
-    rows = (np.arange(source.size()) + source.pos * source.full) % source.buffer_size
-    if source.optimize_memory_usage and source.full:
-        rows = rows[1:]  # The newest step's next observation has taken the oldest one's place.
     arrays: Any = source.observations
     parts = arrays.values() if isinstance(arrays, dict) else [arrays]
     count = max(_STRETCH_BYTES // max(sum(part[0].nbytes for part in parts), 1), 1)
+    # Under optimize_memory_usage, the newest next observation has taken the oldest step's place.
+    oldest = source.pos + source.optimize_memory_usage if source.full else source.buffer_size
+    stretches = [
+        slice(start, min(start + count, stop))
+        for begin, stop in ((oldest, source.buffer_size), (0, source.pos))
+        for start in range(begin, stop, count)
+    ]
     for envs in [slice(None)] if source.n_envs == n_envs else range(source.n_envs):
-        for start in range(0, len(rows), count):
-            # One row more shows whether the last one is continued.
-            steps, infos = _read_rows(source, rows[start : start + count + 1], envs)
-            yield from _split_at_resets(steps, infos, count)
+        left_at = None
+        for rows in stretches:
+            steps, infos = _read_rows(source, rows, envs)
+            first = _find_resets(steps, left_at)
+            left_at = map_leaves(operator.itemgetter(slice(-1, None)), steps["next_obs"])
+            yield Stretch(steps | {"first": first, "env_ids": None if first.ndim > 1 else 0}, infos)
 
 
-def _split_at_resets(steps: Steps, infos: Any, count: int) -> Iterator[Stretch]:
-    """The first `count` rows. SB3 resets its environments at each `learn`, and sets no flag."""
-    flagged = steps["terminated"] | steps["truncated"]
-    is_cut = np.zeros_like(flagged)
-    is_cut[-1] = True
+def _find_resets(steps: Steps, left_at: Any) -> NDArray[np.bool_]:
+    """Which steps do not follow the last. SB3 resets at each `learn`, and sets no flag."""
+    first = np.zeros(steps["reward"].shape, bool)
 
-    def compare(obs: Any, next_obs: Any) -> None:
-        differs = (obs[1:] != next_obs[:-1]) & ~(np.isnan(obs[1:]) & np.isnan(next_obs[:-1]))
-        is_cut[:-1] |= differs.any(axis=tuple(range(flagged.ndim, obs.ndim)))
+    def mark(rows: NDArray[np.bool_], obs: Any, last_next_obs: Any) -> None:
+        bits = f"u{obs.itemsize}"  # A NaN then equals itself.
+        differs = np.flatnonzero(obs.view(bits) != last_next_obs.view(bits))
+        rows.flat[differs // (obs.size // max(rows.size, 1) or 1)] = True
 
-    map_leaves(compare, steps["obs"], steps["next_obs"])
-    is_cut = (is_cut & ~flagged).reshape(len(flagged), -1)[:count]
-    stops = np.union1d(np.flatnonzero(is_cut.any(axis=1)) + 1, [len(is_cut)])
-    for start, stop in itertools.pairwise([0, *stops]):
-        part = map_leaves(operator.itemgetter(slice(start, stop)), steps)
-        ended = np.flatnonzero(is_cut[stop - 1])
-        yield Stretch(part, None if infos is None else infos[start:stop], ended)
+    map_leaves(lambda a, b: mark(first[1:], a[1:], b[:-1]), steps["obs"], steps["next_obs"])
+    if left_at is None:
+        first[0] = True
+    else:
+        map_leaves(lambda a, b: mark(first[:1], a[:1], b), steps["obs"], left_at)
+    return first
 
 
-def _read_rows(source: Any, rows: Any, envs: Any) -> tuple[Steps, Any]:
+def _read_rows(source: Any, rows: slice, envs: Any) -> tuple[Steps, Any]:
     def read(arrays: Any, rows: Any = rows) -> Any:
         return map_leaves(lambda array: array[rows, envs], arrays)
 
     if source.optimize_memory_usage:
-        next_obs = read(source.observations, (rows + 1) % source.buffer_size)
+        following = np.arange(rows.start + 1, rows.stop + 1) % source.buffer_size
+        next_obs = read(source.observations, following)
     else:
         next_obs = read(source.next_observations)
     truncated = read(source.timeouts) != 0

@@ -233,12 +233,24 @@ def test_a_memory_optimized_source_loses_only_the_row_that_sb3_has_overwritten()
     assert same(steps["next_obs"][goes_on], expected["next_obs"][goes_on])
 
 
-def dataset(obs=(3,), action=(2, 2), last=0.0, **options):
+def dataset(obs=(3,), action=(2, 2), last=1.0, **options):
     buffer = ecore.ReplayBuffer(4, obs=ecore.Field(obs), action=ecore.Field(action), **options)
-    for value in (0.0, last):
+    for value in (1.0, last):
         reward = np.zeros(options["reward"].shape if "reward" in options else ())
         buffer.add(np.zeros(obs), np.full(action, value), reward, np.ones(obs), True)
     return buffer
+
+
+def test_an_action_that_is_out_of_bounds_by_rounding_becomes_the_bound():
+    buffer = build(noise(action=LOPSIDED)).replay_buffer
+    buffer.extend_from(dataset(last=np.nextafter(np.float32(9), 10)))
+    assert buffer.actions[:2, 0, 0].tolist() == [-1, 1]
+
+
+def with_unscaled_actions():
+    source = build(noise(2), None).learn(8).replay_buffer
+    source.actions[3, 1] = 5
+    return source
 
 
 def with_a_bad_reward():
@@ -254,6 +266,10 @@ def with_a_bad_reward():
         (LOPSIDED, lambda: dataset(action=(1,)), r"actions must have the shape \(2, 2\)"),
         (LOPSIDED, lambda: dataset(durations=True), "durations"),
         (LOPSIDED, lambda: dataset(reward=ecore.Field(2)), "one reward a step"),
+        (LOPSIDED, lambda: dataset(last=9.001), r"(?s)must be in Box.*9\.001.*clip"),
+        (LOPSIDED, lambda: dataset(last=0.999), "actions must be in Box"),
+        (LOPSIDED, lambda: dataset(last=np.nan), "actions must be in Box"),
+        (LOPSIDED, with_unscaled_actions, r"must be scaled to \[-1, 1\]"),
         (CHOICE, lambda: dataset(action=(), last=3), "actions must be in Discrete"),
         (CHOICE, lambda: dataset(action=(), last=0.5), "action"),
         (LOPSIDED, with_a_bad_reward, "reward must be finite"),

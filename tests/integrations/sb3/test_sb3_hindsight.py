@@ -13,7 +13,9 @@ pytest.importorskip("stable_baselines3")
 import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 from stable_baselines3.her import GoalSelectionStrategy
 
@@ -116,12 +118,33 @@ def test_it_draws_the_same_set_of_samples_as_sb3s_own(options, normalized):
 
 
 @pytest.mark.parametrize("strategy", ["future", "final", "episode"])
+@pytest.mark.parametrize("n_envs", [1, 3])
+def test_it_draws_sb3s_very_batches_as_episodes_begin_and_are_evicted(strategy, n_envs):
+    env, options = make_vec_env(lambda: BitFlippingEnv(3), n_envs, seed=0), {"device": "cpu"}
+    options |= {"n_envs": n_envs, "goal_selection_strategy": strategy, "copy_info_dict": True}
+    arguments = 10 * n_envs, env.observation_space, env.action_space, env
+    buffers = HerReplayBuffer(*arguments, **options), sb3.HerReplayBuffer(*arguments, **options)
+    model = dqn(env, learning_starts=10**6, train_freq=1)
+    model.replay_buffer = Tee(*buffers)
+    model.learn(3 * n_envs)
+    for seed in range(30):
+        model.learn(n_envs, reset_num_timesteps=False)
+        batches = []
+        for buffer in buffers:
+            set_random_seed(seed)
+            batches.append(rows(buffer.sample(33)))
+        assert batches[0] == batches[1]
+
+
+@pytest.mark.parametrize("strategy", ["future", "final", "episode"])
 def test_both_choose_goals_with_the_same_chances(strategy):
     chances = {(10 + t, -1): 1 for t in range(LENGTH)}
     for t in range(LENGTH):
         goals = range(10 + {"future": t + 1, "final": LENGTH, "episode": 1}[strategy], 11 + LENGTH)
         chances |= {(10 + t, goal): 3 / len(goals) for goal in goals}
-    for buffer in both_filled(walks(), LENGTH, goal_selection_strategy=strategy, n_sampled_goal=3):
+    buffers = both_filled(walks(), LENGTH, goal_selection_strategy=strategy, n_sampled_goal=3)
+    buffers[0].reseed(0)  # It then draws in its own way.
+    for buffer in buffers:
         assert_frequencies(list(zip(*places_and_goals(buffer), strict=True)), chances)
 
 

@@ -1,5 +1,6 @@
 """Whole runs under SB3 and SBX: their seeds, their files, and the options that they drop."""
 
+import copy
 import pickle
 import subprocess
 import sys
@@ -86,6 +87,34 @@ def test_sb3s_function_set_random_seed_reaches_the_buffer():
     model = dqn().learn(40)
     assert draws(model, 0) == draws(model, 0) != draws(model)
     assert draws(model, 0) != draws(model, 1)
+
+
+@pytest.mark.parametrize(
+    ("n_envs", "space", "options"),
+    [
+        (1, VECTOR, {}),
+        (3, VECTOR, {"n_steps": 3}),
+        (2, spaces.Dict(a=VECTOR, b=spaces.Discrete(4)), {}),
+        (2, VECTOR, {"optimize_memory_usage": True}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
+def test_a_seeded_run_trains_the_same_network_as_on_sb3s_own_buffer(n_envs, space, options):
+    class Endless(Noise):  # Under optimize_memory_usage, SB3 loses each final observation.
+        def step(self, action):
+            return *super().step(action)[:2], False, False, {}
+
+    def weights(kind):
+        saves_memory = "optimize_memory_usage" in options
+        make = Endless if saves_memory else Noise
+        envs = DummyVecEnv([lambda: make(copy.deepcopy(space), spaces.Discrete(3))] * n_envs)
+        policy = "MultiInputPolicy" if isinstance(space, spaces.Dict) else "MlpPolicy"
+        more = {"handle_timeout_termination": not saves_memory}
+        more = {"replay_buffer_class": kind, "replay_buffer_kwargs": more, **options}
+        model = DQN(policy, envs, **tiny(buffer_size=30, learning_starts=6, train_freq=1, **more))
+        return model.learn(60).q_net.parameters_to_vector()
+
+    np.testing.assert_allclose(weights(ReplayBuffer), weights(None), rtol=0, atol=1e-6)
 
 
 def test_a_seeded_run_repeats_its_direct_draws_from_the_memory():
@@ -221,6 +250,23 @@ def test_the_advice_for_a_new_gamma_works(tmp_path):
         DQN.load(tmp_path / "dqn", gamma=0.5)
     model = DQN.load(tmp_path / "dqn", gamma=0.5, replay_buffer_kwargs=advice)
     assert model.replay_buffer.gamma == 0.5
+
+
+def test_the_buffers_gamma_serves_an_algorithm_that_was_given_none(tmp_path):
+    def discount(model):
+        return model.replay_buffer.sample(99).discounts.min().item()
+
+    model = dqn({"n_steps": 3, "gamma": 0.5}).learn(20)
+    model.save(tmp_path / "dqn")
+    model.save_replay_buffer(tmp_path / "buffer")
+    for algorithm in (DQN, PrioritizedDQN):
+        loaded = algorithm.load(tmp_path / "dqn", env())
+        assert loaded.replay_buffer.gamma == 0.5
+        loaded.load_replay_buffer(tmp_path / "buffer")
+        assert discount(loaded) == discount(model) == 0.5**3
+    for overriding in ({"gamma": 0.99}, {"custom_objects": {"gamma": 0.99}}):
+        with pytest.raises(ValueError, match=r"must be the algorithm's, 0\.99"):
+            DQN.load(tmp_path / "dqn", **overriding)
 
 
 def test_a_loaded_buffer_says_that_it_needs_its_number_of_environments(saved):
