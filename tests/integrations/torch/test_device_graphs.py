@@ -1,5 +1,7 @@
 """DeviceReplayBuffer's hot calls never wait for the device, and each compiles to one graph."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -58,6 +60,34 @@ def test_each_hot_call_compiles_to_one_graph_and_does_the_same(options):
     add(**arguments(14) | {"reward": torch.full((ENVS,), torch.nan).double()})
     with pytest.raises(ValueError, match="reward must be finite"):
         len(buffer)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script_method")
+def test_torchs_compiler_writes_in_place_and_copies_nothing_as_large_as_the_capacity():
+    from functorch.compile import make_boxed_func
+    from torch._guards import detect_fake_mode
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.fx_passes.post_grad import post_grad_passes
+    from torch._inductor.virtualized import V
+
+    sizes = []
+
+    def optimise_without_generating_code(module, inputs, **_):
+        with V.set_fake_mode(detect_fake_mode(inputs)):
+            post_grad_passes(module, is_inference=True)
+        for node in module.graph.nodes:
+            if hasattr(node.target, "is_view") and torch.is_tensor(result := node.meta.get("val")):
+                is_new = not (node.target.is_view or node.target._schema.is_mutable)
+                sizes.append(result.numel() * is_new)
+        return make_boxed_func(module.forward)
+
+    torch.compiler.reset()
+    buffer = new_buffer(100_000, autoreset="next_step", sampler=PRIORITIZED)
+    backend = functools.partial(compile_fx, inner_compile=optimise_without_generating_code)
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        torch.compile(buffer.add, fullgraph=True, backend=backend)(**arguments(0))
+    assert len(buffer) == ENVS
+    assert 0 < max(sizes) < 1000
 
 
 def test_the_calls_options_compile_too():

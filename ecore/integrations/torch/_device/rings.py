@@ -124,11 +124,12 @@ class Rings:
         self.obs.write(torch.where(stored & ~follows, self.obs_row(envs, positions), spare), obs)
         self.obs.write(torch.where(stored, self.obs_row(envs, after), spare), next_obs)
         self.others.write(filled, others)
-        self.positions.index_copy_(0, filled, positions)
         changed = torch.where(stored, envs, self.num_envs)
         self.first.index_copy_(0, changed, first + evicted.sum(0))
         self.end.index_copy_(0, changed, numbers + 1)
         self.newest.index_copy_(0, changed, after)
+        # This comes after a use of `evicted`, or torch.compile would copy the old positions for it.
+        self.positions.index_copy_(0, filled, positions)
         return numbers, filled, torch.where(evicted & (rows != filled), rows, self.size).flatten()
 
     def pick(self, fractions: Tensor) -> tuple[Tensor, Tensor]:
