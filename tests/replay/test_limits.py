@@ -1,5 +1,6 @@
 """What a buffer does when the machine, a tensor or an episode cannot give what is asked."""
 
+import copy
 import math
 import signal
 import subprocess
@@ -127,3 +128,27 @@ def test_a_step_added_by_a_signal_handler_holds_up_no_episode():
         signal.signal(signal.SIGVTALRM, before)
     assert interruptions
     assert buffer.num_waiting == 0
+
+
+def test_steps_that_wait_are_accepted_only_while_they_can_all_be_stored():
+    options = {"demonstrations": ecore.Demonstrations(), "admission": ecore.WholeEpisodes()}
+    buffer = ReplayBuffer(4, obs=Field(), action=Field(), num_envs=3, **options)
+
+    def add(t, env, pinned=True):
+        buffer.add(t, 0, 1, t + 1, False, env_ids=env, pinned=pinned)
+
+    add(0, 0), add(0, 1), add(1, 0), add(0, 2, pinned=False)
+    with pytest.raises(ValueError, match="need 3 of the 4 places, and the unpinned steps"):
+        add(1, 1)
+    buffer.end_episodes([2], discard=True)
+    add(1, 1)
+    for pinned in True, False:
+        with pytest.raises(ValueError, match="need 4 of the 4 places"):
+            add(2, 1, pinned)
+    buffer = copy.deepcopy(buffer)
+    with pytest.raises(ValueError, match="no room for 1 more steps"):
+        add(2, 0)
+    buffer.end_episodes([0], discard=True)
+    add(2, 1), add(3, 1)
+    buffer.end_episodes()
+    assert (buffer.num_pinned, buffer.num_waiting) == (4, 0)

@@ -125,6 +125,22 @@ class Buffer {
                                 " of the " + std::to_string(options.capacity) + " places");
   }
 
+  // The same for steps that are about to be accepted. Those that wait have been promised their
+  // places: one for each pinned step, and one that all the others can share.
+  void require_room_to_accept(size_t steps, bool are_pinned) const {
+    require_room(steps, are_pinned);
+    if (steps == 0 || num_waiting() == 0) return;
+    const size_t held = num_pinned() + waiting->num_pinned();
+    const bool others_wait = are_pinned && waiting->size() > waiting->num_pinned();
+    if (held + (are_pinned ? steps : 1) + others_wait <= options.capacity) return;
+    throw std::invalid_argument(
+        "there is no room for " + std::to_string(steps) +
+        " more steps: pinned steps, with those that wait for their episode's end, need " +
+        std::to_string(held) + " of the " + std::to_string(options.capacity) + " places" +
+        (others_wait ? ", and the unpinned steps that wait need one" : "") +
+        ". Use a larger capacity, or drop the waiting steps with end_episodes(discard=True)");
+  }
+
   // After this, choosing slots for that many steps, of that many episodes, and inserting or
   // renewing them cannot fail. Only the first episode may be a stored one that goes on.
   void reserve(size_t inserts, size_t pinned_inserts, size_t runs = 1) {

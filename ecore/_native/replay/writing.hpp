@@ -35,7 +35,7 @@ inline void check(Buffer& buffer, Steps& steps) {
         note_row(buffer.options.autoreset, env, steps, row);
       }
     }
-    buffer.require_room(kept, steps.pinned);
+    buffer.require_room_to_accept(kept, steps.pinned);
     if (steps[kTargetInput]) require_unpinned(buffer, steps[kTargetInput], steps.count, "evict");
   }
   if (buffer.waiting) {
@@ -57,7 +57,7 @@ ECORE_INLINE bool goes_on(Buffer& buffer, const Steps& steps, const StepInputs& 
 inline int64_t write_row(Buffer& buffer, const Steps& steps, size_t i, size_t env) {
   const size_t stream = buffer.stream_of(env, steps.pinned);
   // All that may fail comes first. A signal handler may have used the room since check().
-  if (buffer.pinned) buffer.require_room(1, steps.pinned);
+  if (buffer.pinned) buffer.require_room_to_accept(1, steps.pinned);
   buffer.columns.reserve_row();
   buffer.waiting ? buffer.waiting->reserve_push(stream) : buffer.reserve(1, steps.pinned);
   const auto snapshot = steps.snapshots.empty() ? std::string_view() : steps.snapshots[i];
@@ -99,10 +99,9 @@ inline int64_t write_row(Buffer& buffer, const Steps& steps, size_t i, size_t en
 
 // Writes the rows in [begin, end) of a checked batch.
 inline void write(Buffer& buffer, const Steps& steps, size_t begin, size_t end, int64_t* handles) {
-  std::optional<LockStep> usual;
-  if (LockStep::suits(buffer, steps)) usual.emplace(buffer, steps);
+  const bool in_runs = LockStep::suits(buffer, steps);
   for (size_t i = begin; i < end; ++i) {
-    if (usual && (i = usual->write(i, end, handles)) == end) return;
+    if (in_runs && (i = LockStep(buffer, steps).write(i, end, handles)) == end) return;
     const size_t env = steps.env(i);
     const bool dropped = only_resets(buffer.streams[env], steps, i);
     handles[i] = dropped ? kNoHandle : write_row(buffer, steps, i, env);

@@ -28,10 +28,12 @@ class WaitingRoom : public Policy {
         folder_(folder),
         directory_(options.directory),
         lists_(options.streams()),
+        num_envs_(options.num_envs),
         capacity_(options.capacity),
         max_steps_(settings.number("max_steps")) {}
 
   size_t size() const { return total_; }
+  size_t num_pinned() const { return pinned_; }
   size_t size(size_t stream) const { return lists_[stream].bytes / columns_.packed_bytes(); }
   uint8_t* row(size_t stream, size_t i) {
     return lists_[stream].data() + i * columns_.packed_bytes();
@@ -64,12 +66,15 @@ class WaitingRoom : public Policy {
     std::memcpy(list.data() + list.bytes, row, columns_.packed_bytes());
     list.bytes += columns_.packed_bytes();
     ++total_;
+    pinned_ += stream >= num_envs_;
   }
 
   // Keeps the rows in [begin, end). The caller has dealt with the others' frames. It cannot fail.
   void keep(size_t stream, size_t begin, size_t end) {
     List& list = lists_[stream];
-    total_ -= size(stream) - (end - begin);
+    const size_t dropped = size(stream) - (end - begin);
+    total_ -= dropped;
+    if (stream >= num_envs_) pinned_ -= dropped;
     list.bytes = (end - begin) * columns_.packed_bytes();
     if (begin > 0) std::memmove(list.data(), row(stream, begin), list.bytes);
     size_t start = end - begin;
@@ -85,7 +90,7 @@ class WaitingRoom : public Policy {
 
   void clear() {
     for (List& list : lists_) list = {};
-    total_ = 0;
+    total_ = pinned_ = 0;
   }
 
   int64_t next_ticket = 0;
@@ -137,8 +142,8 @@ class WaitingRoom : public Policy {
   ScratchFolder* folder_;
   std::string directory_;
   std::vector<List> lists_;
-  size_t capacity_, max_steps_;
-  size_t total_ = 0;
+  size_t num_envs_, capacity_, max_steps_;  // The streams from num_envs_ on are pinned.
+  size_t total_ = 0, pinned_ = 0;
 };
 
 }  // namespace ecore::replay
