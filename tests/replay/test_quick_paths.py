@@ -38,11 +38,14 @@ def assert_alike(quick, general):
         (3, 7, 100, [70, 1, 9]),
         (4, 300, 1000, [200]),
         (5, 600, 2500, [5, 24]),
+        (6, 1, 2, [4]),
+        *((width, 11, 70, [width]) for width in (7, 8, 15, 17, 32, 33, 64, 65, 512, 513)),
     ],
 )
 def test_rows_written_in_runs_equal_rows_written_one_by_one(seed, envs, capacity, widths, tmp_path):
     rng = np.random.default_rng(seed)
     options = {"obs": tuple(Field(width, "uint8") for width in widths), "action": Field(2)}
+    options |= {"extras": Field(widths[0], "uint8")}
     options |= {"num_envs": envs, "autoreset": "next_step", "sampler": SAMPLERS, "seed": 0}
     # A policy, such as snapshots, must hear of each row, so its buffer writes them one by one.
     quick, general = (ReplayBuffer(capacity, **options, snapshots=x) for x in (False, True))
@@ -59,7 +62,7 @@ def test_rows_written_in_runs_equal_rows_written_one_by_one(seed, envs, capacity
         ends = (rng.random((2, len(ids))) < 0.02 * (t % 3)) & ~resetting[ids]
         reward = rng.random(len(ids)) * ~resetting[ids]
         step = obs, rng.random((len(ids), 2)), reward, next_obs, *ends
-        given = {"env_ids": None if t % 4 else ids}
+        given = {"env_ids": None if t % 4 else ids, "extras": observations(len(ids))[0]}
         given["priority"] = rng.integers(1, 4, len(ids)) / (t + 1) if t % 5 < 2 else None
         assert same(quick.add(*step, **given), general.add(*step, **given))
         resetting[ids] = ends.any(axis=0)
@@ -69,6 +72,27 @@ def test_rows_written_in_runs_equal_rows_written_one_by_one(seed, envs, capacity
         if t % 13 < 2:
             quick.checkpoint(tmp_path)
             assert_alike(ecore.load(tmp_path), copy.deepcopy(general))
+
+
+@pytest.mark.parametrize("width", [1, 4, 7, 8, 15, 16, 17, 32, 33, 100, 512, 513])
+def test_a_change_in_any_one_byte_of_obs_cuts_the_episode(width, simd):
+    buffer = ReplayBuffer(8, obs=Field(width, "uint8"), action=Field())
+    zeros = np.zeros((width + 1, width), np.uint8)
+    obs = np.eye(width + 1, width, -1, np.uint8)
+    buffer.extend(obs, 0, np.zeros(width + 1), zeros, False)
+    assert buffer.num_cuts == width
+
+
+@pytest.mark.parametrize(("envs", "capacity"), [(1, 2), (1, 700), (3, 7), (3, 700), (300, 1000)])
+def test_a_rollout_written_in_runs_equals_one_written_row_by_row(envs, capacity):
+    rng, length = np.random.default_rng(0), 2000 // envs
+    options = {"obs": Field(17), "action": Field(), "num_envs": envs, "autoreset": "disabled"}
+    options |= {"sampler": SAMPLERS, "seed": 0}
+    quick, general = (ReplayBuffer(capacity, **options, snapshots=x) for x in (False, True))
+    states, rewards = rng.random((length + 1, envs, 17), np.float32), rng.random((length, envs))
+    rollout = states[:-1], rewards, rewards, states[1:], rng.random((length, envs)) < 0.003
+    assert same(quick.extend(*rollout), general.extend(*rollout))
+    assert_alike(quick, general)
 
 
 @pytest.mark.parametrize("capacity", [1, 5, 8])

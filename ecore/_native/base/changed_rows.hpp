@@ -14,6 +14,9 @@ namespace ecore {
 
 class ChangedRows {
  public:
+  // If not, marks do nothing, and a loop of them can be left out.
+  bool is_watched() const noexcept { return known_ > 0; }
+
   void mark(size_t row) noexcept {
     if (row < known_) words_[row / 64] |= uint64_t{1} << row % 64;
   }

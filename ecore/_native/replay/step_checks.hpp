@@ -52,7 +52,9 @@ class StepChecks {
     if (!steps_.shared_leaves.empty()) refuse_reused_memory();
     if (!steps_.has(kMayHoldResets) || steps_.count == 0) return;
     if (steps_.count == steps_.width) {
-      for (size_t row = 0; row < steps_.count; ++row) check(history_.env(row), row);
+      for (size_t row = 0; (row = next_near_end(row)) < steps_.count; ++row) {
+        check(history_.env(row), row);
+      }
       return;
     }
     std::vector<Stream> envs(steps_.width);
@@ -66,6 +68,15 @@ class StepChecks {
   }
 
  private:
+  // Skips the rows of a single time step for which check() has nothing to do.
+  size_t next_near_end(size_t row) const {
+    const bool checks_ends = options_.autoreset == Autoreset::same_step;
+    for (; row < steps_.width && history_.env(row).next_row == kTransition; ++row) {
+      if (checks_ends && reports_reset(steps_, row)) break;
+    }
+    return row;
+  }
+
   ECORE_INLINE void check(const Stream& env, size_t row) {
     if (options_.autoreset == Autoreset::same_step && needs_final_obs(env, steps_, row) &&
         !steps_.has(kHasNoInfo) && !steps_[kHasFinalObsInput].flag(row)) {

@@ -102,6 +102,16 @@ inline void share_leaf(Steps& steps, size_t leaf, const char* name, bool was_cop
 template <class T>
 void require_within(const Input& input, const Steps& rows, double low, const char* name,
                     size_t elements = 1) {
+  if (std::is_same_v<T, float> && input.stride == elements * sizeof(T)) {
+    // Nearly every batch is fine, which a loop without a branch finds out much sooner.
+    const float least = std::max<double>(low, -FLT_MAX);
+    int faults = 0;
+    for (size_t i = 0; i < rows.count * elements; ++i) {
+      const float value = input.get<float>(0, i);
+      faults |= !((value >= least) & (value <= FLT_MAX));
+    }
+    if (faults == 0) return;
+  }
   for (size_t i = 0; i < rows.count; ++i) {
     for (size_t element = 0; element < elements; ++element) {
       const double value = input.get<T>(i, element);

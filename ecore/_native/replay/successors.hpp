@@ -63,13 +63,21 @@ class Successors {
     if (bytes_ == 0) return row;
     const Slot before = table_[slot].previous;
     if (!repeats || before == kNoSlot) return take(row);
-    hand_on(table_.row(before), row);
+    number(row) = std::exchange(number(table_.row(before)), 0);
     return copy_of(row);
   }
 
-  // These two are for a row that has a copy.
-  uint8_t* copy_of(uint8_t* row) { return &copies_[(number(row) - 1) * stride_]; }
-  void hand_on(uint8_t* row, uint8_t* heir) { number(heir) = std::exchange(number(row), 0); }
+  // The copies by their numbers, for a loop that hands them on from row to row. It is valid until
+  // the next reserve().
+  struct Copies {
+    uint8_t* first;
+    size_t stride;
+
+    uint8_t* operator[](uint32_t number) const { return first + (number - 1) * stride; }
+  };
+  Copies copies() { return {copies_.data(), stride_}; }
+  // The number of a row's copy follows its header.
+  static uint32_t& number(Step& step) { return *reinterpret_cast<uint32_t*>(&step + 1); }
 
   // The step is about to lose its links, so the one before it can no longer read its obs.
   void before_unlinking(Slot slot) {
@@ -90,6 +98,7 @@ class Successors {
   }
 
  private:
+  uint8_t* copy_of(uint8_t* row) { return &copies_[(number(row) - 1) * stride_]; }
   uint32_t& number(uint8_t* row) const { return *reinterpret_cast<uint32_t*>(row + number_at_); }
   uint32_t number(const uint8_t* row) const {
     return *reinterpret_cast<const uint32_t*>(row + number_at_);

@@ -105,7 +105,6 @@ cdef extern from "replay/remote_environments.hpp" namespace "ecore::replay" nogi
         vector[int64_t] env_ids
         bool has_env_axis, pinned
         uint8_t traits
-        void share_leaf(size_t leaf, const char* name) except +
         vector[string_view] snapshots
 
     cdef cppclass ValueChecks:

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 
 #include "base/paged_array.hpp"
 #include "replay/samplers/draws.hpp"
@@ -62,8 +63,8 @@ class Priorities {
       const double least = least_.get(run);
       bool may_change = false;
       for (; at < stop; ++at, ++values) {
-        may_change |= (values_[at] != *values) & ((values_[at] == least) | (*values < least));
-        values_[at] = *values;
+        const double value = *values, old = std::exchange(values_[at], value);
+        may_change |= (old != value) & ((old == least) | (value < least));
       }
       if (may_change) rescan(run, -1);
     }

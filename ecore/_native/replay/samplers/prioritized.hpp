@@ -130,7 +130,7 @@ class PrioritizedSampler : public Sampler {
     }
     const double* priorities = given ? given : shared;
     max_seen = std::max(max_seen, *std::max_element(priorities, priorities + (given ? count : 1)));
-    for (size_t i = 0; i < count; ++i) changed.mark(first + i);
+    for (size_t i = 0; changed.is_watched() && i < count; ++i) changed.mark(first + i);
     assign(first, priorities, masses, count);
   }
 
