@@ -17,6 +17,7 @@ from ecore._persistent.state import Source, State
 from ecore.compat._replay_adapter import TRANSITION, ReplayAdapter, like_first
 
 _FLOAT32 = np.dtype(np.float32)
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 @fixed_options(stored=["size", "frame_history_len", "alpha", "lander"])
@@ -100,7 +101,8 @@ class FrameHistoryBuffer(ReplayAdapter, kind="compat.FrameHistoryBuffer"):
                 raise IndexError(f"idx must be the newest frame's, {newest}, got {idx}")
             if self._ended:
                 raise ValueError(f"frame {idx} already ended its episode: store a frame first")
-            reward = float(require_finite(as_shaped(reward, _FLOAT32, (), "reward"), "reward"))
+            if type(reward) is not float or not abs(reward) <= _FLOAT32_MAX:
+                reward = float(require_finite(as_shaped(reward, _FLOAT32, (), "reward"), "reward"))
             if type(done) is not bool:
                 done = bool(as_shaped(done, np.dtype(np.bool_), (), "done"))
             if (buffer := self._buffer) is None:

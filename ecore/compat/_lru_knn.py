@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ _FILES = ("states", "q_values_decay", "lru")
 
 
 def _as_value(value: object) -> float:
+    if isinstance(value, float) and math.isfinite(value):
+        return float(value)
     name = "value_decay"
     return float(require_finite(as_shaped(value, np.dtype(np.float64), (), name), name))
 

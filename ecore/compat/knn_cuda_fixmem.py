@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 
 import numpy as np
@@ -25,6 +26,11 @@ class _Block:
         self.end = 0  # No slot from here on has been written.
         self.lock = Lock()
 
+    @functools.cached_property
+    def allow(self) -> NDArray[np.bool_]:
+        """It is kept between searches, so that each writes only the flags below its limit."""
+        return np.zeros(self.searched.capacity, np.bool_)
+
     def set(self, slot: int, vector: NDArray[np.float32]) -> None:
         if self.limit >= self.end:  # None waits, so the limit is free to rise.
             self.limit = self.searched.capacity
@@ -43,11 +49,14 @@ class _Block:
         self.limit = limit
 
     def search(
-        self, queries: ArrayLike, k: int, limit: int, allow: NDArray[np.bool_] | None = None
+        self, queries: ArrayLike, k: int, limit: int, hidden: NDArray[np.bool_] | None = None
     ) -> tuple[NDArray[np.float64], NDArray[np.int32]]:
         queries = as_keys(queries, self.searched.dim, "queries")[0]
         with self.lock:
             self.search_below(limit)
+            if hidden is not None:
+                np.logical_not(hidden[:limit], out=self.allow[:limit])
+            allow = None if hidden is None else self.allow
             squared, slots = self.searched.search(queries, k, allow=allow)
         return np.sqrt(squared.T, order="C"), (slots.T + 1).astype(np.int32, order="C")
 
@@ -107,9 +116,7 @@ def knn_conditional(
         raise ValueError(
             f"mask must be a vector of {n} to {capacity} flags, got shape {mask.shape}"
         )
-    allow = np.zeros(capacity, np.bool_)
-    np.logical_not(mask[:n], out=allow[:n])
-    return block.search(queries, k, n, allow)
+    return block.search(queries, k, n, mask)
 
 
 def free(address: int) -> None:

@@ -109,9 +109,7 @@ class DictionaryModule(torch.nn.Module):
         pending = self._gradients()
         pending.prepare_step()
         handles, rows = pending.handles, pending.rows.numpy()
-        live = handles >= 0
-        if self._count_live(handles) < live.sum():
-            live = np.isin(handles, self.dictionary.handles())
+        live = self._are_live(handles)
         self.zero_grad(set_to_none=False)
         return handles[live], rows[live]
 
@@ -128,6 +126,13 @@ class DictionaryModule(torch.nn.Module):
 
     def _count_live(self, handles: NDArray[np.int64]) -> int:
         return self.dictionary.apply_gradients(handles, learning_rate=0)
+
+    def _are_live(self, handles: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Finds the few stale handles by halving, which never reads the whole dictionary."""
+        issued = handles >= 0
+        if (count := self._count_live(handles)) in (0, issued.sum()):
+            return issued & (count > 0)
+        return np.concatenate([self._are_live(half) for half in np.array_split(handles, 2)])
 
     def _read(self, embeddings: torch.Tensor, actions: Actions | None, touch: bool) -> torch.Tensor:
         neighbors = self.dictionary._neighbors(embeddings, actions, touch)
