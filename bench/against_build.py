@@ -2,7 +2,7 @@
 
 FOLDER is a checkout built with `python setup.py build_ext --inplace egg_info`. Each build runs in a
 process of its own, and the two take turns in every round. No figure should fall by over a tenth.
-The small tables' target is for a build that searches them with a tree, as 5892009 does.
+The small tables' target is for a build that searches them with a tree, as 0.1.0 does.
 """
 
 from __future__ import annotations
