@@ -18,6 +18,7 @@ from ecore.compat._replay_adapter import TRANSITION, ReplayAdapter, like_first
 
 _FLOAT32 = np.dtype(np.float32)
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+_NO_FRAME = "the buffer is empty: store a frame first"
 
 
 @fixed_options(stored=["size", "frame_history_len", "alpha", "lander"])
@@ -87,16 +88,20 @@ class FrameHistoryBuffer(ReplayAdapter, kind="compat.FrameHistoryBuffer"):
                 self._buffer.add(last, action, reward, recent, False)
             self._recent, self._effect, self._ended = recent, None, False
             self._num_frames = count + 1
-            return count % self.size
+            return count % self._capacity
 
     def encode_recent_observation(self) -> NDArray[Any]:
         """The last frames, joined on the channel axis: oldest first, zeros before the episode."""
-        return self._newest().copy()
+        if (recent := self._recent) is None:
+            raise ValueError(_NO_FRAME)
+        return recent.copy()
 
     def store_effect(self, idx: int, action: Any, reward: Any, done: Any) -> None:
         """Completes the newest frame's step. If `done`, its next observation is all zeros."""
         with self._lock:
-            recent, newest = self._newest(), (self._num_frames - 1) % self.size
+            if (recent := self._recent) is None:
+                raise ValueError(_NO_FRAME)
+            newest = (self._num_frames - 1) % self._capacity
             if (idx if type(idx) is int else as_int(idx, "idx")) != newest:
                 raise IndexError(f"idx must be the newest frame's, {newest}, got {idx}")
             if self._ended:
@@ -137,11 +142,6 @@ class FrameHistoryBuffer(ReplayAdapter, kind="compat.FrameHistoryBuffer"):
         if self.alpha is None:
             raise ValueError("this buffer has no priorities: construct it with alpha")
         self._update_priorities(idxes, priorities)
-
-    def _newest(self) -> NDArray[Any]:
-        if self._recent is None:
-            raise ValueError("the buffer is empty: store a frame first")
-        return self._recent
 
     def _stack_size(self, array: NDArray[Any]) -> int:
         return self.frame_history_len if array.ndim == 3 else 1

@@ -95,6 +95,8 @@ def test_refused_calls_change_nothing():
         (IndexError, "idx", lambda: buffer.store_effect(idx - 1, 0, 0.0, False)),
         (ValueError, "action", lambda: buffer.store_effect(idx, 0.5, 0.0, False)),
         (ValueError, "reward", lambda: buffer.store_effect(idx, 0, np.inf, False)),
+        (ValueError, "reward", lambda: buffer.store_effect(idx, 0, np.nan, False)),
+        (ValueError, "reward", lambda: buffer.store_effect(idx, 0, -1e39, False)),
         (ValueError, "done", lambda: buffer.store_effect(idx, 0, 0.0, 2)),
     ]:
         with pytest.raises(error, match=name):
