@@ -300,7 +300,7 @@ class ReplayBuffer(  # type: ignore[override]
 
     def __getstate__(self) -> dict[str, Any]:
         follows = not self.memory._stream.seeded and self._follows_global
-        left_out = ("_options", "_resets", "_awaits_algorithm")
+        left_out = ("_options", "_resets", "_awaits_algorithm", "_relabeler")
         state = {name: value for name, value in vars(self).items() if name not in left_out}
         return state | {"_follows_global": follows}
 

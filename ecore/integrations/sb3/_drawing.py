@@ -33,23 +33,37 @@ def draw_from_whole_episodes(
     memory: replay.ReplayBuffer, count: int, open_ends: Handles
 ) -> Handles | None:
     """Leaves out the episodes in progress and those partly evicted. None if that leaves none."""
-    engine, partial = memory._engine, open_ends
-    if len(memory) == memory.capacity:
-        oldest = (engine.next_position() + np.arange(memory.num_envs)) % memory.capacity
-        oldest = engine.handles_at(oldest)
-        opens_episode = memory.get(oldest, length=1, fields=["first"])["first"][:, 0]
-        is_cut = (engine.places_in_episodes(oldest)[0] == 0) & ~opens_episode
-        partial = np.concatenate([partial, oldest[is_cut]])
-    lengths = engine.places_in_episodes(partial)[1]
-    places = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
-    steps = engine.handles_in_episodes(np.repeat(partial, lengths), places)
-    left_out = np.unique(engine.positions_of(steps))
-    if len(left_out) == len(memory):
+    left_out = _positions_of_episodes(memory, np.concatenate([open_ends, _cut_starts(memory)]))
+    if (size := len(memory) - len(left_out)) == 0:
         return None
-    ranks = randint(0, len(memory) - len(left_out), count)
-    skipped = np.searchsorted(left_out - np.arange(len(left_out)), ranks, "right")
-    handles: Handles = engine.handles_at(ranks + skipped)
+    ranks = randint(0, size, count)
+    skipped = (left_out - np.arange(len(left_out))).searchsorted(ranks, "right")
+    handles: Handles = memory._engine.handles_at(ranks + skipped)
     return handles
+
+
+def _cut_starts(memory: replay.ReplayBuffer) -> Handles:
+    """The oldest stored step of each episode that has lost its first."""
+    engine, capacity = memory._engine, memory.capacity
+    if len(memory) < capacity:
+        return np.empty(0, np.int64)
+    oldest: Handles = engine.handles_at(
+        (engine.next_position() + np.arange(memory.num_envs)) % capacity
+    )
+    opens_episode = memory.get(oldest, length=1, fields=("first",))["first"][:, 0]
+    return np.asarray(oldest[(engine.places_in_episodes(oldest)[0] == 0) & ~opens_episode])
+
+
+def _positions_of_episodes(memory: replay.ReplayBuffer, handles: Handles) -> Handles:
+    """The positions of all the steps in these steps' episodes, in order and without repeats."""
+    if not len(handles):
+        return handles
+    engine = memory._engine
+    lengths = engine.places_in_episodes(handles)[1]
+    stops = lengths.cumsum()
+    places = np.arange(stops[-1]) - (stops - lengths).repeat(lengths)
+    steps = engine.handles_in_episodes(handles.repeat(lengths), places)
+    return np.unique(engine.positions_of(steps))
 
 
 def draw_goals(memory: replay.ReplayBuffer, handles: Handles) -> Handles:

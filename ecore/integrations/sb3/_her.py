@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import math
 import os
 import pickle
@@ -171,8 +172,16 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer, kind="sb3.HerReplayBuff
             wanted = ["valid", reached, *["extras"] * self._copies_infos]
             windows = memory.get(chosen, length=self.n_steps, fields=wanted)
         rows = np.arange(batch_size - count, batch_size)
-        Relabeler(self._hindsight, memory._layout)(batch, rows, goals, windows, memory.gamma)
+        self._relabeler(batch, rows, goals, windows, memory.gamma)
         return batch
+
+    @functools.cached_property
+    def _relabeler(self) -> Relabeler:
+        return Relabeler(self._hindsight, self.memory._layout)
+
+    def _keep(self, memory: replay.ReplayBuffer) -> None:
+        vars(self).pop("_relabeler", None)
+        super()._keep(memory)
 
     def _chooses_rows_by_hook(self) -> bool:
         return False  # SB3's own hindsight buffer never calls `_get_samples` either.

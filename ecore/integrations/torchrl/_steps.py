@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,9 @@ _TRAJECTORY, _MASK = ("collector", "traj_ids"), ("collector", "mask")
 # These describe one batch, and not its steps.
 _UNSTORED = ((INDEX,), (WEIGHT,), _MASK)
 _FEWEST_PAIRS_TO_JUDGE = 4
+# Every call asks for these names of each of its tensors.
+_key_name: Callable[[Key], str] = functools.lru_cache(1024)(str)
+_dtype_name = functools.cache(dtype_name)
 
 HOW_TO_ORDER = (
     "Give extend a batch whose last axis is time, and add one step of each environment. A "
@@ -61,7 +66,9 @@ class Steps:
             is_real = np.ones(self.count, bool)
         if _MASK in self.arrays:
             is_real &= self._column(_MASK)[rows].astype(bool)
-        self._group(rows[is_real], trajectories[is_real])
+        if not is_real.all():
+            rows, trajectories = rows[is_real], trajectories[is_real]
+        self._group(rows, trajectories)
 
         self.terminated, self.truncated = self._ends(has_ids)
         self.ended = self.terminated | self.truncated
@@ -84,9 +91,10 @@ class Steps:
                 self.branches[key] = tuple(value.batch_size[len(self.shape) :])
                 self._read(value, key)
             elif isinstance(value, torch.Tensor):
-                array = as_numbers(value, str(key))
-                self.arrays[key] = array.reshape(self.count, *array.shape[len(self.shape) :])
-                self.dtypes[key] = dtype_name(value.dtype)
+                array = as_numbers(value, _key_name(key))
+                if len(self.shape) != 1:
+                    array = array.reshape(self.count, *array.shape[len(self.shape) :])
+                self.arrays[key], self.dtypes[key] = array, _dtype_name(value.dtype)
             else:
                 raise TypeError(
                     f"{key} must be a tensor, got {type(value).__name__}: leave it out with the "

@@ -37,6 +37,13 @@ def plan_streams(steps: Steps, in_progress: dict[int, int], limit: int) -> Plan:
     free, that one gives its own up, as when a collector was replaced in mid-episode.
     """
     order, bounds, others = steps.order, steps.bounds, dict(in_progress)
+    if len(bounds) == 2 and (name := int(steps.trajectories[0])) in others:
+        # Fast path: one trajectory that has its stream, as from a single environment.
+        stream = others.pop(name)
+        if not steps.ended[order[-1]]:
+            others[name] = stream
+        return Plan([Block(order[:, None], np.array([stream]))], [], others)
+
     names = steps.trajectories[bounds[:-1]]
     streams = np.array([others.pop(name, 0) for name in names.tolist()], np.int64)
     goes_on = ~steps.ended[order[bounds[1:] - 1]]
