@@ -168,8 +168,12 @@ class Module(Keys):
         self.optimizer = torch.optim.SGD([self.weights, self.values], lr=1e-6)
 
 
-def copy_arrays(s: Any) -> list[Any]:
-    return [array.copy() for array in s.arrays.values()]
+def extend_plainly(s: Any) -> None:
+    """SB3's way to move steps between two of its buffers."""
+    old = s.plain
+    arrays = old.observations, old.next_observations, old.actions, old.rewards, old.dones
+    s.spare.reset()
+    s.spare.extend(*arrays, [[{}] * old.n_envs] * old.buffer_size)
 
 
 class Sb3(Steps):
@@ -182,12 +186,16 @@ class Sb3(Steps):
             lambda s: s.plain.sample(s.batch),
         ),
         **SAVING,
+        "__deepcopy__": both(lambda s, x: copy.deepcopy(x)),
         **RESEEDING,
         "update_priorities": (
             lambda s: s.weighted.update_priorities(s.handles, s.numbers),
             lambda s: s.ring.update_priorities(s.places, s.numbers),
         ),
-        "reset extend_from": (lambda s: (s.ours.reset(), s.ours.extend_from(s.plain)), copy_arrays),
+        "reset extend_from": (
+            lambda s: (s.ours.reset(), s.ours.extend_from(s.plain)),
+            extend_plainly,
+        ),
     }
 
     def __init__(self, size: Size) -> None:
@@ -195,7 +203,7 @@ class Sb3(Steps):
         envs, self.ring = min(size.envs, 64), self.plain
         steps = [(x[0], x[3], x[1], x[2], x[4], [{}] * envs) for x in self.vector_steps(envs)]
         self.step, options = itertools.cycle(steps).__next__, {"n_envs": envs, "device": "cpu"}
-        self.plain = ReplayBuffer(size.stored, **SPACES, **options)
+        self.plain, self.spare = (ReplayBuffer(size.stored, **SPACES, **options) for _ in range(2))
         self.ours = sb3.ReplayBuffer(size.stored, **SPACES, **options)
         self.weighted = sb3.ReplayBuffer(
             size.stored, **SPACES, **options, sampler=ecore.Prioritized()
@@ -212,7 +220,9 @@ class Her(Scene):
     rows: ClassVar[Rows] = {
         "add": both(lambda s, x: x.add(*s.step())),
         "sample": both(lambda s, x: x.sample(s.size.batch)),
-        "truncate_last_trajectory": both(lambda s, x: x.truncate_last_trajectory()),
+        "add truncate_last_trajectory": both(
+            lambda s, x: (x.add(*s.step()), x.truncate_last_trajectory())
+        ),
         "__deepcopy__": both(lambda s, x: copy.deepcopy(x)),
         "set_env": both(lambda s, x: (setattr(x, "env", None), x.set_env(s.env))),
     }
