@@ -44,14 +44,15 @@ class SignScan {
       const bool likely = !(lower_[key] + slope * allowance > query.squared_reach());
       (likely ? likely_ : query.suspects()).push_back(suspect(leaf, key));
     });
-    score(query, likely_);
+    score_likely(query);
   }
 
+  // Few of the doubtful keys tighten the bound, so sorting them would cost more than it saves.
   void finish(Query& query) { score(query, query.suspects()); }
 
  private:
   static constexpr float kInfinity = std::numeric_limits<float>::infinity();
-  static constexpr size_t kKeysAhead = 3;
+  static constexpr size_t kBytesAhead = 6 << 10, kMinKeysAhead = 3;  // Of the keys to be scored.
 
   float limit(const Query& query) const { return std::max(query.squared_reach(), sure_); }
 
@@ -98,9 +99,14 @@ class SignScan {
       for (near &= ~left; left; left &= left - 1)
         likely_.push_back(suspect(leaf, first + lowest_bit(left)));
     }
-    score(query, likely_);
+    score_likely(query);
     for (size_t first = 0; first < padded; first += kSheetKeys)
       near_[first / kSheetKeys] &= within(first, limit(query));
+  }
+
+  void score_likely(Query& query) {
+    std::sort(likely_.begin(), likely_.end());
+    score(query, likely_);
   }
 
   // Empties the list.
@@ -108,10 +114,12 @@ class SignScan {
     const auto is_out = [&](const Suspect& one) { return one.lower > query.squared_reach(); };
     suspects.erase(std::remove_if(suspects.begin(), suspects.end(), is_out), suspects.end());
     for (const Suspect& one : suspects) prefetch(one.slot);
-    std::sort(suspects.begin(), suspects.end());
     const size_t dim = store_.dim();
-    for (size_t i = 0, fetched = 0; i < suspects.size() && !is_out(suspects[i]); ++i) {
-      for (; fetched < std::min(i + kKeysAhead, suspects.size()); ++fetched) {
+    const size_t ahead = std::max(kBytesAhead / (dim * sizeof(float)), kMinKeysAhead);
+    for (size_t i = 0, fetched = 0; i < suspects.size(); ++i) {
+      if (is_out(suspects[i])) continue;
+      for (; fetched < std::min(i + ahead, suspects.size()); ++fetched) {
+        if (is_out(suspects[fetched])) continue;
         const float* key = store_.key(*suspects[fetched].slot);
         for (size_t at = 0; at < dim; at += kCacheLine / sizeof(float)) prefetch_far(key + at);
       }
