@@ -58,10 +58,11 @@ def test_it_is_exact_until_it_has_evidence():
     assert search_both(indexes, draw(60, 48, seed=1), 10, batch=1)[0].min() == 1
 
 
-def test_each_k_has_its_own_audit():
-    indexes = twins(draw(SIZE, 48), 0.95)
+@pytest.mark.parametrize(("size", "dim"), [(SIZE, 48), (3000, 128)])
+def test_each_k_has_its_own_audit(size, dim):
+    indexes = twins(draw(size, dim), 0.95)
     for k in 100, 1, 10, 100:
-        assert search_both(indexes, draw(1500, 48, seed=k), k)[0].mean() >= 0.95
+        assert search_both(indexes, draw(1500, dim, seed=k), k)[0].mean() >= 0.95
 
 
 @pytest.mark.parametrize("dim", [48, 128])
@@ -76,6 +77,16 @@ def test_it_follows_a_change_of_keys_and_queries(dim):
             index.set(slots, later[slots])
             index.remove(slots[:2] + 500)
     assert np.convolve(np.concatenate(recalls), np.ones(1000) / 1000, "valid").min() >= 0.97
+
+
+def test_it_notices_queries_whose_neighbors_are_suddenly_nearer():
+    rng = np.random.default_rng(0)
+    wide, narrow = rng.standard_normal((2, 12_000, 48), np.float32)
+    narrow[:, 14:] = 0  # All of a distance shows in the first axes that a search reads.
+    narrow[:, 0] += 40
+    indexes = twins(np.concatenate([wide[:8000], narrow[:8000]]), 0.97)
+    search_both(indexes, wide[8000:], 10, batch=1000)
+    assert search_both(indexes, narrow[8000:8040], 10, batch=1)[0].mean() > 0.93
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -114,6 +125,22 @@ def test_the_same_calls_give_the_same_results(threads):
     first, second = (twins(keys, 0.9)[0] for _ in range(2))
     for some in [*np.split(queries, 8), *queries[:20]]:
         np.testing.assert_array_equal(first.search(some, 5)[1], second.search(some, 5)[1])
+
+
+def test_tables_that_fit_axes_at_the_same_time_give_the_same_results():
+    ecore.set_num_threads(4)
+    keys, queries = draw(8 * 2050, 256), draw(300, 256, seed=1)
+
+    def estimates():
+        options = {"backend_options": {"recall": 0.9}}
+        memory = ecore.EpisodicMemory(2050, 256, num_actions=8, k=10, **options)
+        # Each table starts to fit axes in its last writes, and the searches finish that.
+        for action, some in enumerate(np.split(keys, 8)):
+            for part in np.split(some, [2030]):
+                memory.write(part, part[:, 0], actions=action)
+        return [memory.estimate(query) for query in queries]
+
+    np.testing.assert_array_equal(estimates(), estimates())
 
 
 @pytest.mark.parametrize("backend", ["kdtree", "auto"])

@@ -61,6 +61,9 @@ class KeyIndex {
   // Where its tree looks for the axes of similar keys, and offers its own.
   virtual std::shared_ptr<kdtree::SharedBasis>& shared_basis() = 0;
 
+  // Whether its next search may use the shared basis in a way that changes later results.
+  virtual bool must_search_in_order() const { return false; }
+
   virtual void clear() = 0;
   virtual size_t nbytes() const = 0;
 };
@@ -166,6 +169,9 @@ class KeyStore {
   void share_basis_with(KeyStore& other) {
     if (index_ && other.index_) index_->shared_basis() = other.index_->shared_basis();
   }
+
+  // Whether its next search must not run beside those of the stores that share its basis.
+  bool must_search_in_order() const { return index_ && index_->must_search_in_order(); }
 
   // Whether indexing all the keys afresh costs less than following this many changes.
   bool suits_rebuild(size_t changes) const { return changes >= kMinBulk && 3 * changes >= size_; }

@@ -27,6 +27,7 @@ bool search_on_threads(const std::vector<TableSearch>& searches, const float* qu
     const KeyStore& store = store_of(search.table);
     // Catching up on writes is work of unknown length. Boxes prune narrow keys to little work.
     if (search.count > kMaxQueries || store.change_count() > 0 || store.dim() <= 8) return false;
+    if (store.must_search_in_order()) return false;
     // No two threads may search one table.
     if (!starts.empty() && search.table <= last_table) return false;
     last_table = search.table;

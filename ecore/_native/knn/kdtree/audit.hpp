@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -50,13 +51,21 @@ class Audit {
   }
 
   // Whether a query's k-th squared distance is unlike those of the last queries picked. A sudden
-  // change shows here first, so such a query is answered again, exactly.
-  bool is_odd(double farthest) const { return farthest > kOddFactor * most_farthest_; }
+  // change shows here first, so such a query is answered again, exactly. At 0, none can be missed.
+  bool is_odd(double farthest) const {
+    return farthest > kOddFactor * most_farthest_ ||
+           (farthest > 0 && kOddFactor * farthest < least_farthest_);
+  }
 
   // Takes the marks of a picked query's neighbours, and its k-th squared distance.
   void note(const std::vector<Marks>& neighbors, double farthest) {
     farthest_[noted_++ % farthest_.size()] = farthest;
-    most_farthest_ = *std::max_element(farthest_.begin(), farthest_.end());
+    least_farthest_ = HUGE_VAL;
+    most_farthest_ = 0;
+    for (const double recent : farthest_) {
+      if (recent > 0) least_farthest_ = std::min(least_farthest_, recent);
+      most_farthest_ = std::max(most_farthest_, recent);
+    }
     const bool any_missed = notice_misses(neighbors);
     keep(neighbors);
     if (any_missed || noted_ % kAuditsPerPlan == 0) choose_plans();
@@ -81,7 +90,8 @@ class Audit {
 
  private:
   static constexpr double kMissesInWindow = 24;
-  // Misses come in runs, so a plan keeps some of the allowance in hand for a bad stretch.
+  // Misses come in runs, so a plan keeps some of the allowance in hand for a bad stretch. More
+  // of it would buy little: 0.85 reads about a twentieth less on real keys.
   static constexpr double kShareOfLoss = 0.7;
   static constexpr size_t kMinQueries = 64;
   static constexpr size_t kMaxGap = 64;  // The mean number of queries from one audit to the next.
@@ -179,7 +189,7 @@ class Audit {
   std::vector<Marks> marks_;
   size_t picked_ = 0, noted_ = 0, alert_ = 0;
   std::array<double, 128> farthest_{};
-  double most_farthest_ = 0;
+  double least_farthest_ = 0, most_farthest_ = 0;
   Plan by_coarse_codes_, by_signs_;
   uint64_t coarse_bytes_ = 0, sign_bytes_ = 0;  // That recent trials read.
 };

@@ -37,6 +37,8 @@ class Forest {
   // It rises when the axes change so much that what was learned about searches no longer holds.
   size_t era() const { return era_; }
 
+  bool search_may_fit_axes() const { return review_ || incomplete_; }
+
   const Tree& tree_of(Slot slot) const {
     return leaves_[leaves_.place(slot).leaf].tree == tree_->tag() ? *tree_ : *old_;
   }
@@ -97,6 +99,7 @@ class Forest {
   }
 
  private:
+  // Searches read two trees until all keys have moved, so calls move as many as they can afford.
   static constexpr size_t kMovesPerWrite = 24;
   static constexpr size_t kMovesPerQuery = 8;
   static constexpr size_t kCallsPerRefit = 16;

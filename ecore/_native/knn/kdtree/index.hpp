@@ -91,6 +91,12 @@ class Index final : public KeyIndex {
 
   std::shared_ptr<SharedBasis>& shared_basis() override { return shared_; }
 
+  // Of two tables that fit axes, the later may take the earlier one's. Which neighbours are missed
+  // depends on the axes, so no race between threads may decide that.
+  bool must_search_in_order() const override {
+    return recall_ < 1 && !is_scanned() && (!forest_ || forest_->search_may_fit_axes());
+  }
+
   void clear() override {
     scan_.clear();
     forest_.reset();
@@ -119,7 +125,8 @@ class Index final : public KeyIndex {
   static constexpr double kPoorPruning = 0.9;
   // Up to this many slots, a search can afford to insert them all: it takes a few milliseconds.
   static constexpr size_t kSmallTable = 8192;
-  // A small table that prunes poorly is taken to go on doing so for this many batches.
+  // A small table that prunes poorly is taken to go on doing so for this many batches. That spares
+  // a small dictionary the upkeep of the keys that every training step moves.
   static constexpr size_t kProductsPerProbe = 32;
 
   struct Call {
@@ -268,7 +275,8 @@ class Index final : public KeyIndex {
   }
 
   // Whether a product would beat a tree that prunes nothing, with this many queries to a thread.
-  // A tree that rotates has found structure to prune by.
+  // A tree that rotates has found structure to prune by. A product rounds all the keys for each
+  // call, which only enough queries of enough coordinates repay. These sizes are measured.
   bool suits_product(size_t rows, size_t k) const {
     const size_t dim = shape_.dim;
     if (rows < kPanelQueries || !fits_product(k)) return false;

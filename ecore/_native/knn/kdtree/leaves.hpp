@@ -100,17 +100,6 @@ class Leaves {
            bytes_of(mixed_centres_);
   }
 
-  void clear() {
-    chunks_.clear();
-    sheets_.clear();
-    sign_sheets_.clear();
-    places_.clear();
-    std::vector<float>().swap(mixed_centres_);
-    std::vector<Leaf>().swap(leaves_);
-    std::vector<StageGrid>().swap(grids_);
-    std::vector<LeafId>().swap(free_leaves_);
-  }
-
   // A leaf with no keys and no grid: fill() comes next.
   LeafId create(uint8_t tree) {
     if (free_leaves_.empty()) {

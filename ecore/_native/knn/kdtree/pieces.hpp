@@ -36,11 +36,6 @@ class Pieces {
     while (count > 0) free_.push_back(pieces[--count]);
   }
 
-  void clear() {
-    bytes_.clear();
-    std::vector<uint8_t*>().swap(free_);
-  }
-
  private:
   size_t piece_bytes_;
   PagedArray<uint8_t> bytes_;
