@@ -58,6 +58,12 @@ def test_it_is_exact_until_it_has_evidence():
     assert search_both(indexes, draw(60, 48, seed=1), 10, batch=1)[0].min() == 1
 
 
+def test_the_same_neighbors_again_are_no_evidence():
+    indexes = twins(draw(SIZE, 48), 0.95)
+    similar = draw(1, 48, seed=1) + draw(1000, 48, seed=2) / 1000
+    assert search_both(indexes, similar, 10, batch=1)[1] >= 1
+
+
 @pytest.mark.parametrize(("size", "dim"), [(SIZE, 48), (3000, 128)])
 def test_each_k_has_its_own_audit(size, dim):
     indexes = twins(draw(size, dim), 0.95)

@@ -26,6 +26,12 @@ class Audit {
   // One query's neighbours are much alike, so more than these would add little evidence.
   static constexpr size_t kMaxNeighbors = 16;
 
+  struct Neighbor {
+    int64_t slot;
+    Marks marks;
+    bool repeated = false;  // Whether one of the last few queries noted had it too.
+  };
+
   // Needs a recall below 1.
   Audit(size_t k, double recall, const Shape& shape)
       : k_(k),
@@ -36,7 +42,7 @@ class Audit {
   }
 
   size_t k() const { return k_; }
-  size_t nbytes() const { return marks_.capacity() * sizeof(Marks); }
+  size_t nbytes() const { return neighbors_.capacity() * sizeof(Neighbor); }
   const Plan& plan() const { return plan(sign_bytes_ < coarse_bytes_); }
   const Plan& plan(bool by_signs) const { return by_signs ? by_signs_ : by_coarse_codes_; }
 
@@ -58,7 +64,7 @@ class Audit {
   }
 
   // Takes the marks of a picked query's neighbours, and its k-th squared distance.
-  void note(const std::vector<Marks>& neighbors, double farthest) {
+  void note(const std::vector<Neighbor>& neighbors, double farthest) {
     farthest_[noted_++ % farthest_.size()] = farthest;
     least_farthest_ = HUGE_VAL;
     most_farthest_ = 0;
@@ -72,7 +78,7 @@ class Audit {
   }
 
   // An odd query was not picked at random, so it may only make the plan more careful.
-  void note_odd(const std::vector<Marks>& neighbors) {
+  void note_odd(const std::vector<Neighbor>& neighbors) {
     if (!notice_misses(neighbors)) return;
     keep(neighbors);
     choose_plans();
@@ -100,6 +106,7 @@ class Audit {
   static constexpr size_t kAuditsPerPlan = 8;
   static constexpr size_t kAuditsPerTrial = 16;
   static constexpr size_t kMinRecent = 96;
+  static constexpr size_t kRepeatsWithin = 128;
   inline static const std::vector<size_t> kChecksBySigns = {kBoxCheck, kSignCheck};
 
   const std::vector<size_t>& checks_of(const Plan& plan) const {
@@ -112,21 +119,35 @@ class Audit {
                        [&](size_t check) { return marks[check] <= plan.most[check]; });
   }
 
-  bool notice_misses(const std::vector<Marks>& neighbors) {
-    const auto is_missed = [&](const Marks& marks) { return !passes(marks, plan()); };
+  bool notice_misses(const std::vector<Neighbor>& neighbors) {
+    const auto is_missed = [&](const Neighbor& one) { return !passes(one.marks, plan()); };
     const auto missed =
         static_cast<size_t>(std::count_if(neighbors.begin(), neighbors.end(), is_missed));
     alert_ = std::max(alert_, missed * kAuditsPerMiss);
     return missed > 0;
   }
 
-  void keep(const std::vector<Marks>& neighbors) {
-    if (marks_.size() > window_ + window_ / 4) marks_.erase(marks_.begin(), marks_.end() - window_);
-    marks_.insert(marks_.end(), neighbors.begin(), neighbors.end());
+  void keep(const std::vector<Neighbor>& neighbors) {
+    if (neighbors_.size() > window_ + window_ / 4)
+      neighbors_.erase(neighbors_.begin(), neighbors_.end() - window_);
+    for (Neighbor one : neighbors) {
+      const auto is_same = [&](const Neighbor& other) { return other.slot == one.slot; };
+      const size_t recent = std::min(neighbors_.size(), kRepeatsWithin);
+      one.repeated = std::any_of(neighbors_.end() - recent, neighbors_.end(), is_same);
+      neighbors_.push_back(one);
+    }
+  }
+
+  // How many of the latest `count` neighbours a plan may lose. Similar queries give a key similar
+  // marks, so a repeat says nothing about the keys that are yet to come, and earns no allowance.
+  double allowed(size_t count) const {
+    const auto is_new = [](const Neighbor& one) { return !one.repeated; };
+    const auto fresh = std::count_if(neighbors_.end() - count, neighbors_.end(), is_new);
+    return loss_ * static_cast<double>(fresh);
   }
 
   void choose_plans() {
-    if (noted_ < kMinQueries || marks_.empty()) return;
+    if (noted_ < kMinQueries || neighbors_.empty()) return;
     by_coarse_codes_ = choose(false);
     if (has_signs_) by_signs_ = choose(true);
   }
@@ -136,9 +157,8 @@ class Audit {
     Plan plan;
     plan.by_signs = by_signs;
     for (const size_t check : checks_of(plan)) plan.most[check] = 0;
-    const auto allowed = [&](size_t count) { return loss_ * static_cast<double>(count); };
-    if (!loosen(plan, marks_.size(), allowed(marks_.size()))) return kExact;
-    for (size_t count = marks_.size() / 4; count >= kMinRecent; count /= 4) {
+    if (!loosen(plan, neighbors_.size(), allowed(neighbors_.size()))) return kExact;
+    for (size_t count = neighbors_.size() / 4; count >= kMinRecent; count /= 4) {
       loosen(plan, count, allowed(count) + 1);
     }
     return plan;
@@ -172,8 +192,8 @@ class Audit {
 
   std::vector<Ranked> worst_at(size_t check, size_t count, size_t ranks) const {
     std::vector<Ranked> worst;
-    for (size_t i = marks_.size() - count; i < marks_.size(); ++i) {
-      const Ranked one{marks_[i][check], i};
+    for (size_t i = neighbors_.size() - count; i < neighbors_.size(); ++i) {
+      const Ranked one{neighbors_[i].marks[check], i};
       if (worst.size() == ranks && one.first <= worst.back().first) continue;
       worst.insert(std::upper_bound(worst.begin(), worst.end(), one, std::greater<>()), one);
       if (worst.size() > ranks) worst.pop_back();
@@ -186,7 +206,7 @@ class Audit {
   size_t window_;
   bool has_signs_;
   std::vector<size_t> checks_;  // Those of a plan that reads coarse codes.
-  std::vector<Marks> marks_;
+  std::vector<Neighbor> neighbors_;
   size_t picked_ = 0, noted_ = 0, alert_ = 0;
   std::array<double, 128> farthest_{};
   double least_farthest_ = 0, most_farthest_ = 0;

@@ -204,14 +204,14 @@ class Index final : public KeyIndex {
   }
 
   // Needs a query that has been answered exactly. Where k is large, it takes some ranks at random.
-  std::vector<Marks> marks_of_neighbors(const Call& call, size_t index) {
+  std::vector<Audit::Neighbor> marks_of_neighbors(const Call& call, size_t index) {
     const size_t row = call.row(index), count = std::min(call.k, Audit::kMaxNeighbors);
     Plan plan;
     plan.by_signs = shape_.sign_rows > 0;
     Query query;
     query.start(call.queries + row * shape_.dim, call.k, call.filter, plan);
     std::vector<double> scratch;
-    std::vector<Marks> marks;
+    std::vector<Audit::Neighbor> neighbors;
     const Tree* entered = nullptr;
     for (size_t i = 0; i < count; ++i) {
       const size_t rank = count == call.k ? i : random_.below(call.k);
@@ -220,9 +220,9 @@ class Index final : public KeyIndex {
       const auto slot = static_cast<Slot>(found);
       const Tree& tree = forest_->tree_of(slot);
       if (std::exchange(entered, &tree) != &tree) query.enter(leaves(), tree.basis(), scratch);
-      marks.push_back(marks_of(slot, query, call.farthest(index), tree, leaves()));
+      neighbors.push_back({found, marks_of(slot, query, call.farthest(index), tree, leaves())});
     }
-    return marks;
+    return neighbors;
   }
 
   // Searches again for one of a call's queries, and returns the results in place of writing them.
