@@ -45,7 +45,7 @@ def bulk(report: Report, keys: Keys) -> None:
 
 
 def longest(make: Callable[[], Any], call: Callable[[Any, int], object], count: int) -> float:
-    """In ms. Each call counts with the lesser of two runs, since the machine has its own pauses."""
+    """In ms, and in the better of two runs, since the machine has its own pauses."""
     runs = np.empty((2, count))
     gc.disable()
     try:
@@ -57,7 +57,7 @@ def longest(make: Callable[[], Any], call: Callable[[Any, int], object], count: 
                 times[i] = time.perf_counter() - start
     finally:
         gc.enable()
-    return float(1e3 * runs.min(axis=0).max())
+    return float(1e3 * runs.max(axis=1).min())
 
 
 def pauses(report: Report, keys: Keys) -> None:
