@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-from bench.report.machine import this_machine
+from bench.report.machine import Stopwatch, this_machine
 from bench.report.results import RUNS, Amount, Results, Row, Section
 
 T = TypeVar("T")
@@ -90,7 +90,7 @@ class Report:
         self._name, self._quick = name, quick
         self._path = RUNS / f"{name}{'-quick' * quick}.json"
         self._unfinished = self._path.with_suffix(".unfinished.json")
-        self._results = Results(this_machine())
+        self._results, self._stopwatch = Results(this_machine()), Stopwatch()
 
     def __enter__(self) -> Report:
         RUNS.mkdir(parents=True, exist_ok=True)
@@ -98,6 +98,7 @@ class Report:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        self._results.stamp = self._stopwatch.stamp()
         self._results.save(self._unfinished)
         if error is None:
             self._unfinished.replace(self._path)
@@ -171,17 +172,6 @@ class Report:
         self._results.sections[-1].rows.append(row)
         self._results.save(self._unfinished)
         recall = "" if row.recall is None else f"(recall {row.recall:.4f})"
-        notes = " ".join(
-            filter(None, [_verdict(row), recall, row.floor and f"(floor {row.floor})"])
-        )
+        notes = " ".join(filter(None, [row.verdict, recall, row.floor and f"(floor {row.floor})"]))
         line = f"  {row.work:<58} {row.ours or ''!s:>9}  {row.beside:<24} {row.result!s:>9}"
         print(f"{line}  {notes}".rstrip(), flush=True)
-
-
-def _verdict(row: Row) -> str:
-    value, unit = row.result
-    if row.at_most is not None:
-        return f"{'met' if value <= row.at_most else 'MISSED'} ≤ {Amount(row.at_most, unit)}"
-    if row.at_least is not None:
-        return f"{'met' if value >= row.at_least else 'MISSED'} ≥ {Amount(row.at_least, unit)}"
-    return ""

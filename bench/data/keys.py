@@ -1,4 +1,4 @@
-"""The keys that the kNN benchmarks search: real Atari frames, embeddings and noise.
+"""The keys that the kNN benchmarks search: real Atari frames, and noise.
 
 Each function returns (stored, queries). No query equals a stored key, since a memory finds those
 without a search.
@@ -34,7 +34,6 @@ STORED_FRAMES = {
 LONG_PLAY = 292_000
 QUERY_FRAMES = 8_000
 QUERIES = 1024
-CLUSTERS = 200
 
 
 def atari_keys(game: str, frames: int | None = None) -> tuple[Keys, Keys]:
@@ -52,18 +51,6 @@ def atari_keys(game: str, frames: int | None = None) -> tuple[Keys, Keys]:
         partial.replace(path)
     with np.load(path) as cached:
         return cached["stored"], cached["queries"]
-
-
-def embeddings(count: int = 100_000, dim: int = 384) -> tuple[Keys, Keys]:
-    """Unit vectors in 200 uneven clusters, whose variance falls as 1/rank on rotated axes."""
-    rng = np.random.default_rng(0)
-    centres = rng.standard_normal((CLUSTERS, dim), np.float32)
-    members = rng.choice(CLUSTERS, count + QUERIES, p=rng.dirichlet(np.ones(CLUSTERS)))
-    points = centres[members] + rng.standard_normal((len(members), dim), np.float32)
-    axes = np.linalg.qr(rng.standard_normal((dim, dim)))[0]
-    points = points @ (axes / np.sqrt(np.arange(1, dim + 1))[:, None]).astype(np.float32)
-    points /= np.linalg.norm(points, axis=1, keepdims=True)
-    return points[:count], points[count:]
 
 
 def gaussian(count: int = 1_000_000, dim: int = DIM) -> tuple[Keys, Keys]:

@@ -76,9 +76,12 @@ def removal(report: Report, keys: sources.Keys) -> None:
 
 def run(report: Report, quick: bool) -> None:
     size = 3_000 if quick else 200_000
-    projected = sources.like_atari(size)
+    keys, later = (
+        sources.like_atari(size) if quick else sources.atari_keys("ms_pacman", sources.LONG_PLAY)
+    )
+    projected = keys[:size], np.random.default_rng(0).permutation(later)
     report.section(f"Time of {BATCH} filtered queries over unfiltered ones, {size:,} keys, k={K}")
-    filters(report, "Width 64, few strong axes", *projected)
+    filters(report, "Ms. Pac-Man, width 64", *projected)
     filters(report, "Width 64, noise", *sources.gaussian(size))
     filters(report, "Width 8, noise", *sources.gaussian(size, 8))
     report.section(f"Time of cosine over Euclidean, on the same {size:,} unit keys of width 64")

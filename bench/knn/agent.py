@@ -19,8 +19,15 @@ from bench.knn.peers import EPISODE
 RECALL, HIGH_RECALL = 0.99, 0.999
 EXACT = "ecore, exact"
 ROUNDS = 4
+#: The queries that ecore has answered before a race.
+SEARCHED = 10_000
 #: Sampling noise in the recall of 1,000 queries, whose misses come a few at a time.
 NOISE = 0.002
+
+
+def last_of(keys: Keys, count: int) -> Keys:
+    """Where the keys are too few to turn a table over, they repeat."""
+    return keys[np.arange(-count, 0) % len(keys)]
 
 
 def turned_over(stream: Keys, size: int, recall: float, searched: int) -> Ours:
@@ -57,8 +64,7 @@ def races(
 ) -> list[dict[str, tuple[float, float]]]:
     """One race for each size of step, in turn. A step of 0 is a lone query that writes nothing."""
     lengths = [max(batch, 20 if quick else 500) * ROUNDS for batch in batches]
-    # The race has the last of the keys. Where they are too few to turn the table over, they repeat.
-    stream = keys[np.arange(-2 * size - sum(lengths), 0) % len(keys)]
+    stream = last_of(keys, 2 * size + sum(lengths))
     works, written = [], 0
     for batch, length in zip(batches, lengths, strict=True):
         later = stream[2 * size + written :][:length]
@@ -68,7 +74,7 @@ def races(
     for work in works:
         work.truth = np.concatenate(work.run(judge))
     makers = {kind.name: tuned(kind, stream[size : 2 * size], works, recall) for kind in kinds}
-    searched = EPISODE if quick else 10_000
+    searched = EPISODE if quick else SEARCHED
     ours = {"ecore": recall, EXACT: 1}
     ours = {name: turned_over(stream, size, wanted, searched) for name, wanted in ours.items()}
     return [

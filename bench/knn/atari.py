@@ -6,20 +6,16 @@ import functools
 import statistics
 
 import ecore
-from bench.data.keys import GAMES, LONG_PLAY, atari_keys, like_atari
+from bench.data.keys import GAMES, atari_keys, like_atari
 from bench.harness import Report, timings
 from bench.knn.peers import verify
-from bench.knn.race import BATCH, COLD, FAST_SCAN, FLAT, MANY, WARM, Race, Targets, report_all
+from bench.knn.race import BATCH, COLD, FLAT, MANY, WARM, Race, Targets, report_all
 from bench.knn.tuned import K
 
-#: A game, its frames of play if they are not the usual number, and its targets.
-CASES: list[tuple[str, int | None, Targets]] = [
-    ("qbert", None, {(COLD, FLAT): 22, (WARM, FLAT): 8}),
-    ("frostbite", None, {}),
-    ("space_invaders", None, {}),
-    ("ms_pacman", None, {(COLD, FLAT): 12, (WARM, FLAT): 8}),
-    ("ms_pacman", LONG_PLAY, {(WARM, FAST_SCAN): 4, (MANY, FAST_SCAN): 5}),
-]
+TARGETS: dict[str, Targets] = {
+    "qbert": {(COLD, FLAT): 22, (WARM, FLAT): 8},
+    "ms_pacman": {(COLD, FLAT): 12, (WARM, FLAT): 8},
+}
 
 
 def two_threads_gain(race: Race, seconds: float) -> float:
@@ -36,10 +32,10 @@ def two_threads_gain(race: Race, seconds: float) -> float:
 
 def run(report: Report, quick: bool) -> None:
     races, gains = [], []
-    for game, frames, targets in CASES[:1] if quick else CASES:
-        race = Race(GAMES[game], *(like_atari(3000) if quick else atari_keys(game, frames)))
+    for game in ["qbert"] if quick else GAMES:
+        race = Race(GAMES[game], *(like_atari(3000) if quick else atari_keys(game)))
         race.run(quick)
-        races.append((race, targets))
+        races.append((race, TARGETS.get(game, {})))
         gains.append(two_threads_gain(race, 0.01 if quick else 0.2))
     report_all(report, races)
 

@@ -27,7 +27,7 @@ from tests.support.stand_in import Meters, fresh_meters
 K = 11
 RECALL_QUERIES = 64
 # Building a graph index of more keys would take longer than all the rest together.
-MOST_APPROXIMATE_KEYS = 100_000
+MOST_APPROXIMATE_KEYS = 20_000
 
 
 class Case(NamedTuple):
@@ -35,6 +35,9 @@ class Case(NamedTuple):
     width: int = 64
     batch: int = 1
     overwrites: float = 0.0  # Their share of all rows written and queried.
+
+    def __str__(self) -> str:
+        return f"{self.size:,}×{self.width}, batch {self.batch}, {self.overwrites:.0%} overwrites"
 
 
 def sweeps(quick: bool) -> dict[str, list[Case]]:
@@ -117,18 +120,19 @@ def table_line(*cells: object) -> str:
 
 
 def sweep(report: Report, names: list[str], quick: bool) -> None:
-    report.section(f"Backends, k={K}: the time of a step's overwrites and its search")
-    axes = sweeps(quick)
+    report.section(f"Backends, k={K}: the median time of a step's overwrites and its search")
     header = ["backend", *Case._fields, "steps", "median", "99th", "recall", "memory"]
     print(table_line(*header), table_line(*["---:"] * len(header)), sep="\n")
-    rows = []
-    for row in measure(names, [*itertools.chain(*axes.values())], 0.02 if quick else 0.5):
+    medians: dict[Case, dict[str, float]] = {}
+    for row in measure(names, [*itertools.chain(*sweeps(quick).values())], 0.02 if quick else 0.3):
         times = duration(row["median"]), duration(row["p99"])
         quality = f"{row['recall']:.3f}", f"{row['nbytes'] / 1e6:,.1f} MB"
         print(table_line(*map(row.get, header[:6]), *times, *quality), flush=True)
-        rows.append(row)
-    cases = {axis: [case._asdict() for case in along] for axis, along in axes.items()}
-    report.keep("sweep", {"axes": cases, "points": rows})
+        name = row["backend"] + f" (recall {row['recall']:.3f})" * (row["recall"] < 1)
+        medians.setdefault(Case(*map(row.get, Case._fields)), {})[name] = row["median"]
+    for case, times in medians.items():
+        tree, others = times.pop("kdtree"), {name: Amount(time) for name, time in times.items()}
+        report.figure(f"kdtree, {case}", tree, "s", baselines=others)
 
 
 def searching(search, blocks: np.ndarray):
@@ -248,8 +252,7 @@ def crossover(report: Report, cases: list[Case], seconds: float) -> None:
             ]
             tree, device, auto = np.median(rounds, axis=0)
             report.figure(
-                f"{case.size:,}×{case.width}, batch {case.batch}, {case.overwrites:.0%} overwrites:"
-                f" {'the GPU' if device < tree else 'the tree'} wins",
+                f"{case}: {'the GPU' if device < tree else 'the tree'} wins",
                 auto / min(tree, device),
                 "×",
                 at_most=1.2,

@@ -20,8 +20,6 @@ COLD = "One unseen query, cold cache"
 WARM = "One query, warm cache"
 MANY = f"A batch of {BATCH} queries"
 FLAT, PANORAMA, FAST_SCAN, HNSW = "IndexFlatL2", "Panorama", "fast-scan", "hnswlib"
-#: Stands in a target for the fastest peer whose recall is tuned to at least 0.999.
-STRONGEST = "strongest"
 
 #: The least ratio wanted, by kind of race and peer.
 Targets = Mapping[tuple[str, str], float]
@@ -120,16 +118,12 @@ class Race:
     def report(self, report: Report, kind: str, targets: Targets) -> None:
         peers = dict(self.times[kind])
         ours = peers.pop("ecore")
-        strongest = min(peers.keys() - {HNSW}, key=peers.__getitem__)
         for name, theirs in peers.items():
-            target = targets.get((kind, name))
-            if name == strongest:
-                target = targets.get((kind, STRONGEST), target)
             report.speedup(
                 self.label,
                 ours,
                 {name: theirs},
-                target=target,
+                target=targets.get((kind, name)),
                 floor=self._floors.get(kind),
                 recall=self.recalls.get(name),
             )

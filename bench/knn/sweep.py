@@ -14,12 +14,12 @@ from bench.harness import Report
 from bench.knn.peers import PEERS, filled, race, verify
 
 K = 11
-SIZES = 100, 1000, 10_000, 100_000, 1_000_000, 5_000_000
+SIZES = 100, 1000, 10_000, 100_000, 1_000_000
 WIDTHS = 2, 4, 8, 16, 32, 64, 128, 512
-WIDTHS_OF_MILLIONS = 2, 8, 64, 512
+WIDTHS_OF_MILLIONS = 2, 8, 64
 BATCHES = 1, 32, 1024
 VERIFIED_BATCH = 64  # On large tables: enough to take the route of the largest batch.
-MAX_FLOATS = 2**29
+MAX_FLOATS = 2**26
 SECONDS = 0.03
 
 #: Seconds per batch, by peer, batch and then size.

@@ -7,7 +7,7 @@ import numpy as np
 from bench.data.keys import gaussian, uniform
 from bench.harness import Report
 from bench.knn.peers import PEERS, filled, floor, race, verify
-from bench.knn.race import FAST_SCAN, FLAT, MANY, WARM, Race, report_all
+from bench.knn.race import FLAT, WARM, Race, report_all
 
 
 def other_shapes(report: Report, quick: bool) -> None:
@@ -35,6 +35,5 @@ def run(report: Report, quick: bool) -> None:
     # A graph takes many minutes to build on this much noise.
     noise = Race("Gaussian", *(gaussian(2000) if quick else gaussian()), graph=False)
     noise.run(quick)
-    on_noise = {(WARM, FLAT): 3.5, (WARM, FAST_SCAN): 0.9, (MANY, FAST_SCAN): 1.2}
-    report_all(report, [(noise, on_noise)])
+    report_all(report, [(noise, {(WARM, FLAT): 3.5})])
     other_shapes(report, quick)

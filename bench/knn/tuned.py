@@ -27,6 +27,7 @@ K_FACTORS = 1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 256
 EFS = 11, 14, 17, 20, 25, 30, 40, 50, 60, 80, 100, 130, 160, 200, 300, 400, 600, 1000, 2000
 LEVELS = 2, 4, 8, 16, 32
 BLOCKS = 128, 512, 2048
+HNSWLIB = importlib.metadata.version("hnswlib")
 
 
 class Tuned(NamedTuple):
@@ -137,10 +138,8 @@ def panorama(task: Task) -> Tuned:
     return Tuned(lambda queries: index.search(queries, K), settings, recall)
 
 
-def hnsw(task: Task) -> Tuned:
-    """hnswlib's graph, searched just widely enough for a recall of 0.99."""
-    version = importlib.metadata.version("hnswlib")
-    index, path = hnswlib.Index("l2", task.dim), task.path("hnswlib", version, ".graph")
+def hnsw_graph(task: Task) -> Any:
+    index, path = hnswlib.Index("l2", task.dim), task.path("hnswlib", HNSWLIB, ".graph")
     if path.exists():
         index.load_index(str(path))
     else:
@@ -148,11 +147,17 @@ def hnsw(task: Task) -> Tuned:
         index.add_items(task.keys, num_threads=1)
         write_whole(path, lambda partial: index.save_index(str(partial)))
     index.set_num_threads(1)
+    return index
+
+
+def hnsw(task: Task) -> Tuned:
+    """hnswlib's graph, searched just widely enough for a recall of 0.99."""
+    index = hnsw_graph(task)
 
     def find(ef: int) -> np.ndarray:
         index.set_ef(ef)
         return index.knn_query(task.queries, K)[0].astype(np.int64)
 
-    settings, recall = task.tuning("hnswlib", version, lambda: task.least("ef", EFS, find, 0.99))
+    settings, recall = task.tuning("hnswlib", HNSWLIB, lambda: task.least("ef", EFS, find, 0.99))
     index.set_ef(settings["ef"])
     return Tuned(lambda queries: index.knn_query(queries, K), settings, recall)

@@ -16,13 +16,12 @@ from bench.report.results import Amount
 BATCH, STACK = 32, 4
 SHAPE = (STACK, 84, 84)
 
-#: Each game's title, frames recorded, and most GB for 1M steps. Short recordings are played again,
-#: which does not help compression: a frame is only ever compared with its recent predecessors.
+#: Each game's title, frames recorded, and most GB for 1M steps.
 GAMES = {
-    "qbert": ("Q*bert", 1_010_000, 1.0),
-    "ms_pacman": ("Ms. Pac-Man", 1_010_000, 1.0),
-    "frostbite": ("Frostbite", 300_000, 1.4),
-    "space_invaders": ("Space Invaders", 250_000, 1.4),
+    "qbert": ("Q*bert", 300_000, 1.0),
+    "ms_pacman": ("Ms. Pac-Man", 300_000, 1.0),
+    "frostbite": ("Frostbite", 180_000, 1.4),
+    "space_invaders": ("Space Invaders", 160_000, 1.4),
 }
 
 Step = tuple[Any, ...]

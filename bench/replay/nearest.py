@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 import ecore
-from bench.data import keys as key_sets
-from bench.data.keys import Keys
+from bench.data.keys import LONG_PLAY, Keys, atari_keys, like_atari
+from bench.data.learned import conv_keys, text_keys
 from bench.harness import Report
 from bench.knn.peers import faiss_flat
 from bench.replay.small_steps import ACTION, OBS
@@ -85,21 +84,19 @@ def adding(report: Report, name: str, plain: Filled, indexed: Filled, query: Key
 
 
 def run(report: Report, quick: bool) -> None:
-    capacity, seconds = (3_000, 0.02) if quick else (200_000, 1.0)
-    count = capacity + capacity // 10
-    sets: dict[str, Callable[[], tuple[Keys, Keys]]] = {
-        "Projected Atari frames, width 64": lambda: (
-            key_sets.like_atari(count)
-            if quick
-            else key_sets.atari_keys("ms_pacman", key_sets.LONG_PLAY)
-        ),
-        "Generated embeddings, width 32": lambda: key_sets.embeddings(count, 32),
-        "Generated embeddings, width 128": lambda: key_sets.embeddings(count, 128),
-    }
-    report.section(f"A full buffer of {capacity:,} steps, k = {K}")
-    for name, make in sets.items():
-        keys, queries = make()
-        queries = queries[np.random.default_rng(0).choice(len(queries), QUERIES, replace=False)]
+    if quick:
+        sets, seconds = {"Stand-in": (np.concatenate(like_atari(3300)), 3000)}, 0.02
+    else:
+        pac_man, seconds = np.concatenate(atari_keys("ms_pacman", LONG_PLAY)), 1.0
+        sets = {
+            "Ms. Pac-Man": (pac_man, 200_000),
+            "Conv": (conv_keys(), 100_000),
+            "Text": (text_keys(), 50_000),
+        }
+    report.section(f"A full buffer, k = {K}")
+    for title, (found, capacity) in sets.items():
+        name, (keys, later) = f"{title}, {capacity:,}×{found.shape[1]}", np.split(found, [-1000])
+        queries = np.random.default_rng(0).permutation(later)[:QUERIES]
         indexed = Filled(capacity, keys, ecore.KnnIndex("extras.z", backend="kdtree"))
         adding(report, name, Filled(capacity, keys, None), indexed, queries[:1])
         search(report, name, indexed, queries, seconds)

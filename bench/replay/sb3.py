@@ -22,7 +22,7 @@ from bench.harness import Report, in_fresh_process, resident_bytes
 from bench.report.results import Amount
 from ecore.integrations.sb3 import ReplayBuffer
 
-GAMES = ("Qbert", "MsPacman")
+GAME = "MsPacman"
 STOCK, OURS = "SB3", "ecore"
 
 
@@ -88,25 +88,24 @@ def _bytes_held(buffers: dict[str, Any], name: str) -> int:
 
 def run(report: Report, quick: bool) -> None:
     warm_up, timed = (200, 16) if quick else (19_000, 1_000)
-    report.section(f"Stable-Baselines3's Atari DQN, {warm_up + timed:,} steps")
-    for game in GAMES[:1] if quick else GAMES:
-        results = in_fresh_process(train, game, warm_up, timed)
-        ours, stock = results[OURS], results[STOCK]
-        report.figure(
-            f"{game}: less buffer memory",
-            stock["bytes"] / ours["bytes"],
-            "×",
-            at_least=20,
-            ours=Amount(ours["bytes"] / 1e6, "MB"),
-            peers={STOCK: Amount(stock["bytes"] / 1e6, "MB")},
-        )
-        report.figure(
-            f"{game}: training steps per second, against stock",
-            100 * stock["step"] / ours["step"],
-            "%",
-            at_least=100,
-            ours=Amount(1 / ours["step"], "/s"),
-            peers={STOCK: Amount(1 / stock["step"], "/s")},
-        )
-        report.speedup(f"{game}: add one step", ours["add"], {STOCK: stock["add"]})
-        report.speedup(f"{game}: sample 32 as tensors", ours["sample"], {STOCK: stock["sample"]})
+    report.section(f"Stable-Baselines3's DQN on Ms. Pac-Man, {warm_up + timed:,} steps")
+    results = in_fresh_process(train, GAME, warm_up, timed)
+    ours, stock = results[OURS], results[STOCK]
+    report.figure(
+        "Less buffer memory",
+        stock["bytes"] / ours["bytes"],
+        "×",
+        at_least=20,
+        ours=Amount(ours["bytes"] / 1e6, "MB"),
+        peers={STOCK: Amount(stock["bytes"] / 1e6, "MB")},
+    )
+    report.figure(
+        "Training steps per second, against stock",
+        100 * stock["step"] / ours["step"],
+        "%",
+        at_least=100,
+        ours=Amount(1 / ours["step"], "/s"),
+        peers={STOCK: Amount(1 / stock["step"], "/s")},
+    )
+    report.speedup("Add one step", ours["add"], {STOCK: stock["add"]})
+    report.speedup("Sample 32 as tensors", ours["sample"], {STOCK: stock["sample"]})

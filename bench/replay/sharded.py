@@ -8,6 +8,7 @@ import numpy as np
 
 import ecore
 from bench.harness import Report, start_ray, timings
+from bench.report.results import Amount
 from ecore.integrations.ray import ShardedReplayBuffer
 
 NUM_ENVS = 16
@@ -77,5 +78,7 @@ def run(report: Report, quick: bool) -> None:
     work = {name: workloads(buffer) for name, buffer in buffers.items()}
     for title, (steps, _) in work["local"].items():
         calls = {name: each[title][1] for name, each in work.items()}
-        for name, seconds in timings(calls, seconds=0.02 if quick else 1.0).items():
-            report.figure(f"{title} ({name})", steps / seconds / 1e3, "k/s")
+        times = timings(calls, seconds=0.02 if quick else 1.0)
+        local = {"a local buffer": Amount(steps / times.pop("local") / 1e3, "k/s")}
+        for name, seconds in times.items():
+            report.figure(f"{title} ({name})", steps / seconds / 1e3, "k/s", peers=local)

@@ -1,12 +1,14 @@
-"""Describes the machine and the software that a benchmark runs on."""
+"""Describes the machine, the software and the commit that a benchmark runs on."""
 
 from __future__ import annotations
 
 import contextlib
+import datetime
 import os
 import platform
 import shutil
 import subprocess
+import time
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -17,6 +19,7 @@ LIBRARIES = [
     "faiss-cpu",
     "faiss-gpu",
     "hnswlib",
+    "rabitqlib",
     "torch",
     "scipy",
     "scikit-learn",
@@ -39,6 +42,49 @@ class Machine:
     gpu: str
     system: str
     software: dict[str, str]
+
+
+@dataclass
+class Stamp:
+    """When a part ran and for how long, and the CPU time that other programs took meanwhile."""
+
+    date: str
+    commit: str
+    seconds: float
+    others_seconds: float
+
+
+class Stopwatch:
+    """Is made as a part starts, and gives its stamp as it ends."""
+
+    def __init__(self) -> None:
+        self._start, self._others = time.perf_counter(), _others_seconds()
+
+    def stamp(self) -> Stamp:
+        seconds, others = time.perf_counter() - self._start, _others_seconds() - self._others
+        today = datetime.date.today().isoformat()
+        return Stamp(today, _commit(), round(seconds, 1), round(max(others, 0), 1))
+
+
+def _others_seconds() -> float:
+    """The machine's busy time, less that of this process and its children."""
+    import psutil
+
+    machine, ours = psutil.cpu_times(), sum(os.times()[:4])
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            ours += sum(child.cpu_times()[:4])
+    return float(machine.user + getattr(machine, "nice", 0) + machine.system - ours)
+
+
+def _commit() -> str:
+    """It ends in "-dirty" if the checkout has changes."""
+    command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
+    try:
+        folder, quiet = Path(__file__).parent, subprocess.DEVNULL
+        return subprocess.check_output(command, cwd=folder, stderr=quiet, text=True).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
 
 
 def this_machine() -> Machine:

@@ -7,10 +7,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench.report.machine import Machine
+from bench.report.machine import Machine, Stamp
 
 #: The results that the manual shows, in one file for each part.
 PUBLISHED = Path(__file__).parents[1] / "results"
+#: The results of the programs that are too long for the benchmark's run.
+BY_HAND = PUBLISHED / "by_hand"
 #: Each part's last run, which git ignores.
 RUNS = Path("results/bench")
 
@@ -98,6 +100,20 @@ class Row:
         return Race(*min(ratios.items(), key=lambda item: item[1]))
 
     @property
+    def missed(self) -> bool:
+        if self.at_most is not None:
+            return self.result.value > self.at_most
+        return self.at_least is not None and self.result.value < self.at_least
+
+    @property
+    def verdict(self) -> str:
+        """The target and whether it is met, or nothing if there is none."""
+        sign, target = ("≥", self.at_least) if self.at_most is None else ("≤", self.at_most)
+        if target is None:
+            return ""
+        return f"{'MISSED' if self.missed else 'met'} {sign} {Amount(target, self.result.unit)}"
+
+    @property
     def beside(self) -> str:
         """The peers and baselines in words. A speedup names only the fastest peer."""
         names = [self.race.peer] if self.is_speedup else self.peers
@@ -131,6 +147,7 @@ class Results:
     machine: Machine
     sections: list[Section] = field(default_factory=list)
     data: dict[str, Any] = field(default_factory=dict)
+    stamp: Stamp | None = None
 
     def save(self, path: Path) -> None:
         """Writes the results with one line for each row, so that their changes are easy to read."""
@@ -142,6 +159,7 @@ class Results:
             sections.append(f'\n  {_json(heading)[:-1]}, "rows": [{rows}\n  ]}}')
         path.write_text(
             f'{{\n "machine": {_json(asdict(self.machine))},\n'
+            f' "stamp": {_json(self.stamp and asdict(self.stamp))},\n'
             f' "sections": [{",".join(sections)}\n ],\n'
             f' "data": {_json(self.data)}\n}}\n',
             "utf-8",
@@ -154,7 +172,8 @@ class Results:
             Section(**section | {"rows": [_row(row) for row in section["rows"]]})
             for section in stored["sections"]
         ]
-        return cls(Machine(**stored["machine"]), sections, stored["data"])
+        stamp = stored["stamp"] and Stamp(**stored["stamp"])
+        return cls(Machine(**stored["machine"]), sections, stored["data"], stamp)
 
 
 def published(folder: Path = PUBLISHED) -> dict[str, Results]:
