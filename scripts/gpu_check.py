@@ -21,7 +21,6 @@ from xml.etree import ElementTree
 
 import ecore
 from bench.__main__ import PARTS
-from bench.harness import _verdict
 from bench.report.machine import this_machine
 from bench.report.results import RUNS, Results
 from tests.support.stand_in import is_on_stand_in
@@ -126,12 +125,12 @@ def gpu_benchmarks() -> list[str]:
 def targets(results: Results) -> Iterator[str]:
     """A line for each target. A long table's targets that were met share one."""
     for section in results.sections:
-        rows = [row for row in section.rows if _verdict(row)]
-        missed = [row for row in rows if _verdict(row).startswith("MISSED")]
+        rows = [row for row in section.rows if row.verdict]
+        missed = [row for row in rows if row.missed]
         if rows:
             yield f"  {section.title}: {len(rows) - len(missed)} of {len(rows)} met"
         for row in rows if len(rows) - len(missed) <= MOST_LINES else missed:
-            yield f"    {row.work}: {row.result}, {_verdict(row)}"
+            yield f"    {row.work}: {row.result}, {row.verdict}"
 
 
 def card() -> str:

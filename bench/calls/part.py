@@ -1,10 +1,16 @@
-"""Every public call at a small and a large size, beside a plain baseline, worst ratio first."""
+"""Every public call at a small and a large size, beside a plain baseline, worst ratio first.
+
+The sizes are 1,000 steps in batches of 32, and 100,000 in batches of 4,096. Memories hold 200 and
+10,000 keys. A baseline is a few lines of NumPy or torch that check and link nothing. For SB3,
+TorchRL and Minari it is their own code, and for Ray a bare actor call that carries the same bytes.
+The target is 0.5×. A test fails when a call has no row, and `bench/calls/table.py` says how to add
+one.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import statistics
 import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,9 +19,10 @@ from bench.calls.coverage import scenes
 from bench.calls.table import Size
 from bench.harness import Report, start_ray, timings
 from bench.report.results import duration
+from bench.report.tables import CALLS_TARGET as TARGET
+from bench.report.tables import calls_summary
 
 SIZES = Size("small", 1000, 32, 8), Size("large", 100_000, 4096, 1024)
-TARGET = 0.5
 
 
 class Timing(NamedTuple):
@@ -50,14 +57,6 @@ def run(report: Report, quick: bool) -> None:
     for x in found:
         times = f"{duration(x.ours):>9} {duration(x.baseline):>9}"
         print(f"  {x.ratio:8.3f}×  {x.call:<66} {x.size:<6} {times}", "MISSED" * (x.ratio < TARGET))
-    report.keep("rows", [x._asdict() for x in found])
-    report.section("Every public call: a plain baseline's time over ecore's")
-    for interface in sorted({x.interface for x in found}, key=lambda name: (name != "ecore", name)):
-        own = [x for x in found if x.interface == interface]
-        reached = sum(x.ratio >= TARGET for x in own)
-        median = statistics.median(x.ratio for x in own)
-        report.figure(f"`{interface}`: the median of {len(own)} timings", median, "×")
-        report.figure(f"`{interface}`: at {TARGET}× or better", 100 * reached / len(own), "%")
-        report.figure(
-            f"`{interface}`: the worst, `{own[0].call}`, {own[0].size}", own[0].ratio, "×"
-        )
+    rows = [x._asdict() for x in found]
+    report.keep("rows", rows)
+    print(f"\n{calls_summary(rows)}")

@@ -1,4 +1,10 @@
-"""`EpisodicMemory.estimate`, against the same agent on a dict and a FAISS index for each action."""
+"""`EpisodicMemory.estimate`, against the same agent on a dict and a FAISS index for each action.
+
+This is the call that an agent makes at each step. The Atari keys are dealt at random to the game's
+actions. For each action the peer asks a `dict`, then searches its index and averages the values. It
+keeps no LRU order. No state is asked for twice, even on a warm cache. `knn` describes the indexes
+and the cold cache.
+"""
 
 from __future__ import annotations
 

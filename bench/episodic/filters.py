@@ -1,4 +1,8 @@
-"""What `among=`, `radius=`, the cosine metric and removal cost, beside the plain calls."""
+"""What `among=`, `radius=`, the cosine metric and removal cost, beside the plain calls.
+
+This compares ecore with itself, so lower is better. The keys are Ms. Pac-Man's, except where a row
+says noise.
+"""
 
 from __future__ import annotations
 

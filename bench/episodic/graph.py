@@ -1,4 +1,7 @@
-"""The graph memory's sweeping and size, and the size of a nearly empty QDND."""
+"""The graph memory's sweeping and size, and the size of a nearly empty QDND.
+
+Sweeping's peer is plain Python on `heapq`. Both start from one model, and take turns.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Episodic memories: finding a stored key, and a training step of the dictionary."""
+"""Episodic memories: finding a stored key, and a training step of the dictionary.
+
+A lookup's peer is a `dict` of the keys' bytes. The dictionary's is torch's `cdist`, `topk` and
+`index_add_`, with the gradients written out.
+"""
 
 from __future__ import annotations
 

@@ -1,17 +1,15 @@
-"""Runs episodic control for a million frames on four games, and draws their curves in one plot.
+"""Episodic control on Atari: `examples/mfec_atari.py` on `kdtree`, for minutes a game.
 
-    python -m bench.episodic.mfec                # plays each game in turn, for several minutes
+    python -m bench.episodic.mfec                # a million frames of four games, with seed 0
     python -m bench.episodic.mfec --games qbert  # replays one, and redraws all that were played
-    python -m bench.episodic.mfec --games        # only redraws
     python -m bench.episodic.mfec --protocols    # Q*bert over five seeds, under each protocol
     python -m bench.episodic.mfec --recall 0.99  # Ms. Pac-Man, exact and at that recall
 
-Each game has its own results, so `python -m bench.report mfec_qbert` publishes that game alone.
+A score is the mean of the last 20 episodes. `--recall` counts CPU time, so the machine may be
+shared. It and `--protocols` skip the runs that their output folder already has.
 
-With --protocols it plays the runs that docs/experiments.md compares, except those that its output
-folder already has.
-
-It is too long for the default benchmark run.
+Each game has its own results, so `python -m bench.report --by-hand mfec_qbert` publishes that game
+alone. `--recall`'s are named `mfec_recall`.
 """
 
 from __future__ import annotations
@@ -21,15 +19,14 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from bench.harness import Report
-from bench.report.page import markdown
 from bench.report.plots import learning_curves
 from bench.report.results import Amount
+from bench.report.tables import markdown
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "mfec_atari.py"
 GAMES = {
@@ -81,14 +78,20 @@ def summarize(report: Report, run: dict) -> None:
     )
 
 
-def qbert_run(protocol: str, seed: int, steps: int, out: Path) -> dict:
-    path = out / f"{protocol}-{seed}" / "mfec_qbert.json"
+def stored_run(game: str, steps: int, folder: Path, *flags: str) -> dict:
+    """The run in this folder, which is played now unless it is there."""
+    path = folder / f"mfec_{game}.json"
     if not path.exists() or json.loads(path.read_text())["frames"] != steps * FRAMES_PER_STEP:
-        play("qbert", steps, path.parent, "--seed", str(seed), *PROTOCOLS[protocol])
+        play(game, steps, folder, *flags)
     run = json.loads(path.read_text())
     if not run["scores"]:
         sys.exit("No episode finished: raise --steps.")
     return run
+
+
+def qbert_run(protocol: str, seed: int, steps: int, out: Path) -> dict:
+    flags = "--seed", str(seed), *PROTOCOLS[protocol]
+    return stored_run("qbert", steps, out / f"{protocol}-{seed}", *flags)
 
 
 def epoch_means(run: dict) -> list[float]:
@@ -119,25 +122,21 @@ def compare_protocols(seeds: int, steps: int, out: Path) -> None:
 
 
 def compare_recall(recall: float, seeds: int, steps: int, out: Path) -> None:
-    """Each seed's two runs are played side by side, so that both meet the same machine."""
-
     def played(seed: int, wanted: float) -> dict:
-        folder = out / f"recall-{wanted}-{seed}"
-        path = folder / "mfec_ms_pacman.json"
-        if not path.exists() or json.loads(path.read_text())["frames"] != steps * FRAMES_PER_STEP:
-            flags = "--seed", str(seed), "--recall", str(wanted), "--random-episodes", "1"
-            play("ms_pacman", steps, folder, *flags)
-        return json.loads(path.read_text())
+        flags = "--seed", str(seed), "--recall", str(wanted), "--random-episodes", "1", "--cpu-time"
+        return stored_run("ms_pacman", steps, out / f"recall-{wanted}-{seed}", *flags)
 
     def share(run: dict) -> float:
         return 100 * run["seconds"]["memory"] / sum(run["seconds"].values())
 
-    with Report("mfec_recall") as report, ThreadPoolExecutor(2) as pool:
-        pairs = [list(pool.map(played, [seed] * 2, [1, recall])) for seed in range(seeds)]
+    with Report("mfec_recall") as report:
+        pairs = [(played(seed, 1), played(seed, recall)) for seed in range(seeds)]
         report.section(f"Ms. Pac-Man, {steps * FRAMES_PER_STEP:,} frames, at a recall of {recall}")
         for name, unit, read in (
             ("score", "", lambda run: run["running_mean"][-1]),
-            ("the memory's share", "%", share),
+            ("entries", "", lambda run: run["entries"]),
+            ("the memory's CPU time a step", "s", lambda run: run["seconds"]["memory"] / steps),
+            ("the memory's share of the CPU time", "%", share),
         ):
             for seed, (exact, run) in enumerate(pairs):
                 baselines = {"exact": Amount(read(exact), unit)}
@@ -170,7 +169,7 @@ def main() -> None:
     runs = [json.loads(path.read_text()) for path in paths if path.exists()]
     if not runs:
         parser.error(f"no game has been played into {args.out}")
-    learning_curves([curve(run) for run in runs], args.out / "mfec.png")
+    learning_curves([curve(run) for run in runs]).savefig(args.out / "mfec.png")
     print(f"curves: {args.out / 'mfec.png'}")
 
 

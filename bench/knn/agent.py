@@ -1,4 +1,20 @@
-"""An agent's work at a target recall: a full table, with one query and one overwrite a step."""
+"""An agent's work at a target recall, on real keys, against the indexes that can follow writes.
+
+A full table has turned over once, and each step searches for a new key's 11 neighbours and then
+writes it over the oldest. Where the keys are too few for that, the earlier ones repeat. ecore has
+answered 10,000 such queries before, and its audits are part of its time. Targets are against the
+fastest peer.
+
+- rabitqlib's `IvfIndex` writes by `remove` and `add`, and re-ranks with 7-bit or raw keys.
+- FAISS's `IVF,Flat` writes by `update_vectors`.
+- FAISS's `IVF,PQ(d/2)x4fs,RFlat` cannot overwrite, so it races only without writes. It re-ranks 4
+  or 10 times k keys.
+
+Each peer gets centroids fitted to the table as the race starts, at no cost, for cells of 200 or 800
+keys. It uses its fastest setting by CPU time, with the fewest probes that reach the recall on a
+quarter of the timed queries. The changes of game start from a new table of 30,000 keys, and play
+12,000 steps of each game.
+"""
 
 from __future__ import annotations
 

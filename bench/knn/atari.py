@@ -1,4 +1,27 @@
-"""The KD-tree on the keys of Atari frames, against FAISS at its best and hnswlib."""
+"""Exact search on the keys of Atari frames, against FAISS at its best and hnswlib.
+
+Keys are distinct frames of random play, projected to 64 numbers, and queries come from later play.
+No query equals a stored key. Each race is for 11 neighbours. ecore's index is filled 500 keys at a
+time, a quarter of them overwrite others, and a sample of its results must equal a float64 scan's.
+
+The peers are tuned on the timed queries:
+
+- IndexFlatL2 is FAISS's exact scan. Batches take its BLAS route.
+- Panorama is FAISS's `IndexFlatL2Panorama` after `PCAMatrix`, which is also exact. It has the
+  fastest of 2 to 32 levels, and then of three block sizes.
+- fast-scan is FAISS's 4-bit `IndexSQFastScan` under `IndexRefineFlat`, with the least `k_factor`
+  for a recall of 0.999.
+- hnswlib is an approximate graph with `M=16` and `ef_construction=200`, and the least `ef` for a
+  recall of 0.99.
+
+A cold cache is what an agent meets, since its emulator or network runs between queries. Each of 256
+queries is asked once, after 128 MB of other memory has been read, and the mean counts. On a warm
+cache the same queries come again and again. A search that takes 2 ms or more gets an even sample of
+the lone queries, and a batch that takes over a second is timed once.
+
+The floor is the call, plus the bytes that the search read over the measured bandwidth. A search
+that pruned more would have a lower floor, and a batch answered by a matrix product has none.
+"""
 
 from __future__ import annotations
 

@@ -1,5 +1,10 @@
 """Every usable kNN backend over size, width, batch and overwrites; and FAISS's bare indexes.
 
+One thing varies at a time, around 20,000 keys of width 64. No real set comes in every width and
+size, so the keys are Gaussian, with a spread that falls along rotated axes. `hnsw` is the example
+plug-in, which is approximate and not tuned. The run also prints each backend's slowest steps and
+its memory.
+
 With a GPU, it also shows where the GPU overtakes the tree, and how well "auto" follows that. Under
 tests/cuda_stand_in/run, it gives only the figures that mean something without one.
 """

@@ -1,4 +1,10 @@
-"""Exact search on the keys of neural networks: of sentences, and of frames."""
+"""Exact search on the keys of neural networks, in the races of `knn`.
+
+Text keys are Debian's package summaries, through `all-MiniLM-L6-v2`, mean-pooled and scaled to
+length 1. Conv keys come from an autoencoder with two convolutions, which trains on 42×42 frames of
+Ms. Pac-Man while it writes their keys, so that they drift. The first run makes these keys, which
+needs APT's package lists and downloads the text model.
+"""
 
 from __future__ import annotations
 

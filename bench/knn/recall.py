@@ -4,16 +4,15 @@ The keys and ecore's history are those of `knn_agent`. Then 1,000 new keys are s
 a time, and nothing is written. That suits the peers, which are built for the very keys in the
 table, and lets those race that cannot follow writes cheaply.
 
-The inverted indexes try all the settings that `knn_agent` names, and hnswlib has `M=16` and
-`ef_construction=200`. Each then searches ever more widely, until it finds nearly every neighbour
-or takes five times as long as ecore's exact search. A point is one pass over the queries. A peer's
-cell is its fastest point that reaches the recall which ecore was asked for, and is empty if none
-does. ecore usually finds more than it was asked for.
+The inverted indexes try all the settings that `knn_agent` names, and FAISS's codes also re-rank 40
+times k keys. hnswlib has `M=16` and `ef_construction=200`. Each then searches ever more widely,
+until it finds nearly every neighbour, stops improving, or takes five times as long as ecore's exact
+search. A point is one pass over the queries. A peer's cell is its fastest point that reaches the
+recall which ecore was asked for, and is empty if none does. ecore usually finds more than that.
 """
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -28,6 +27,7 @@ from bench.knn.peers import EPISODE
 from bench.knn.tuned import EFS, K, Task, hnsw_graph
 
 RECALLS = 0.9, 0.95, 0.99, 0.999, 1
+RERANKED = 4, 10, 40
 NEARLY_ALL, SLOWEST = 0.9995, 5
 
 #: The seconds that a query takes, and the recall reached.
@@ -50,22 +50,27 @@ class Graph:
 
 def peers(keys: Keys, quick: bool) -> Iterator[tuple[Any, Iterable[int]]]:
     """Each peer in each of its settings, with the breadths of search to try."""
-    for kind in [Rabitq, FaissCells] if quick else [Rabitq, FaissCells, FaissCodes]:
-        for size, variant in itertools.product(KEYS_IN_CELL, kind.variants):
-            cells = len(keys) // size
-            yield kind(keys, cells, variant), [probes for probes in PROBES if probes <= cells]
+    for size in KEYS_IN_CELL:
+        cells = len(keys) // size
+        breadths = [probes for probes in PROBES if probes < cells] + [cells]
+        for kind in Rabitq, FaissCells:
+            yield from ((kind(keys, cells, variant), breadths) for variant in kind.variants)
+        if not quick:  # Its codes take seconds to train.
+            codes = FaissCodes(keys, cells, RERANKED[0])
+            for times_k in RERANKED:
+                codes.prepare(times_k)
+                yield codes, breadths
     yield Graph(keys), EFS
 
 
 def widening(peer: Any, breadths: Iterable[int], work: Work, slowest: float) -> Iterator[Point]:
-    """It also stops where the recall does, as it may when the peer's codes are too coarse."""
     recalls = []
     for peer.probes in breadths:
         work.run(peer, slice(50))  # This brings the peer's tables into the cache.
         seconds, recall = race(work, {"peer": peer})["peer"]
         yield seconds, recall
         recalls.append(recall)
-        if recall >= NEARLY_ALL or seconds > slowest or recalls[-3:] == [recall] * 3:
+        if recall >= NEARLY_ALL or seconds > slowest or recalls[-4:] == [recall] * 4:
             return
 
 

@@ -1,6 +1,11 @@
-"""The KD-tree against the fastest exact peer over sizes, widths and batches: where does it lose?
+"""Exact search over sizes, widths and batches, against the fastest exact peer: where does it lose?
 
-Keys are Gaussian, the hardest kind: they have no structure to prune by.
+Keys are Gaussian, which leave the least to prune, and the cache is warm. The peers are
+`IndexFlatL2`, torch, SciPy and scikit-learn. FAISS runs in every case above width 8, and SciPy in
+the others. Another peer drops out once it is far behind. Tables of a million keys have had 2% of
+them overwritten, and the others a quarter.
+
+At k=11 a cell has the results for batches of 1 / 32 / 1,024, and at k=1 for 1,024.
 """
 
 from __future__ import annotations

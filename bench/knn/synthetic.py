@@ -1,4 +1,8 @@
-"""The KD-tree on noise, which leaves nothing to prune by."""
+"""Exact search on noise, which leaves nothing to prune by, in the races of `knn`.
+
+The last table's peers are FAISS's scan, a torch product with `topk`, and SciPy's and scikit-learn's
+trees.
+"""
 
 from __future__ import annotations
 

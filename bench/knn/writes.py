@@ -1,4 +1,8 @@
-"""What writes cost the KD-tree: their mean time, their longest, and memory under churn."""
+"""What writes cost the KD-tree: their mean time, their longest, and memory under churn.
+
+The keys are Gaussian. The peer assigns to a NumPy view of `IndexFlatL2`'s rows, and the longest
+write is measured in searches of that index. Memory over the raw keys is `nbytes`.
+"""
 
 from __future__ import annotations
 

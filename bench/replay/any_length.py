@@ -1,4 +1,10 @@
-"""Point clouds and instructions: the bytes that they take, and sampling beside lists of arrays."""
+"""Point clouds and instructions: the bytes that they take, and sampling beside lists of arrays.
+
+A cloud has 0 to 400 points of three float32s, and the buffer holds 20,000 of them. The list is a
+Python list of arrays, joined with `np.concatenate`. TorchRL's `ListStorage` joins them with
+`torch.cat`. Bytes held include the rest of each step. The instruction is new in each episode of 100
+steps, and its cost is what it adds to a buffer without it.
+"""
 
 from __future__ import annotations
 

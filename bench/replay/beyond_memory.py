@@ -1,6 +1,7 @@
 """Fills, samples, saves and loads a buffer of 1.25× this machine's memory in frames.
 
-Run it by hand, where the disk has room for two of them:
+It checks every batch against what was added. In the published run, other programs left it about a
+quarter of one core, so its times say little. Run it where the disk has room for two such buffers:
 
     python -m bench.replay.beyond_memory [FOLDER]
 """

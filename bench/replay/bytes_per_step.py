@@ -1,6 +1,9 @@
 """The bytes that a full buffer takes for each step, beside the peers' in their leanest forms.
 
-ecore's and cpprb's are resident memory. The others' are the size of their arrays.
+Each peer stores an observation once where it can: cpprb with `next_of`, which serves only one
+environment, Stable-Baselines3 with `optimize_memory_usage`, and Flashbax in its flat buffer. The
+last two lose each episode's final observation, and are charged only for their arrays. ecore and
+cpprb are charged their resident memory.
 """
 
 from __future__ import annotations

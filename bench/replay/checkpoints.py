@@ -1,4 +1,9 @@
-"""Checkpoints of a full prioritized buffer, beside its own `save` and beside `numpy.load`."""
+"""Checkpoints of a full prioritized buffer, beside its own `save` and beside `numpy.load`.
+
+Eight priorities are updated for each new step. Bytes and waits are means of 20 checkpoints, and a
+wait is the longest `sample` of another thread. The last three rows of each table use 50,000 steps.
+`ECORE_BENCH_GB=10` makes the rows 10 GB, which has not been run.
+"""
 
 from __future__ import annotations
 
@@ -149,7 +154,6 @@ def _overhead(report: Report, run: Run, scratch: Path, seconds: float) -> None:
 
 
 def run(report: Report, quick: bool) -> None:
-    """ECORE_BENCH_GB sets the size of the buffer of rows."""
     steps = int(float(os.environ.get("ECORE_BENCH_GB", "1")) * 600_000)
     CACHE.mkdir(parents=True, exist_ok=True)
     for what, build, large, small in (

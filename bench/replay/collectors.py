@@ -1,6 +1,14 @@
 """One collector process adds single steps while the learner samples by priority.
 
-Both are held against their own rates alone, and against cpprb.
+A forked collector adds steps of 17 + 6 floats as fast as it can, through a writer with the default
+sizes, or to cpprb's `MPPrioritizedReplayBuffer`. A step counts once it is visible. Meanwhile the
+learner draws 256 steps and updates them, without a pause or with one that stands for a network on a
+GPU. The first two rows compare each with the same calls made alone. The last four compare with
+cpprb, whose collector and learner wait for each other's locks.
+
+The collector and the learner are each pinned to a core, and ecore's storing thread shares those
+two. Left to itself, a virtual machine's scheduler may keep two busy processes on one core, and the
+first two results are then about 0.4×.
 """
 
 from __future__ import annotations

@@ -1,6 +1,15 @@
-"""DeviceReplayBuffer beside the buffers that torch users write for themselves, and TorchRL's.
+"""`DeviceReplayBuffer` beside the buffers that torch users write for themselves, and TorchRL's.
 
-It runs on the CPU, and also on a CUDA GPU if there is one.
+It runs on one CPU thread, uncompiled. It also times a captured draw if there is a CUDA GPU, but it
+has never had one. Episodes last about 500 steps.
+
+Every peer keeps both `obs` and `next_obs`. The two rings are a dozen lines of torch. TorchRL's
+slices are eight whole steps, left unsummed. Its stored sums are timed as a draw of single steps,
+which is what `MultiStepTransform` leaves to do. All but the slices copy the same 62 MB.
+
+Page faults can take most of that time. Where ecore leads, that comes from asking Linux for huge
+pages, which torch does not do, and says nothing about a GPU. Every peer's columns are on huge
+pages, and its batches may land on them by chance, so a time can halve between runs.
 """
 
 from __future__ import annotations

@@ -1,6 +1,9 @@
 """Buffers on disk: warm, beside memory and TorchRL's memory-mapped storage, and cold, beside pread.
 
-The cold part needs Linux. It drops only its own files from the page cache.
+TorchRL has a `LazyMemmapStorage` with the same fields, and is spared its sampler's work for
+sequences. A cold read follows the removal of the buffer's files from the page cache, which needs
+Linux. `pread` then takes the same frames from the same file, with one call for each sequence. A
+virtual machine's host may still cache its disk.
 """
 
 from __future__ import annotations
@@ -88,7 +91,7 @@ def warm(report: Report, work: str, steps: Steps, obs: Any, batch: int, length: 
         }
         for path in descriptors(folder):  # Writing the files back would disturb the timing.
             os.fsync(int(os.path.basename(path)))
-        times = timings(calls, seconds=0.05 if len(steps.obs) <= 1000 else 1.5, rounds=15)
+        times = timings(calls, seconds=0.05 if len(steps.obs) <= 1000 else 0.75, rounds=15)
     report.figure(
         f"{work}: time over a buffer's in memory",
         times["disk"] / times["memory"],

@@ -1,4 +1,9 @@
-"""Restricted draws beside plain ones, image sequences beside Flashbax, and SB3's hindsight."""
+"""Restricted draws beside plain ones, image sequences beside Flashbax, and SB3's hindsight.
+
+The first table compares ecore with itself, so lower is better. Its draws of 256 are from a buffer
+whose first tenth is pinned. Flashbax is jitted, its state is donated as it fills, and it has one
+core, as ecore has. Both hindsight buffers call the same environment.
+"""
 
 from __future__ import annotations
 
@@ -137,7 +142,7 @@ def hindsight(report: Report, count: int, seconds: float) -> None:
 
 
 def run(report: Report, quick: bool) -> None:
-    count, images, seconds = (10_000, 200, 0.02) if quick else (1_000_000, 50_000, 1.0)
+    count, images, seconds = (10_000, 200, 0.02) if quick else (1_000_000, 50_000, 0.5)
     steps = small_steps.random_steps(count)
     report.section(f"Time with an option over time without, on {count:,} steps of {OBS} floats")
     for name in SAMPLERS:

@@ -1,4 +1,7 @@
-"""Saving and loading a 5 GB buffer, beside NumPy on the same bytes."""
+"""Saving and loading a 5 GB buffer, beside NumPy on the same bytes.
+
+Both sides sync the file that they write, and both read from the page cache.
+"""
 
 from __future__ import annotations
 

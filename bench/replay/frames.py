@@ -1,4 +1,13 @@
-"""Replay of real Atari play: memory, and sampling beside cpprb. Each buffer has its own process."""
+"""Replay of real Atari play: memory, and sampling beside cpprb.
+
+Each buffer has its own process, and its size is that whole process's. Recordings of random play,
+160,000 to 300,000 frames long, are played repeatedly. That does not help compression, since a frame
+is only ever compared with its recent predecessors.
+
+cpprb holds at most a twentieth of the steps, which can only favour its speed. Its size is twenty
+times what that buffer takes with `stack_compress`, which stores each frame once. The floor is
+writing the batch's bytes once.
+"""
 
 from __future__ import annotations
 
@@ -76,13 +85,15 @@ def cpprb_buffer(game: str, count: int, *, shared_frames: bool) -> Any:
 
 
 def full_buffer(game: str, count: int, compress: bool, seconds: float) -> dict[str, float]:
-    """The whole process's resident bytes with a full buffer, and the seconds to sample."""
+    """The process's resident bytes with a full buffer, cpprb's, and the seconds to sample."""
     buffer = atari_buffer(count, compress)
     fill(buffer, play(game, count), count)
     resident = resident_bytes()
     # cpprb holds fewer steps, which can only flatter it: whole stacks would need 28 GB for 1M.
-    shared = cpprb_buffer(game, count // 20, shared_frames=True)
     whole = cpprb_buffer(game, count // 80, shared_frames=False)
+    before = resident_bytes()
+    shared = cpprb_buffer(game, count // 20, shared_frames=True)
+    theirs = 20 * (resident_bytes() - before)
     # Once glibc has freed a block this large it keeps smaller ones. Until then cpprb's batches are
     # mapped afresh at every call, which makes it several times slower.
     np.empty(16 << 20, np.uint8)
@@ -93,7 +104,7 @@ def full_buffer(game: str, count: int, compress: bool, seconds: float) -> dict[s
         "cpprb": lambda: whole.sample(BATCH),
         "floor": lambda: out.fill(1),  # writing the batch's bytes once
     }
-    return {"resident": resident, **timings(calls, seconds=seconds)}
+    return {"resident": resident, "theirs": theirs, **timings(calls, seconds=seconds)}
 
 
 def small_and_large(game: str, count: int, compress: bool, seconds: float) -> list[dict[str, Any]]:
@@ -134,7 +145,9 @@ def run(report: Report, quick: bool) -> None:
         name = f"{title}, {'compressed' if compress else 'uncompressed'}"
         times = in_fresh_process(full_buffer, game, count, compress, seconds)
         resident, ours, floor = (times.pop(key) for key in ("resident", "ecore", "floor"))
-        report.figure(f"{name}: resident", resident / 1e9, "GB", at_most=most if compress else 7.4)
+        peer = {"cpprb stack_compress": Amount(times.pop("theirs") / 1e9, "GB")}
+        most = most if compress else 7.4
+        report.figure(f"{name}: resident", resident / 1e9, "GB", at_most=most, peers=peer)
         target = 1.5 if compress else 1
         report.speedup(f"{name}: sample {BATCH}", ours, times, target=target, floor=floor)
 

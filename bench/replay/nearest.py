@@ -1,4 +1,10 @@
-"""`buffer.nearest` beside FAISS's flat search, and what an index adds to the cost of a step."""
+"""`buffer.nearest` beside FAISS's flat search, and what an index adds to the cost of a step.
+
+Each step has 17 floats, and in its extras a real key, as in `knn` and `knn_learned`. ecore adds a
+step before each batch of queries. Those are new keys, as in retrieval, or a sampled batch's own, as
+for an entropy bonus. Both searches are exact, and FAISS's index is never updated. The cost of an
+add is the mean over one replacement of every step, so it includes all of the tree's upkeep.
+"""
 
 from __future__ import annotations
 

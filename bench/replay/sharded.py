@@ -1,4 +1,8 @@
-"""The sharded replay buffer's inserts and samples per second, beside the local buffer's."""
+"""The sharded replay buffer's inserts and samples, in thousands of steps a second.
+
+The driver and the shards share one machine's cores, so this shows what sharding costs beside a
+local buffer, and not how it scales.
+"""
 
 from __future__ import annotations
 

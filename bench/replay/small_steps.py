@@ -1,4 +1,8 @@
-"""Replay of small steps, beside cpprb, Tianshou and Stable-Baselines3."""
+"""Replay of small steps, beside cpprb, Tianshou and Stable-Baselines3.
+
+The buffers are full. A sample's floor is the cache lines that it must fetch from random places. An
+`add`'s is an empty Python call, and hindsight's is the reward function.
+"""
 
 from __future__ import annotations
 
@@ -196,7 +200,7 @@ def all_end_at_once(report: Report, seconds: float) -> None:
 
 
 def run(report: Report, quick: bool) -> None:
-    count, seconds = (10_000, 0.02) if quick else (1_000_000, 1.5)
+    count, seconds = (10_000, 0.02) if quick else (1_000_000, 1.0)
     steps = random_steps(count)
     report.section(f"Replay: {count:,} steps of {OBS}-float observations, {ACTION}-float actions")
     against_peers(report, steps, seconds)

@@ -1,4 +1,8 @@
-"""The TorchRL adapter beside TorchRL's own buffers, on the same CartPole TensorDicts."""
+"""The TorchRL adapter beside TorchRL's own buffers, on the same CartPole TensorDicts.
+
+The peer is `TensorDictPrioritizedReplayBuffer`. Its C++ trees are built for the installed torch, if
+its wheel's do not load.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Replay for simulators that step thousands of environments at once."""
+"""Replay for simulators that step thousands of environments at once.
+
+Flashbax and TorchRL hold each step as one row of floats, which is packed ahead of the timing and
+left packed in the batch. Flashbax is jitted, and its state is donated. Every library has the same
+cores. cpprb knows nothing of autoreset, so it spends no time on leaving the reset rows out.
+"""
 
 from __future__ import annotations
 
@@ -131,7 +136,6 @@ def compare_adds(
 def other_adds(report: Report, envs: int, length: int, seconds: float) -> None:
     work, steps = f"Add a step of {envs:,} environments", cycle_of_steps(envs)
     compare = functools.partial(compare_adds, report, length=length, seconds=seconds)
-    # cpprb knows nothing of autoreset, so it spends no time on leaving the reset rows out.
     episodes = with_episodes(steps)
     ours = ecore_calls(with_truncated(episodes), length, 1, autoreset="next_step")
     compare(f"{work} under autoreset", ours, "cpprb", cpprb_calls(episodes, length, 1), target=1.8)

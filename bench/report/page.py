@@ -1,97 +1,37 @@
-"""Renders results as the tables of docs/benchmarks.md and the README.
+"""Renders results as text: the blocks of docs/benchmarks.md and the README, and the full tables.
 
-Whatever stands between `<!-- NAME -->` and `<!-- end -->` is replaced by the tables of that part. A
-block that names several parts joins their sections of the same title.
+A block is whatever stands between `<!-- NAME -->` and `<!-- end -->`.
 """
 
 from __future__ import annotations
 
-import dataclasses
-import itertools
-import math
+import ast
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 
-from bench.report.headlines import headlines
+from bench.__main__ import PARTS
+from bench.report import headlines, losses, tables
 from bench.report.machine import Machine
-from bench.report.results import Results, Row, Section
+from bench.report.results import Results, described
 
-BLOCK = re.compile(r"(?s)<!-- ([\w ]+) -->.*?<!-- end -->")
+ROOT = Path(__file__).parents[2]
+BLOCK = re.compile(r"(?s)<!-- (\w+) -->.*?<!-- end -->")
+#: The modules that are run by hand, by the start of their results' names.
+HAND_RUN = {"mfec": "episodic.mfec", "beyond_memory": "replay.beyond_memory"}
+#: If other programs took more than this share of one core during a run, the page says so.
+SHARED = 0.2
 
+Parts = Mapping[str, Results]
 
-def markdown(header: list[str], lines: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *lines])
+PREFACE = """# Full benchmark results
 
+`python -m bench.report` writes this file from the JSON beside it, and takes each part's method from
+its module's docstring. `python -m bench NAME` runs one part.
 
-def escaped(text: str) -> str:
-    return text.replace("*", r"\*")
-
-
-def bold_if_lost(text: str, row: Row) -> str:
-    return f"**{text}**" if row.race.ratio < 1 else text
-
-
-def without_empty_columns(columns: dict[str, list[object]]) -> str:
-    kept = {title: [str(x or "") for x in cells] for title, cells in columns.items() if any(cells)}
-    return markdown(list(kept), zip(*kept.values(), strict=True))
-
-
-def grid(heading: str, rows: list[Row]) -> str:
-    """The rows that share a cell have their ratios side by side."""
-    lines: dict[str, dict[str, list[str]]] = {}
-    for row in rows:
-        (line, column), ratio = row.cell, row.race.ratio
-        text = f"{ratio:.2f}" if ratio < 1.5 else f"{ratio:.1f}"
-        lines.setdefault(line, {}).setdefault(column, []).append(bold_if_lost(text, row))
-    columns = list(dict.fromkeys(itertools.chain(*lines.values())))
-    return markdown(
-        [heading, *columns],
-        ([line, *(" / ".join(cells.get(x, [])) for x in columns)] for line, cells in lines.items()),
-    )
-
-
-def by_peer(rows: list[Row]) -> str:
-    """Each peer has a column of its own, with its ratio and its recall."""
-    works = {row.work: row for row in rows}
-    ratios: dict[str, dict[str, str]] = {}
-    for row in rows:
-        cell = bold_if_lost(str(row.result), row)
-        if row.recall is not None:
-            # Rounding down keeps a recall that is nearly 1 from looking exact.
-            cell += f" ({math.floor(round(row.recall * 1e4, 6)) / 1e4:g})"
-        ratios.setdefault(row.race.peer, {})[row.work] = cell
-    return without_empty_columns(
-        {
-            "Keys": [escaped(work) for work in works],
-            "ecore": [row.ours for row in works.values()],
-            **{peer: [cells.get(work) for work in works] for peer, cells in ratios.items()},
-            "Floor": [row.floor for row in works.values()],
-        }
-    )
-
-
-def table(section: Section) -> str:
-    rows = section.rows
-    if section.by_peer:
-        return by_peer(rows)
-    if section.grid:
-        return grid(section.grid, rows)
-    return without_empty_columns(
-        {
-            "Work": [escaped(row.work) for row in rows],
-            "ecore": [row.ours for row in rows],
-            "Peer": [row.beside for row in rows],
-            "Result": [row.result for row in rows],
-            "Floor": [row.floor for row in rows],
-        }
-    )
-
-
-def tables(parts: Iterable[Results]) -> str:
-    joined: dict[str, Section] = {}
-    for section in (section for part in parts for section in part.sections if section.rows):
-        joined.setdefault(section.title, dataclasses.replace(section, rows=[])).rows += section.rows
-    return "\n\n".join(f"**{escaped(title)}**\n\n{table(x)}" for title, x in joined.items())
+A result is the fastest peer's time over ecore's, unless its row or title says otherwise. Where each
+peer has a column, the brackets hold the share of the true neighbours that it found. Losses and
+missed targets are in bold. A floor is the least time that the work could take on this machine."""
 
 
 def hardware(machine: Machine) -> str:
@@ -103,34 +43,89 @@ def software(machine: Machine) -> str:
     return ", ".join([machine.system, *map(" ".join, machine.software.items())])
 
 
-def who_used(heading: str, describe: Callable[[Machine], str], parts: Mapping[str, Results]) -> str:
-    """A table of the distinct descriptions, each with the parts that it applies to."""
-    users: dict[str, list[str]] = {}
+def require_one_machine(parts: Parts) -> None:
+    """Raises ValueError unless every part ran on the same hardware and software."""
+    (first, reference), *others = parts.items()
+    if apart := [name for name, part in others if part.machine != reference.machine]:
+        raise ValueError(
+            f"{', '.join(apart)} ran on another machine or other libraries than {first}: "
+            "run `python -m bench` whole"
+        )
+
+
+def distinct(texts: Iterable[str]) -> str:
+    return ", and ".join(dict.fromkeys(texts))
+
+
+def run_in_words(parts: Parts) -> str:
+    """It names every machine and commit, though a run that is published whole has one of each."""
+    stamps = [part.stamp for part in parts.values()]
+    when = distinct(f"on {x.date} at commit `{x.commit}`" if x else "earlier" for x in stamps)
+    text = f"Measured {when}, on {distinct(hardware(part.machine) for part in parts.values())}."
+    known = list(filter(None, stamps))
+    seconds, others = sum(x.seconds for x in known), sum(x.others_seconds for x in known)
+    if all(stamps):
+        text += f" The run took {seconds / 60:.0f} minutes."
+    if others > SHARED * seconds:
+        text += f" **Other programs kept {others / seconds:.1f} cores busy, so times are rough.**"
+    return text
+
+
+def targets_met(parts: Parts) -> str:
+    rows = [row for part in parts.values() for _, row in described(part) if row.verdict]
+    return (
+        f"Apart from `calls`, ecore met {sum(not x.missed for x in rows)} of {len(rows)} targets."
+    )
+
+
+BLOCKS: dict[str, Callable[[Parts], str]] = {
+    "figures": headlines.bullets,
+    "run": lambda parts: f"{run_in_words(parts)} {targets_met(parts)}",
+    "losses": losses.table,
+    "calls": lambda parts: tables.calls_summary(parts["calls"].data["rows"]),
+}
+
+
+def rendered(text: str, parts: Parts) -> str:
+    """The text with every block filled in."""
+    return BLOCK.sub(lambda x: f"<!-- {x[1]} -->\n\n{BLOCKS[x[1]](parts)}\n\n<!-- end -->", text)
+
+
+def method(module: str) -> str:
+    """The module's docstring. It is not imported, since that would need every peer."""
+    path = ROOT.joinpath("bench", *module.split(".")).with_suffix(".py")
+    return ast.get_docstring(ast.parse(path.read_text("utf-8")))
+
+
+def missed_targets(parts: Parts) -> str:
+    lines = []
     for name, part in parts.items():
-        users.setdefault(describe(part.machine), []).append(f"`{name}`")
-    lines = [[text, ", ".join(names) if len(users) > 1 else "All"] for text, names in users.items()]
-    return markdown([heading, "Parts"], lines)
+        for section in part.sections:
+            for row in (row for row in section.rows if row.missed):
+                where = f"[`{name}`](#{name})", *map(tables.escaped, [section.title, row.work])
+                lines.append([*where, str(row.result), row.verdict.removeprefix("MISSED ")])
+    return tables.markdown(["Part", "Table", "Work", "Result", "Target"], lines)
 
 
-def rendered(text: str, parts: Mapping[str, Results]) -> str:
-    """The text with every block filled in. `machines` and `figures` draw on all the parts."""
-
-    def contents(title: str) -> str:
-        if title == "machines":
-            kinds = ("Machine", hardware), ("Software", software)
-            return "\n\n".join(who_used(*kind, parts) for kind in kinds)
-        if title == "figures":
-            return markdown(["Work", "Result"], headlines(parts))
-        if missing := [name for name in title.split() if name not in parts]:
-            raise LookupError(
-                f"the page shows {missing[0]}, which has no results: run that part, and then "
-                f"`python -m bench.report {missing[0]}`"
-            )
-        return tables(parts[name] for name in title.split())
-
-    return BLOCK.sub(lambda x: f"<!-- {x[1]} -->\n\n{contents(x[1])}\n\n<!-- end -->", text)
+def _paragraphs(parts: Parts, by_hand: Parts) -> Iterable[str]:
+    versions = distinct(software(part.machine) for part in parts.values())
+    yield from (PREFACE, run_in_words(parts), f"Software: {versions}.")
+    yield from ("## Missed targets", missed_targets(parts))
+    for name, part in parts.items():
+        yield from (f"## {name}", method(PARTS[name]))
+        yield tables.every_call(part.data["rows"]) if name == "calls" else tables.tables(part)
+    for start, module in HAND_RUN.items():
+        yield from (f"## {start}, run by hand", method(module))
+        for part in (part for name, part in by_hand.items() if name.startswith(start)):
+            yield from (tables.tables(part), f"On {hardware(part.machine)}.")
 
 
-def shown_parts(page: str) -> list[str]:
-    """The parts that the page has blocks for, in its order."""
-    return [name for title in BLOCK.findall(page) if title != "machines" for name in title.split()]
+def full_tables(parts: Parts, by_hand: Parts) -> str:
+    return "\n\n".join(_paragraphs(parts, by_hand)) + "\n"
+
+
+def texts(parts: Parts, by_hand: Parts) -> dict[Path, str]:
+    """What each file that shows results should hold."""
+    pages = ROOT / "docs/benchmarks.md", ROOT / "README.md"
+    filled = {path: rendered(path.read_text("utf-8"), parts) for path in pages}
+    return filled | {ROOT / "bench/results/README.md": full_tables(parts, by_hand)}

@@ -1,81 +1,99 @@
-"""The plots of docs/benchmarks.md."""
+"""The plots of docs/benchmarks.md, and the learning curves of docs/experiments.md."""
 
 from __future__ import annotations
 
-import math
-import textwrap
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
 
-from bench.report.races import losses, main_wins
+from bench.report.headlines import bars
 from bench.report.results import Results, Row
+from bench.report.tables import times
+
+#: The recall axis is logarithmic in the share missed. Fewer misses than this are drawn at its end.
+FEWEST_MISSES = 1e-4
+LEAST_RECALL = 0.85
 
 
-def draw_all(parts: Mapping[str, Results], folder: Path) -> None:
-    """Draws every plot whose points the results hold. The others stay as they are."""
-    wins_and_losses(parts, folder / "benchmarks.png")
-    if sweep := parts["backends"].data.get("sweep"):
-        backend_sweep(sweep["points"], sweep["axes"], folder / "backends.png")
-    curves = [x.data.get("learning_curve") for name, x in parts.items() if name.startswith("mfec_")]
-    if all(curves):
-        learning_curves(curves, folder / "mfec.png")
+def figures(parts: Mapping[str, Results], by_hand: Mapping[str, Results]) -> dict[str, Figure]:
+    """The plots by their files' names. The learning curves need a kept curve for every game."""
+    drawn = {
+        "benchmarks.png": races(bars(parts)),
+        "recall.png": speed_against_recall(**parts["knn_recall"].data),
+    }
+    games = [x for name, x in by_hand.items() if name.startswith("mfec_") and name != "mfec_recall"]
+    curves = [game.data.get("learning_curve") for game in games]
+    return drawn | {"mfec.png": learning_curves(curves)} if all(curves) else drawn
 
 
-def with_titles(sections: Mapping[str, list[Row]]) -> list[str | Row]:
-    return [line for title, rows in sections.items() for line in (title, *rows)]
+def races(panels: Mapping[str, Mapping[str, Row]]) -> Figure:
+    heights = [len(rows) for rows in panels.values()]
+    figure = Figure(figsize=(8, 1.5 + 0.3 * sum(heights)), layout="constrained")
+    stacked = figure.subplots(len(panels), sharex=True, height_ratios=heights)
+    everything = [row.race.ratio for rows in panels.values() for row in rows.values()]
+    for axes, (title, rows) in zip(stacked, panels.items(), strict=True):
+        ratios = [row.race.ratio for row in rows.values()]
+        colours = ["C0" if ratio >= 1 else "C3" for ratio in ratios]
+        axes.barh(list(rows), [ratio - 1 for ratio in ratios], 0.7, left=1, color=colours)
+        for place, (peer, ratio) in enumerate(row.race for row in rows.values()):
+            axes.text(1.04 * max(ratio, 1), place, f"{times(ratio)} {peer}", va="center")
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
+        axes.set(xscale="log", ylim=(len(rows) - 0.5, -0.5))
+        axes.tick_params(axis="y", length=0)
+        axes.spines[["top", "right", "left"]].set_visible(False)
+    ticks = [0.25, 0.5, 1, 2, 5, 10, 20]
+    axes.set_xticks(ticks, [f"{tick}×" for tick in ticks])
+    axes.set_xticks([], minor=True)
+    axes.set_xlim(0.85 * min(1, *everything), 2.6 * max(everything))
+    axes.set_xlabel("The strongest peer's time over ecore's")
+    return figure
 
 
-def panel(axes: Axes, rows: Sequence[str | Row], height: int, colour: str) -> None:
-    places = [place for place, row in enumerate(rows) if isinstance(row, Row)]
-    ratios = [rows[place].race.ratio for place in places]
-    bars = axes.barh(places, [ratio - 1 for ratio in ratios], left=1, color=colour)
-    labels = [f"{ratio:.2f}×" if ratio < 1.5 else f"{ratio:.1f}×" for ratio in ratios]
-    axes.bar_label(bars, labels, padding=3, fontsize=8)
-    names = [f"{row.work} / {row.race.peer}" if isinstance(row, Row) else row for row in rows]
-    names = [textwrap.shorten(name.replace("`", ""), 72, placeholder="…") for name in names]
-    axes.set_yticks(range(len(rows)), names, fontsize=8)
-    for row, label in zip(rows, axes.get_yticklabels(), strict=True):
-        label.set_fontweight("normal" if isinstance(row, Row) else "bold")
-    axes.tick_params(axis="y", length=0)
-    axes.set(xscale="log", xlabel="peer's time or size over ours", ylim=(height, -1))
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.margins(x=0.3)
+def frontier(points: Sequence[Sequence[float]]) -> list[Sequence[float]]:
+    """Of some (seconds, recall) points, those that no faster one matches in recall."""
+    kept: list[Sequence[float]] = []
+    for point in sorted(points):
+        if not kept or point[1] > kept[-1][1]:
+            kept.append(point)
+    return kept
 
 
-def wins_and_losses(parts: Mapping[str, Results], path: Path) -> None:
-    won, lost = with_titles(main_wins(parts)), with_titles(losses(parts))
-    height = max(len(won), len(lost))
-    figure = Figure(figsize=(14, 1 + 0.18 * height), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    panel(left, won, height, "C0")
-    panel(right, lost, height, "C3")
-    left.set_title("Main wins, against the strongest peer", fontsize=10)
-    right.set_title("Every loss", fontsize=10)
-    figure.savefig(path, dpi=90)
+def _line(axes: Axes, points: Sequence[Sequence[float]], **style: object) -> list[tuple]:
+    places = [(max(1 - recall, FEWEST_MISSES), 1e6 * seconds) for seconds, recall in points]
+    axes.plot([x for x, _ in places], [y for _, y in places], **style)
+    return places
 
 
-def backend_sweep(points: list[dict], cases_by_axis: dict[str, list[dict]], path: Path) -> None:
-    figure = Figure(figsize=(13, 3.6), layout="constrained")
-    panels = figure.subplots(1, len(cases_by_axis), sharey=True)
-    for axes, (axis, cases) in zip(panels, cases_by_axis.items(), strict=True):
-        for name in dict.fromkeys(point["backend"] for point in points):
-            own = [point for point in points if point["backend"] == name]
-            shown = [next((x for x in own if case.items() <= x.items()), {}) for case in cases]
-            median, p99 = ([x.get(key, math.nan) * 1e6 for x in shown] for key in ("median", "p99"))
-            (line,) = axes.plot(median, marker="o", label=name)
-            axes.fill_between(range(len(cases)), median, p99, color=line.get_color(), alpha=0.15)
-        axes.set_xticks(range(len(cases)), [f"{case[axis]:,}" for case in cases])
-        axes.set(xlabel="share of overwrites" if axis == "overwrites" else axis, yscale="log")
+def speed_against_recall(asked: list[float], curves: dict[str, dict[str, list]]) -> Figure:
+    figure = Figure(figsize=(3.4 * len(curves), 4.2), layout="constrained")
+    panels = figure.subplots(1, len(curves), squeeze=False, sharey=True)[0]
+    for axes, (title, points) in zip(panels, curves.items(), strict=True):
+        ours = _line(axes, points["ecore"], label="ecore", marker="o", linewidth=2.5, zorder=3)
+        # Several points may share the axis's end, so the names stand apart.
+        for name, offset in (asked[0], (0, -14)), (0.99, (0, -14)), (1, (17, -3)):
+            text, style = "exact" if name == 1 else f"asked {name}", {"color": "C0", "size": 8}
+            place = ours[asked.index(name)]
+            axes.annotate(text, place, offset, textcoords="offset points", ha="center", **style)
+        for peer in list(points)[1:]:
+            shown = [point for point in frontier(points[peer]) if point[1] >= LEAST_RECALL]
+            _line(axes, shown, label=peer, marker=".", linewidth=1)
+        axes.set(title=title, xscale="log", yscale="log", xlabel="recall reached")
+        axes.set_xticks([0.1, 0.01, 0.001, FEWEST_MISSES], ["0.9", "0.99", "0.999", "≥ 0.9999"])
+        axes.set_xticks([], minor=True)
+        axes.set_xlim(1 - LEAST_RECALL, FEWEST_MISSES / 3)
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_minor_locator(NullLocator())
+        axes.yaxis.set_major_formatter("{x:,.0f}")
         axes.grid(alpha=0.3)
-    panels[0].set_ylabel("µs a step (median, shaded to p99)")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
-    figure.savefig(path, dpi=80)
+    panels[0].set_ylabel("µs a query (lower is better)")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    return figure
 
 
-def learning_curves(curves: list[dict], path: Path) -> None:
+def learning_curves(curves: list[dict]) -> Figure:
     figure = Figure(figsize=(2.6 * len(curves), 2.8), layout="constrained")
     panels = figure.subplots(1, len(curves), squeeze=False)[0]
     for axes, curve in zip(panels, curves, strict=True):
@@ -85,4 +103,4 @@ def learning_curves(curves: list[dict], path: Path) -> None:
         axes.set(title=curve["game"], xlabel="million frames", ylim=0)
     panels[0].set_ylabel("score, mean of 20 episodes")
     panels[0].legend(fontsize="small")
-    figure.savefig(path, dpi=90)
+    return figure

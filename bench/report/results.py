@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -176,9 +177,19 @@ class Results:
         return cls(Machine(**stored["machine"]), sections, stored["data"], stamp)
 
 
-def published(folder: Path = PUBLISHED) -> dict[str, Results]:
-    """Every part's results, by its name."""
-    return {path.stem: Results.load(path) for path in sorted(folder.glob("*.json"))}
+def load(folder: Path, names: Iterable[str] | None = None) -> dict[str, Results]:
+    """The results of these names, or all in the folder. Raises LookupError if any is missing."""
+    names = sorted(path.stem for path in folder.glob("*.json")) if names is None else list(names)
+    if missing := " ".join(name for name in names if not (folder / f"{name}.json").exists()):
+        raise LookupError(f"{folder} has no finished run of {missing}: run it, without --quick")
+    return {name: Results.load(folder / f"{name}.json") for name in names}
+
+
+def described(part: Results) -> Iterator[tuple[str, Row]]:
+    """Each row, with a text by which patterns find it: "section | work | strongest peer"."""
+    for section in part.sections:
+        for row in section.rows:
+            yield f"{section.title} | {row.work} | {row.race.peer if row.race else ''}", row
 
 
 def _json(value: Any) -> str:
