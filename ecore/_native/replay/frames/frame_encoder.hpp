@@ -67,12 +67,14 @@ class FrameEncoder {
   };
 
   // Each patch of residuals costs every later frame of its chain a pass to decode. So a third is
-  // added only while patches take under 70% of the bytes of a head.
-  static bool may_grow(const FramePool::Chain& chain, const History& history) {
+  // added only while patches take under 65% of the bytes of a head. A chain of under half a
+  // frame is quicker to decode, and may grow up to 80%.
+  bool may_grow(const FramePool::Chain& chain, const History& history) const {
     if (chain.depth >= kChainLength) return false;
     if (chain.residuals < 2 || history.heads == 0) return true;
     const size_t head = history.head_bytes / history.heads;
-    return chain.bytes < head + (chain.depth - 1) * head * 7 / 10;
+    const size_t percent = chain.bytes < pool_.frame_bytes() / 2 ? 80 : 65;
+    return chain.bytes < head + (chain.depth - 1) * head * percent / 100;
   }
 
   // Returns 0 if the frame is better kept whole.

@@ -47,13 +47,15 @@ inline size_t next_difference(const uint8_t* a, const uint8_t* b, size_t at, siz
 }
 
 // About the size of a patch: that of a piece for each aligned run of 8 bytes that has changed.
+// It looks at one cache line in five, a number that seldom divides a picture's row.
 inline size_t likely_bytes(const uint8_t* base, const uint8_t* frame, size_t size) {
-  size_t pieces = 0;
-  for (size_t at = 0; at + kDataBytes <= size; at += kDataBytes) {
-    const uint64_t change = read<uint64_t>(base + at) ^ read<uint64_t>(frame + at);
-    pieces += (change | -change) >> 63;  // Unlike a comparison, this becomes vector code.
+  size_t seen = 0, changed = 0;
+  for (size_t line = 0; line + kCacheLine <= size; line += 5 * kCacheLine, seen += kCacheLine) {
+    for (size_t at = line; at < line + kCacheLine; at += kDataBytes) {
+      changed += read<uint64_t>(base + at) != read<uint64_t>(frame + at);
+    }
   }
-  return pieces * kPieceBytes;
+  return seen == 0 ? 0 : changed * kPieceBytes * size / seen;
 }
 
 // Writes the patch from `base` to `frame` and returns its number of pieces, or kTooMany if that

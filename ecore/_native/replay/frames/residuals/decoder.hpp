@@ -58,7 +58,7 @@ class TermTable {
 template <class Kernel, Pixels kPixels>
 ECORE_INLINE void decode_groups(const uint8_t* record, const uint8_t* base, size_t frame_bytes,
                                 uint8_t* frame) {
-  constexpr size_t kStride = stride_of(kPixels), kStep = kGroup * kStride;
+  constexpr size_t kStride = stride_of(kPixels), kStep = kGroup * kStride, kBytesAhead = 2048;
   const auto header = read<Header>(record);
   const size_t count = frame_bytes / planes_of(kPixels), last = (count - kGroup) * kStride;
   const TermTable terms(header, kStride, count, base, frame);
@@ -67,6 +67,10 @@ ECORE_INLINE void decode_groups(const uint8_t* record, const uint8_t* base, size
   const uint8_t* blocks = end;
   for (size_t next = 0; codes < end;) {
     const auto code = read<uint64_t>(codes);
+    for (size_t at = next + kBytesAhead; at < next + kBytesAhead + kStep; at += kCacheLine) {
+      prefetch(base + at), prefetch(frame + at);
+    }
+    prefetch(blocks + kBytesAhead / 2);
     if (code & kHasBlocks) {
       const size_t at = std::min(next, last);
       blocks = Kernel::template decode<kPixels, true>(terms.at(code, at), code >> kHeadBits, blocks,

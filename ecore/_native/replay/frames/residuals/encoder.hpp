@@ -39,6 +39,9 @@ class Encoder {
     return for_pixels(picture_.pixels, [&](auto kind) {
       constexpr Pixels kPixels = decltype(kind)::value;
 #ifdef ECORE_X86
+      if constexpr (planes_of(kPixels) == 3) {
+        if (simd_level() == Simd::avx512) return encode_avx512<kPixels>(base, frame, budget);
+      }
       if (use_avx2()) return encode_avx2<kPixels>(base, frame, budget);
 #endif
       return encode_frame<kPixels, 16>(base, frame, budget);
@@ -55,6 +58,14 @@ class Encoder {
   ECORE_TARGET_AVX2
       __attribute__((flatten)) size_t encode_avx2(const uint8_t* base, const uint8_t* frame,
                                                   size_t budget) {
+    return encode_frame<kPixels, 32>(base, frame, budget);
+  }
+
+  // The vectors are no wider, but there are enough registers for the three planes of a colour.
+  template <Pixels kPixels>
+  ECORE_TARGET_AVX512 __attribute__((flatten)) size_t encode_avx512(const uint8_t* base,
+                                                                    const uint8_t* frame,
+                                                                    size_t budget) {
     return encode_frame<kPixels, 32>(base, frame, budget);
   }
 #endif

@@ -49,7 +49,7 @@ class Group {
 
   // Appends the blocks, and returns their widths. It may write 8 bytes past the last.
   ECORE_INLINE uint64_t write(uint8_t*& blocks) const {
-    uint64_t widths = 0;
+    Longs widths{};
 #pragma GCC unroll 6
     for (size_t i = 0; i < kPlanes * kParts; ++i) {
       const Longs bits = bits_[i % kParts] >> 16 * (i / kParts) & 0xFFFF;
@@ -61,13 +61,12 @@ class Group {
         std::memcpy(blocks, &block, sizeof block);
         blocks += bits[lane];
       }
-      const Longs width = bits - (bits >> 3);  // 8 bits are written as 7.
-#pragma GCC unroll 4
-      for (size_t lane = 0; lane < kLanes; ++lane) {
-        widths |= width[lane] << (i * kLanes + lane) * kWidthBits;
-      }
+      widths |= (bits - (bits >> 3)) << i * kLanes * kWidthBits;  // 8 bits are written as 7.
     }
-    return widths;
+    uint64_t joined = 0;
+#pragma GCC unroll 4
+    for (size_t lane = 0; lane < kLanes; ++lane) joined |= widths[lane] << lane * kWidthBits;
+    return joined;
   }
 
  private:
@@ -79,7 +78,6 @@ class Group {
     typedef Value Type __attribute__((vector_size(kVectorBytes)));
   };
   using Bytes = typename VectorOf<uint8_t>::Type;
-  using SignedBytes = typename VectorOf<int8_t>::Type;
   using Shorts = typename VectorOf<int16_t>::Type;
   using Longs = typename VectorOf<uint64_t>::Type;
 
@@ -102,9 +100,10 @@ class Group {
     Longs spans{};
 #pragma GCC unroll 3
     for (size_t plane = 0; plane < kPlanes; ++plane) {
-      // This maps 0, -1, 1, -2... to 0, 1, 2, 3..., and then ORs each block into its plane's word.
+      // A value needs its bits up to the highest that differs from the one below it. This marks
+      // such bits, and then ORs each block into its plane's word.
       const auto v = (Bytes)values_[plane][part];
-      Longs span = (Longs)((v + v) ^ (Bytes)((SignedBytes)v < 0));
+      Longs span = (Longs)((v + v) ^ v);
       span |= plane < 2 ? span >> 32 : span << 32;
       span |= plane == 1 ? span << 16 : span >> 16;
       spans |= span & uint64_t{0xFFFF} << 16 * plane;

@@ -2,7 +2,7 @@
 // its base, how far apart its rows repeat, and whether it is only noise.
 //
 // What it finds only steers the encoder. It depends on the two frames alone, so a reloaded buffer
-// goes on storing the same bytes. Complexity: O(1), about 3,000 comparisons of 32 bytes.
+// goes on storing the same bytes. Complexity: O(1), at most 3,500 comparisons of 32 bytes.
 #pragma once
 
 #include <algorithm>
@@ -37,9 +37,11 @@ class Survey {
         base_(base) {
     // Multiples of the golden ratio spread evenly over the rows and columns of any picture.
     const uint64_t places = (frame_bytes - kSpotBytes) / stride_ + 1;
-    for (uint32_t i = 0; i < kSpots; ++i) spots_[i] = ((i * 0x9E3779B9u) * places >> 32) * stride_;
-    measure(base_, 0, still_);
-    measure(frame_, -above_, upright_);
+    for (uint32_t i = 0; i < kSpots; ++i) {
+      spots_[i] = ((i * 0x9E3779B9u) * places >> 32) * stride_;
+      still_[i] = error_at(i, base_, 0);
+      upright_[i] = error_at(i, frame_, -above_);
+    }
   }
 
   // Whether no spot resembles the base or the row above.
@@ -59,7 +61,7 @@ class Survey {
         consider(base_, signed_distance * row_, still_, down);
       }
     }
-    Best best = across.error <= down.error ? across : down;
+    Best best = across.gain >= down.gain ? across : down;
     for (const int64_t centre : {int64_t{0}, best.offset, across.offset + down.offset}) {
       for (const int64_t y : {-row_, int64_t{0}, row_}) {
         for (const int64_t x : {-column_, int64_t{0}, column_}) {
@@ -81,7 +83,7 @@ class Survey {
   }
 
  private:
-  static constexpr size_t kSpots = 32;
+  static constexpr size_t kSpots = 32, kFirstSpots = 8;
   static constexpr int64_t kSpotBytes = kGroup, kReach = 16;
   static constexpr int kNoise = 40 * kSpotBytes;  // random bytes differ by 85 on average
   static constexpr int kOutside = 255 * kSpotBytes;
@@ -90,25 +92,30 @@ class Survey {
 
   struct Best {
     int64_t offset;
-    int error = kSpots * kOutside;
+    int gain = -1, first_gain = -1;  // The error that it saves at all spots, and at the first few.
   };
 
-  void measure(const uint8_t* reference, int64_t offset, Errors& errors) const {
-    for (size_t i = 0; i < kSpots; ++i) {
-      const int64_t at = spots_[i] + offset * stride_;
-      const bool inside = at >= 0 && at + kSpotBytes <= size_;
-      errors[i] = inside ? difference(frame_ + spots_[i], reference + at) : kOutside;
-    }
+  int error_at(size_t spot, const uint8_t* reference, int64_t offset) const {
+    const int64_t at = spots_[spot] + offset * stride_;
+    const bool inside = static_cast<uint64_t>(at) <= static_cast<uint64_t>(size_ - kSpotBytes);
+    return inside ? difference(frame_ + spots_[spot], reference + at) : kOutside;
   }
 
   // Each group chooses its own predictor, so an offset counts only where it beats the plain one.
+  // Most offsets are far behind the best after the first few spots, and are given up there.
   void consider(const uint8_t* reference, int64_t offset, const Errors& plain, Best& best) const {
-    if (std::abs(offset) * stride_ >= size_) return;
-    Errors errors;
-    measure(reference, offset, errors);
-    int error = 0;
-    for (size_t i = 0; i < kSpots; ++i) error += std::min(errors[i], plain[i]);
-    if (error < best.error) best = {offset, error};
+    if (std::abs(offset) * stride_ >= size_ || (offset == best.offset && best.gain >= 0)) return;
+    const auto gain_at = [&](size_t begin, size_t end) {
+      int gain = 0;
+      for (size_t i = begin; i < end; ++i) {
+        gain += std::max(0, plain[i] - error_at(i, reference, offset));
+      }
+      return gain;
+    };
+    const int first_gain = gain_at(0, kFirstSpots);
+    if (4 * first_gain < 3 * best.first_gain) return;
+    const int gain = first_gain + gain_at(kFirstSpots, kSpots);
+    if (gain > best.gain) best = {offset, gain, first_gain};
   }
 
   static int difference(const uint8_t* a, const uint8_t* b) {
