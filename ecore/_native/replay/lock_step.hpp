@@ -108,7 +108,7 @@ class LockStep {
   }
 
  private:
-  static constexpr size_t kBytesAhead = 4096, kRowsAhead = 24;
+  static constexpr size_t kBytesAhead = 4096, kRowsAhead = 24, kCopiesAhead = 12;
   static constexpr size_t kPreviousAt = offsetof(Step, previous);
 
   // Rows without flags, and the slots that they will take if they are usual.
@@ -166,6 +166,8 @@ class LockStep {
     };
     const Successors::Copies copies = buffer_.successors.copies();
     const int64_t serial_of_slot_0 = table.next_serial - run.first;
+    const size_t last_slot = table.size() - 1;
+    const size_t fetched_of_copy = std::min(copies.stride, kMaxBytesInPieces);
 
     size_t slot = run.first;
     for (size_t lane = steps_.lane(run.begin); slot < run.first + run.count; ++slot, ++lane) {
@@ -189,6 +191,12 @@ class LockStep {
           prefetch(row + kBytesAhead + at);
         }
         if (kEvicts) prefetch(headers + (after_evicted + kRowsAhead) * stride + kPreviousAt);
+        // As episodes end, the copies come to lie in no order that the hardware could follow. The
+        // steps after `before` are mostly those of the next rows, so their copies are asked for.
+        prefetch(headers + (before + kRowsAhead) * stride + sizeof(Step));
+        Step& soon = step_at(std::min<size_t>(before + kCopiesAhead, last_slot));
+        const uint8_t* const soon_copy = copies[std::max(Successors::number(soon), 1u)];
+        for (size_t at = 0; at < fetched_of_copy; at += kCacheLine) prefetch(soon_copy + at);
       }
       if (!leaves.advance(i, row, copies[copy])) break;
 
