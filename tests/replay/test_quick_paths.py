@@ -118,3 +118,27 @@ def test_large_outputs_start_on_a_cache_line(count):
     obs = buffer.sample(count, fields="obs")["obs"]
     assert obs.ctypes.data % 64 == 0
     assert obs[-1].all()
+
+
+def test_fields_that_are_passed_again_are_read_as_they_are_now():
+    buffer = ReplayBuffer(4, obs=Field(), action=Field())
+    handles, same_tuple, same_list = [buffer.add(0, 1, 2, 3, False)], ("obs",), ["obs"]
+    for length, shape in (None, (1,)), (2, (1, 2)), (None, (1,)):
+        assert buffer.get(handles, fields=same_tuple, length=length)["obs"].shape == shape
+    assert list(buffer.get(handles, fields=same_list)) == ["obs"]
+    same_list[0] = "reward"
+    assert list(buffer.get(handles, fields=same_list)) == ["reward"]
+
+
+@pytest.mark.parametrize("width", [1, 4, 7, 12, 16, 20, 100, 600])
+def test_an_edit_of_one_value_skips_stale_handles_and_leaves_its_neighbours(width):
+    rng, extras = np.random.default_rng(0), dict.fromkeys("abc", Field(width, "uint8"))
+    buffer = ReplayBuffer(40, obs=Field(), action=Field(), extras=extras)
+    model = {key: rng.integers(256, size=(50, width), dtype=np.uint8) for key in extras}
+    zeros = np.zeros(50)
+    handles = buffer.extend(zeros, 0, zeros, zeros, False, extras=model)
+    chosen, new = rng.integers(50, size=60), rng.integers(256, size=(60, width), dtype=np.uint8)
+    assert buffer.set_extras(handles[chosen], {"b": new}) == (chosen >= 10).sum()
+    for step, value in zip(chosen, new, strict=True):
+        model["b"][step] = value
+    assert same(buffer.get(handles[10:])["extras"], tree_map(lambda x: x[10:], model))

@@ -33,12 +33,16 @@ class Handles {
 
   Slot find_live(int64_t handle) const {
     const Slot slot = find(handle);
-    if (slot != kNoSlot) return slot;
+    if (slot == kNoSlot) refuse_stale(handle);
+    return slot;
+  }
+
+ private:
+  [[noreturn]] __attribute__((noinline)) static void refuse_stale(int64_t handle) {
     throw std::out_of_range("handles must name stored steps, got " + std::to_string(handle) +
                             ", which was evicted or never stored");
   }
 
- private:
   const StepTable& table_;
   bool in_ring_order_;
   Slot cursor_;

@@ -105,8 +105,13 @@ inline Slot ring_position(const Buffer& buffer) {
   return buffer.table.full() ? buffer.cursor : buffer.size();
 }
 
-inline std::string snapshot_of(const Buffer& buffer, int64_t handle) {
-  return std::string((*buffer.snapshots)[Handles(buffer).find_live(handle)]);
+// They are valid until the buffer changes.
+inline std::vector<std::string_view> find_snapshots(const Buffer& buffer, const int64_t* handles,
+                                                    size_t count) {
+  const Handles known(buffer);
+  std::vector<std::string_view> found(count);
+  for (size_t i = 0; i < count; ++i) found[i] = (*buffer.snapshots)[known.find_live(handles[i])];
+  return found;
 }
 
 inline void copy_priorities(const Buffer& buffer, size_t channel, const int64_t* handles,

@@ -145,35 +145,61 @@ inline void replace(Buffer& buffer, const Steps& steps, int64_t* handles) {
   }
 }
 
+// Calls edit(slot, i) for the live steps among the targets in [begin, end), and returns how many
+// there were. `offset` is the place in a row that it will write.
+template <class Edit>
+size_t edit_live(Buffer& buffer, const Input targets, size_t begin, size_t end, size_t offset,
+                 Edit edit) {
+  constexpr size_t kAhead = 24;
+  StepTable& table = buffer.table;
+  const Handles known(buffer);
+  const size_t lookup = known.reads_rows() ? buffer.columns.header() : offset;
+  size_t live = 0;
+  for (size_t i = begin; i < end; ++i) {
+    const size_t later = table.slot_of(targets.get<int64_t>(std::min(i + kAhead, end - 1)));
+    if (later < table.size())
+      prefetch(table.row(later) + offset), prefetch(table.row(later) + lookup);
+    const Slot slot = known.find(targets.get<int64_t>(i));
+    if (slot == kNoSlot) continue;
+    table.changed.mark(slot);
+    edit(slot, i);
+    ++live;
+  }
+  return live;
+}
+
 // Overwrites the given columns or reward of the live steps among the targets in [begin, end), and
 // returns how many there were.
 inline size_t set_columns(Buffer& buffer, const Steps& steps, size_t begin, size_t end) {
   const bool moves_keys = buffer.index && steps.columns()[buffer.checks.key_column()->column()];
   const auto is_given = [](const Input& input) { return static_cast<bool>(input); };
-  const bool has_columns =
-      std::any_of(steps.columns(), steps.columns() + buffer.columns.size(), is_given);
+  const Input *const inputs = steps.columns(), *const inputs_end = inputs + buffer.columns.size();
+  const size_t given = std::count_if(inputs, inputs_end, is_given);
+  const size_t first = std::find_if(inputs, inputs_end, is_given) - inputs;
   const Input targets = steps[kTargetInput], rewards = steps[kRewardInput];
+  const size_t reward_at = buffer.columns.header() + offsetof(Step, reward);
   StepTable& table = buffer.table;
-  const Handles known(buffer);
-  constexpr size_t kAhead = 24;
-  size_t live = 0;
-  for (size_t i = begin; i < end; ++i) {
-    const size_t later = table.slot_of(targets.get<int64_t>(std::min(i + kAhead, end - 1)));
-    if (later < table.size()) prefetch(&table[later].reward);
-    const Slot slot = known.find(targets.get<int64_t>(i));
-    if (slot == kNoSlot) continue;
-    table.changed.mark(slot);
-    if (has_columns) {
-      buffer.columns.reserve_row();
-      if (moves_keys) buffer.index->reserve({1, buffer.size(), buffer.num_pinned()});
-      const Slot like = table[slot].previous == kNoSlot ? slot : table[slot].previous;
-      buffer.columns.overwrite(steps.columns(), i, table.row(slot), nullptr, table.row(like));
-      if (moves_keys) buffer.index->on_insert(slot);
-    }
-    if (rewards) table[slot].reward = rewards.get<float>(i);
-    ++live;
+
+  // The usual edit is of one plain value, which needs only copying.
+  const auto copy = [&](const Input values, size_t offset, size_t bytes) {
+    return with_pieces(bytes, [&](auto pieces) {
+      return edit_live(buffer, targets, begin, end, offset, [=, &table](Slot slot, size_t i) {
+        pieces.copy(table.row(slot) + offset, values.at(i), bytes);
+      });
+    });
+  };
+  if (given == 0 && rewards) return copy(rewards, reward_at, sizeof(float));
+  if (given == 1 && !rewards && !moves_keys && buffer.columns[first].is_plain()) {
+    return copy(inputs[first], buffer.columns[first].offset, buffer.columns[first].stored_bytes);
   }
-  return live;
+  return edit_live(buffer, targets, begin, end, reward_at, [&](Slot slot, size_t i) {
+    buffer.columns.reserve_row();
+    if (moves_keys) buffer.index->reserve({1, buffer.size(), buffer.num_pinned()});
+    const Slot like = table[slot].previous == kNoSlot ? slot : table[slot].previous;
+    buffer.columns.overwrite(inputs, i, table.row(slot), nullptr, table.row(like));
+    if (moves_keys) buffer.index->on_insert(slot);
+    if (rewards) table[slot].reward = rewards.get<float>(i);
+  });
 }
 
 // Updates the checked priorities in [begin, end), and returns how many handles were live.
@@ -202,9 +228,7 @@ inline size_t update_priorities(Buffer& buffer, size_t channel, const int64_t* h
         if (table[slots[i]].is(kPinned)) priorities[i] += bonus;
       }
       sampler.update(slots, priorities, live);
-      if (buffer.evicts_by(channel)) {
-        for (size_t i = 0; i < live; ++i) buffer.eviction->set(slots[i], priorities[i]);
-      }
+      if (buffer.evicts_by(channel)) buffer.eviction->set(slots, priorities, live);
       total += live;
     }
   };

@@ -369,7 +369,7 @@ cdef class StepConverter:
         targets, shape = as_handles(handles, self.largest_handle, "handles")
         for length in shape:
             rows.add_axis(length)
-        rows.take(TARGETS, targets.reshape(shape))
+        rows.take(TARGETS, targets if len(shape) == 1 else targets.reshape(shape))
         return rows
 
     cdef int require_flags(self, StepRows rows, truncated, info) except -1:

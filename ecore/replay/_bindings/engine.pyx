@@ -2,7 +2,10 @@
 
 cimport cython
 cimport numpy as cnp
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport SIZE_MAX, int64_t, uint64_t
+from libcpp.algorithm cimport copy
+from libcpp.string_view cimport string_view
 from libcpp.vector cimport vector
 
 from ecore._core.convert cimport as_handles, as_indices, new_vector
@@ -25,6 +28,11 @@ share_runtime()
 cdef extern from "replay/queries.hpp" namespace "ecore::replay":
     void find_places(native.Buffer&, const int64_t*, size_t, int64_t*, int64_t*) except +
     void find_at_places(native.Buffer&, const int64_t*, size_t, int64_t*) except +
+
+# The layout of native.EpisodeSummary.
+cdef object EPISODE_SUMMARY = np.dtype([
+    ("handle", "i8"), ("length", "i8"), ("total_reward", "f8"), ("score", "f8"), ("finished", "?"),
+], align=True)
 
 cdef str ON_THE_PARENTS_DISK = (
     "this buffer's steps are in files that belong to the parent process, so a forked child cannot "
@@ -195,10 +203,13 @@ cdef class Engine:
         cdef cnp.ndarray given
         given, shape = as_handles(handles, self.largest_handle, "handles")
         cdef cnp.ndarray values = new_vector(given.shape[0], cnp.NPY_FLOAT64)
-        with self.lock:
+        self.lock.acquire()
+        try:
             native.copy_priorities(
                 self.buffer[0], index, <int64_t*>given.data, given.shape[0], <double*>values.data
             )
+        finally:
+            self.lock.release()
         return result(values, shape)
 
     def priority_stats(self, channel, bint pinned_only):
@@ -216,10 +227,17 @@ cdef class Engine:
     def snapshots(self, handles):
         if not self.config.snapshots:
             raise ValueError("get_snapshots needs a buffer made with snapshots=True")
+        cdef cnp.ndarray given
         given, shape = as_handles(handles, self.largest_handle, "handles")
+        cdef vector[string_view] views
+        cdef size_t i, count = given.shape[0]
+        # A list is made beforehand, as making one can run finalisers that change the buffer.
+        cdef list found = [b""] * count
         with self.lock:
-            found = [native.snapshot_of(self.buffer[0], handle) for handle in given.tolist()]
-        return np.array(found, object).reshape(shape).tolist()
+            views = native.find_snapshots(self.buffer[0], <int64_t*>given.data, count)
+            for i in range(count):
+                found[i] = PyBytes_FromStringAndSize(views[i].data(), views[i].size())
+        return found if len(shape) == 1 else np.array(found, object).reshape(shape).tolist()
 
     def eviction_candidates(self, count):
         if self.config.eviction is None:
@@ -238,9 +256,9 @@ cdef class Engine:
             if self.config.reward is not None:
                 totals = np.empty((found.size(), *self.config.reward.shape))
                 native.sum_reward_vectors(self.buffer[0], found, <double*>totals.data)
-        dtypes = {"handle": "i8", "length": "i8", "total_reward": "f8", "finished": "?"}
+        cdef cnp.ndarray rows = np.empty(found.size(), EPISODE_SUMMARY)
+        copy(found.begin(), found.end(), <native.EpisodeSummary*>rows.data)
+        runs = {key: rows[key].copy() for key in ("handle", "length", "total_reward", "finished")}
         if self.config.episode_sampler is not None:
-            dtypes["score"] = "f8"
-        cdef list rows = found
-        runs = {key: np.array([row[key] for row in rows], dtype) for key, dtype in dtypes.items()}
+            runs["score"] = rows["score"].copy()
         return runs if totals is None else runs | {"total_reward": totals}

@@ -243,7 +243,7 @@ cdef extern from "replay/queries.hpp" namespace "ecore::replay" nogil:
     int64_t largest_handle(const Buffer&)
     void find_largest_handle(Buffer&)
     size_t ring_position(const Buffer&)
-    string snapshot_of(const Buffer&, int64_t handle) except +
+    vector[string_view] find_snapshots(const Buffer&, const int64_t*, size_t count) except +
     void copy_priorities(const Buffer&, size_t channel, const int64_t*, size_t, double*) except +
     PriorityStats priority_stats(const Buffer&, size_t channel, bool pinned_only)
     int64_t batches_drawn(Buffer&, size_t channel)

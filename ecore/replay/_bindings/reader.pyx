@@ -33,6 +33,8 @@ cdef double as_number(object value, str name, double high) except -1:
 
 
 cdef bint pads_with_edge(object pad) except -1:
+    if type(pad) is str and pad == "zero":
+        return False
     return as_choice(pad, "pad", ("zero", "edge")) == "edge"
 
 
@@ -80,6 +82,7 @@ cdef class Reader:
     cdef size_t num_outputs, n_step
     cdef double gamma
     cdef list betas
+    cdef tuple last_choice
 
     def __cinit__(self, Engine engine not None, config, layout, relabeler):
         self.engine, self.buffer = engine, engine.buffer
@@ -135,7 +138,9 @@ cdef class Reader:
             or pads_with_edge(pad)
         ):
             raise ValueError("burn_in, cross_episodes and pad are for sequences: give length too")
-        elif isinstance(n_step, (list, tuple)) or getattr(n_step, "ndim", 0) > 0:
+        elif n_step is not None and (
+            isinstance(n_step, (list, tuple)) or getattr(n_step, "ndim", 0) > 0
+        ):
             lengths = window_lengths(n_step, shape)
             self.read_windows(reading, lengths.max(initial=1), gamma)
             reading.window_lengths = <const int64_t*>lengths.data
@@ -146,10 +151,13 @@ cdef class Reader:
         if channel is not None or "priority" in batch.arrays:
             reading.channel = channel_index(self.engine.channels, channel)
         cdef vector[int64_t] slots = vector[int64_t](count)
-        with self.engine.lock:
+        self.engine.lock.acquire()
+        try:
             native.start_lookups(self.buffer[0], <int64_t*>given.data, count)
             native.find_slots(self.buffer[0], <int64_t*>given.data, count, slots.data())
             self.fill(batch, reading, slots.data(), count)
+        finally:
+            self.engine.lock.release()
         if "weight" in batch.arrays:
             batch.arrays["weight"].fill(1)
         return with_callers_objects(batch.arrays, out)
@@ -173,10 +181,21 @@ cdef class Reader:
         cdef Py_ssize_t time = reading.sequence.span() if timed else reading.n_step
         cdef Nest plan = self.sequence_plan if timed else self.window_plan
         if fields is not None:
-            plan = self.layout.chosen_plan(fields, timed=timed)
+            plan = self.plan_of(fields, timed)
         # The arrays of "one_step" have a second table of pointers.
         tables = 2 if fields is not None and "one_step" in plan.template else 1
         return new_batch(plan, tables * self.num_outputs, shape, time, out)
+
+    cdef Nest plan_of(self, fields, bint timed):
+        """A loop passes the same fields each time, so the last ones' plan is kept at hand."""
+        if self.last_choice is not None:
+            last_fields, last_timed, plan = self.last_choice
+            if fields is last_fields and <bint>last_timed == timed:
+                return plan
+        plan = self.layout.chosen_plan(fields, timed=timed)
+        if type(fields) is str or type(fields) is tuple:  # Any other kind may change.
+            self.last_choice = fields, timed, plan
+        return plan
 
     cdef double beta_for(self, size_t channel, beta, step) except -1:
         if beta is None:

@@ -96,8 +96,11 @@ cdef class StepStore:
         # Without an index it only copies a few columns, which is never worth giving up the GIL.
         cdef bint brief = self.key_work == 0 or count * self.key_work <= BRIEF_BYTES
         cdef size_t chunk = 1 + CHUNK_BYTES // self.row_work
-        with self.engine.lock:
+        self.engine.lock.acquire()
+        try:
             run_in_chunks(count, chunk, brief, overwrite_rows, self.buffer, &rows.steps, &live)
+        finally:
+            self.engine.lock.release()
         return live
 
     def update_priorities(
@@ -118,8 +121,11 @@ cdef class StepStore:
     def end_episodes(self, StepRows rows not None, bootstrap, bint discard):
         if self.admission is not None:
             return WaitingCall(self.engine, self.admission).end_episodes(rows, bootstrap, discard)
-        with self.engine.lock:
+        self.engine.lock.acquire()
+        try:
             native.end_episodes(self.buffer[0], rows.steps)
+        finally:
+            self.engine.lock.release()
 
     def store(self, StepRows rows not None):
         cdef int64_t handle = -1

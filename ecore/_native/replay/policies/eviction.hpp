@@ -40,13 +40,17 @@ class PrioritizedEviction : public Policy {
   }
 
   void set(Slot slot, double priority) {
-    if (table_[slot].is(kPinned)) return masses_.set(slot, 0);
-    if (priority == 0) {
-      zero_priority_.insert(slot);
-    } else {
-      on_remove(slot);
+    masses_.set(slot, queue_or_weigh(slot, priority) ? power(priority, -alpha_) : 0);
+  }
+
+  // The same for up to kDrawBlock steps. The last duplicate wins.
+  void set(const int64_t* slots, const double* priorities, size_t count) {
+    double masses[kDrawBlock];
+    power(priorities, -alpha_, masses, count);
+    for (size_t i = 0; i < count; ++i) {
+      if (!queue_or_weigh(slots[i], priorities[i])) masses[i] = 0;
     }
-    masses_.set(slot, priority == 0 ? 0 : power(priority, -alpha_));
+    masses_.set(slots, masses, count);
   }
 
   void on_remove(Slot slot) { zero_priority_.erase(slot); }
@@ -79,6 +83,13 @@ class PrioritizedEviction : public Policy {
   }
 
  private:
+  // Keeps the queue of steps with p = 0 true, and returns whether this step has a mass instead.
+  bool queue_or_weigh(Slot slot, double priority) {
+    if (table_[slot].is(kPinned)) return false;
+    priority == 0 ? zero_priority_.insert(slot) : zero_priority_.erase(slot);
+    return priority != 0;
+  }
+
   const StepTable& table_;
   SumTree masses_;
   OldestFirst zero_priority_;
