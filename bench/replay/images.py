@@ -173,7 +173,8 @@ def against_itself(report: Report, clip: Footage, count: int, seconds: float) ->
         "Add a step": adding,
     }
     for work, call in works.items():
-        report.compare(work, call(ours), {"uncompressed ecore": call(raw)}, seconds=seconds)
+        peers, target = {"uncompressed ecore": call(raw)}, 0.5 if "single" in work else None
+        report.compare(work, call(ours), peers, target=target, seconds=seconds)
 
 
 def run(report: Report, quick: bool) -> None:
