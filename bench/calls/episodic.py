@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from typing import Any, ClassVar
 
@@ -35,8 +36,6 @@ class Table:
         slots = self.find(keys)
         self.values[slots] = np.maximum(self.values[slots], values)
 
-    def get(self, slots: Any) -> tuple[Any, Any]:
-        return self.keys[slots], self.values[slots]
 
     def set_keys(self, slots: Any, keys: Any) -> None:
         for slot, key in zip(slots.tolist(), keys, strict=True):
@@ -71,7 +70,6 @@ class Keys(Scene):
         self.plain, self.zeros = Table(self.all), np.zeros(self.count)
         self.places = self.rng.permutation(self.count)[: self.batch]
         self.keys, self.numbers = self.all[self.places], self.rng.random(self.batch)
-        self.arrays = {"keys": self.plain.keys, "values": self.plain.values}
         self.moved = itertools.cycle([self.queries, self.keys]).__next__
         self.gradients = self.rng.standard_normal((self.batch, K, DIM))
         self.neighbours = self.plain.search(self.queries)[1]
@@ -90,6 +88,8 @@ class Memory(Keys):
         super().__init__(size)
         self.ours = self.make()
         self.handles = self.write(self.all, self.zeros)[self.places]
+        #: A plain array for each of the columns that the memory keeps.
+        self.arrays = self.ours.get(self.ours.handles())
 
 
 def remove_and_write(s: Any) -> None:
@@ -115,9 +115,21 @@ ENTRIES: Rows = {
     "find": both(lambda s, x: x.find(s.keys)),
     "lookup": both(lambda s, x: x.lookup(s.keys)),
     "estimate": both(lambda s, x: x.estimate(s.queries)),
-    "get": (lambda s: s.ours.get(s.handles), lambda s: s.plain.get(s.places)),
+    "get": (
+        lambda s: s.ours.get(s.handles),
+        lambda s: {name: column[s.places] for name, column in s.arrays.items()},
+    ),
     "handles": (lambda s: s.ours.handles(), lambda s: np.fromiter(s.plain.slots.values(), int)),
     **SAVING,
+    # A copy that can find its keys again needs the dict too.
+    "save ecore.load": (
+        SAVING["save ecore.load"][0],
+        lambda s: (s.save_arrays(), Table(s.load_arrays()["key"])),
+    ),
+    "__deepcopy__": (
+        SAVING["__deepcopy__"][0],
+        lambda s: (copy.deepcopy(s.arrays), s.plain.slots.copy()),
+    ),
     "set_keys": (
         lambda s: [s.ours.set_keys(s.handles, keys) for keys in (s.queries, s.keys)],
         lambda s: [s.plain.set_keys(s.places, keys) for keys in (s.queries, s.keys)],
@@ -166,7 +178,8 @@ class CountBased(Memory):
     }
 
     def make(self) -> Any:
-        return ecore.CountBasedMemory(self.count, DIM, k=K)
+        # Like the dict, it matches only equal keys. A threshold would add a search to each write.
+        return ecore.CountBasedMemory(self.count, DIM, k=K, threshold=0)
 
     def write(self, keys: Any, values: Any) -> Any:
         return self.ours.write(keys, values, values)

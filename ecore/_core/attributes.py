@@ -26,11 +26,15 @@ def note_own_names(cls: type, names: Iterable[str]) -> None:
     _own_names[cls].update(names)
 
 
+@functools.cache
+def _declared_names(cls: type) -> set[str]:
+    return {name for name in vars(cls) if name.startswith("_")} | inspect.get_annotations(cls).keys()
+
+
 def own_names(cls: type) -> set[str]:
     names = set[str]()
     for base in filter(is_ours, cls.__mro__):
-        names |= _own_names[base] | inspect.get_annotations(base).keys()
-        names |= {name for name in vars(base) if name.startswith("_")}
+        names.update(_own_names[base], _declared_names(base))
     return names
 
 
@@ -93,6 +97,8 @@ class KeepsAttributes:
         state = self.__getstate__()
         if not isinstance(state, dict):
             return state
+        if not state:
+            return None
         own = own_names(type(self))  # An override often starts from all of vars(self).
         return {name: value for name, value in state.items() if name not in own} or None
 

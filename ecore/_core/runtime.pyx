@@ -5,6 +5,7 @@ from libcpp.string cimport string
 from libcpp.vector cimport vector
 from posix.signal cimport sigaction, sigaction_t
 
+import _signal
 import os
 import signal
 
@@ -68,6 +69,17 @@ cdef int check_signals() except -1 nogil:
 
 cdef int run_signal_handlers() except -1 with gil:
     return PyErr_CheckSignals()
+
+
+def own_signal_handlers():
+    """The Python handlers, by signal, other than the default one for Ctrl-C."""
+    # `signal.getsignal` is the same but for looking each result up in an enum, at ten times the cost.
+    return {
+        number: handler
+        for number in range(1, signal.NSIG)
+        if callable(handler := _signal.getsignal(number))
+        and handler is not signal.default_int_handler
+    }
 
 
 def swap_signal_handler(int number, handler):

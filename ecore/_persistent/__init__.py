@@ -286,7 +286,8 @@ def _restore(
     builder: Any = attributes.stand_in(base, subclass or base)
     restore = builder._restore
     try:
-        inspect.signature(restore).bind(source, **overrides)
+        if overrides:
+            inspect.signature(restore).bind(source, **overrides)
     except TypeError as error:
         raise TypeError(f"loading a {kind}: {error}") from None
     try:

@@ -192,12 +192,14 @@ class Source(ABC):
         """An array's shape, once its dtype and shape are seen to be as expected."""
         self.require(name in self, f"the array {name!r} is missing")
         found, shape = self.layouts[name]
-        self.require(found == dtype, f"{name!r} must be {np.dtype(dtype)}, but is {found}")
-        self.require(
-            len(shape) == len(expected)
-            and all(want in (None, got) for want, got in zip(expected, shape, strict=True)),
-            f"{name!r} must have shape {expected}, but has {shape}",
-        )
+        if found != dtype:  # Naming a dtype is slow, so the messages are made only when needed.
+            self.require(False, f"{name!r} must be {np.dtype(dtype)}, but is {found}")
+        if shape != expected:
+            self.require(
+                len(shape) == len(expected)
+                and all(want in (None, got) for want, got in zip(expected, shape, strict=True)),
+                f"{name!r} must have shape {expected}, but has {shape}",
+            )
         return shape
 
     def chunks(
@@ -249,4 +251,5 @@ class MemorySource(Source):
     def _stream(self, name: str, shape: Shape, rows: int) -> Iterator[tuple[int, NDArray[Any]]]:
         array = self._arrays[name].reshape(shape)
         for start in range(0, len(array), rows):
-            yield start, np.require(array[start : start + rows], requirements=["C", "A"])
+            part = array[start : start + rows]
+            yield start, part if part.flags.c_contiguous and part.flags.aligned else part.copy()

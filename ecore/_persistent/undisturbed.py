@@ -9,13 +9,12 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
-import signal
 import threading
 from collections.abc import Iterator
 from types import FrameType
 
 from ecore._core.locks import Lock
-from ecore._core.runtime import swap_signal_handler
+from ecore._core.runtime import own_signal_handlers, swap_signal_handler
 
 _pausing = Lock()
 _pauses = 0
@@ -25,15 +24,14 @@ _was_collecting = False
 @contextlib.contextmanager
 def handlers_deferred() -> Iterator[None]:
     """Runs the handler of each signal that came once, after the block. Ctrl-C still ends it."""
-    if threading.current_thread() is not threading.main_thread():  # Only that one runs handlers.
+    is_main = threading.current_thread() is threading.main_thread()  # Only that one runs handlers.
+    if not (is_main and (handlers := own_signal_handlers())):
         yield
         return
-    handlers = {int(number): signal.getsignal(number) for number in signal.valid_signals()}
     process, deferred, over = os.getpid(), set[int](), False
 
     def defer(number: int, frame: FrameType | None) -> None:
         handler = handlers[number]
-        assert callable(handler)
         # This stays installed in a child that another thread forked, or if Ctrl-C spoils the end.
         if over or os.getpid() != process:
             handler(number, frame)
@@ -44,9 +42,8 @@ def handlers_deferred() -> Iterator[None]:
     with contextlib.ExitStack() as afterwards, contextlib.ExitStack() as restoring:
         try:
             for number, handler in handlers.items():
-                if callable(handler) and handler is not signal.default_int_handler:
-                    restoring.callback(swap_signal_handler, number, handler)
-                    swap_signal_handler(number, defer)
+                restoring.callback(swap_signal_handler, number, handler)
+                swap_signal_handler(number, defer)
             yield
         finally:
             over = True

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,8 +17,8 @@ from ecore._persistent.state import Chunks, Shape, Source, State, spans
 from ecore.backends._registry import create_tables
 from ecore.backends._saving import backend_to_save, loading_backend, save_backend
 from ecore.episodic._bindings.tables import Tables
-from ecore.episodic._files.holes import Ranks, hole_arrays, restore_holes
-from ecore.episodic._files.resizing import MAX_GENERATION, is_permutation, resized, within
+from ecore.episodic._files.holes import hole_arrays, restore_holes
+from ecore.episodic._files.resizing import MAX_GENERATION, resized, within
 
 Backend = str | type[backends.KnnBackend]
 Handles = NDArray[np.int64]
@@ -62,7 +62,7 @@ class KeyedMemory(Persistent):
         )
         tables = create_tables(backend, num_tables, capacity, dim, options)
         self._backend = backend_to_save(backend, options, tables[0])
-        self._tables = Tables(tables, self._threshold, is_cosine)
+        self._tables = Tables(tables, self._threshold, is_cosine, isinstance(self, MatchingMemory))
 
     @property
     def _lock(self) -> Lock:
@@ -144,7 +144,7 @@ class KeyedMemory(Persistent):
                 "first_generations": np.array(tables.first_generations(), np.int64),
                 "keys": self._column(np.float32, (self.dim,), tables.keys),
                 "generations": self._column(np.int64, (), lambda found: tables.locate(found)[2]),
-                "lru_order": Chunks(np.int32, (len(self),), self._lru_orders()),
+                "lru_order": tables.lru_order(),
             },
         )
         state.arrays |= hole_arrays(tables)
@@ -154,12 +154,6 @@ class KeyedMemory(Persistent):
             state.arrays["ids"] = self._column(np.int64, (), lambda found: tables.locate(found)[3])
         save_backend(state, self._backend, self._backend_options)
         return state
-
-    def _lru_orders(self) -> Iterator[NDArray[np.int64]]:
-        for table in range(self._tables.num_tables):
-            handles, ranks = self._tables.handles(table), Ranks(self._tables, table)
-            for start, stop in spans(np.int64, handles.shape):
-                yield ranks.of_slots(self._tables.locate(handles[start:stop])[1])
 
     @classmethod
     def _restore(
@@ -195,27 +189,18 @@ class KeyedMemory(Persistent):
         source.require(within(first, MAX_GENERATION), "a first generation is out of range")
         tables.restore_first_generations(first)
 
-        ends = np.cumsum(sizes)
-        count = int(ends[-1])
+        count = int(sizes.sum())
         # Check the sizes against the stored keys before allocating by them.
         source.shape("keys", np.float32, (count, self.dim))
         restore_holes(tables, source, sizes)
-        for backend, size in zip(tables.backends, sizes, strict=True):
-            backend._keys.expect(size)
+        tables.start_restoring(sizes, "ids" in source)
         names = ("generations", "ids") if "ids" in source else ("generations",)
         arrays = dict.fromkeys(names, (np.int64, (count,)))
         keys = {"keys": (np.float32, (count, self.dim))}
-        for start, (part, generation, *ids) in source.side_by_side(keys | arrays):
+        for _, (part, generation, *ids) in source.side_by_side(keys | arrays):
             source.require(within(generation, MAX_GENERATION), "a generation is out of range")
-            owners = np.searchsorted(ends, np.arange(start, start + len(part)), side="right")
-            tables.restore_rows(part, owners, ids[0] if ids else None, generation)
-
-        order = source.read("lru_order", np.int32, (count,))
-        for table, used in enumerate(np.split(order, ends[:-1])):
-            source.require(is_permutation(used), "an LRU order must list each slot once")
-            ranks = Ranks(tables, table)
-            for start, stop in spans(np.int64, used.shape):
-                tables.touch(tables.handles_at(table, ranks.to_slots(used[start:stop])))
+            tables.restore_rows(sizes, part, ids[0] if ids else None, generation)
+        tables.restore_lru_order(source.read("lru_order", np.int32, (count,)))
 
 
 class MatchingMemory(KeyedMemory):

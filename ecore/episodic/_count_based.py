@@ -13,7 +13,7 @@ from ecore._core.convert import as_keys
 from ecore._core.options import fixed_options
 from ecore._core.public import public_in
 from ecore.episodic._base import Backend, Handles
-from ecore.episodic._bindings.values import discounted_sums
+from ecore.episodic._bindings.values import discounted_sums, visit_bonuses
 from ecore.episodic._valued import Floats, ValuedMemory, kernel_options
 
 
@@ -136,7 +136,7 @@ class CountBasedMemory(ValuedMemory, kind="CountBasedMemory"):
     ) -> ValuesAndBonuses:
         """(m,) values and bonuses: E + I and β/√N for a match, NaN and `r_max` for a miss."""
         values, counts = self._values.lookup_counts(keys, actions, ids, touch)
-        return ValuesAndBonuses(values, self._bonuses(counts, counts > 0, self._r_max))
+        return ValuesAndBonuses(values, visit_bonuses(counts, None, self._beta, self._r_max))
 
     def estimate(
         self, keys: ArrayLike, ids: ArrayLike | None = None, *, touch: bool = True
@@ -147,7 +147,4 @@ class CountBasedMemory(ValuedMemory, kind="CountBasedMemory"):
         An empty table reads β for both.
         """
         values, counts, _, matched = self._values.read(keys, ids, touch)
-        return ValuesAndBonuses(values, self._bonuses(counts, matched, self._beta))
-
-    def _bonuses(self, counts: Floats, matched: ArrayLike, on_miss: float) -> Floats:
-        return np.where(matched, self._beta / np.sqrt(np.maximum(counts, 1)), on_miss)[()]
+        return ValuesAndBonuses(values, visit_bonuses(counts, matched, self._beta, self._beta))

@@ -237,17 +237,7 @@ class GraphMemory(MatchingMemory, kind="GraphMemory"):
         for a terminal edge), `count` and `reward` (the mean). A stale handle raises IndexError.
         """
         with self._lock:
-            links, tallies = self._graph.edges(self.handles() if handles is None else handles)
-            sources, actions, targets = links[:, :3].T.astype(np.int64, order="C")
-            onward = targets >= 0
-            targets[onward] = self._tables.handles_at(0, targets[onward])
-            return {
-                "source": self._tables.handles_at(0, sources),
-                "action": actions,
-                "target": targets,
-                "count": tallies[:, 0].astype(np.int64),
-                "reward": tallies[:, 1].copy(),
-            }
+            return self._graph.edge_columns(self.handles() if handles is None else handles)
 
     def clear(self) -> None:
         """Forgets every state and edge. Earlier handles stay stale."""

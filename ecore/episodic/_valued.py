@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from ecore._core.checks import as_choice, as_float, as_int
 from ecore._core.public import public_in
 from ecore._fields.declaring import decode, encode
-from ecore._fields.nesting import map_leaves, pruned
-from ecore._persistent.state import Chunks, Shape, Source, State, spans
+from ecore._fields.nesting import pruned
+from ecore._persistent.state import Chunks, Source, State, spans
 from ecore.episodic._base import MAX_TABLES, Backend, Handles, MatchingMemory
 from ecore.episodic._bindings.values import KERNELS, UPDATES, Values
 from ecore.episodic._columns import Extras, Payloads
@@ -104,8 +104,9 @@ class ValuedMemory(MatchingMemory):
         self._options = {"k": self._k, "threshold": self._threshold, **options}
         self._values = Values(self._tables, k=self._k, extras=self._extras, **rules)
         of_extras = self._extras.kinds if self._extras else ()
-        #: The columns that `get` gives under their own names.
-        self._plain_columns = [name for name in self._values.columns if name not in of_extras]
+        names = "key", "action", *self._values.columns
+        #: The fields that `get` always has, each under its own name.
+        self._plain_fields = {name: name for name in names if name not in of_extras}
 
     @property
     def num_actions(self) -> int:
@@ -201,47 +202,31 @@ class ValuedMemory(MatchingMemory):
         name such as "extras.user" a part of the extras. Raises IndexError for a stale handle, and
         ValueError for a field that the memory does not keep.
         """
-        handles, shape = self._as_handles(handles)
         with self._lock:
-            names = self._field_names(fields)
-            if not self._extras:
-                return self._shaped_like(shape, {n: self._field(n, handles) for n in names})
-            paths = self._extras.paths
-            plain = {name: self._field(name, handles) for name in names if name not in paths}
-            entries = self._shaped_like(shape, plain)
-            if parts := [paths[name] for name in names if name in paths]:
-                read = functools.partial(self._extra, handles, shape)
-                entries["extras"] = map_leaves(read, pruned(self._extras.stored, parts))
-            return entries
+            return self._values.get(handles, self._selected(fields))
 
-    def _field_names(self, fields: Any) -> list[str]:
-        if type(fields) is str and fields in self._plain_columns:  # Fast path: one column.
-            return [fields]
-        kept = ["key", "action", *self._plain_columns]
+    def _selected(self, fields: Any) -> dict[str, Any]:
+        """What `get` returns, with names for leaves."""
+        if type(fields) is str and fields in self._plain_fields:  # Fast path: one field.
+            return {fields: fields}
+        kept: dict[str, Any] = self._plain_fields.copy()
         # An empty memory may yet be written with ids.
         if self._tables.has_ids or (fields is not None and not len(self)):
-            kept.append("id")
-        if self._extras:
-            kept += ["extras"] if fields is None else self._extras.paths
+            kept["id"] = "id"
         if fields is None:
+            if self._extras:
+                kept["extras"] = self._extras.stored
             return kept
+        paths = self._extras.paths if self._extras else {}
         names = [fields] if isinstance(fields, str) or not np.iterable(fields) else [*fields]
         for name in names:
-            if not isinstance(name, str) or name not in kept:
-                raise ValueError(f"fields must be among {', '.join(map(repr, kept))}, got {name!r}")
-        return names
-
-    def _extra(self, handles: Handles, shape: Shape, column: str) -> Any:
-        values = self._values.gather(column, handles.reshape(shape))
-        # One handle gives a number or a str, and not an array with no axes.
-        return values[()] if isinstance(values, np.ndarray) and not values.ndim else values
-
-    def _field(self, name: str, handles: Handles) -> Any:
-        if name in self._values.columns:
-            return self._values.gather(name, handles)
-        if name == "key":
-            return self._tables.keys(handles)
-        return np.array(self._tables.locate(handles)[0 if name == "action" else 3])
+            if not isinstance(name, str) or not (name in kept or name in paths):
+                known = ", ".join(map(repr, [*kept, *paths]))
+                raise ValueError(f"fields must be among {known}, got {name!r}")
+        kept = {name: name for name in names if name in kept}
+        if self._extras and (parts := [paths[name] for name in names if name in paths]):
+            kept["extras"] = pruned(self._extras.stored, parts)
+        return kept
 
     def set_values(self, handles: ArrayLike, values: ArrayLike) -> int:
         """Overwrites (m,) entries' values, with no visit or use counted. The last duplicate wins.
@@ -299,7 +284,7 @@ class ValuedMemory(MatchingMemory):
     def _load_rows(self, source: Source, name: str, handles: Handles, rows: NDArray[Any]) -> None:
         if name == "count":
             source.require(rows.min() >= 1 and rows.max() <= 2**62, "a count is out of range")
-        self._values.scatter(name, handles, rows)
+        self._values.scatter(name, handles, rows, name + "s")
 
 
 class PayloadMemory(ValuedMemory):
@@ -327,7 +312,7 @@ class PayloadMemory(ValuedMemory):
         """
         if "payload" not in self._values.columns:
             raise ValueError("this memory keeps no payloads: build it with payload_dtype=")
-        return self._values.scatter("payload", handles, payloads)
+        return self._values.scatter("payload", handles, payloads, "payloads")
 
     def set_extras(self, handles: ArrayLike, extras: Any) -> int:
         """Overwrites some or all of (m,) entries' extras, with no visit or use counted.

@@ -93,6 +93,18 @@ def test_a_resumed_run_is_bit_identical(tmp_path):
             resumed.memory = ecore.load(tmp_path / "novelty", backend="numpy")
 
 
+def test_episodes_of_any_length_may_follow_one_another():
+    rng = np.random.default_rng(0)
+    ours, plain = (ecore.EpisodicNovelty(700, 16, backend=name) for name in ("kdtree", "numpy"))
+    for length in 5, 120, 60, 800, 3, 70:
+        keys, ended = rng.standard_normal((length, 16)), np.arange(length) == length - 1
+        for rows in slice(-1), slice(-1, None):
+            rewards = ours.observe(keys[rows], ended[rows])
+            np.testing.assert_array_equal(rewards, plain.observe(keys[rows], ended[rows]))
+            np.testing.assert_array_equal(ours.handles(), plain.handles())
+        assert ours.nbytes < 32_000  # Only a short episode's memory is kept for the next.
+
+
 def test_the_default_rewards():
     novelty = ecore.EpisodicNovelty(100, 1)
     assert novelty.observe([0]) == 0  # An empty memory.

@@ -128,13 +128,38 @@ size_t remove_all(KeyedTables& tables, const int64_t* handles, size_t count, Res
   return removed;
 }
 
-// Inserts every row, as when loading, with the generation that it was saved with.
-inline void restore_rows(KeyedTables& tables, const Rows& rows, const int64_t* generations) {
-  tables.write(
-      rows, false, [](size_t, size_t) {},
-      [&](size_t row, Entry entry, Placement) {
-        tables[entry.table].set_generation(entry.slot, generations[row]);
-      });
+// Inserts the next saved rows, with their generations. They fill each table in turn to its size.
+inline void restore_rows(KeyedTables& tables, const int64_t* sizes, const Rows& rows,
+                         const int64_t* generations) {
+  for (size_t t = 0, start = 0; t < tables.num_tables() && start < rows.count; ++t) {
+    const Rows own = rows.slice(start, sizes[t] - tables[t].size(), tables.dim());
+    if (own.count > 0) tables.restore(t, own, generations + start);
+    start += own.count;
+  }
+}
+
+// Writes each table's entries in turn, the least recently used first, as their ranks in the table.
+inline void list_lru_order(const KeyedTables& tables, int32_t* ranks) {
+  for (size_t t = 0; t < tables.num_tables(); ++t) {
+    const KeyedTable& table = tables[t];
+    for (Slot slot = table.oldest(); slot != kNoSlot; slot = table.newer(slot))
+      *ranks++ = static_cast<int32_t>(table.rank_of(slot));
+  }
+}
+
+inline void restore_lru_order(KeyedTables& tables, const int32_t* ranks) {
+  std::vector<bool> seen;
+  for (size_t t = 0; t < tables.num_tables(); ++t) {
+    KeyedTable& table = tables[t];
+    seen.assign(table.size(), false);
+    for (size_t i = 0; i < table.size(); ++i) {
+      const auto rank = static_cast<size_t>(*ranks++);
+      if (rank >= seen.size() || seen[rank])
+        throw std::invalid_argument("an LRU order must list each slot once");
+      seen[rank] = true;
+      table.touch(table.ranked(rank));
+    }
+  }
 }
 
 // Finds entries by their numbers, which must be below tables.size().
@@ -159,9 +184,10 @@ class Numbering {
 
 inline void list_numbered(const KeyedTables& tables, size_t first, size_t count, int64_t* handles) {
   const Numbering numbering(tables);
-  for (size_t i = 0; i < count; ++i) {
-    const auto [table, rank] = numbering.place(first + i);
-    handles[i] = table.handle(table.ranked(rank));
+  for (size_t i = 0; i < count;) {
+    const auto [table, start] = numbering.place(first + i);
+    for (size_t rank = start; rank < table.size() && i < count; ++rank)
+      handles[i++] = table.handle(table.ranked(rank));
   }
 }
 

@@ -6,6 +6,7 @@
 // Invariants: each slot below extent() is live or a hole, and holes are filled before the extent
 // grows. So a memory keeps its own columns in plain arrays by slot. A slot's generation rises
 // whenever it changes hands, across clear() too. All entries are hashed by id, or all by key.
+// A table in which nothing is ever matched has no hashes.
 // Complexity: O(dim) to find, insert, evict, remove or move a key; O(1) for the rest.
 #pragma once
 
@@ -23,6 +24,7 @@
 namespace ecore::episodic {
 
 using knn::KeyStore;
+using knn::Room;
 
 inline constexpr int64_t kNoHandle = -1;
 
@@ -32,10 +34,11 @@ class KeyedTable {
   static constexpr size_t kLoggedFrom = 512;
 
   // `prefix` has the table's bits of a handle, and generations start at bit `generation_shift`.
-  KeyedTable(KeyStore& store, int64_t prefix, int generation_shift)
+  KeyedTable(KeyStore& store, int64_t prefix, int generation_shift, bool matches)
       : store_(store),
         prefix_(prefix),
         generation_shift_(generation_shift),
+        matches_(matches),
         order_(store.capacity()),
         handles_(store.capacity(), Addresses::once_large),
         hashes_(store.capacity(), Addresses::once_large),
@@ -68,6 +71,8 @@ class KeyedTable {
   Slot oldest() const { return order_.oldest(); }
   Slot newer(Slot slot) const { return order_.newer(slot); }
   void touch(Slot slot) { order_.touch(slot); }
+  // Counts distinct neighbours as used, the nearest last.
+  void touch_neighbors(const int64_t* slots, size_t count) { order_.touch_backwards(slots, count); }
   Slot first_hole() const { return order_.first_hole(); }
   Slot next_hole(Slot hole) const { return order_.next_hole(hole); }
 
@@ -82,6 +87,13 @@ class KeyedTable {
       }
     }
     return live_slots_[rank];
+  }
+
+  // The number of live slots below a live one. Its cost is as for ranked().
+  size_t rank_of(Slot slot) const {
+    if (size() == extent()) return static_cast<size_t>(slot);
+    ranked(0);
+    return std::lower_bound(live_slots_.begin(), live_slots_.end(), slot) - live_slots_.begin();
   }
 
   // How many keys have been set, and the slot of each of the last logged_writes(), from 0.
@@ -99,28 +111,28 @@ class KeyedTable {
     return hash_.find(hash_id(wanted), [&](Slot slot) { return id(slot) == wanted; });
   }
 
+  // Brings what a search and an insertion need of a short table into the cache.
+  void fetch() const {
+    constexpr size_t kMaxBytes = 4096;
+    if (size() == 0) return;
+    const size_t count = std::min((size() + 1) * store_.dim(), kMaxBytes / sizeof(float));
+    for (size_t i = 0; i < count; i += kCacheLine / sizeof(float)) prefetch(store_.keys() + i);
+    order_.fetch();
+    prefetch(handles() + size());
+    prefetch(store_.changes());
+  }
+
   // After this, that many insertions and moves cannot fail.
   void reserve(size_t inserts, size_t moves, bool with_ids) {
     const size_t slots = extent_after(inserts);
     store_.reserve(slots, inserts + moves);
-    hash_.reserve(slots, inserts + (with_ids ? 0 : moves));
-    order_.reserve(slots);
-    handles_.reserve(slots);
-    hashes_.reserve(slots);
-    if (with_ids) ids_.reserve(slots);
-    if (slots >= kLoggedFrom) written_.grow(logged_writes());
+    reserve_slots(slots, inserts + (with_ids ? 0 : moves), with_ids);
   }
 
   // Adds the newest entry: in a hole if there is one, and over the oldest if the table is full.
   // `id` is null for none. This and move_key() need reserve().
   Slot insert(const float* key, const int64_t* id) {
-    const Slot slot = size() < capacity() ? take_free_slot() : evict();
-    has_ids_ = id != nullptr;
-    set_key(slot, key);
-    if (id) {
-      ids_.grow(extent());
-      ids_[slot] = *id;
-    }
+    const Slot slot = take_slot(key, id);
     remember(slot);
     return slot;
   }
@@ -158,17 +170,43 @@ class KeyedTable {
     }
   }
 
-  void clear() {
+  // Readies a table that has no entries, and its index, for this many saved ones.
+  void start_restoring(size_t size, bool with_ids) {
+    if (size == 0) return;
+    store_.reserve(extent_after(size), size);
+    reserve_slots(extent_after(size), 1, with_ids);
+    store_.await(size);
+  }
+
+  // Inserts some of those. If it throws, the table is of no more use.
+  void restore(const float* keys, const int64_t* ids, const int64_t* generations, size_t count) {
+    constexpr size_t kGroup = 32;  // The hash cells of this many entries are fetched together.
+    Slot slots[kGroup];
+    for (size_t first = 0; first < count; first += kGroup) {
+      const size_t some = std::min(kGroup, count - first);
+      for (size_t i = 0, row = first; i < some; ++i, ++row) {
+        const Slot slot = slots[i] = take_slot(keys + row * store_.dim(), ids ? ids + row : nullptr);
+        set_generation(slot, generations[row]);
+        if (matches_) hash_.prefetch_cell(hashes_[slot] = hash_of(slot));
+      }
+      for (size_t i = 0; matches_ && i < some; ++i) {
+        hash_.reserve(size(), 1);
+        add_to_hash(slots[i]);
+      }
+    }
+  }
+
+  void clear(Room room) {
     for (size_t slot = 0; slot < extent(); ++slot) {
       first_generation_ = std::max(first_generation_, generation(static_cast<Slot>(slot)) + 1);
     }
     forget_ranks();
-    order_.clear();
-    handles_.clear();
+    order_.clear(room);
+    knn::clear_array(handles_, room);
     hashes_.clear();
     ids_.clear();
     hash_.clear();
-    store_.clear();
+    store_.clear(room);
   }
 
   // The generation that an unused slot starts with.
@@ -198,11 +236,33 @@ class KeyedTable {
     return has_ids() ? id(a) == id(b) : equal(key(a), key(b));
   }
 
+  void reserve_slots(size_t slots, size_t hashed, bool with_ids) {
+    order_.reserve(slots);
+    handles_.reserve(slots);
+    if (!matches_) return;
+    hash_.reserve(slots, hashed);
+    hashes_.reserve(slots);
+    if (with_ids) ids_.reserve(slots);
+    if (slots >= kLoggedFrom) written_.grow(logged_writes());
+  }
+
+  // All of an insertion but its hashing.
+  Slot take_slot(const float* key, const int64_t* id) {
+    const Slot slot = size() < capacity() ? take_free_slot() : evict();
+    has_ids_ = id != nullptr;
+    set_key(slot, key);
+    if (id) {
+      ids_.grow(extent());
+      ids_[slot] = *id;
+    }
+    return slot;
+  }
+
   Slot take_free_slot() {
     const bool is_hole = first_hole() != kNoSlot;
     const Slot slot = order_.add();
     handles_.grow(extent());
-    hashes_.grow(extent());
+    if (matches_) hashes_.grow(extent());
     set_generation(slot, is_hole ? generation(slot) + 1 : first_generation_);
     forget_ranks();
     return slot;
@@ -226,18 +286,29 @@ class KeyedTable {
     ++writes_;
   }
 
+  uint32_t hash_of(Slot slot) const {
+    return has_ids() ? hash_id(id(slot)) : hash_key(key(slot), store_.dim());
+  }
+
   void remember(Slot slot) {
-    hashes_[slot] = has_ids() ? hash_id(id(slot)) : hash_key(key(slot), store_.dim());
+    if (!matches_) return;
+    hashes_[slot] = hash_of(slot);
+    add_to_hash(slot);
+  }
+
+  void add_to_hash(Slot slot) {
     hash_.insert(hashes_[slot], slot, [&](Slot other) { return same_entry(slot, other); });
   }
 
   void forget(Slot slot) {
+    if (!matches_) return;
     hash_.erase(hashes_[slot], slot, [&](Slot other) { return same_entry(slot, other); });
   }
 
   KeyStore& store_;
   int64_t prefix_;
   int generation_shift_;
+  bool matches_;
   int64_t first_generation_ = 0;
   int64_t largest_handle_ = kNoHandle;
   bool has_ids_ = false;

@@ -71,7 +71,8 @@ class KeyedTables {
   };
 
   // The stores must be empty, alike in shape, and outlive this. `threshold` is a plain distance.
-  KeyedTables(const std::vector<KeyStore*>& stores, double threshold, Host host)
+  // Without `matches`, every row must be inserted, and every read must seek only neighbours.
+  KeyedTables(const std::vector<KeyStore*>& stores, double threshold, bool matches, Host host)
       : dim_(stores[0]->dim()),
         threshold_(threshold),
         match_ceiling_(knn::Filter::ceiling_for(threshold)),
@@ -80,7 +81,7 @@ class KeyedTables {
     tables_.reserve(stores.size());
     for (KeyStore* store : stores) {
       const auto prefix = static_cast<int64_t>(tables_.size() << bits_.slot);
-      tables_.emplace_back(*store, prefix, bits_.slot + bits_.table);
+      tables_.emplace_back(*store, prefix, bits_.slot + bits_.table, matches);
       store->share_basis_with(*stores[0]);
     }
   }
@@ -174,6 +175,14 @@ class KeyedTables {
     bulk.finish();
   }
 
+  // As KeyedTable::restore.
+  void restore(size_t table, const Rows& rows, const int64_t* generations) {
+    tables_[table].restore(rows.keys, rows.ids, generations, rows.count);
+    has_ids_ = rows.ids != nullptr;
+    size_ += rows.count;
+    flush(table);
+  }
+
   // Calls visit(first row, chunk), and polls between chunks. They are short enough that holding k
   // neighbours a row from every table takes little memory, however long the batch is.
   template <class Visit>
@@ -219,10 +228,10 @@ class KeyedTables {
     for (KeyedTable& table : tables_) table.store().flush();
   }
 
-  void clear(size_t table) {
+  void clear(size_t table, Room room = Room::given_back) {
     host_.note_change();
     size_ -= tables_[table].size();
-    tables_[table].clear();
+    tables_[table].clear(room);
     recent_.reset();
   }
 

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "episodic/keyed_tables.hpp"
+#include "knn/scan/scoring.hpp"
 
 namespace ecore::episodic {
 
@@ -37,13 +38,21 @@ struct Novelty {
 
   // Rewards each row, stores it, and then empties its table if its episode `ended`.
   void observe(const Rows& rows, const uint8_t* ended, double* rewards) {
-    for (size_t i = 0; i < rows.count; ++i) {
-      if (i > 0) tables->poll();
+    for (size_t i = 0, work = 0; i < rows.count; ++i) {
+      if (work > kWorkPerPoll) {
+        tables->poll();
+        work = 0;
+      }
+      if (i + 2 < rows.count) fetch_ahead(rows, i);
       const Rows row = rows.slice(i, 1, tables->dim());
-      const size_t count = find_neighbors(row);
+      const bool is_native = tables->is_native(row.table_of(0));
+      const size_t count = find_neighbors(row, is_native);
       KeyedTable& table = (*tables)[row.table_of(0)];
+      work += (table.size() + 16) * (tables->dim() + 16);
       // The neighbours count as used only once the row is sure to be stored, the nearest last.
       const auto touch = [&](size_t, size_t) {
+        if (is_native) return table.touch_neighbors(slots_.data(), count);
+        // A plug-in may name a neighbour twice.
         for (size_t j = count; j-- > 0;) table.touch(static_cast<Slot>(slots_[j]));
       };
       tables->write(row, false, touch, [&](size_t, Entry, Placement) {
@@ -51,24 +60,39 @@ struct Novelty {
         distance_sum += sum(distances_.data(), count);
         distance_count += int64_t(count);
       });
-      if (ended[i]) tables->clear(row.table_of(0));
+      if (ended[i]) tables->clear(row.table_of(0), Room::kept_if_small);
     }
   }
 
  private:
+  static constexpr size_t kWorkPerPoll = 1 << 20;  // In coordinates that a flat scan compares.
+
   std::vector<double> distances_;
   std::vector<int64_t> slots_;
 
+  // Many short episodes do not fit the nearest cache together. A store says where its keys are, so
+  // it is fetched a row before them.
+  void fetch_ahead(const Rows& rows, size_t row) const {
+    const auto* store = reinterpret_cast<const char*>(&(*tables)[rows.table_of(row + 2)].store());
+    for (size_t at = 0; at < sizeof(KeyStore); at += kCacheLine) prefetch(store + at);
+    (*tables)[rows.table_of(row + 1)].fetch();
+  }
+
   // Puts one row's neighbours in those two, and counts them. Setting up a trip takes longer than
   // searching a short episode, so a native index is asked directly.
-  size_t find_neighbors(const Rows& row) {
+  size_t find_neighbors(const Rows& row, bool is_native) {
     KeyStore& store = (*tables)[row.table_of(0)].store();
-    if (tables->is_native(row.table_of(0)) && store.change_count() == 0) {
+    if (is_native && store.change_count() == 0) {
       const size_t count = std::min(k, store.size());
-      distances_.resize(count);
-      slots_.resize(count);
-      if (count > 0) store.search(row.keys, 1, count, distances_.data(), slots_.data());
-      return count - static_cast<size_t>(std::count(slots_.begin(), slots_.end(), -1));
+      if (count == 0) return 0;
+      distances_.resize(std::max(count, distances_.size()));
+      slots_.resize(std::max(count, slots_.size()));
+      if (knn::scan::is_few_in_a_row(store)) {
+        knn::scan::score_few(store, row.keys, count, distances_.data(), slots_.data());
+        return count;
+      }
+      store.search(row.keys, 1, count, distances_.data(), slots_.data());
+      return count - static_cast<size_t>(std::count(&slots_[0], &slots_[0] + count, -1));
     }
     const Found found = tables->find(row, Seek::neighbors, k);
     distances_.assign(found.distances(0), found.distances(0) + found.count(0));

@@ -30,7 +30,7 @@ class RecentSearches {
       : num_tables_(num_tables),
         k_(k),
         store_(1 + kMaxBytes / bytes_per_query(num_tables, dim, k), dim),
-        queries_(store_, 0, 32),
+        queries_(store_, 0, 32, true),
         results_(store_.capacity() * num_tables),
         neighbors_(results_.max_size() * k) {}
 

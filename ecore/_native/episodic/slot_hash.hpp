@@ -129,6 +129,9 @@ class SlotHash {
     if (old_.size() > 0) move_old_cells(kCellsPerMove);
   }
 
+  // Needs a reservation.
+  void prefetch_cell(uint32_t hash) const { prefetch(&cells_[hash & (cells_.size() - 1)]); }
+
   template <class Holds>
   Slot find(uint32_t hash, Holds holds) const {
     return cells_.size() == 0 ? kNoSlot : probe(hash, holds).first.slot();

@@ -177,10 +177,12 @@ class ValueMemory {
   // Copies out one column's rows. Throws std::out_of_range for a stale handle.
   void gather(size_t column, const int64_t* handles, size_t count, uint8_t* out) {
     const size_t bytes = columns_[0].width(column);
-    for (size_t i = 0; i < count; ++i) {
-      const Entry entry = live_entry(tables_, handles[i]);
-      copy_row(columns_[entry.table].row(column, entry.slot), bytes, out + i * bytes);
-    }
+    const size_t live = for_each_row(column, handles, count, [=](size_t i, const uint8_t* row) {
+      copy_row(row, bytes, out + i * bytes);
+    });
+    for (size_t i = 0; live < count && i < count; ++i) live_entry(tables_, handles[i]);
+    // Another thread may have mended the handles since, and a row is still unwritten.
+    if (live < count) live_entry(tables_, kNoHandle);
   }
 
   // Overwrites some columns' rows, skipping stale handles, and returns how many were live. If it
@@ -208,6 +210,8 @@ class ValueMemory {
   static void copy_row(const uint8_t* from, size_t bytes, uint8_t* to) {
     if (bytes == 8) {
       std::memcpy(to, from, 8);
+    } else if (bytes == 4) {
+      std::memcpy(to, from, 4);
     } else {
       std::copy_n(from, bytes, to);
     }
@@ -216,11 +220,37 @@ class ValueMemory {
   // Fast path: one column of a fixed width, such as the values.
   size_t scatter_rows(const int64_t* handles, size_t count, ColumnInput input) {
     const size_t bytes = columns_[0].width(input.column);
-    return for_each_live(tables_, handles, count, [&](size_t row, Entry entry) {
-      ValueColumns& columns = columns_[entry.table];
-      columns.grow(entry.slot + 1);
-      copy_row(input.rows + row * bytes, bytes, columns.row(input.column, entry.slot));
+    return for_each_row(input.column, handles, count, [=](size_t i, uint8_t* row) {
+      copy_row(input.rows + i * bytes, bytes, row);
     });
+  }
+
+  // As for_each_live, with each entry's row of one column. It looks a table's arrays up once for a
+  // run of its handles, since the compiler must assume that any write of bytes has moved them.
+  template <class Visit>
+  size_t for_each_row(size_t column, const int64_t* handles, size_t count, Visit visit) {
+    const HandleBits bits = tables_.handle_bits();
+    const size_t bytes = columns_[0].width(column);
+    size_t live = 0;
+    for (size_t i = 0; i < count;) {
+      const size_t table = bits.decode(handles[i]).table;
+      if (table >= columns_.size()) {
+        ++i;
+        continue;
+      }
+      const size_t extent = tables_[table].extent();
+      columns_[table].grow(extent);  // When loading, the keys come first.
+      const int64_t* issued = tables_[table].handles();
+      uint8_t* rows = columns_[table].row(column, 0);
+      do {
+        const int64_t handle = handles[i];
+        const auto slot = static_cast<size_t>(bits.decode(handle).slot);
+        if (handle < 0 || slot >= extent || issued[slot] != handle) continue;
+        visit(i, rows + slot * bytes);
+        ++live;
+      } while (++i < count && bits.decode(handles[i]).table == table);
+    }
+    return live;
   }
 
   // After this, store() cannot fail for that row.

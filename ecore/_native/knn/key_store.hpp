@@ -38,6 +38,18 @@ namespace kdtree {
 class SharedBasis;
 }
 
+// What becomes of a table's memory as it is cleared. One that is refilled at once may keep a little.
+enum class Room { given_back, kept_if_small };
+
+template <class T>
+void clear_array(PagedArray<T>& array, Room room) {
+  constexpr size_t kMaxKeptBytes = 16 << 10;
+  if (room == Room::given_back || array.nbytes() > kMaxKeptBytes) return array.clear();
+  if (array.empty()) return;
+  array.clear(1);
+  array.pop_back();
+}
+
 // A search structure derived from a KeyStore.
 class KeyIndex {
  public:
@@ -137,12 +149,12 @@ class KeyStore {
     log(slot);
   }
 
-  void clear() {
+  void clear(Room room = Room::given_back) {
     if (index_) index_->clear();
-    keys_.clear();
-    live_.clear();
-    logged_.clear();
-    changes_.clear();
+    clear_array(keys_, room);
+    clear_array(live_, room);
+    clear_array(logged_, room);
+    clear_array(changes_, room);
     size_ = 0;
     ++clears_;
     index_is_behind_ = false;

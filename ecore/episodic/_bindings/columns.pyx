@@ -5,7 +5,7 @@ cimport numpy as cnp
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.unicode cimport PyUnicode_DecodeUTF8
 
-from ecore._core.convert cimport as_array, as_shaped, place_of
+from ecore._core.convert cimport as_array, as_shaped, new_vector, place_of
 from ecore._core.runtime cimport share_runtime
 from ecore._fields.entries cimport BlobId, as_entries, read_entries
 
@@ -107,14 +107,16 @@ cdef class Column:
 
     cdef object repeated(self, object value, tuple leading, str name):
         """Makes a batch of one entry's array or text. Anything else stays."""
-        if isinstance(self.kind, Text) and isinstance(value, str):
-            return np.broadcast_to(np.array(value, object), leading)
         if self.holds_blobs:
-            return value
-        value = as_array(value, self.dtype, name)
-        return np.broadcast_to(value, leading + self.shape) if value.shape == self.shape else value
+            is_one = isinstance(self.kind, Text) and isinstance(value, str)
+            return np.broadcast_to(np.array(value, object), leading) if is_one else value
+        cdef cnp.ndarray array = as_array(value, self.dtype, name)
+        is_one = array.ndim == len(self.shape) and (<object>array).shape == self.shape
+        return np.broadcast_to(array, leading + self.shape) if is_one else array
 
     cdef cnp.ndarray empty(self, tuple leading):
+        if len(leading) == 1 and not self.shape:  # Fast path: a number for each of some entries.
+            return new_vector(leading[0], self.dtype.type_num)
         return np.empty(leading + self.shape, self.dtype)
 
     cdef object read(self, const BlobStore* store, cnp.ndarray ids, uint64_t frees):

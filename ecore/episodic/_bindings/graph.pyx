@@ -6,7 +6,9 @@ from libc.math cimport fabs
 from libc.stdint cimport int32_t, int64_t, uint8_t
 
 from ecore._core.convert cimport BOOL, FLOAT64, INT64, as_column, new_matrix, new_vector
-from ecore.episodic._bindings.tables cimport KeyRows, KeyedTables, Rows, Tables, as_actions
+from ecore.episodic._bindings.tables cimport (
+    KeyRows, KeyedTable, KeyedTables, Rows, Tables, as_actions
+)
 from ecore._core.runtime cimport share_runtime
 
 cnp.import_array()
@@ -189,7 +191,7 @@ cdef class Graph:
         cdef GraphReading reading
         cdef cnp.ndarray slots
         with self.tables._lock:
-            slots = self.tables.locate(handles)[1]
+            slots = self.tables.field("slot", self.tables.checked(handles))
             arrays = self.new_reading(slots.shape[0], &reading)
             with nogil:
                 self.native.describe(<const int64_t*>slots.data, slots.shape[0], reading)
@@ -198,7 +200,7 @@ cdef class Graph:
     def passed_values(self, handles):
         cdef cnp.ndarray slots, passed
         with self.tables._lock:
-            slots = self.tables.locate(handles)[1]
+            slots = self.tables.field("slot", self.tables.checked(handles))
             passed = new_vector(slots.shape[0], cnp.NPY_FLOAT64)
             export_passed(
                 self.native.graph(), <const int64_t*>slots.data, slots.shape[0],
@@ -206,12 +208,12 @@ cdef class Graph:
             )
         return passed
 
-    def edges(self, handles):
+    cpdef tuple edges(self, handles):
         """The links (e, 4) and tallies (e, 2) of the edges that leave these states."""
         cdef cnp.ndarray slots, links, tallies
         cdef size_t count
         with self.tables._lock:
-            slots = self.tables.locate(handles)[1]
+            slots = self.tables.field("slot", self.tables.checked(handles))
             count = count_edges(self.native.graph(), <const int64_t*>slots.data, slots.shape[0])
             links = new_matrix(count, 4, cnp.NPY_INT32)
             tallies = new_matrix(count, 2, cnp.NPY_FLOAT64)
@@ -221,6 +223,27 @@ cdef class Graph:
                     <int32_t*>links.data, <double*>tallies.data,
                 )
         return links, tallies
+
+    def edge_columns(self, handles):
+        """The same edges, as `GraphMemory.edges` gives them."""
+        cdef cnp.ndarray links, tallies, sources, actions, targets, counts, rewards
+        cdef KeyedTable* table = &self.tables.native.table(0)
+        cdef const int32_t* link
+        cdef Py_ssize_t i, count
+        with self.tables._lock:
+            links, tallies = self.edges(handles)
+            count = links.shape[0]
+            sources, actions = new_vector(count, cnp.NPY_INT64), new_vector(count, cnp.NPY_INT64)
+            targets, counts = new_vector(count, cnp.NPY_INT64), new_vector(count, cnp.NPY_INT64)
+            rewards = new_vector(count, cnp.NPY_FLOAT64)
+            for i in range(count):
+                link = <const int32_t*>links.data + 4 * i
+                (<int64_t*>sources.data)[i] = table.handle(link[0])
+                (<int64_t*>actions.data)[i] = link[1]
+                (<int64_t*>targets.data)[i] = -1 if link[2] < 0 else table.handle(link[2])
+                (<int64_t*>counts.data)[i] = <int64_t>(<const double*>tallies.data)[2 * i]
+                (<double*>rewards.data)[i] = (<const double*>tallies.data)[2 * i + 1]
+        return dict(source=sources, action=actions, target=targets, count=counts, reward=rewards)
 
     def clear(self):
         with self.tables._lock, nogil:

@@ -27,12 +27,13 @@ cdef extern from "episodic/keyed_tables.hpp" namespace "ecore::episodic" nogil:
         bint live(size_t slot)
         int64_t handle(int32_t slot)
         void restore_holes(size_t size, const int32_t*, const int64_t*, size_t count) except +
+        void start_restoring(size_t size, bint with_ids) except +
         int64_t largest_handle()
         int64_t first_generation()
         void set_first_generation(int64_t generation)
 
     cdef cppclass KeyedTables:
-        KeyedTables(const vector[KeyStore*]& stores, double threshold, Host host) except +
+        KeyedTables(const vector[KeyStore*]& stores, double threshold, bint matches, Host) except +
         KeyedTable& table "operator[]"(size_t table)
         size_t size()
         size_t nbytes()
@@ -74,6 +75,9 @@ cdef class Tables:
     cdef KeyRows batch_to_match(self, object keys, object tables, object ids)
     cdef KeyRows addressed(self, KeyRows batch, object tables, object ids)
     cdef cnp.ndarray checked(self, object handles)
+    cdef tuple with_shape(self, object handles)
+    cdef cnp.ndarray field(self, str name, cnp.ndarray handles)
+    cpdef cnp.ndarray keys(self, handles)
 
 
 cdef cnp.ndarray as_actions(object actions, Py_ssize_t limit, Py_ssize_t count)

@@ -34,7 +34,9 @@ cdef extern from "episodic/entries.hpp" namespace "ecore::episodic" nogil:
     void list_numbered(const KeyedTables&, size_t, size_t, int64_t*) except +
     size_t touch_all(KeyedTables&, const int64_t*, size_t)
     size_t move_keys(KeyedTables&, const int64_t*, size_t, const float*) except +
-    void restore_rows(KeyedTables&, const Rows&, const int64_t*) except +
+    void restore_rows(KeyedTables&, const int64_t* sizes, const Rows&, const int64_t*) except +
+    void list_lru_order(const KeyedTables&, int32_t*) except +
+    void restore_lru_order(KeyedTables&, const int32_t*) except +
     void draw_uniform(const KeyedTables&, Random&, size_t, int64_t*) except +
     void draw_balanced(const KeyedTables&, Random&, size_t, int64_t*) except +
 
@@ -99,7 +101,7 @@ cdef class KeyRows:
 cdef class Tables:
     """One keyed LRU table over each of these empty backends, and the lock of their memory."""
 
-    def __cinit__(self, backends, double threshold, bint is_cosine=False):
+    def __cinit__(self, backends, double threshold, bint is_cosine, bint matches):
         self.is_cosine = is_cosine
         self.backends = tuple(backends)
         self.num_tables = len(self.backends)
@@ -117,7 +119,7 @@ cdef class Tables:
         self.router = self.backends[0]._router
         if self.router is not None:
             host.routes = (<Router?>self.router).routes
-        self.native = new KeyedTables(stores, threshold, host)
+        self.native = new KeyedTables(stores, threshold, matches, host)
 
     def __dealloc__(self):
         del self.native
@@ -169,14 +171,22 @@ cdef class Tables:
             return handles
         return as_handles(handles, self.largest_handle, "handles")[0]
 
+    cdef tuple with_shape(self, object handles):
+        """As `as_handles`."""
+        if is_clean(handles, INT64) and (<cnp.ndarray>handles).ndim == 1:
+            return handles, ((<cnp.ndarray>handles).shape[0],)
+        return as_handles(handles, self.largest_handle, "handles")
+
     def largest_handle(self):
         """The greatest handle that was ever issued, or -1."""
         with self._lock:
             return max([self.native.table(t).largest_handle() for t in range(self.num_tables)])
 
     def __len__(self):
-        with self._lock:
-            return self.native.size()
+        self._lock.acquire()
+        cdef size_t size = self.native.size()
+        self._lock.release()
+        return size
 
     @property
     def has_ids(self):
@@ -199,16 +209,32 @@ cdef class Tables:
 
     def handles(self, table=None):
         """One table's handles, or each table's in turn, the least recently used first."""
+        cdef size_t t, first = 0, end = self.num_tables
+        if table is not None:
+            first = integers(as_actions(table, self.num_tables, 1))[0]
+            end = first + 1
         cdef cnp.ndarray handles
-        cdef KeyedTable* chosen
+        cdef int64_t* out
         with self._lock:
-            if table is None:
-                return np.concatenate([self.handles(table) for table in range(self.num_tables)])
-            chosen = &self.native.table(integers(as_actions(table, self.num_tables, 1))[0])
-            handles = new_vector(chosen.size(), cnp.NPY_INT64)
+            handles = new_vector(
+                self.native.size() if table is None else self.native.table(first).size(),
+                cnp.NPY_INT64,
+            )
+            out = integers(handles)
             with nogil:
-                list_oldest_first(chosen[0], integers(handles))
+                for t in range(first, end):
+                    list_oldest_first(self.native.table(t), out)
+                    out += self.native.table(t).size()
         return handles
+
+    def lru_order(self):
+        """The same order for all tables, with each entry as its rank in its table."""
+        cdef cnp.ndarray ranks
+        with self._lock:
+            ranks = new_vector(self.native.size(), cnp.NPY_INT32)
+            with nogil:
+                list_lru_order(self.native[0], <int32_t*>ranks.data)
+        return ranks
 
     def handles_at(self, table, slots):
         """The handles of one table's slots. Raises IndexError for an empty slot."""
@@ -284,7 +310,18 @@ cdef class Tables:
             describe_entries(self.native[0], integers(given), given.shape[0], integers(found))
         return found
 
-    def keys(self, handles):
+    cdef cnp.ndarray field(self, str name, cnp.ndarray handles):
+        """The "key", "action", "slot" or "id" of some checked handles. The caller holds the lock."""
+        if name == "key":
+            return self.keys(handles)
+        cdef size_t count = handles.shape[0], row = 0 if name == "action" else 1 if name == "slot" else 3
+        cdef cnp.ndarray found = new_matrix(4, count, cnp.NPY_INT64)
+        cdef cnp.ndarray column = new_vector(count, cnp.NPY_INT64)
+        describe_entries(self.native[0], integers(handles), count, integers(found))
+        memcpy(column.data, integers(found) + row * count, count * sizeof(int64_t))
+        return column
+
+    cpdef cnp.ndarray keys(self, handles):
         cdef cnp.ndarray given = self.checked(handles)
         cdef size_t count = given.shape[0]
         cdef cnp.ndarray keys = new_matrix(count, self.dim, cnp.NPY_FLOAT32)
@@ -336,9 +373,24 @@ cdef class Tables:
         with self._lock:
             self.native.table(table).restore_holes(size, &holes[0], &generations[0], len(holes))
 
-    def restore_rows(self, keys, tables, ids, generations):
-        """Inserts saved entries."""
-        cdef KeyRows batch = self.batch(keys, tables, ids)
+    def start_restoring(self, const int64_t[::1] sizes, bint with_ids):
+        """Makes room for this many saved entries in each table."""
+        cdef Py_ssize_t table
+        with self._lock:
+            for table in range(self.num_tables):
+                self.native.table(table).start_restoring(sizes[table], with_ids)
+
+    def restore_rows(self, const int64_t[::1] sizes, keys, ids, generations):
+        """Inserts the next of those entries."""
+        cdef KeyRows batch = self.batch(keys, 0, ids)
         cdef cnp.ndarray given = as_column(generations, INT64, batch.rows.count, "generations")
+        cdef const int64_t* wanted = &sizes[0]
         with self._lock, nogil:
-            restore_rows(self.native[0], batch.rows, integers(given))
+            restore_rows(self.native[0], wanted, batch.rows, integers(given))
+
+    def restore_lru_order(self, cnp.ndarray ranks):
+        """Takes what `lru_order` gave. Raises ValueError unless it lists each entry once."""
+        with self._lock:
+            ranks = as_column(ranks, np.dtype(np.int32), self.native.size(), "an LRU order")
+            with nogil:
+                restore_lru_order(self.native[0], <const int32_t*>ranks.data)

@@ -2,6 +2,7 @@
 
 cimport cython
 cimport numpy as cnp
+from libc.math cimport sqrt
 from libc.stdint cimport int64_t, uint8_t, uint64_t
 from libcpp.vector cimport vector
 
@@ -130,6 +131,21 @@ def discounted_sums(rewards, Py_ssize_t count, double gamma, str name):
     cdef cnp.ndarray sums = new_vector(count, cnp.NPY_FLOAT64)
     discount(<const double*>given.data, count, gamma, <double*>sums.data)
     return require_finite(sums, f"the discounted sums of {name}")
+
+
+def visit_bonuses(counts, matched, double beta, double on_miss):
+    """β/√N for these counts where `matched`, which None makes those above 0. Else `on_miss`."""
+    cdef cnp.ndarray visits = as_array(counts, FLOAT64, "counts")
+    cdef cnp.ndarray hits = None if matched is None else as_array(matched, BOOL, "matched")
+    cdef cnp.ndarray bonuses = cnp.PyArray_EMPTY(visits.ndim, visits.shape, cnp.NPY_FLOAT64, 0)
+    cdef Py_ssize_t i
+    cdef double count
+    cdef bint is_hit
+    for i in range(cnp.PyArray_SIZE(visits)):
+        count = (<const double*>visits.data)[i]
+        is_hit = count > 0 if hits is None else hits.data[i] != 0
+        (<double*>bonuses.data)[i] = beta / sqrt(max(count, 1.0)) if is_hit else on_miss
+    return bonuses if bonuses.ndim else bonuses[()]
 
 
 def pull_gradients(queries, keys, pulls, Py_ssize_t dim):
@@ -394,46 +410,78 @@ cdef class Values:
             )
         return rows
 
+    cdef object _read(self, Column column, cnp.ndarray handles, tuple shape):
+        """The values as a user gets them. The caller holds the lock."""
+        cdef uint64_t frees = self.native.blobs().frees()
+        rows = self._rows(column, handles, shape)
+        return column.read(&self.native.blobs(), rows, frees) if column.holds_blobs else rows
+
     def gather(self, str name, handles):
         """One column's values, with the handles' shape. Raises IndexError for a stale handle."""
-        cdef Column column = self.columns[name]
-        cdef uint64_t frees
-        given, shape = as_handles(handles, self.tables.largest_handle, "handles")
+        given, shape = self.tables.with_shape(handles)
         with self.tables._lock:
-            frees = self.native.blobs().frees()
-            rows = self._rows(column, given, shape)
-            return column.read(&self.native.blobs(), rows, frees) if column.holds_blobs else rows
+            return self._read(self.columns[name], given, shape)
+
+    def get(self, handles, nest):
+        """A nest of the names of columns and of the tables' own fields, with their values."""
+        given, shape = self.tables.with_shape(handles)
+        with self.tables._lock:
+            return self._get(nest, given, shape)
+
+    cdef object _get(self, object nest, cnp.ndarray handles, tuple shape):
+        if type(nest) is dict:
+            return {key: self._get(part, handles, shape) for key, part in (<dict>nest).items()}
+        if type(nest) is tuple:
+            return tuple([self._get(part, handles, shape) for part in nest])
+        if nest in self.columns:
+            values = self._read(self.columns[nest], handles, shape)
+        else:
+            values = self.tables.field(nest, handles)
+            if len(shape) != 1:
+                values = values.reshape(shape + values.shape[1:])
+        # One handle gives a number or a str, and not an array with no axes.
+        return values[()] if not shape and cnp.PyArray_IsZeroDim(values) else values
 
     cdef size_t _scatter(self, cnp.ndarray handles, ColumnInputs inputs) except? 0:
-        with self.tables._lock:
+        self.tables._lock.acquire()
+        try:
             return self.native.scatter(<const int64_t*>handles.data, handles.shape[0], inputs)
+        finally:
+            self.tables._lock.release()
+
+    cdef size_t _scatter_rows(self, size_t column, cnp.ndarray handles, cnp.ndarray rows) except? 0:
+        cdef ColumnInput input = ColumnInput(column, <const uint8_t*>rows.data, NULL)
+        return self._scatter(handles, ColumnInputs(&input, 1))
 
     def set_values(self, handles, values):
         """Overwrites the values, and returns how many handles were live."""
-        given, shape = as_handles(handles, self.tables.largest_handle, "handles")
-        cdef cnp.ndarray clean = one_for_each(values, shape, "values")
-        cdef ColumnInput column = ColumnInput(kValueColumn, <const uint8_t*>clean.data, NULL)
-        return self._scatter(given, ColumnInputs(&column, 1))
+        given, shape = self.tables.with_shape(handles)
+        return self._scatter_rows(kValueColumn, given, one_for_each(values, shape, "values"))
 
-    def scatter(self, str name, handles, rows):
+    def scatter(self, str name, handles, rows, str argument):
         """Overwrites any one column, and returns how many handles were live."""
+        cdef Column column = self.columns[name]
+        cdef tuple shape
+        given, shape = self.tables.with_shape(handles)
+        if column.number == kValueColumn or column.number == kInternalColumn:
+            rows = one_for_each(rows, shape, argument)
+        if not column.holds_blobs:
+            rows = as_shaped(rows, column.dtype, shape + column.shape, argument)
+            return self._scatter_rows(column.number, given, rows)
         cdef Inputs inputs = Inputs.__new__(Inputs)
-        given, shape = as_handles(handles, self.tables.largest_handle, "handles")
-        if name in ("value", "internal"):
-            rows = one_for_each(rows, shape, name + "s")
-        inputs.take(self.columns[name], rows, shape, name + "s")
+        inputs.take(column, rows, shape, argument)
         return self._scatter(given, inputs.native())
 
     def set_extras(self, handles, extras):
         """Overwrites some or all of the extras, and returns how many handles were live."""
         cdef Inputs inputs = Inputs.__new__(Inputs)
-        given, shape = as_handles(handles, self.tables.largest_handle, "handles")
+        given, shape = self.tables.with_shape(handles)
         self._take_extras(inputs, extras, shape, True)
         return self._scatter(given, inputs.native())
 
     def blob_sizes(self, str name, handles):
         """The lengths in bytes of a column's blobs."""
-        given, shape = as_handles(handles, self.tables.largest_handle, "handles")
+        given, shape = self.tables.with_shape(handles)
         cdef cnp.ndarray ids, sizes = new_vector(len(given), cnp.NPY_INT64)
         cdef Py_ssize_t i
         with self.tables._lock:
@@ -444,7 +492,7 @@ cdef class Values:
 
     def joined_blobs(self, str name, handles):
         """The bytes of a column's blobs, one after another."""
-        given, shape = as_handles(handles, self.tables.largest_handle, "handles")
+        given, shape = self.tables.with_shape(handles)
         cdef const BlobStore* store = &self.native.blobs()
         with self.tables._lock:
             ids = self._rows(self.columns[name], given, shape)

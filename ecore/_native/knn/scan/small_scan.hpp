@@ -10,6 +10,7 @@
 
 #include "knn/key_store.hpp"
 #include "knn/scan/codes.hpp"
+#include "knn/scan/scoring.hpp"
 #include "knn/vectors.hpp"
 
 namespace ecore::knn::scan {
@@ -40,19 +41,17 @@ class SmallScan {
     uint16_t near[kMaxSlots + kSpare];  // Slots, ascending.
     const bool by_codes = needs_codes(k);
     const size_t count = by_codes ? list_near(query, k, filter, near) : list_all(filter, near);
-    rank(query, near, count, k, distances, slots);
+    score_listed(store_, query, near, count, k, distances, slots);
     return (by_codes * store_.extent() + count * sizeof(float)) * store_.dim();
   }
 
  private:
   static constexpr size_t kMaxSlots = 2016;
-  static constexpr size_t kMaxScoredOutright = 48;
-  static constexpr size_t kMaxRankedByCounting = 160;
   static constexpr size_t kMaxBlocks = (kMaxSlots + kBlockKeys - 1) / kBlockKeys;
   static constexpr size_t kColumns = 32;  // Estimates are laid out in a multiple of this many.
   static constexpr size_t kSpare = 2;     // Listing writes this many slots before it counts them.
 
-  bool needs_codes(size_t k) const { return store_.size() > std::max(2 * k, kMaxScoredOutright); }
+  bool needs_codes(size_t k) const { return store_.size() > std::max(2 * k, kFewKeys); }
 
   size_t list_all(const Filter& filter, uint16_t* near) const {
     const uint8_t* live = store_.live_flags();
@@ -138,25 +137,6 @@ class SmallScan {
       } while (left);
     }
     return count;
-  }
-
-  void rank(const float* query, const uint16_t* near, size_t count, size_t k, double* distances,
-            int64_t* slots) const {
-    double exact[kMaxRankedByCounting];
-    const auto score = [&](size_t first, size_t some) {
-      squared_distances(query, store_.keys(), store_.dim(), near + first, some, exact);
-    };
-    if (count <= kMaxRankedByCounting) {
-      score(0, count);
-      return rank_by_counting(exact, count, [&](size_t i) { return near[i]; }, k, distances, slots);
-    }
-    Nearest nearest(k);
-    for (size_t first = 0; first < count; first += kMaxRankedByCounting) {
-      const size_t some = std::min(kMaxRankedByCounting, count - first);
-      score(first, some);
-      for (size_t i = 0; i < some; ++i) nearest.offer(exact[i], near[first + i]);
-    }
-    nearest.drain(distances, slots);
   }
 
   const KeyStore& store_;
