@@ -36,7 +36,6 @@ class Table:
         slots = self.find(keys)
         self.values[slots] = np.maximum(self.values[slots], values)
 
-
     def set_keys(self, slots: Any, keys: Any) -> None:
         for slot, key in zip(slots.tolist(), keys, strict=True):
             self.slots.pop(self.keys[slot].tobytes(), None)

@@ -28,7 +28,9 @@ def note_own_names(cls: type, names: Iterable[str]) -> None:
 
 @functools.cache
 def _declared_names(cls: type) -> set[str]:
-    return {name for name in vars(cls) if name.startswith("_")} | inspect.get_annotations(cls).keys()
+    return {name for name in vars(cls) if name.startswith("_")} | inspect.get_annotations(
+        cls
+    ).keys()
 
 
 def own_names(cls: type) -> set[str]:

@@ -221,15 +221,15 @@ def test_a_distant_query_of_great_width_cannot_overflow_the_codes(simd):
     mirror.check(mirror.keys[:5] * [[1], [3], [30], [100], [1e6]], 3)
 
 
-@pytest.mark.parametrize(("size", "dim"), [(250, 3), (250, 33), (700, 131)])
+@pytest.mark.parametrize(("size", "dim"), [(250, 3), (250, 33), (2030, 67)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_products_are_exact_on_every_kind_of_keys(simd, kind, size, dim):
     rng = np.random.default_rng(0)
     mirror, keys = with_holes(rng, kind, size, dim, spare=30)
-    mirror.check(keys[-37:], int(rng.choice({3: [1, 16], 33: [1, 11, 64], 131: [11]}[dim])))
+    mirror.check(keys[-37:], int(rng.choice({3: [1, 4], 33: [1, 4], 67: [11, 64]}[dim])))
 
 
-@pytest.mark.parametrize(("size", "k"), [(1, 1), (5, 11), (129, 64), (129, 65), (1500, 3)])
+@pytest.mark.parametrize(("size", "k"), [(1, 1), (3, 4), (2030, 64), (2030, 65), (1500, 3)])
 def test_wide_batches_are_exact_for_any_k(size, k):
     keys = KINDS["lattice"](np.random.default_rng(0), size + 70, 256)
     mirror = Mirrored(size, 256)
@@ -262,7 +262,7 @@ def test_a_wide_batch_tells_apart_keys_closer_than_its_codes(simd):
     keys = 9.9e16 * np.sign(rng.standard_normal(2048)) * (1 - 1e-5 * rng.random((100, 2048)))
     mirror = Mirrored(100, 2048)
     mirror.set(np.arange(100), keys.astype(np.float32))
-    mirror.check(keys[:17] * np.where(np.arange(17) % 2, 1, -1)[:, None], 5)
+    mirror.check(keys[:17] * np.where(np.arange(17) % 2, 1, -1)[:, None], 4)
 
 
 @pytest.mark.parametrize(
@@ -300,9 +300,9 @@ def test_a_product_keeps_the_keys_on_its_radius(simd, scale, dim):
     memory = ecore.EpisodicMemory(200, dim, backend="kdtree")
     stored = np.unique(keys[:200], axis=0)
     memory.write(stored, np.zeros(len(stored)))
-    distances = np.sort(np.sqrt(squared_distances(keys[180:, None], stored)))[:, :8]
+    distances = np.sort(np.sqrt(squared_distances(keys[180:, None], stored)))[:, :4]
     for radius in np.unique(distances)[:4]:
-        found = memory.query(keys[180:], k=8, radius=radius)
+        found = memory.query(keys[180:], k=4, radius=radius)
         np.testing.assert_array_equal(found.handles >= 0, distances <= radius)
 
 
@@ -313,7 +313,7 @@ def test_a_table_that_outgrows_its_products_returns_to_the_tree():
     for start, end in (0, 100), (100, len(keys)):
         index.set(np.arange(start, end), keys[start:end])
         before = index._tree.bytes_read
-        index.search(keys[:256], 11)
+        index.search(keys[:256], 4)
         shares.append((index._tree.bytes_read - before) / 256 / (4 * end * 32))
     assert shares[0] > 0.5
     assert shares[1] < 0.1

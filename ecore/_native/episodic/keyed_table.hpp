@@ -185,7 +185,8 @@ class KeyedTable {
     for (size_t first = 0; first < count; first += kGroup) {
       const size_t some = std::min(kGroup, count - first);
       for (size_t i = 0, row = first; i < some; ++i, ++row) {
-        const Slot slot = slots[i] = take_slot(keys + row * store_.dim(), ids ? ids + row : nullptr);
+        const Slot slot = slots[i] =
+            take_slot(keys + row * store_.dim(), ids ? ids + row : nullptr);
         set_generation(slot, generations[row]);
         if (matches_) hash_.prefetch_cell(hashes_[slot] = hash_of(slot));
       }

@@ -38,7 +38,8 @@ namespace kdtree {
 class SharedBasis;
 }
 
-// What becomes of a table's memory as it is cleared. One that is refilled at once may keep a little.
+// What becomes of a table's memory as it is cleared. One that is refilled at once may keep a
+// little.
 enum class Room { given_back, kept_if_small };
 
 template <class T>

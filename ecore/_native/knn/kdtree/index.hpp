@@ -70,7 +70,7 @@ class Index final : public KeyIndex {
     if (!is_scanned()) change([&] { forest_->note_queries(count); });
     const bool may_multiply = count >= threads && suits_product(count / threads, k);
     if (is_scanned()) {
-      if (may_multiply) return answer_by_product(call, 0, count, threads);
+      if (may_multiply && k <= kFewNeighbors) return answer_by_product(call, 0, count, threads);
       return answer_by_scan(call, count, threads);
     }
     if (may_multiply && products_ahead_ > 0 && store_.size() < 2 * probed_size_) {
@@ -119,6 +119,8 @@ class Index final : public KeyIndex {
   static constexpr size_t kMaxInGroup = 256;
   // Up to this size, ranking the keys costs more than comparing them.
   static constexpr size_t kTinyTable = 256;
+  // For more neighbours than this, a scan ranks its keys faster than a product does.
+  static constexpr size_t kFewNeighbors = 4;
   // A product visits the empty slots too, so it does not suit a sparser table.
   static constexpr size_t kMaxSlotsPerKey = 16;
   // A tree that reads this share of its codes for a query prunes too little to beat a product.
@@ -282,7 +284,7 @@ class Index final : public KeyIndex {
     if (rows < kPanelQueries || !fits_product(k)) return false;
     if ((forest_ && forest_->rotates()) || store_.extent() > kMaxSlotsPerKey * store_.size())
       return false;
-    if (store_.size() <= kTinyTable) return dim >= 32 || k <= 16;
+    if (store_.size() <= kTinyTable) return true;
     return dim >= 32 && rows * dim >= 2048;
   }
 
