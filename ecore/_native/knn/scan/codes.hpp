@@ -36,6 +36,7 @@ class Codes {
     writes_left_ = 0;
     quads_ = std::vector<Quad>();
     sizes_ = std::vector<Sizes>();
+    centre_ = std::vector<float>();
   }
 
   // As KeyIndex::update.
