@@ -39,6 +39,13 @@ inline Bytes round_trip(Picture picture, const Bytes& base, const Bytes& frame, 
   const size_t size = encoder.encode(base.data(), frame.data(), budget);
   if (size == 0) return {};
   const Bytes record(encoder.record(), encoder.record() + size);
+  for (const Simd level : {Simd::scalar, Simd::avx2}) {
+    if (!cpu_supports(level)) continue;
+    runtime().simd = level;
+    require(encoder.encode(base.data(), frame.data(), budget) == size &&
+                std::equal(record.begin(), record.end(), encoder.record()),
+            "the encoders disagree");
+  }
   require(size <= budget, "a record is over its budget");
   require(is_valid(record.data(), size, frame.size()), "the encoder's own record is refused");
   require(decode_both_ways(record, base) == frame, "a frame does not come back");
