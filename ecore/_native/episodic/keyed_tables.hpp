@@ -175,6 +175,16 @@ class KeyedTables {
     bulk.finish();
   }
 
+  // Inserts one row that has no id, without the cost of setting up a batch. Just before that, once
+  // it cannot fail, it calls when_sure(), which must not throw.
+  template <class WhenSure>
+  void insert(const Rows& row, WhenSure when_sure) {
+    tables_[row.table_of(0)].reserve(1, 0, false);
+    when_sure();
+    place(row, 0, kNoSlot);
+    flush(row.table_of(0));
+  }
+
   // As KeyedTable::restore.
   void restore(size_t table, const Rows& rows, const int64_t* generations) {
     tables_[table].restore(rows.keys, rows.ids, generations, rows.count);

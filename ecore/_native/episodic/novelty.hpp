@@ -49,16 +49,13 @@ struct Novelty {
       const size_t count = find_neighbors(row, is_native);
       KeyedTable& table = (*tables)[row.table_of(0)];
       work += (table.size() + 16) * (tables->dim() + 16);
-      // The neighbours count as used only once the row is sure to be stored, the nearest last.
-      const auto touch = [&](size_t, size_t) {
-        if (is_native) return table.touch_neighbors(slots_.data(), count);
-        // A plug-in may name a neighbour twice.
-        for (size_t j = count; j-- > 0;) table.touch(static_cast<Slot>(slots_[j]));
-      };
-      tables->write(row, false, touch, [&](size_t, Entry, Placement) {
+      tables->insert(row, [&] {
         rewards[i] = reward(distances_.data(), count);
         distance_sum += sum(distances_.data(), count);
         distance_count += int64_t(count);
+        if (is_native) return table.touch_neighbors(slots_.data(), count);
+        // A plug-in may name a neighbour twice. The nearest is used last.
+        for (size_t j = count; j-- > 0;) table.touch(static_cast<Slot>(slots_[j]));
       });
       if (ended[i]) tables->clear(row.table_of(0), Room::kept_if_small);
     }
