@@ -1,4 +1,4 @@
-"""Saving and loading a 5 GB buffer, beside NumPy on the same bytes.
+"""Saving and loading a buffer of some gigabytes, beside NumPy on the same bytes.
 
 Both sides sync the file that they write, and both read from the page cache.
 """
@@ -22,7 +22,7 @@ from bench.data.atari import CACHE
 from bench.harness import Report, in_fresh_process, resident_bytes
 from bench.report.results import Amount
 
-WIDTH = 620  # Floats in an observation. A step holds two: 5 kB.
+WIDTH = 620  # Floats in an observation.
 BLOCK = 1000
 
 
