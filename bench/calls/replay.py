@@ -43,7 +43,7 @@ class Ring:
         self.at %= self.length
 
     def get(self, rows: Any) -> list[Any]:
-        return [column[rows] for column in self.columns]
+        return [column.take(rows, 0) for column in self.columns]
 
     def draw(self, count: int) -> Any:
         return self.rng.integers(self.length, size=count)
