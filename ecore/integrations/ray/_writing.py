@@ -67,9 +67,11 @@ class ShardWriter(Writer):
     Each call is checked and copied at once, and returns None instead of handles. Steps are sent
     within a tenth of a second, so a collector that is killed loses only its very latest. The writer
     flushes at the end of a `with` block, and when it is dropped or the driver exits.
+
     An error may be for an earlier call, whose steps are then kept and sent again, unless their
-    shard is dead. The call that raises it adds nothing. `discard_failed` also gives up the
-    neighbouring calls that had the same `env_ids` and travelled with the failed one.
+    shard is dead. The call that raises it adds nothing, and nothing more is sent until you add or
+    flush again. `discard_failed` also gives up the neighbouring calls that had the same `env_ids`
+    and travelled with the failed one.
 
     An actor that ends normally drops its attributes, and so flushes. A worker that ends while a
     global or a reference cycle holds its writer loses its very latest steps too: use `with` there,
@@ -109,8 +111,9 @@ class ShardWriter(Writer):
 
     def _send_overdue(self) -> None:
         with self._lock:
-            self._has_timer = False
-            self._send()
+            if self._has_timer:
+                self._has_timer = False
+                self._send()
 
     def _end_some(self, envs: set[int], bootstrap: Any, discard: bool, *, is_named: bool) -> None:
         if not is_named and self._queue:  # The unsent steps' environments are its own too.
@@ -170,6 +173,8 @@ class ShardWriter(Writer):
                         pending.clear()
                     for one in pending:  # The shard passes over those behind a failed one.
                         one.reply = None
+                    # A timer would send the failed call again, and `discard_failed` would miss it.
+                    self._has_timer = False
                     raise
                 pending.popleft()
                 share_maxima(self._shards, [maxima])
@@ -184,7 +189,8 @@ class ShardWriter(Writer):
             return
         self._process = None
         try:
-            self._send_overdue()  # One shard's failure must not keep back the steps for the others.
+            with self._lock:
+                self._send()  # One shard's failure must not keep back the steps for the others.
             self.flush()
         except Exception as error:  # No call is left to raise it from.
             message = f"a writer has ended with steps that could not be stored: {error!r}"
