@@ -37,6 +37,7 @@ from ecore.integrations.sb3._saving import SavesMemory
 from ecore.integrations.sb3._storing import StoresSteps
 from ecore.integrations.torch._tensors import to_tensors
 from ecore.replay._directory import as_directory
+from ecore.replay._policies import beta_at
 
 Samples = ReplayBufferSamples | DictReplayBufferSamples
 
@@ -357,6 +358,8 @@ class ReplayBuffer(  # type: ignore[override]
     ) -> WeightedSamples:
         """Draws as `sample` does, with weights at exponent `beta` (the sampler's own if None)."""
         self._notice_assignment("train")
+        if beta is not None and self._is_uniform:
+            beta_at(beta, 0)  # Such a draw has no use for it, but still refuses a bad one.
         fields = (*self._fields(env), "weight", "handle")
         batch = self._draw_batch(batch_size, beta=beta, fields=fields)
         weights = to_tensors(batch["weight"][:, None], self.device)

@@ -74,8 +74,11 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer, kind="sb3.HerReplayBuff
     `n_steps`, every reward of a relabelled window is computed anew. It differs from SB3's own in
     these ways:
 
-    - With a `seed` or a `sampler`, or while no episode is whole, it draws as ecore.Hindsight does.
-      Every stored step can then be drawn, and each is relabelled with probability `her_ratio`.
+    - With a `seed` or a `sampler` other than the default, or while no episode is whole, it draws as
+      ecore.Hindsight does. Every stored step can then be drawn, and each is relabelled with
+      probability `her_ratio`.
+    - An episode that `extend_from` has laid across several environments' columns can still be
+      drawn once it is partly evicted.
     - A reset in mid-episode starts a new episode, where SB3 joins the two.
     - `truncate_last_trajectory` marks steps as timed out, whatever `handle_timeout_termination` is.
     - Assigning to `her_ratio` or to an option raises.

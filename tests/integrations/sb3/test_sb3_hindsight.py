@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import tracemalloc
 import warnings
 
 import gymnasium as gym
@@ -134,6 +135,61 @@ def test_it_draws_sb3s_very_batches_as_episodes_begin_and_are_evicted(strategy, 
             set_random_seed(seed)
             batches.append(rows(buffer.sample(33)))
         assert batches[0] == batches[1]
+
+
+def add_random_steps(buffers, count, chance_to_end, seed=0):
+    """Every environment counts its steps, and its episodes end at random."""
+    random, envs = np.random.default_rng(seed), buffers[0].n_envs
+    for step in range(count):
+        places = np.float32(1000 * np.arange(envs)[:, None] + step)
+        obs, next_obs = (dict.fromkeys(Walk.observation_space, places + ahead) for ahead in (0, 1))
+        done = random.random(envs) < chance_to_end
+        for buffer in buffers:
+            buffer.add(obs, next_obs, np.zeros(envs, int), np.zeros(envs), done, [{}] * envs)
+        yield
+
+
+def bare(size, n_envs, kind=HerReplayBuffer):
+    return kind(size, Walk.observation_space, Walk.action_space, walks(), "cpu", n_envs)
+
+
+@pytest.mark.parametrize("n_envs", [1, 2, 9])
+def test_it_draws_sb3s_very_batches_from_episodes_of_very_different_lengths(n_envs):
+    buffers = bare(40 * n_envs, n_envs), bare(40 * n_envs, n_envs, sb3.HerReplayBuffer)
+    compared = 0
+    for seed, _ in enumerate(add_random_steps(buffers, 130, 0.15)):
+        if buffers[1].ep_length.any():
+            batches = []
+            for buffer in buffers:
+                np.random.seed(seed)  # noqa: NPY002
+                batches.append(rows(buffer.sample(20)))
+            assert batches[0] == batches[1]
+            compared += 1
+    assert compared > 100
+
+
+def test_a_draw_does_not_list_the_steps_of_long_open_episodes():
+    buffer = bare(200_000, 100)
+    list(add_random_steps([buffer], 1, 1))
+    list(add_random_steps([buffer], 1000, 0))
+    buffer.sample(32)
+    tracemalloc.start()
+    try:
+        places = buffer.sample(32).observations["observation"]
+        assert tracemalloc.get_traced_memory()[1] < 100_000
+    finally:
+        tracemalloc.stop()
+    assert (places % 1000 == 0).all()
+
+
+def test_episodes_that_lie_across_the_columns_are_drawn_until_they_are_gone():
+    source, buffer = bare(100, 1), bare(30, 3)
+    list(add_random_steps([source], 23, 0.1))
+    buffer.extend_from(source)
+    for added, _ in enumerate(add_random_steps([buffer], 7, 0), 1):
+        ended = buffer.memory.handles()[: -3 * added]
+        drawn = set(buffer.sample_weighted(2000).handles.tolist())
+        assert set(ended[1:].tolist()) <= drawn <= set(ended.tolist())
 
 
 @pytest.mark.parametrize("strategy", ["future", "final", "episode"])
@@ -335,3 +391,10 @@ def test_dqn_solves_bit_flipping():
             obs, _, terminated, truncated, _ = env.step(model.predict(obs, deterministic=True)[0])
         solved += terminated
     assert solved >= 27  # Random actions solve about 7.
+
+
+def test_a_bad_beta_is_refused_without_priorities_too():
+    buffer = bare(10, 1)
+    list(add_random_steps([buffer], 3, 1))
+    with pytest.raises(ValueError, match="beta"):
+        buffer.sample_weighted(2, beta=-1)
