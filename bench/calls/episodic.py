@@ -69,6 +69,7 @@ class Keys(Scene):
         self.plain, self.zeros = Table(self.all), np.zeros(self.count)
         self.places = self.rng.permutation(self.count)[: self.batch]
         self.keys, self.numbers = self.all[self.places], self.rng.random(self.batch)
+        self.arrays = {"keys": self.plain.keys, "values": self.plain.values}
         self.moved = itertools.cycle([self.queries, self.keys]).__next__
         self.gradients = self.rng.standard_normal((self.batch, K, DIM))
         self.neighbours = self.plain.search(self.queries)[1]

@@ -7,8 +7,9 @@ table, and lets those race that cannot follow writes cheaply.
 The inverted indexes try all the settings that `knn_agent` names, and FAISS's codes also re-rank 40
 times k keys. hnswlib has `M=16` and `ef_construction=200`. Each then searches ever more widely,
 until it finds nearly every neighbour, stops improving, or takes five times as long as ecore's exact
-search. A point is one pass over the queries. A peer's cell is its fastest point that reaches the
-recall which ecore was asked for, and is empty if none does. ecore usually finds more than that.
+search. A point is one pass over the queries, in which ecore's five indexes take turns. A peer's
+cell is its fastest point that reaches the recall which ecore was asked for, and is empty if none
+does. ecore usually finds more than that.
 """
 
 from __future__ import annotations
@@ -79,10 +80,9 @@ def curves(keys: Keys, size: int, quick: bool) -> dict[str, list[Point]]:
     stream = last_of(keys, 2 * size + (20 if quick else 1000))
     work = Work(size, 0, stream[2 * size :], 1, writes=False)
     work.truth = np.concatenate(work.run(turned_over(stream, size, 1, 0)))
-    points: dict[str, list[Point]] = {"ecore": []}
-    for recall in RECALLS:
-        ours = turned_over(stream, size, recall, EPISODE if quick else SEARCHED)
-        points["ecore"].append(race(work, {"ecore": ours})["ecore"])
+    searched = EPISODE if quick else SEARCHED
+    ours = {str(recall): turned_over(stream, size, recall, searched) for recall in RECALLS}
+    points: dict[str, list[Point]] = {"ecore": list(race(work, ours).values())}
     slowest = SLOWEST * points["ecore"][-1][0]
     for peer, breadths in peers(stream[size : 2 * size], quick):
         points.setdefault(peer.name, []).extend(widening(peer, breadths, work, slowest))
