@@ -36,6 +36,9 @@ class Table:
         slots = self.find(keys)
         self.values[slots] = np.maximum(self.values[slots], values)
 
+    def get(self, slots: Any) -> tuple[Any, Any]:
+        return self.keys[slots], self.values[slots]
+
     def set_keys(self, slots: Any, keys: Any) -> None:
         for slot, key in zip(slots.tolist(), keys, strict=True):
             self.slots.pop(self.keys[slot].tobytes(), None)
