@@ -42,7 +42,6 @@ def test_every_part_has_a_module_and_all_results_are_shown():
     assert all(name.startswith(tuple(page.HAND_RUN)) for name in load(BY_HAND))
 
 
-@pytest.mark.xfail(strict=True, reason="no whole run has been published yet")
 def test_the_page_s_parts_share_one_machine(parts):
     page.require_one_machine(parts)
 
