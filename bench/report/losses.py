@@ -46,6 +46,12 @@ CAUSES = [
         " float64, and FAISS in float32.",
     ),
     Cause(
+        "Batches on some tables of wide noise",
+        r"^knn_sweep .*k=11 \| 10,000×512, batch",
+        "A small sample can suggest structure where there is none. The index then keeps to its"
+        " tree, where a matrix product would be faster.",
+    ),
+    Cause(
         "A large batch for one neighbour, on small tables",
         r"^knn_sweep .*k=1 \|",
         "FAISS has a fused float32 kernel for narrow keys.",
@@ -89,20 +95,15 @@ CAUSES = [
         " chains, and lose least.",
     ),
     Cause(
-        "`extend` in the TorchRL adapter",
-        r"^torchrl .*Extend",
-        "It first sorts the batch into trajectories.",
+        "The size of Crafter's frames",
+        r"^replay_images .*Crafter.*zstd$",
+        "zstd finds repeats anywhere in a frame, and ecore looks in a few fixed places, which is"
+        " much faster to decode.",
     ),
     Cause(
         "Training steps in Stable-Baselines3",
         r"^sb3 .*Training steps",
         "The emulator and the network take nearly all of a step, so this is a tie.",
-    ),
-    Cause(
-        "Loading a checkpoint of plain rows",
-        r"^checkpoints .*of rows.*load the folder",
-        "As below, but the size of this gap is not understood: timed alone, a folder loads about as"
-        " fast as a file.",
     ),
     Cause(
         "Loading a file or checkpoint",

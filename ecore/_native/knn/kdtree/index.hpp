@@ -70,7 +70,8 @@ class Index final : public KeyIndex {
     if (!is_scanned()) change([&] { forest_->note_queries(count); });
     const bool may_multiply = count >= threads && suits_product(count / threads, k);
     if (is_scanned()) {
-      if (may_multiply && k <= kFewNeighbors) return answer_by_product(call, 0, count, threads);
+      if (may_multiply && (k <= kFewNeighbors || shape_.dim > kWidestScannedBatch))
+        return answer_by_product(call, 0, count, threads);
       return answer_by_scan(call, count, threads);
     }
     if (may_multiply && products_ahead_ > 0 && store_.size() < 2 * probed_size_) {
@@ -121,6 +122,8 @@ class Index final : public KeyIndex {
   static constexpr size_t kTinyTable = 256;
   // For more neighbours than this, a scan ranks its keys faster than a product does.
   static constexpr size_t kFewNeighbors = 4;
+  // For wider keys, comparing them takes most of the time, and a product does that faster.
+  static constexpr size_t kWidestScannedBatch = 128;
   // A product visits the empty slots too, so it does not suit a sparser table.
   static constexpr size_t kMaxSlotsPerKey = 16;
   // A tree that reads this share of its codes for a query prunes too little to beat a product.
