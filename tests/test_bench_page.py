@@ -54,7 +54,7 @@ def test_the_page_names_every_run_and_says_if_the_machine_was_shared(parts):
         part.stamp.others_seconds = part.stamp.seconds
     parts["disk"].stamp.commit = "1234567"
     words = page.run_in_words(parts)
-    assert all(text in words for text in ("1234567", "abcdef0", "1.0 cores busy"))
+    assert all(text in words for text in ("`disk`", "abcdef0", "1.0 cores busy"))
 
 
 def test_the_headlines_take_each_work_s_fastest_real_peer(parts):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import re
+import statistics
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
@@ -58,10 +59,16 @@ def distinct(texts: Iterable[str]) -> str:
 
 
 def run_in_words(parts: Parts) -> str:
-    """It names every machine and commit, though a run that is published whole has one of each."""
+    """It names every machine, and any parts that were run again at another commit."""
     stamps = [part.stamp for part in parts.values()]
-    when = distinct(f"on {x.date} at commit `{x.commit}`" if x else "earlier" for x in stamps)
-    text = f"Measured {when}, on {distinct(hardware(part.machine) for part in parts.values())}."
+    when = {
+        name: f"on {x.date} at commit `{x.commit}`" if x else "earlier"
+        for name, x in zip(parts, stamps, strict=True)
+    }
+    usual = statistics.mode(when.values())
+    text = f"Measured {usual}, on {distinct(hardware(part.machine) for part in parts.values())}."
+    if apart := [f"`{name}`" for name in parts if when[name] != usual]:
+        text += f" The parts {', '.join(apart)} were run again, as their JSON records."
     known = list(filter(None, stamps))
     seconds, others = sum(x.seconds for x in known), sum(x.others_seconds for x in known)
     if all(stamps):
