@@ -86,8 +86,8 @@ def bullets(parts: Mapping[str, Results]) -> str:
         f"- **Prioritized replay is {times(replay.race.ratio)} as fast** as the faster of"
         f" {' and '.join(sorted(replay.peers, key=str.lower))}, on a million small steps"
         f" ({torchrl} against TorchRL, on its TensorDicts).\n"
-        f"- **An agent's kNN work is {single} as fast** as the fastest mutable index tried, {index},"
-        f" at recall 0.99 on real keys ({batched} in batches of 1,000).\n"
+        f"- **An agent's kNN work is {single} as fast** as the fastest mutable index tried,"
+        f" {index}, at recall 0.99 on real keys ({batched} in batches of 1,000).\n"
         f"- **A million Atari steps take {ours}** without loss, on four games, where cpprb needs"
         f" {theirs}. The worst game seen takes {worst}."
     )
