@@ -66,7 +66,7 @@ def test_the_headlines_take_each_work_s_fastest_real_peer(parts):
                     report.speedup(work, 1, {peer: scale * seconds})
     parts |= load(RUNS)
     _, search, _ = headlines.bullets(parts).splitlines()
-    assert re.search(r"2\.0× to 4\.0× as fast.*index, A or B.*0\.50× to 1\.0× in batches", search)
+    assert re.search(r"2\.0× to 4\.0× as fast.*tried, A or B.*0\.50× to 1\.0× in batches", search)
     assert headlines.bars(parts)[list(headlines.BARS)[1]]["Conv, 50,000×128"].race == ("B", 3)
 
 
