@@ -342,6 +342,32 @@ class Backend(Keys):
         return ecore.backends.create("kdtree", self.count, DIM)
 
 
+def scan_rows(name: str) -> Rows:
+    """Another backend differs only in how it searches, and catches up on writes as it does."""
+    return {
+        f"search ({name})": Backend.rows["search"],
+        f"set search ({name})": (
+            lambda s: (s.ours.set(s.places, s.moved()), s.ours.search(s.queries, K)),
+            lambda s: (set_keys(s), search(s)),
+        ),
+    }
+
+
+class NumpyBackend(Backend):
+    name, rows = "numpy", scan_rows("numpy")
+
+    def make(self) -> Any:
+        return ecore.backends.create(self.name, self.count, DIM)
+
+
+class FaissBackend(NumpyBackend):
+    name, rows = "faiss-cpu", scan_rows("faiss-cpu")
+
+
+class TorchBackend(NumpyBackend):
+    name, rows = "torch", scan_rows("torch")
+
+
 def tree_rows(name: str, reduce: Any) -> Rows:
     """The baseline is the leaves alone, so it writes faster and reduces more slowly."""
     row = lambda s: getattr(s.ours, name)(1, s.end), lambda s: reduce(s.plain[1 : s.end])

@@ -68,8 +68,11 @@ class NumpyBackend(KnnBackend):
         highest = lowest[np.arange(len(queries))[:, None], nearest] + 2 * share * norms[nearest]
         own = np.einsum("ij,ij->i", queries, queries, dtype=self._dtype)
         limit = highest.max(axis=1) + 2 * share * (own + floor)
-        contending = lowest <= limit[:, None]
-        if np.count_nonzero(contending) == nearest.size:
+        contending = np.flatnonzero(lowest <= limit[:, None])
+        if len(contending) == nearest.size:
             return nearest.copy()
-        count = contending.sum(axis=1).max()
-        return lowest.argpartition(count - 1, axis=1)[:, :count].copy()
+        rows, slots = np.divmod(contending, self._end)
+        places = np.arange(len(rows)) - rows.searchsorted(rows)
+        padded = nearest[:, :1].repeat(places.max() + 1, axis=1)
+        padded[rows, places] = slots
+        return padded
