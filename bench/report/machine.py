@@ -67,8 +67,14 @@ class Stopwatch:
 
 
 def _others_seconds() -> float:
-    """The machine's busy time, less that of this process and its children."""
-    import psutil
+    """The machine's busy time, less that of this process and its children.
+
+    It is 0 without psutil, which `make bench` installs, but an offline GPU host may lack.
+    """
+    try:
+        import psutil
+    except ModuleNotFoundError:
+        return 0.0
 
     machine, ours = psutil.cpu_times(), sum(os.times()[:4])
     for child in psutil.Process().children(recursive=True):
