@@ -88,7 +88,9 @@ def test_a_compressed_buffer_warns_once_if_it_will_not_fit(container, capacity, 
     assert all("at the 307," in str(one.message) and one.filename == __file__ for one in caught)
 
 
-def test_an_endless_episode_is_refused_before_it_fills_the_memory(container):
+def test_an_endless_episode_is_refused_before_it_fills_the_memory(container, monkeypatch):
+    # The budget for writes counts other tests' objects too, which alone may pass so low a limit.
+    monkeypatch.setattr(machine, "_limit_watchers", [])
     container(V2, {"memory.max": 2_000_000})
     buffer = ReplayBuffer(10, obs=Field((120,)), action=Field(), admission=ecore.WholeEpisodes())
     obs = np.zeros((900, 120))
