@@ -28,9 +28,8 @@ def note_own_names(cls: type, names: Iterable[str]) -> None:
 
 @functools.cache
 def _declared_names(cls: type) -> set[str]:
-    return {name for name in vars(cls) if name.startswith("_")} | inspect.get_annotations(
-        cls
-    ).keys()
+    private = {name for name in vars(cls) if name.startswith("_")}
+    return private | inspect.get_annotations(cls).keys()
 
 
 def own_names(cls: type) -> set[str]:

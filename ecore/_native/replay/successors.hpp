@@ -98,7 +98,7 @@ class Successors {
   }
 
  private:
-  uint8_t* copy_of(uint8_t* row) { return &copies_[(number(row) - 1) * stride_]; }
+  uint8_t* copy_of(uint8_t* row) { return copies()[number(row)]; }
   uint32_t& number(uint8_t* row) const { return *reinterpret_cast<uint32_t*>(row + number_at_); }
   uint32_t number(const uint8_t* row) const {
     return *reinterpret_cast<const uint32_t*>(row + number_at_);
