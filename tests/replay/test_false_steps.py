@@ -345,6 +345,32 @@ def test_unannounced_resets_are_accepted_even_if_episodes_stop_where_others_star
     assert buffer.sample(64, n_step=3)["steps"].max() == 3
 
 
+@pytest.mark.parametrize("n_step", [1, 2])
+def test_a_copy_knows_the_resets_that_its_original_has_seen(n_step):
+    buffer = ReplayBuffer(3, **SCALARS, n_step=n_step, gamma=1)
+    for start in (3, 1, 2):
+        buffer.extend([start, 7], 0, [0, 0], [7, 8], False)
+        buffer.sample_sequences(1, 2)
+    # Stopping at 1, and starting there two steps later, would look like a turn. But an episode,
+    # which is gone by then, has started at 1 before.
+    buffer.extend([8, 9], 0, [0, 0], [9, 1], False)
+    early_copy = copy.deepcopy(buffer)
+    for one in (buffer, early_copy):
+        one.add(2, 0, 0, 5, False)
+        one.add(1, 0, 0, 6, False)
+    for one in (early_copy, copy.deepcopy(buffer)):
+        assert set(one.sample(64, n_step=2)["obs"].tolist()) == {9, 2, 1}
+
+
+def test_a_copy_refuses_the_turn_that_its_original_would():
+    buffer = ReplayBuffer(9, obs=Field(1), action=Field(), n_step=3, gamma=1)
+    first, second, third, *_ = zip(*taking_turns(2, 10), strict=True)
+    buffer.add(*first)
+    buffer.add(*second)
+    with pytest.raises(ValueError, match="declare num_envs"):
+        copy.deepcopy(buffer).add(*third)
+
+
 def test_sums_of_rewards_past_float32_are_refused():
     buffer = ReplayBuffer(9, **SCALARS, n_step=2, gamma=1)
     handles = buffer.extend([0, 1], 0, [3e38, 3e38], [1, 2], False)

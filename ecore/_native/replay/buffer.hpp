@@ -63,6 +63,7 @@ class Buffer {
     if (auto* settings = options.policy("waiting"))
       waiting.emplace(*settings, columns, options, folder.get());
     if (options.links_matter) cut_memory = std::make_unique<CutMemory>();
+    if (waiting) cuts_before_call = std::make_unique<CutsBeforeCall>();
     const StoredSteps stored{options, columns, table, pinned ? &*pinned : nullptr,
                              episodes ? &*episodes : nullptr};
     for (const Settings& settings : options.samplers) {
@@ -222,6 +223,7 @@ class Buffer {
     columns.clear();
     for (Stream& stream : streams) stream.last = kNoSlot, stream.open = false;
     if (cut_memory) *cut_memory = {};
+    if (waiting) cuts_before_call->begin(*cut_memory);
     for (size_t channel = 0; channel < samplers.size(); ++channel) {
       std::visit([](auto& sampler) { sampler.clear(); }, samplers[channel]);
       sampler(channel).max_seen = 1;
@@ -260,6 +262,7 @@ class Buffer {
   std::optional<RecentFullStarts> full_starts;  // From the first draw of full sequences on.
   std::unique_ptr<IndexPolicy> index;
   std::unique_ptr<CutMemory> cut_memory;  // From when the links between steps first matter.
+  std::unique_ptr<CutsBeforeCall> cuts_before_call;  // With a waiting room.
   std::vector<AnySampler> samplers;
   bool samplers_take_runs = true;
   bool in_ring_order = false;  // Whether handles.hpp may work out each slot's age and generation.

@@ -90,6 +90,16 @@ inline void load_counters(Buffer& buffer, const SavedCounters& saved) {
   buffer.counters = {saved.inserts, saved.samples, saved.cuts, saved.joins};
 }
 
+// Returns 0 if the buffer has had no need of one.
+inline size_t save_cut_memory(const Buffer& buffer, uint64_t* words) {
+  return buffer.cut_memory ? buffer.cut_memory->save(words) : 0;
+}
+
+inline void load_cut_memory(Buffer& buffer, const uint64_t* words, size_t count) {
+  if (!buffer.cut_memory) buffer.cut_memory = std::make_unique<CutMemory>();
+  buffer.cut_memory->load(words, count);
+}
+
 inline void load_channel(Buffer& buffer, size_t channel, double max_seen, int64_t batches) {
   require(max_seen >= 1 && max_seen <= std::min(buffer.checks.rule(channel).limit, DBL_MAX),
           "a channel's greatest priority is out of range");

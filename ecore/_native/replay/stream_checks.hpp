@@ -52,6 +52,7 @@ inline void note_link(Buffer& buffer, const Steps& steps, size_t row, size_t str
                       bool follows) {
   CutMemory& memory = *buffer.cut_memory;
   if (follows || steps[kFirstInput]) return memory.note_join();
+  if (buffer.waiting) buffer.cuts_before_call->keep_tables(memory);
   const uint64_t obs = given_hash(buffer.columns, obs_of(steps), row);
   if (!before.row || !buffer.streams[stream].open) return memory.note_start(obs);
   memory.note_cut(stream, stored_hash(buffer.columns, steps.obs_leaves(), before), obs);

@@ -253,6 +253,8 @@ cdef extern from "replay/queries.hpp" namespace "ecore::replay" nogil:
     void sum_reward_vectors(const Buffer&, const vector[EpisodeSummary]&, double* totals)
 
 cdef extern from "replay/state_io.hpp" namespace "ecore::replay" nogil:
+    const size_t kMaxCutWords "ecore::replay::CutMemory::kMaxSavedWords"
+
     cdef cppclass RawState:
         size_t stride, header, packed_bytes, num_streams
         Stream* streams
@@ -288,6 +290,8 @@ cdef extern from "replay/state_io.hpp" namespace "ecore::replay" nogil:
     SavedCounters save_counters(Buffer&)
     double max_seen(Buffer&, size_t channel)
     void load_counters(Buffer&, const SavedCounters&)
+    size_t save_cut_memory(const Buffer&, uint64_t* words)
+    void load_cut_memory(Buffer&, const uint64_t* words, size_t count) except +
     void load_channel(Buffer&, size_t channel, double max_seen, int64_t batches) except +
     void load_waiting(Buffer&, uint8_t* rows, size_t count) except +
     void resize_rows(Buffer&, size_t size) except +

@@ -121,6 +121,14 @@ cdef class StateIo:
         for c in range(len(self.engine.channels)):
             native.load_channel(self.buffer[0], c, saved["max_seen"][c], saved["batches"][c])
 
+    def cut_memory(self):
+        """Its words. There are none if the links between steps have never mattered."""
+        cdef cnp.ndarray words = new_vector(native.kMaxCutWords, cnp.NPY_UINT64)
+        return words[: native.save_cut_memory(self.buffer[0], <uint64_t*>words.data)].copy()
+
+    def load_cut_memory(self, cnp.ndarray words not None):
+        native.load_cut_memory(self.buffer[0], <const uint64_t*>words.data, words.shape[0])
+
     def frames(self, size_t column, str prefix):
         cdef FrameSaver saver = FrameSaver.__new__(FrameSaver)
         saver.store, saver.io = native.column_of(self.buffer[0], column).frames, self

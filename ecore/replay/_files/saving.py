@@ -136,6 +136,8 @@ def describe(config: Config, layout: Layout, engine: Engine) -> State:
     rows, streams = io.rows_view(_row_dtype(io, layout)), io.streams_view()
     arrays: Arrays = {"random": io.random_view()}
     arrays |= {f"streams.{name}": streams[name] for name in STREAM.names or ()}
+    if len(cut_memory := io.cut_memory()):
+        arrays["cut_memory"] = cut_memory
     marks, names = io.step_marks(), [*_STORED_HEADER, *_column_names(layout)]
     arrays |= _step_arrays(rows, names, marks, on_disk=config.directory is not None)
     arrays |= _next_obs_arrays(io, layout, marks)
@@ -258,6 +260,8 @@ def restore(source: Source, config: Config, layout: Layout, engine: Engine) -> N
     _load_counters(source, io)
     for name in STREAM.names or ():
         source.read_into(f"streams.{name}", io.streams_view()[name])
+    if "cut_memory" in source:
+        io.load_cut_memory(source.read("cut_memory", np.uint64, (None,)))
     for index, prefix in _frame_stores(layout):
         io.load_frames(index, prefix, source)
     size = _load_rows(source, config, layout, io)

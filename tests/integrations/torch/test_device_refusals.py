@@ -194,3 +194,16 @@ def test_environments_that_share_a_stream_are_refused_where_windows_are_drawn(n_
         buffer.sample(4, n_step=3)
     with pytest.raises(ValueError, match="share one stream"):
         len(buffer)
+
+
+def test_a_loaded_buffer_remembers_where_its_streams_were_cut():
+    buffer, loaded = scalars(n_step=3, gamma=1), scalars(n_step=3, gamma=1)
+    for state in 0, 100:
+        buffer.add(state, 0, 1, state + 1, False)
+    loaded.load_state_dict(buffer.state_dict())
+    loaded.add(1, 0, 1, 2, False)
+    with pytest.raises(ValueError, match="share one stream"):
+        len(loaded)
+    loaded.load_state_dict(scalars().state_dict())
+    loaded.add(1, 0, 1, 2, False)
+    assert len(loaded) == 1

@@ -123,6 +123,7 @@ class Admission {
       int64_t& value = buffer_->counters.*counter;
       value = std::max<int64_t>(0, value - (after_.*counter - before_.*counter));
     }
+    buffer_->cuts_before_call->restore(*buffer_->cut_memory, call_);
   }
 
   std::vector<FinishedEpisode> finished;
@@ -134,6 +135,7 @@ class Admission {
     for (size_t stream : streams_) streams_before_.push_back(buffer.streams[stream]);
     before_ = after_ = buffer.counters;
     first_ticket_ = buffer.waiting->next_ticket;
+    call_ = buffer.cuts_before_call->begin(*buffer.cut_memory);
   }
 
   // A run that was cut waits until the next run has a second step. Until then the cut may turn out
@@ -229,6 +231,7 @@ class Admission {
   std::vector<Stream> streams_before_;
   Counters before_, after_;
   int64_t first_ticket_ = 0;
+  uint64_t call_ = 0;  // Its number for the memory of cuts.
 };
 
 }  // namespace ecore::replay

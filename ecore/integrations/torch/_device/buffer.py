@@ -375,9 +375,7 @@ class DeviceReplayBuffer(KeepsAttributes):
         """The bytes that it holds on the device."""
         trees = self._priorities.tensors() if self._priorities else []
         arrays = self._rings.arrays() | self._streams.arrays()
-        return sum(
-            one.nbytes for one in (*arrays.values(), *trees, *self._streams.remembered_cuts())
-        )
+        return sum(one.nbytes for one in (*arrays.values(), *trees))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the whole state on the CPU, which `torch.load` opens under its defaults."""
@@ -402,6 +400,11 @@ class DeviceReplayBuffer(KeepsAttributes):
                 raise ValueError(f"state_dict must have this buffer's {name}, {own}, got {saved}")
         with self._entered(wait=True):
             targets = self._saved()
+            # A buffer of one-step windows remembers no cuts.
+            cuts = {name: one for name, one in targets.items() if name.startswith("cut_memory.")}
+            state_dict = {name: torch.zeros_like(one) for name, one in cuts.items()} | {
+                **state_dict
+            }
             for name, like in targets.items():
                 one = state_dict.get(name)
                 if not (isinstance(one, Tensor) and _form(one) == _form(like)):
@@ -413,8 +416,6 @@ class DeviceReplayBuffer(KeepsAttributes):
             if self._priorities is not None:
                 rows = torch.arange(self._rings.size, device=self._device)
                 self._priorities.set(rows, targets["priorities"])
-            for table in self._streams.remembered_cuts():
-                table.zero_()
             self._seeded |= bool(state_dict.get("seeded"))
             self._may_hold_steps = True
 

@@ -35,11 +35,16 @@ class CutMemory:
         self._starts, self._last_hash = zeros(_CELLS + 1), zeros(num_envs + 1)
         #: Where each cut left off, and how many uncut steps had come by then.
         self._ends = zeros(_CELLS + 1, 2)
-        #: How many steps were uncut, were cut, and resumed a cut.
-        self._counts = zeros(3)
+        #: How many steps were uncut, were cut, and resumed a cut. All arrays end in a spare row.
+        self._counts = zeros(3 + 1)
 
-    def tensors(self) -> list[Tensor]:
-        return [self._starts, self._last_hash, self._ends, self._counts]
+    def arrays(self) -> dict[str, Tensor]:
+        return {
+            "cut_memory.starts": self._starts,
+            "cut_memory.last_hash": self._last_hash,
+            "cut_memory.ends": self._ends,
+            "cut_memory.counts": self._counts,
+        }
 
     def shows_turns(
         self,
@@ -53,7 +58,7 @@ class CutMemory:
     ) -> Tensor:
         """Remembers these rows, and returns those that show that environments take turns."""
         start, left_at = self._hash(envs, obs), self._last_hash[envs] + envs
-        uncut_steps, cuts, resumes = self._counts.clone().unbind()
+        uncut_steps, cuts, resumes = self._counts[:-1].clone().unbind()
         end, uncut_then = self._ends[(start + envs) % _CELLS].unbind(1)
         resumed = is_cut & (end == start + envs) & (self._starts[start % _CELLS] != start)
         most_resume = (resumes >= 2) & (2 * resumes + 1 >= cuts)
@@ -64,7 +69,7 @@ class CutMemory:
         self._ends.index_copy_(0, torch.where(is_cut, left_at % _CELLS, _CELLS), ends)
         self._starts.index_copy_(0, torch.where(is_start, start % _CELLS, _CELLS), start)
         self._last_hash.index_copy_(0, envs, self._hash(envs, next_obs))
-        self._counts.add_(torch.stack([is_uncut, is_cut, resumed]).sum(1))
+        self._counts[:-1].add_(torch.stack([is_uncut, is_cut, resumed]).sum(1))
         return turns
 
     def _hash(self, envs: Tensor, leaves: list[Tensor]) -> Tensor:

@@ -43,7 +43,8 @@ class Streams:
         self.joins_less_cuts = torch.zeros((), dtype=torch.int64, device=device)
 
     def arrays(self) -> dict[str, Tensor]:
-        return self._last_obs.named("last_") | {"last_row": self._last_row}
+        cuts = {} if self._cut_memory is None else self._cut_memory.arrays()
+        return self._last_obs.named("last_") | {"last_row": self._last_row} | cuts
 
     def admit(
         self,
@@ -103,10 +104,6 @@ class Streams:
 
     def end_episodes(self, envs: Tensor) -> None:
         self._last_row.index_fill_(0, envs, _IDLE)
-
-    def remembered_cuts(self) -> list[Tensor]:
-        """These are not saved, and all zeros means none."""
-        return [] if self._cut_memory is None else self._cut_memory.tensors()
 
 
 def with_final_obs(
