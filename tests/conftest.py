@@ -1,20 +1,34 @@
 """Fixtures and settings for the whole suite."""
 
+import contextlib
 import os
+import random
+import sys
 import textwrap
 from collections import Counter
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
 import ecore
-from ecore._core import runtime
+from ecore._core import runtime, streams
 from ecore.backends._registry import why_unusable
 
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=20, derandomize=True, **_COMMON)
 settings.register_profile("long", max_examples=1000, stateful_step_count=100, **_COMMON)
 settings.load_profile("long" if os.environ.get("ECORE_LONG_TESTS") else "quick")
+
+if not os.environ.get("ECORE_LONG_TESTS"):
+    # Hypothesis also draws the constants in whatever modules of ours are loaded, so its examples
+    # would depend on the earlier tests. It has no setting for that, so they are left empty.
+    with contextlib.suppress(ImportError):
+        from hypothesis.internal.conjecture import providers
+        from hypothesis.internal.constants_ast import Constants
+
+        providers._get_local_constants = Constants
 
 if os.environ.get("ECORE_SANITIZE"):
     assert "sanitized" in runtime.__file__, "the tests found the ordinary build"
@@ -49,6 +63,25 @@ def _ray_needs_its_marker(request, monkeypatch):
 
     if not request.node.get_closest_marker("ray"):
         monkeypatch.setattr("ecore.integrations.ray._shards.connect", refuse)
+
+
+@pytest.fixture(autouse=True)
+def _seed_whatever_has_no_seed(request, monkeypatch):
+    """The test's name fixes the global streams, and what `seed=None` gives ecore and NumPy."""
+    ours, process = random.Random(request.node.name), os.getpid()
+
+    def source():  # Forked children must not all get the same seeds.
+        return ours if os.getpid() == process else random.SystemRandom()
+
+    monkeypatch.setattr(streams, "os", SimpleNamespace(urandom=lambda n: source().randbytes(n)))
+    monkeypatch.setattr(
+        np.random.bit_generator, "randbits", lambda n: source().getrandbits(n), raising=False
+    )
+    random.seed(ours.getrandbits(32))
+    np.random.seed(ours.getrandbits(32))  # noqa: NPY002
+    torch_seed = ours.getrandbits(32)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(torch_seed)
 
 
 @pytest.fixture(params=runtime.simd_levels())

@@ -67,7 +67,8 @@ def go_on(things):
 
 
 @pytest.mark.heavy
-def test_objects_travel_through_spawn():
+def test_objects_travel_through_spawn(monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "1")  # The child hashes strings in another way.
     things = {name: specimen.used() for name, specimen in SPECIMENS.items()}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         assert_identical(pool.submit(go_on, things).result(120), go_on(things))
