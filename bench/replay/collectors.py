@@ -99,7 +99,7 @@ def collect(library: Ecore | Cpprb, seconds: float, pipe) -> None:
     steps, added = list(zip(*rollout(100), strict=True)), 0
     pipe.send(None)
     start = time.perf_counter()
-    while time.perf_counter() < start + seconds:
+    while time.perf_counter() < start + seconds or not added:
         library.add(steps)
         added += len(steps)
     library.flush()
@@ -118,7 +118,7 @@ def race(library: Ecore | Cpprb, seconds: float, pause: float) -> tuple[float, f
     start = time.perf_counter()
     # It does not ask the pipe, as that would release the GIL.
     with on_a_core_of_its_own(0):
-        while (elapsed := time.perf_counter() - start) < seconds:
+        while (elapsed := time.perf_counter() - start) < seconds or not batches:
             library.learn(priorities)
             batches += 1
             if pause:
@@ -130,7 +130,7 @@ def race(library: Ecore | Cpprb, seconds: float, pause: float) -> tuple[float, f
 
 def calls_a_second(call: Callable[[], None], seconds: float) -> float:
     calls, start = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - start) < seconds:
+    while (elapsed := time.perf_counter() - start) < seconds or not calls:
         call()
         calls += 1
     return calls / elapsed
