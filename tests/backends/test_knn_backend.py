@@ -13,6 +13,7 @@ import ecore
 from ecore.backends import KnnBackend, create
 from ecore.testing import check_backend
 from tests.support.backend_model import assert_exact, assert_passes_after_fork, filled, normal
+from tests.support.interrupts import assert_ctrl_c_ends
 
 
 def test_it_passes_the_conformance_suite(backend):
@@ -144,14 +145,8 @@ def test_one_slot_needs_no_batch_axis():
 def test_ctrl_c_ends_a_long_search(name, dim, scale):
     """Equal keys are the worst case of an index, which can then skip none of them."""
     keys = filled(name, scale * normal(100_000, dim))._keys
-    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
     queries = normal(60_000, dim)  # Minutes of work.
-    try:
-        signal.setitimer(signal.ITIMER_REAL, 0.1)
-        with pytest.raises(KeyboardInterrupt):
-            keys.search(queries, 1)
-    finally:
-        signal.signal(signal.SIGALRM, before)
+    assert_ctrl_c_ends(lambda: keys.search(queries, 1))
     assert keys.search(scale * queries[7], 1)[1] == scale * 7
 
 

@@ -13,8 +13,11 @@ IMAGES = """
     buffer.extend(images, 0, np.zeros(300), images, False)
 """
 STUCK_PLUGIN = """
+    is_stuck = threading.Event()
+
     class Stuck(ecore.backends.KnnBackend):
         def candidates(self, queries, k):
+            is_stuck.set()
             while True:
                 time.sleep(0.001)
 
@@ -86,7 +89,8 @@ def test_a_finaliser_can_use_what_a_daemon_thread_was_using():
 
 def test_a_finaliser_is_refused_what_a_daemon_thread_never_gave_up():
     stuck = CALLS["a plug-in that never returns"]
-    assert "is exiting" in output_of(KEYS, stuck, DAEMON, finaliser("memory.__len__"))
+    printed = output_of(KEYS, stuck, DAEMON, "is_stuck.wait()", finaliser("memory.__len__"))
+    assert "is exiting" in printed
 
 
 def test_an_earlier_exit_handler_can_still_wait_for_a_daemon_thread():

@@ -11,6 +11,9 @@ pytestmark = pytest.mark.heavy
 
 def test_a_fork_does_not_wait_for_ever_on_a_plugin_and_the_child_refills_it():
     code = """
+        assert "concurrent.futures.thread" not in sys.modules
+        forking = threading.Event()
+        os.register_at_fork(before=forking.set)  # It runs after the hook that locks every executor.
         from concurrent.futures import ThreadPoolExecutor
 
         pool, inside, parent = ThreadPoolExecutor(1), threading.Event(), os.getpid()
@@ -25,7 +28,7 @@ def test_a_fork_does_not_wait_for_ever_on_a_plugin_and_the_child_refills_it():
                 if os.getpid() != parent:
                     return [self.slots()]
                 inside.set()
-                time.sleep(0.05)  # The fork begins, and locks every executor.
+                forking.wait()
                 return [pool.submit(np.copy, self.slots()).result()]
 
         memory = ecore.EpisodicMemory(9, 1, k=1, backend=Threaded)

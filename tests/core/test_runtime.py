@@ -1,7 +1,6 @@
 """The lock, the settings read from the environment, and what importing ecore loads."""
 
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -11,6 +10,7 @@ import pytest
 
 import ecore
 from ecore._core.locks import Lock
+from tests.support.interrupts import assert_ctrl_c_ends
 
 
 def test_the_lock_excludes_other_threads_and_is_reentrant():
@@ -56,22 +56,17 @@ def test_ctrl_c_reaches_a_waiter():
     def hold():
         with lock:
             held.set()
-            time.sleep(0.1)
-            os.kill(os.getpid(), signal.SIGINT)
-            done.wait(30)
+            done.wait(60)
 
     thread = threading.Thread(target=hold)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    thread.start()
+    held.wait()
     try:
-        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-            thread.start()
-            held.wait()
-            lock.__enter__()
+        assert_ctrl_c_ends(lock.__enter__)
         assert thread.is_alive()
     finally:
         done.set()
         thread.join()
-        signal.signal(signal.SIGINT, before)
 
 
 @pytest.mark.parametrize("bad", [0, -1, 1.5, "2", None])

@@ -1,6 +1,4 @@
 import math
-import os
-import signal
 import threading
 
 import numpy as np
@@ -9,6 +7,7 @@ import pytest
 import ecore
 from ecore._persistent import _restore
 from ecore._persistent.state import MemorySource, whole_copy
+from tests.support.interrupts import assert_ctrl_c_ends
 
 NAN = math.nan
 
@@ -123,15 +122,7 @@ def test_a_rewarding_cycle_ends_within_its_budget(backup):
 
 def test_ctrl_c_ends_a_sweep_and_other_threads_run_meanwhile():
     memory = endless_cycle("expected", 0)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    timer = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))
-    try:
-        timer.start()
-        with pytest.raises(KeyboardInterrupt):
-            memory.sweep(2**32)
-    finally:
-        timer.join()
-        signal.signal(signal.SIGINT, before)
+    assert_ctrl_c_ends(lambda: memory.sweep(2**32), once=lambda: memory.lookup([0])[0] > 1000)
     assert 1000 < memory.lookup([0])[0] < 2**30
     assert memory.sweep(10) == 10
 

@@ -1,5 +1,7 @@
 """The ray kNN backend, on a cluster of three nodes."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -75,6 +77,7 @@ def test_a_memory_acts_as_on_kdtree_and_its_tables_share_actors(first):
     def count():
         return first._pool.call_all("__ray_call__", lambda shard: len(shard._indexes))
 
+    gc.collect()  # Earlier tests' indexes must not go between the two counts.
     with_memory = count()
     del memory
     assert count() == [held - 3 for held in with_memory]

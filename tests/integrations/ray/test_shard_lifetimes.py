@@ -8,6 +8,7 @@ import pytest
 
 import ecore
 from ecore.integrations.ray import ShardedReplayBuffer, ShardError
+from tests.support.collectors import eventually
 
 ray = pytest.importorskip("ray")
 pytestmark = [pytest.mark.ray, pytest.mark.heavy, pytest.mark.usefixtures("cluster")]
@@ -59,6 +60,7 @@ def test_a_restored_shard_lives_exactly_as_long_as_any_copy():
     original = ShardedReplayBuffer(200, **OPTIONS)
     copy, name = ray.get(ray.put(original)), f"{original._shards._prefix}-1"
     ray.kill(original._shards._actors[1])
+    eventually(lambda: not is_alive(name))  # A kill takes a moment.
 
     @ray.remote(max_calls=1)  # Its process ends with the call.
     def restore(buffer):

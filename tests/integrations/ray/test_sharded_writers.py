@@ -24,12 +24,12 @@ def _only_full_batches(monkeypatch):
 def test_a_writer_batches_its_calls_and_bounds_its_queue(buffer, monkeypatch):
     sent, submit = [], buffer._shards.submit
     monkeypatch.setattr(buffer._shards, "submit", lambda *a: sent.append(a[1]) or submit(*a))
-    stall = submit(1, "__ray_call__", lambda shard: time.sleep(0.5))
+    stall = submit(1, "__ray_call__", lambda shard: time.sleep(0.5) or time.monotonic())
     with buffer.writer(batch_size=10, max_pending=2) as writer:
         for value in range(35):
             put(writer, [value], 1)
             assert len(writer._pending[1]) <= 2
-        assert ray.wait([stall], timeout=0.05)[0]  # The third message had to wait for the shard.
+        assert time.monotonic() >= ray.get(stall)  # The third message had to wait for the shard.
     assert sent == ["write"] * 4
     assert buffer.get(buffer.handles())["obs"].tolist() == list(range(35))
 
