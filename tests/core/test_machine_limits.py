@@ -3,7 +3,6 @@
 import gc
 import os
 import sys
-import tracemalloc
 import warnings
 
 import numpy as np
@@ -12,6 +11,7 @@ import pytest
 import ecore
 from ecore import Field, Frames, ReplayBuffer
 from ecore._core import machine
+from tests.support.allocations import traced_memory
 from tests.support.subprocesses import output_of
 
 GB = 10**9
@@ -24,6 +24,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs RLIMIT_A
 @pytest.fixture
 def container(tmp_path, monkeypatch):
     """Puts the process, on a machine of 64 CPUs and 64 GB, into control groups with these files."""
+    gc.collect()  # Earlier tests' garbage would count against the limits.
 
     def enter(memberships, files):
         for name, text in {"memberships": memberships, **files}.items():
@@ -71,7 +72,7 @@ def test_what_only_the_container_cannot_hold_is_built_with_a_warning(container, 
     container(V2, {"job/memory.max": GB // 5})
     with pytest.warns(RuntimeWarning, match=r"job/memory.max is 0.2 GB: lower the") as caught:
         assert build().nbytes < GB // 5
-    assert [warning.filename for warning in caught] == [__file__]
+    assert [one.filename for one in caught if one.category is RuntimeWarning] == [__file__]
 
 
 @pytest.mark.parametrize(("capacity", "expected"), [(2000, 1), (1400, 0)])
@@ -81,6 +82,7 @@ def test_a_compressed_buffer_warns_once_if_it_will_not_fit(container, capacity, 
     noise = np.random.default_rng(0).integers(256, size=(401, 480, 640), dtype=np.uint8)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.simplefilter("ignore", ResourceWarning)  # Earlier tests' garbage may give one.
         buffer = ReplayBuffer(capacity, obs=Frames((480, 640), compress=True), action=Field())
         for t in range(0, 400, rows):
             buffer.extend(noise[t:][:rows], 0, np.zeros(rows), noise[t + 1 :][:rows], False)
@@ -116,12 +118,10 @@ def test_hindsight_costs_what_its_episodes_do_however_long_the_window():
     ]
     for buffer in buffers:
         buffer.extend(goals, 0, np.zeros(20_000), goals, np.arange(20_000) % 50 == 49)
-    tracemalloc.start()
-    rewards = buffers[0].sample(256, n_step=100_000)["reward"]
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    with traced_memory() as traced:
+        rewards = buffers[0].sample(256, n_step=100_000)["reward"]
     np.testing.assert_array_equal(rewards, buffers[1].sample(256, n_step=50)["reward"])
-    assert peak < 3_000_000
+    assert traced.peak < 3_000_000
 
 
 @pytest.mark.heavy
@@ -317,7 +317,6 @@ def test_ecore_counts_its_own_memory_and_what_it_gives_back(container):
         return ReplayBuffer(1000, obs=Field(), action=Field(), extras=Field(row.shape, "uint8"))
 
     row = np.zeros(10**6, np.uint8)
-    gc.collect()
     container(V2, {"job/memory.max": GB // 5})
     buffer = build()
     count = fill(buffer)

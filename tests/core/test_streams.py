@@ -83,6 +83,7 @@ def draw(thing):
 def report(pipe, work, arguments):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.simplefilter("ignore", ResourceWarning)  # Earlier tests' garbage may give one.
         pipe.send((work(*arguments), [str(one.message) for one in caught]))
 
 

@@ -5,7 +5,6 @@ import functools
 import io
 import json
 import pickle
-import tracemalloc
 import warnings
 import zipfile
 
@@ -17,6 +16,7 @@ from hypothesis import strategies as st
 import ecore
 from ecore._persistent.archive import write_archive
 from ecore._persistent.state import MissingArgumentError, State, UnusableArgumentError
+from tests.support.allocations import traced_memory
 from tests.support.specimens import RESIZABLE, SPECIMENS, assert_identical, contents
 
 many = settings(max_examples=3 * settings().max_examples)
@@ -203,15 +203,13 @@ def refused_or_safe_to_use(path, name, seed, capacity=None):
             header["config"][chosen] = mutate_config(header["config"][chosen], rng)
         data = archived(header["kind"], State(header["config"], arrays))
 
-        tracemalloc.start()
         try:
-            thing = load(path, data, name, capacity)
+            with traced_memory() as traced:
+                thing = load(path, data, name, capacity)
         except (ecore.CheckpointError, ecore.BackendUnavailableError, MissingArgumentError):
             return
         finally:
-            peak = tracemalloc.get_traced_memory()[1]
-            tracemalloc.stop()
-            assert peak < 20e6
+            assert traced.peak < 20e6
         assert getattr(thing, "nbytes", 0) < 20e6
 
         if hasattr(thing, "reduce") and len(thing) > 2**16:

@@ -12,7 +12,6 @@ import signal
 import sys
 import threading
 import time
-import tracemalloc
 import zlib
 
 import numpy as np
@@ -24,6 +23,7 @@ from ecore._persistent.checkpoints import manifest, segments, update
 from ecore._persistent.opening import open_saved
 from tests.persistence.test_bad_files import mutate_config
 from tests.persistence.test_saving import in_child
+from tests.support.allocations import traced_memory
 from tests.support.checkpoints import assert_holds, files_of, ring, state_of, walk
 from tests.support.specimens import SPECIMENS, assert_identical, contents
 from tests.support.subprocesses import output_of
@@ -319,16 +319,13 @@ def test_a_mutated_manifest_is_refused_or_safe_to_use(used):
             fields[key] = mutate_config(fields[key], rng)
         rest = b'",' + json.dumps(fields).encode()[1:]
         (folder / "manifest.json").write_bytes(manifest.START + b"%08x" % zlib.crc32(rest) + rest)
-        tracemalloc.start()
         try:
-            contents(ecore.load(folder))
+            with traced_memory() as traced:
+                contents(ecore.load(folder))
             outcomes.add("loaded")
         except ecore.CheckpointError:
             outcomes.add("refused")
-        finally:
-            peak = tracemalloc.get_traced_memory()[1]
-            tracemalloc.stop()
-        assert peak < 20e6, seed
+        assert traced.peak < 20e6, seed
         for path, data in originals.items() if how < 2 else ():
             path.write_bytes(data)
     assert outcomes == {"loaded", "refused"}

@@ -6,7 +6,6 @@ import io
 import os
 import pickle
 import shutil
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -14,6 +13,7 @@ import pytest
 import ecore
 from ecore._info import describe
 from ecore._persistent.checkpoints import changes, update
+from tests.support.allocations import traced_memory
 from tests.support.checkpoints import assert_holds, files_of, ring, size_of, state_of, walk
 from tests.support.replay_driver import Player
 from tests.support.replay_options import CALLBACKS, FEATURES, options_for, random_features
@@ -175,12 +175,9 @@ def test_the_state_is_that_of_the_call_however_late_it_is_written(tmp_path):
 def test_the_copies_that_wait_are_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(update, "MAX_WAITING_BYTES", 1 << 20)
     buffer = ring(12_000, directory=tmp_path)
-    tracemalloc.start()
-    try:
+    with traced_memory() as traced:
         buffer.checkpoint(tmp_path / "folder", wait=False).result()
-        assert tracemalloc.get_traced_memory()[1] < 4e6 < size_of(tmp_path / "folder") / 4
-    finally:
-        tracemalloc.stop()
+    assert traced.peak < 4e6 < size_of(tmp_path / "folder") / 4
 
 
 @pytest.mark.parametrize("name", RESIZABLE)

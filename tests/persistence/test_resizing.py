@@ -1,7 +1,6 @@
 """`load(capacity=)` gives what the slow models hold after evicting down to that capacity."""
 
 import pickle
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ import ecore
 from ecore._core import checks
 from ecore._persistent import state
 from ecore._persistent.archive import write_archive
+from tests.support.allocations import traced_memory
 from tests.support.graph_model import END, GraphModel, assert_agrees
 from tests.support.replay_driver import Player
 from tests.support.replay_options import CALLBACKS, options_for, pick, random_features
@@ -284,10 +284,8 @@ def test_a_file_opens_on_a_machine_that_could_not_hold_it(build, tmp_path, monke
     monkeypatch.setattr(checks, "memory_bytes", lambda: 12_000_000)
     with pytest.raises(ecore.CheckpointError, match=r"too large .* ecore.load\(path, capacity="):
         ecore.load(tmp_path / "file")
-    tracemalloc.start()
-    small = ecore.load(tmp_path / "file", capacity=20)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak + small.nbytes < 12e6
+    with traced_memory() as traced:
+        small = ecore.load(tmp_path / "file", capacity=20)
+    assert traced.peak + small.nbytes < 12e6
     kept = [without_handles(one.get(one.handles()[-20:])) for one in (small, thing)]
     assert_identical(*kept)

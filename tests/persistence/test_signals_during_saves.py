@@ -90,6 +90,7 @@ def test_a_finaliser_that_adds_frames_cannot_spoil_a_save(threshold, tmp_path):
     finally:
         saving = False
         gc.set_threshold(*before)
+        gc.collect()  # The last finaliser must not run in a later test.
     loaded = ecore.load(tmp_path / "buffer")
     assert (loaded.get(loaded.handles())["obs"].reshape(-1, 20, 84, 84) == frames[:20]).all()
     assert gc.isenabled()

@@ -10,7 +10,6 @@ import os
 import pickle
 import shutil
 import sys
-import tracemalloc
 import zipfile
 
 import numpy as np
@@ -19,6 +18,7 @@ import pytest
 import ecore
 from ecore import Field, Frames, ReplayBuffer
 from ecore._core.machine import memory_bytes
+from tests.support.allocations import traced_memory
 from tests.support.scratch_files import cached_bytes, descriptors, disk_bytes, evict, mappings
 from tests.support.specimens import assert_identical
 
@@ -245,19 +245,15 @@ def test_a_pickle_outlives_the_files_and_opens_where_its_folder_cannot_be(tmp_pa
 def test_files_pickles_and_copies_stream(obs, tmp_path, monkeypatch):
     monkeypatch.setattr("ecore._persistent.spool._PIECE_BYTES", 4096)
     buffer, path = filled(tmp_path, 6000, DECLARATIONS[obs]), tmp_path / "file"
-    tracemalloc.start()
-    try:
+    with traced_memory() as traced:
         buffer.save(path)
         copies = [ecore.load(path, directory=tmp_path), copy.deepcopy(buffer)]
         with open(path, "w+b") as file:
             pickle.dump(buffer, file)
             file.seek(0)
             copies.append(pickle.load(file))
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-        path.unlink()
-    assert peak < 10**7 < buffer.nbytes / 2
+    path.unlink()
+    assert traced.peak < 10**7 < buffer.nbytes / 2
     assert_identical([one.sample(64) for one in copies], [buffer.sample(64)] * 3)
 
 

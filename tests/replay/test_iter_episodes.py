@@ -1,12 +1,12 @@
 """iter_episodes gives the slow model's runs, whatever happens to the buffer meanwhile."""
 
 import threading
-import tracemalloc
 
 import numpy as np
 import pytest
 
 import ecore
+from tests.support.allocations import traced_memory
 from tests.support.replay_driver import Player
 from tests.support.replay_model import same, stack, unjoined
 from tests.support.replay_options import options_for, random_features
@@ -117,9 +117,7 @@ def test_it_holds_one_run_at_a_time():
     frames = np.zeros((50, 100, 100), np.uint8)
     for _ in range(20):
         buffer.extend(frames, 0, np.zeros(50), frames, np.arange(50) == 49)
-    tracemalloc.start()
-    count = sum(map(bool, buffer.iter_episodes()))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    with traced_memory() as traced:
+        count = sum(map(bool, buffer.iter_episodes()))
     assert count == 20
-    assert 2 * frames.nbytes < peak < 3 * frames.nbytes
+    assert 2 * frames.nbytes < traced.peak < 3 * frames.nbytes

@@ -156,6 +156,7 @@ def test_the_owner_reports_what_it_discards_for_a_collector_that_has_gone():
         writer.add(t, 0, 0, t + 1, True)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.simplefilter("ignore", ResourceWarning)  # Earlier tests' garbage may give one.
         del writer
         has_gone.set()
         eventually(lambda: caught)
@@ -205,4 +206,4 @@ def test_the_buffers_warning_of_memory_is_given_in_the_collector(monkeypatch):
         for _ in range(2):  # The first flush may return just before the buffer is measured.
             writer.add([[0]], 0, 0, [[0]], False)
             writer.flush()
-    assert caught[0].filename == __file__
+    assert caught.pop(RuntimeWarning).filename == __file__

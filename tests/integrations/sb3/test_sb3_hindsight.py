@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import tracemalloc
 import warnings
 
 import gymnasium as gym
@@ -21,6 +20,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNorm
 from stable_baselines3.her import GoalSelectionStrategy
 
 from ecore.integrations.sb3 import HerReplayBuffer, PrioritizedDQN
+from tests.support.allocations import traced_memory
 from tests.support.frequencies import assert_frequencies
 from tests.support.sb3_model import Tee, tiny
 
@@ -173,12 +173,9 @@ def test_a_draw_does_not_list_the_steps_of_long_open_episodes():
     list(add_random_steps([buffer], 1, 1))
     list(add_random_steps([buffer], 1000, 0))
     buffer.sample(32)
-    tracemalloc.start()
-    try:
+    with traced_memory() as traced:
         places = buffer.sample(32).observations["observation"]
-        assert tracemalloc.get_traced_memory()[1] < 100_000
-    finally:
-        tracemalloc.stop()
+    assert traced.peak < 100_000
     assert (places % 1000 == 0).all()
 
 
@@ -234,6 +231,7 @@ def test_its_arrays_equal_sb3s_before_and_after_the_last_episodes_are_cut(copies
         assert any(tolls[0]) == copies
         with warnings.catch_warnings(record=True) as notices:
             warnings.simplefilter("always")
+            warnings.simplefilter("ignore", ResourceWarning)  # Old garbage may give one.
             ours.truncate_last_trajectory()
             count = len(notices)
             theirs.truncate_last_trajectory()
