@@ -328,6 +328,24 @@ def test_ecore_counts_its_own_memory_and_what_it_gives_back(container):
     assert abs(fill(build()) - count) <= 1
 
 
+def test_a_small_tables_codes_count_as_its_memory_and_are_done_without_at_the_limit(container):
+    def show_use(room):
+        used = 60 * GB - (256 << 20) - room
+        container(V2, {"job/memory.max": 60 * GB, "job/memory.stat": f"anon {used}"})
+        machine.memory_limit()
+
+    keys = np.random.default_rng(0).standard_normal((1003, 256), np.float32)
+    index = ecore.backends.create("kdtree", 1000, 256)
+    index.set(np.arange(1000), keys[3:])
+    bare = index.nbytes
+    show_use(room=100_000)
+    without_codes = index.search(keys[:3], 5)
+    assert index.nbytes == bare
+    show_use(room=GB)
+    np.testing.assert_array_equal(index.search(keys[:3], 5), without_codes)
+    assert 1000 * 256 < index.nbytes - bare < 1.1 * 1000 * 256
+
+
 @on_linux
 def test_columns_take_huge_pages_a_few_at_a_time():
     code = """

@@ -14,6 +14,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/paged_array.hpp"
 #include "knn/key_limit.hpp"
 #include "knn/key_store.hpp"
 #include "knn/scan/estimates.hpp"
@@ -25,17 +26,21 @@ class Codes {
  public:
   static constexpr size_t kMaxWidth = 2048;  // Coordinates of 1e17 cannot overflow a float32 sum.
 
-  explicit Codes(const KeyStore& store) : store_(store) {}
+  // The store's extent must be at most `most_slots` whenever they are made or updated.
+  Codes(const KeyStore& store, size_t most_slots)
+      : store_(store),
+        sizes_(blocks_for(std::min(most_slots, store.capacity())), Addresses::once_large),
+        quads_(sizes_.max_size() * quads_each(), Addresses::once_large) {}
 
   size_t nbytes() const {
-    return quads_.capacity() * sizeof(Quad) + sizes_.capacity() * sizeof(Sizes) +
-           centre_.capacity() * sizeof(float);
+    return quads_.nbytes() + sizes_.nbytes() + centre_.capacity() * sizeof(float);
   }
+  bool are_made() const { return writes_left_ > 0; }
 
   void clear() {
     writes_left_ = 0;
-    quads_ = std::vector<Quad>();
-    sizes_ = std::vector<Sizes>();
+    quads_.clear();
+    sizes_.clear();
     centre_ = std::vector<float>();
   }
 
@@ -50,7 +55,7 @@ class Codes {
 
   // The methods below need this to be called first, on a store that holds a key.
   void make() {
-    if (writes_left_ > 0) return;
+    if (are_made()) return;
     make_room();
     find_centre();
     squared_share_ = 0;
@@ -122,6 +127,7 @@ class Codes {
     return {error + (of_keys + 0x1p-10) * length + 256 * kTiny, of_keys};
   }
 
+  static size_t blocks_for(size_t slots) { return (slots + kBlockKeys - 1) / kBlockKeys; }
   size_t quads_each() const { return (store_.dim() + kQuadAxes - 1) / kQuadAxes; }
 
   template <class Floats>
@@ -160,15 +166,12 @@ class Codes {
   }
 
   void make_room() {
-    const size_t blocks = (store_.extent() + kBlockKeys - 1) / kBlockKeys;
-    if (blocks <= sizes_.size()) return;
-    Sizes empty{};
-    std::fill_n(empty.norms, kBlockKeys, HUGE_VALF);
-    const size_t most = (store_.capacity() + kBlockKeys - 1) / kBlockKeys;
-    if (blocks * quads_each() > quads_.capacity())
-      quads_.reserve(std::min(blocks + blocks / 4, most) * quads_each());
-    quads_.resize(blocks * quads_each());
-    sizes_.resize(blocks, empty);
+    const size_t blocks = blocks_for(store_.extent());
+    quads_.grow(blocks * quads_each());
+    while (sizes_.size() < blocks) {
+      sizes_.push_back({});
+      std::fill_n(sizes_.back().norms, kBlockKeys, HUGE_VALF);
+    }
   }
 
   // The middle one of the means of three samples, on each axis, so that an outlier cannot drag it.
@@ -204,8 +207,8 @@ class Codes {
   }
 
   const KeyStore& store_;
-  std::vector<Quad> quads_;
-  std::vector<Sizes> sizes_;
+  PagedArray<Sizes> sizes_;
+  PagedArray<Quad> quads_;
   std::vector<float> centre_;
   float squared_share_ = 0;  // The greatest of any key's error over its norm, since make().
   size_t writes_left_ = 0;   // Before the codes are dropped. At 0 there are none.

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <limits>
+#include <new>
 
 #include "knn/key_store.hpp"
 #include "knn/scan/codes.hpp"
@@ -22,7 +23,8 @@ class SmallScan {
     return dim > Codes::kMaxWidth ? 0 : std::min((size_t{1} << 19) / dim, kMaxSlots);
   }
 
-  explicit SmallScan(const KeyStore& store) : store_(store), codes_(store) {}
+  explicit SmallScan(const KeyStore& store)
+      : store_(store), codes_(store, most_slots(store.dim())) {}
 
   // All but these two need a store with no more slots in use than that.
   size_t nbytes() const { return codes_.nbytes(); }
@@ -30,16 +32,21 @@ class SmallScan {
 
   void update(const int64_t* slots, size_t count) { codes_.update(slots, count); }
 
-  // After this, any number of threads may call run() with that k.
+  // After this, any number of threads may call run() with that k. A table that has no memory for
+  // its codes can still be searched: all its keys are scored.
   void prepare(size_t k) {
-    if (needs_codes(k)) codes_.make();
+    try {
+      if (needs_codes(k)) codes_.make();
+    } catch (const std::bad_alloc&) {
+      codes_.clear();
+    }
   }
 
   // Writes k results as Nearest::drain does, and returns the bytes read.
   size_t run(const float* query, size_t k, const Filter& filter, double* distances,
              int64_t* slots) const {
     uint16_t near[kMaxSlots + kSpare];  // Slots, ascending.
-    const bool by_codes = needs_codes(k);
+    const bool by_codes = needs_codes(k) && codes_.are_made();
     const size_t count = by_codes ? list_near(query, k, filter, near) : list_all(filter, near);
     score_listed(store_, query, near, count, k, distances, slots);
     return (by_codes * store_.extent() + count * sizeof(float)) * store_.dim();
