@@ -1,8 +1,10 @@
 """A memory's hash stays right while it grows, and small tables take little more than their keys."""
 
 import numpy as np
+import pytest
 
 import ecore
+from ecore._core import runtime
 
 
 def test_keys_are_found_while_the_hash_moves_to_larger_cells():
@@ -18,6 +20,16 @@ def test_keys_are_found_while_the_hash_moves_to_larger_cells():
         # A move lasts a few dozen writes, from the time when the size passes a power of two.
         if len(memory) % 1024 < 20:
             np.testing.assert_array_equal(memory.find(keys[: row + 1]), handles[: row + 1])
+
+
+@pytest.mark.parametrize("dim", [15, 16, 37, 64])
+def test_equal_keys_match_whatever_their_zeros_signs_and_the_simd_level(simd, dim):
+    rng = np.random.default_rng(dim)
+    keys = np.unique(rng.integers(-1, 2, size=(200, dim)), axis=0).astype(np.float32)
+    memory = ecore.EpisodicMemory(len(keys), dim, backend="kdtree")
+    handles = memory.write(keys, np.zeros(len(keys)))
+    runtime.set_simd_level("scalar")
+    np.testing.assert_array_equal(memory.find(np.where(keys == 0, -0.0, keys)), handles)
 
 
 def test_novelty_for_many_environments_takes_little_more_than_its_keys():

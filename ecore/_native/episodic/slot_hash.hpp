@@ -22,10 +22,11 @@
 #include <vector>
 
 #include "episodic/lru_list.hpp"
+#include "knn/vectors.hpp"
 
 namespace ecore::episodic {
 
-inline uint64_t scramble(uint64_t x) {
+ECORE_INLINE uint64_t scramble(uint64_t x) {
   x = (x ^ (x >> 32)) * 0x9e3779b97f4a7c15;
   x = (x ^ (x >> 29)) * 0xbf58476d1ce4e5b9;
   return x ^ (x >> 32);
@@ -35,19 +36,27 @@ inline uint32_t hash_id(int64_t id) {
   return static_cast<uint32_t>(scramble(static_cast<uint64_t>(id)));
 }
 
-// Equal keys hash alike, so -0.0 counts as 0.0. The terms are independent, and so overlap.
+// The bits of one or two floats. Equal keys must hash alike, so -0.0 counts as 0.0.
+ECORE_INLINE uint64_t bits_of(const float* values, size_t count) {
+  uint64_t both = 0;
+  std::memcpy(&both, values, count * sizeof(float));
+  const uint64_t low = both & 0xFFFFFFFF, high = both - low;
+  return (low == 0x80000000 ? 0 : low) | (high == uint64_t{1} << 63 ? 0 : high);
+}
+
+// The terms are independent, and so vectorise.
 inline uint32_t hash_key(const float* key, size_t dim) {
-  const auto bits = [key](size_t i) -> uint64_t {
-    uint32_t word;
-    std::memcpy(&word, key + i, sizeof word);
-    return word == 0x80000000u ? 0 : word;
+  uint64_t sum = dim % 2 ? scramble(bits_of(key + dim - 1, 1)) : 0;
+  const auto add_pairs = [&](auto) ECORE_VECTORISED {
+    uint64_t position = 0, terms = 0;
+    for (size_t pair = 0; pair < dim / 2; ++pair) {
+      position += 0xd1b54a32d192ed03;
+      terms += scramble(bits_of(key + 2 * pair, 2) + position);
+    }
+    sum += terms;
   };
-  uint64_t sum = dim % 2 ? scramble(bits(dim - 1)) : 0;
-  uint64_t position = 0;
-  for (size_t i = 0; i + 1 < dim; i += 2) {
-    position += 0xd1b54a32d192ed03;
-    sum += scramble((bits(i) << 32 | bits(i + 1)) + position);
-  }
+  // A key that fills no vector is not worth the call.
+  dim < 16 ? add_pairs(knn::Vectors<16>()) : knn::with_vectors(add_pairs);
   return static_cast<uint32_t>(scramble(sum));
 }
 
