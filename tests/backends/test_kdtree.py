@@ -319,6 +319,37 @@ def test_a_table_that_outgrows_its_products_returns_to_the_tree():
     assert shares[1] < 0.1
 
 
+@pytest.mark.parametrize("size", [2100, 2500, 4000])
+@pytest.mark.parametrize("step", [100, 4000])
+def test_wide_noise_is_not_taken_for_structure(size, step):
+    keys = np.random.default_rng(size).standard_normal((size + 464, 512), np.float32)
+    index = ecore.backends.create("kdtree", size + 400, 512)
+    for start in range(0, size + 400, step):
+        slots = np.arange(start, min(start + step, size + 400))
+        index.set(slots, keys[slots])
+    before = index._tree.bytes_read
+    index.search(keys[-64:], 11)
+    # A product reads two bytes for each coordinate, and the tree at most one and a half.
+    assert index._tree.bytes_read - before > 1.9 * 64 * len(index) * 512
+
+
+def test_searches_soon_finish_a_move_to_a_new_tree_and_start_none():
+    keys = KINDS["low rank"](np.random.default_rng(0), 11_001, 64).astype(np.float32)
+
+    def searches_until_settled(size):
+        index = ecore.backends.create("kdtree", size, 64)
+        for slots in np.split(np.arange(size), [2500]):
+            for some in np.array_split(slots, 1 if slots[0] == 0 else 20):
+                index.set(some, keys[some])
+        shares = np.array([share_read(index, keys[-1:]) for _ in range(600)])
+        return np.flatnonzero(shares != shares[-1]).max(initial=0)
+
+    # The table outgrows its first tree at 10,000 keys, and the move begins some writes later.
+    counts = [searches_until_settled(size) for size in range(10_000, 10_900, 150)]
+    assert counts[0] == counts[-1] == 0
+    assert 0 < max(counts) < 200
+
+
 def share_read(index, queries):
     """The bytes that a query reads, over those of all keys."""
     before = index._tree.bytes_read

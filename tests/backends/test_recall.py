@@ -135,15 +135,19 @@ def test_the_same_calls_give_the_same_results(threads):
 
 def test_tables_that_fit_axes_at_the_same_time_give_the_same_results():
     ecore.set_num_threads(4)
-    keys, queries = draw(8 * 2050, 256), draw(300, 256, seed=1)
+    keys, queries = draw(8 * 2250, 256), draw(300, 256, seed=1)
 
     def estimates():
         options = {"backend_options": {"recall": 0.9}}
-        memory = ecore.EpisodicMemory(2050, 256, num_actions=8, k=10, **options)
-        # Each table starts to fit axes in its last writes, and the searches finish that.
-        for action, some in enumerate(np.split(keys, 8)):
-            for part in np.split(some, [2030]):
-                memory.write(part, part[:, 0], actions=action)
+        memory = ecore.EpisodicMemory(2250, 256, num_actions=8, k=10, **options)
+        early, late = np.split(keys.reshape(8, -1, 256), [2030], axis=1)
+        for action, part in enumerate(early):
+            memory.write(part, part[:, 0], actions=action)
+        # After a product, written keys stay out of the trees. The first lone query puts them in,
+        # and that fits each table's axes.
+        memory.estimate(draw(64, 256, seed=2))
+        for action, part in enumerate(late):
+            memory.write(part, part[:, 0], actions=action)
         return [memory.estimate(query) for query in queries]
 
     np.testing.assert_array_equal(estimates(), estimates())

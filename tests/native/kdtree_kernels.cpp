@@ -164,7 +164,51 @@ void check_fine_codes(Random& random, const Kernels& kernels) {
   require(near == kept, "add_span counts the near keys");
 }
 
+// Whole numbers keep the sums exact.
+void check_combining(Random& random, const Kernels& kernels) {
+  const size_t rows = 1 + random.below(40), columns = 16 * (1 + random.below(5)), pitch = rows + 3;
+  const auto numbers = [&](size_t count) {
+    std::vector<double> values(count);
+    for (double& value : values) value = static_cast<double>(random.below(19)) - 9;
+    return values;
+  };
+  const std::vector<double> weights = numbers(kCombinedAtOnce * pitch);
+  const std::vector<double> matrix = numbers(rows * columns);
+  std::vector<double> found = numbers(kCombinedAtOnce * columns), expected = found;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    for (size_t row = 0; row < rows; ++row)
+      expected[i] += weights[i / columns * pitch + row] * matrix[row * columns + i % columns];
+  }
+  kernels.combine_several(weights.data(), pitch, matrix.data(), rows, columns, found.data());
+  require(found == expected, "combine_several adds the product");
+}
+
+void check_encoding(Random& random) {
+  StageGrid grid;
+  float point[kStageAxes];
+  const double reach = random.below(2) ? 16.5 : 40;
+  for (size_t axis = 0; axis < kStageAxes; ++axis) {
+    grid.origin[axis] = static_cast<float>(random.below(5));
+    grid.step[axis] = 2;
+    const double steps = std::round(16 * reach * (2 * random.uniform() - 1)) / 16;
+    point[axis] = grid.origin[axis] + static_cast<float>(2 * steps);
+  }
+  KeyCodes key;
+  with_vectors([&](auto level) ECORE_VECTORISED { key = codes_of<decltype(level)>(point, grid); });
+  bool outlying = false;
+  for (size_t axis = 0; axis < kStageAxes; ++axis) {
+    const double steps = (point[axis] - grid.origin[axis]) / 2;
+    const int coarse = key.coarse[axis / 2] >> axis % 2 * 4 & 15;
+    require(coarse == std::clamp(std::floor(steps) + 8, 0.0, 15.0), "a coarse code names its cell");
+    require(key.fine[axis] == std::clamp(std::floor(8 * steps) + 128, 0.0, 255.0),
+            "a fine code names its cell");
+    outlying |= std::abs(steps) > 16;
+  }
+  require(key.outlying == outlying, "a key beyond the fine cells is outlying");
+}
+
 void check_codes(Random& random, const Kernels& kernels) {
+  check_combining(random, kernels);
   check_one_stage(random, kernels);
   check_fine_codes(random, kernels);
 }
@@ -294,6 +338,7 @@ int main() {
 #endif
   Random random;
   for (int i = 0; i < 400; ++i) {
+    check_encoding(random);
     check_signs(random, kernels());
     check_signs(random, portable::kKernels);
     check_codes(random, kernels());

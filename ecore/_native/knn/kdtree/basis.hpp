@@ -14,7 +14,9 @@
 #include <mutex>
 #include <vector>
 
+#include "base/paged_array.hpp"
 #include "knn/kdtree/kernels.hpp"
+#include "knn/vectors.hpp"
 
 namespace ecore::knn::kdtree {
 
@@ -40,12 +42,13 @@ class Basis {
   explicit Basis(const Shape& shape) : shape_(shape) {}
 
   // `normals` is (kAxes, stride), and `centre` has `dim` coordinates.
-  Basis(const Shape& shape, std::vector<double> centre, std::vector<double> normals)
+  Basis(const Shape& shape, std::vector<double> centre, const std::vector<double>& normals)
       : shape_(shape),
         centre_(std::move(centre)),
-        normals_(std::move(normals)),
-        readers_(shape.dim * kAxes),
-        front_(shape.dim * kBoxAxes) {
+        normals_(zeros(normals.size())),
+        readers_(zeros(shape.dim * kAxes)),
+        front_(zeros(shape.dim * kBoxAxes)) {
+    std::copy(normals.begin(), normals.end(), normals_.begin());
     const size_t stride = shape.stride;
     std::vector<double> reader(stride);
     for (size_t j = 0; j < kAxes; ++j) {
@@ -107,18 +110,22 @@ class Basis {
     }
     const auto combine = kernels().combine_several;
     std::vector<double> x(kCombinedAtOnce * stride);
-    for (size_t first = 0; first < count; first += kCombinedAtOnce) {
-      const size_t some = std::min(kCombinedAtOnce, count - first);
-      for (size_t i = 0; i < some; ++i) centre_into(key_of(first + i), &x[i * stride]);
-      double sums[kCombinedAtOnce * kAxes] = {};
-      if (only_front) {
-        combine(x.data(), stride, front_.data(), shape_.dim, kBoxAxes, sums);
-      } else {
-        combine(x.data(), stride, readers_.data(), shape_.dim, kAxes, sums);
-        combine(sums, kAxes, normals_.data(), kAxes, stride, x.data());
+    with_vectors([&](auto) ECORE_VECTORISED {
+      for (size_t first = 0; first < count; first += kCombinedAtOnce) {
+        const size_t some = std::min(kCombinedAtOnce, count - first);
+        for (size_t i = 0; i < some; ++i) centre_into(key_of(first + i), &x[i * stride]);
+        double sums[kCombinedAtOnce * kAxes] = {};
+        if (only_front) {
+          combine(x.data(), stride, front_.data(), shape_.dim, kBoxAxes, sums);
+        } else {
+          combine(x.data(), stride, readers_.data(), shape_.dim, kAxes, sums);
+          combine(sums, kAxes, normals_.data(), kAxes, stride, x.data());
+        }
+        const double* turned = only_front ? sums : x.data();
+        for (size_t i = 0; i < some * size; ++i)
+          points[first * size + i] = static_cast<float>(turned[i]);
       }
-      std::copy_n(only_front ? sums : x.data(), some * size, points + first * size);
-    }
+    });
   }
 
   // A point is at most this share of its length from where an exact rotation would put it, apart
@@ -129,16 +136,23 @@ class Basis {
   }
 
  private:
-  void centre_into(const float* key, double* x) const {
-    std::fill_n(x + shape_.stride - kStageAxes, kStageAxes, 0.0);
+  static PagedArray<double> zeros(size_t size) {
+    PagedArray<double> array(size);
+    array.grow(size);
+    return array;
+  }
+
+  ECORE_INLINE void centre_into(const float* key, double* x) const {
+    std::fill(x + shape_.dim, x + shape_.stride, 0.0);
     for (size_t i = 0; i < shape_.dim; ++i) x[i] = key[i] - centre_[i];
   }
 
   Shape shape_;
   std::vector<double> centre_;
-  std::vector<double> normals_;  // (kAxes, stride): the v_j.
-  std::vector<double> readers_;  // (dim, kAxes): the -w_j, as columns.
-  std::vector<double> front_;    // (dim, kBoxAxes): the leading axes, as columns.
+  // These start on a cache line, so that no vector load spans two.
+  PagedArray<double> normals_;  // (kAxes, stride): the v_j.
+  PagedArray<double> readers_;  // (dim, kAxes): the -w_j, as columns.
+  PagedArray<double> front_;    // (dim, kBoxAxes): the leading axes, as columns.
 };
 
 // The latest basis that any of a memory's tables has fitted. A read of all the tables fetches each

@@ -2,7 +2,7 @@
 //
 // Layout: a tree, and at times the tree that it replaces, with their leaves in one pool. Now and
 // then the tree is reviewed. If the keys have multiplied or drifted, an empty one is started on
-// fresh axes; each later write or search then moves a few keys across, in random order, which
+// fresh axes; each later write or search then moves some keys across, in random order, which
 // makes the new tree balanced. Searches read both. A call that changes much of the store builds a
 // new tree in bulk instead.
 // Invariant: each live slot is in at most one leaf, with its present key. After complete() it is in
@@ -13,6 +13,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <unordered_set>
 #include <utility>
 #include <vector>
 
@@ -37,7 +38,7 @@ class Forest {
   // It rises when the axes change so much that what was learned about searches no longer holds.
   size_t era() const { return era_; }
 
-  bool search_may_fit_axes() const { return review_ || incomplete_; }
+  bool search_may_fit_axes() const { return incomplete_; }
 
   const Tree& tree_of(Slot slot) const {
     return leaves_[leaves_.place(slot).leaf].tree == tree_->tag() ? *tree_ : *old_;
@@ -83,6 +84,7 @@ class Forest {
     allow_refits(count);
     for (const Slot slot : orphans) restore(slot);
     for (size_t i = 0; i < count; ++i) write(static_cast<Slot>(slots[i]));
+    grow_if_idle();
   }
 
   void complete() {
@@ -92,16 +94,19 @@ class Forest {
     incomplete_ = false;
   }
 
-  // Does these queries' share of the upkeep.
+  // Does these queries' share of a move to a new tree. Only writes start one: the tree that served
+  // until the last write will do for a table that is only searched.
   void note_queries(size_t count) {
+    if (!old_) return;
     allow_refits(count);
-    for (; count > 0 && (old_ || review_); --count) keep_up(kMovesPerQuery);
+    move_keys(count * std::max(kCoordinatesMovedPerQuery / shape_.stride, kMovesPerWrite));
+    grow_if_idle();
   }
 
  private:
   // Searches read two trees until all keys have moved, so calls move as many as they can afford.
   static constexpr size_t kMovesPerWrite = 24;
-  static constexpr size_t kMovesPerQuery = 8;
+  static constexpr size_t kCoordinatesMovedPerQuery = 4096;
   static constexpr size_t kCallsPerRefit = 16;
   static constexpr size_t kGrowth = 4;
   static constexpr size_t kMinWritesBetweenReviews = 16384;
@@ -131,10 +136,17 @@ class Forest {
     if (!slots.empty()) build_ = std::make_unique<Build>(*tree_, shape_, std::move(slots), random_);
   }
 
+  // No slot is drawn twice. A key that was both fitted to and held out would make even noise seem
+  // to have principal axes. A sample is at most a quarter of the keys, so few draws are wasted.
   template <class AnyKey>
   void start_review(size_t size, std::shared_ptr<const Basis> present, AnyKey any_key) {
     std::vector<const float*> keys(Sample::size_for(shape_, size));
-    for (const float*& key : keys) key = store_.key(any_key());
+    std::unordered_set<Slot> drawn(keys.size());
+    for (const float*& key : keys) {
+      Slot slot = any_key();
+      while (!drawn.insert(slot).second) slot = any_key();
+      key = store_.key(slot);
+    }
     review_ = std::make_unique<Review>(shape_, std::move(keys), std::move(present));
   }
 
@@ -157,19 +169,33 @@ class Forest {
   void write(Slot slot) {
     if (!restore(slot)) return;
     ++schedule_.writes;
-    if (old_ || review_) return keep_up(kMovesPerWrite);
+    if (old_) return move_keys(kMovesPerWrite);
+    if (review_) return go_on_reviewing();
     if (!review_is_due()) return;
     start_review(tree_->size(), tree_->shared_basis(), [&] { return tree_->any_key(random_); });
   }
 
   // A refit is the longest piece of work, so a call's upkeep ends once it has caused this many.
-  void allow_refits(size_t calls) { refit_limit_ = tree_->refits() + 1 + calls / kCallsPerRefit; }
+  void allow_refits(size_t calls) {
+    refits_before_ = tree_->refits();
+    refits_allowed_ = 1 + calls / kCallsPerRefit;
+  }
 
-  void keep_up(size_t moves) {
-    if (review_ && tree_->refits() < refit_limit_) {
-      return review_->done() ? end_review() : review_->take_step(*shared_);
-    }
-    for (std::vector<Slot> none; old_ && moves > 0 && tree_->refits() < refit_limit_; --moves) {
+  size_t refits_in_call() const { return tree_->refits() - refits_before_; }
+  bool may_refit() const { return refits_in_call() < refits_allowed_; }
+
+  // Growth may take a huge page, which costs as much as several refits. So the calls that refit
+  // nothing make room for those that do.
+  void grow_if_idle() {
+    if (refits_in_call() == 0) leaves_.grow_ahead();
+  }
+
+  void go_on_reviewing() {
+    if (may_refit()) review_->done() ? end_review() : review_->take_step(*shared_);
+  }
+
+  void move_keys(size_t moves) {
+    for (std::vector<Slot> none; old_ && moves > 0 && may_refit(); --moves) {
       const Slot slot = old_->last_of_any_leaf(random_);
       erase(slot, none);
       tree_->insert(slot);
@@ -191,7 +217,8 @@ class Forest {
     if (!outgrown() && !worn && !turned) return;
     era_ += turned;
     schedule_ = {std::max(tree_->size() * kGrowth, kFirstReview)};
-    refit_limit_ -= tree_->refits();
+    refits_allowed_ -= refits_in_call();
+    refits_before_ = 0;
     old_ = std::move(tree_);
     tree_ = std::make_unique<Tree>(store_, leaves_, review->best(), old_->tag() ^ 1);
     if (old_->size() == 0) old_.reset();
@@ -206,7 +233,7 @@ class Forest {
   std::unique_ptr<Build> build_;
   Schedule schedule_;
   Random random_;
-  size_t refit_limit_ = 0, era_ = 0;
+  size_t refits_before_ = 0, refits_allowed_ = 0, era_ = 0;
   bool incomplete_ = false;
 };
 

@@ -9,6 +9,7 @@
 
 #include "knn/kdtree/float4.hpp"
 #include "knn/kdtree/layout.hpp"
+#include "knn/vectors.hpp"
 
 namespace ecore::knn::kdtree {
 
@@ -22,27 +23,55 @@ struct Entry {
 
 // One stage of a key.
 struct KeyCodes {
-  uint8_t coarse[kStageAxes];
+  uint8_t coarse[kStageRows];  // A byte for each row.
   uint8_t fine[kStageAxes];
   bool outlying;  // It lies beyond the fine cells.
 };
 
+// A stage's worth of numbers as one vector, which the compiler splits if the CPU's are narrower.
+template <class T, size_t Count = kStageAxes>
+using Each = Vector<Vectors<Count * sizeof(T)>, T>;
+
+// Each byte has the coarse codes of two axes, which are the middle half of their fine codes' range.
+ECORE_INLINE Each<uint8_t, kStageRows> coarse_codes_of(Each<uint8_t> fine) {
+  static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the even axis is a pair's low byte");
+  const Each<uint8_t> lowest = Each<uint8_t>{} + 64, highest = Each<uint8_t>{} + 191;
+  fine = fine > lowest ? fine : lowest;
+  fine = fine < highest ? fine : highest;
+  const auto pairs = reinterpret_cast<Each<uint16_t, kStageRows>>(fine - lowest);
+  const auto packed = (pairs >> 3 & 0x0F) | (pairs >> 7 & 0xF0);
+  return __builtin_convertvector(packed, Each<uint8_t, kStageRows>);
+}
+
+// `Level` is as with_vectors() passes it. Every level gives the same codes.
+template <class Level = Vectors<16>>
 ECORE_INLINE KeyCodes codes_of(const float* point, const StageGrid& grid) {
-  Float4 farthest{};
-  float cells[kStageAxes];
-  for (size_t axis = 0; axis < kStageAxes; axis += 4) {
-    const Float4 offset = load4(point + axis) - load4(grid.origin + axis);
-    const Float4 fine_steps = offset / load4(grid.step + axis) * kFineCellsInStep;
-    farthest = max4(farthest, max4(fine_steps, -fine_steps));
-    store4(cells + axis, clamp4(fine_steps, kMiddleFineCode) + 128);
+  using Floats = Vector<Level, float>;
+  using Ints = Vector<Level, int32_t>;
+  const Floats most = Floats{} + kMiddleFineCode;
+  int32_t cells[kStageAxes];  // A fine code, and a second byte that marks an outlying coordinate.
+  for (size_t axis = 0; axis < kStageAxes; axis += sizeof(Floats) / sizeof(float)) {
+    Floats x, origin, step;
+    std::memcpy(&x, point + axis, sizeof x);
+    std::memcpy(&origin, grid.origin + axis, sizeof origin);
+    std::memcpy(&step, grid.step + axis, sizeof step);
+    const Floats fine_steps = (x - origin) / step * kFineCellsInStep;
+    const Floats lowered = fine_steps < most ? fine_steps : most;
+    const Ints code = __builtin_convertvector((lowered > -most ? lowered : -most) + 128, Ints);
+    const Ints marked = fine_steps * fine_steps > 128 * 128 ? code + 256 : code;
+    std::memcpy(cells + axis, &marked, sizeof marked);
   }
+  Each<int32_t> all;
+  std::memcpy(&all, cells, sizeof all);
+  const auto shorts = __builtin_convertvector(all, Each<int16_t>);
+  const auto fine = __builtin_convertvector(shorts, Each<uint8_t>);
+  const auto marks =
+      reinterpret_cast<Each<uint64_t, 2>>(__builtin_convertvector(shorts >> 8, Each<uint8_t>));
+  const auto coarse = coarse_codes_of(fine);
   KeyCodes key;
-  for (size_t axis = 0; axis < kStageAxes; ++axis) {
-    key.fine[axis] = static_cast<uint8_t>(static_cast<int32_t>(cells[axis]));
-    key.coarse[axis] =
-        static_cast<uint8_t>((std::clamp<uint8_t>(key.fine[axis], 64, 191) - 64) / 8);
-  }
-  key.outlying = largest4(farthest) > 128;
+  std::memcpy(key.fine, &fine, sizeof fine);
+  std::memcpy(key.coarse, &coarse, sizeof coarse);
+  key.outlying = (marks[0] | marks[1]) != 0;
   return key;
 }
 

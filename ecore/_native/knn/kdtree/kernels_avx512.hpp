@@ -159,11 +159,49 @@ ECORE_TARGET_AVX512 inline uint64_t estimate(SignSheet sheet, SignSheet next,
   return near;
 }
 
-inline constexpr Kernels kKernels{
-    estimate,      avx2::tabulate,        add_stage,          avx2::select,
-    avx2::list,    avx2::place_span,      add_span,           avx2::rough_distance,
-    avx2::combine, avx2::combine_several, avx2::round_finely, multiply,
-    avx2::screen};
+template <size_t Vectors>
+ECORE_TARGET_AVX512 ECORE_INLINE void combine_columns(const double* weights, size_t pitch,
+                                                      const double* matrix, size_t rows,
+                                                      size_t columns, double* out) {
+  __m512d sums[kCombinedAtOnce][Vectors];
+  for (size_t key = 0; key < kCombinedAtOnce; ++key) {
+    for (size_t i = 0; i < Vectors; ++i)
+      sums[key][i] = _mm512_loadu_pd(out + key * columns + 8 * i);
+  }
+  size_t row = 0;
+  do {
+    for (size_t i = 0; i < Vectors; ++i) {
+      __m512d entries = _mm512_loadu_pd(matrix + row * columns + 8 * i);
+#ifndef EMULATE_AVX512          // An emulated vector fits no register.
+      asm("" : "+v"(entries));  // Or GCC loads it for each key.
+#endif
+      for (size_t key = 0; key < kCombinedAtOnce; ++key) {
+        sums[key][i] =
+            _mm512_fmadd_pd(entries, _mm512_set1_pd(weights[key * pitch + row]), sums[key][i]);
+      }
+    }
+  } while (++row < rows);
+  for (size_t key = 0; key < kCombinedAtOnce; ++key) {
+    for (size_t i = 0; i < Vectors; ++i)
+      _mm512_storeu_pd(out + key * columns + 8 * i, sums[key][i]);
+  }
+}
+
+ECORE_TARGET_AVX512 inline void combine_several(const double* weights, size_t pitch,
+                                                const double* matrix, size_t rows, size_t columns,
+                                                double* out) {
+  size_t first = 0;
+  for (; first + 32 <= columns; first += 32)
+    combine_columns<4>(weights, pitch, matrix + first, rows, columns, out + first);
+  if (first < columns)
+    combine_columns<2>(weights, pitch, matrix + first, rows, columns, out + first);
+}
+
+inline constexpr Kernels kKernels{estimate,        avx2::tabulate,       add_stage,
+                                  avx2::select,    avx2::list,           avx2::place_span,
+                                  add_span,        avx2::rough_distance, avx2::combine,
+                                  combine_several, avx2::round_finely,   multiply,
+                                  avx2::screen};
 
 }  // namespace ecore::knn::kdtree::avx512
 

@@ -100,6 +100,11 @@ class Leaves {
            bytes_of(mixed_centres_);
   }
 
+  // Makes room for some more keys, in one pool a call, so that it takes at most one huge page.
+  void grow_ahead() {
+    if (!chunks_.grow_ahead() && !sheets_.grow_ahead()) sign_sheets_.grow_ahead();
+  }
+
   // A leaf with no keys and no grid: fill() comes next.
   LeafId create(uint8_t tree) {
     if (free_leaves_.empty()) {
@@ -135,7 +140,11 @@ class Leaves {
     if (shape_.sign_rows) mix_centre(id);
     leaf.outliers = 0;
     leaf.writes_left = static_cast<uint16_t>(5 * count + 4);
-    for (size_t i = 0; i < count; ++i) append(id, entries[i]);
+    for (size_t i = 0; i < count; ++i) {
+      const Slot later = entries[std::min(i + kPlacesAhead, count - 1)].slot;
+      if (later < places_.size()) prefetch(&places_[later]);
+      append(id, entries[i]);
+    }
     leaf.outliers_at_fit = leaf.outliers;
   }
 
@@ -180,6 +189,8 @@ class Leaves {
   }
 
  private:
+  static constexpr size_t kPlacesAhead = 8;
+
   size_t chunk_of(size_t index) const { return index >> shape_.chunk_shift; }
   size_t within_chunk(size_t index) const { return index & (shape_.chunk_keys - 1); }
   static size_t pieces_for(size_t keys, size_t piece_keys) {
@@ -223,19 +234,20 @@ class Leaves {
   }
 
   void encode(Leaf& leaf, size_t index, const float* point, const StageGrid* grid) {
-    bool outlying = false;
-    uint8_t* fine = fine_codes(leaf, index);
-    for (size_t stage = 0; stage < shape_.stages; ++stage) {
-      const KeyCodes key = codes_of(point + stage * kStageAxes, grid[stage]);
-      uint8_t* to = column(leaf, index, stage);
-      for (size_t row = 0, rows = shape_.rows(stage); row < rows; ++row) {
-        to[row * kRowBytes] =
-            static_cast<uint8_t>(key.coarse[2 * row] | key.coarse[2 * row + 1] << 4);
+    with_vectors([&](auto level) ECORE_VECTORISED {
+      const Shape shape = shape_;  // For all that the compiler knows, a code may overwrite shape_.
+      bool outlying = false;
+      uint8_t* fine = fine_codes(leaf, index);
+      for (size_t stage = 0; stage < shape.stages; ++stage) {
+        const KeyCodes key = codes_of<decltype(level)>(point + stage * kStageAxes, grid[stage]);
+        uint8_t* to = column(leaf, index, stage);
+        for (size_t row = 0, rows = shape.rows(stage); row < rows; ++row)
+          to[row * kRowBytes] = key.coarse[row];
+        if (shape.fine_bytes) std::memcpy(fine + stage * kStageAxes, key.fine, kStageAxes);
+        outlying |= key.outlying;
       }
-      if (shape_.fine_bytes) std::memcpy(fine + stage * kStageAxes, key.fine, kStageAxes);
-      outlying |= key.outlying;
-    }
-    leaf.outliers += outlying;
+      leaf.outliers += outlying;
+    });
   }
 
   Shape shape_;

@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <numeric>
 #include <vector>
 
 #include "base/random.hpp"
@@ -65,14 +66,25 @@ class Nodes {
   // The first node on the point's route that has at most this many leaves.
   NodeId route(const float* point, size_t most_leaves = 1) const {
     NodeId id = kRoot;
-    while (nodes_[id].leaf_count > most_leaves) {
-      const Node& node = nodes_[id];
-      const float x = point[node.plane.axis];
-      id = node.link + (x > node.plane.threshold);
-      // Keys on the plane go to the lighter side, or equal keys would grow a chain.
-      if (x == node.plane.threshold) id += nodes_[id + 1].leaf_count < nodes_[id].leaf_count;
-    }
+    while (nodes_[id].leaf_count > most_leaves) id = child_for(id, point);
     return id;
+  }
+
+  // Where each entry's route ends. They descend a level at a time, so none waits for the last.
+  std::vector<NodeId> route_all(const std::vector<Entry>& entries) const {
+    std::vector<NodeId> ids(entries.size(), kRoot);
+    std::vector<uint32_t> going(nodes_[kRoot].is_leaf() ? 0 : entries.size());
+    std::iota(going.begin(), going.end(), 0);
+    while (!going.empty()) {
+      size_t kept = 0;
+      for (const uint32_t i : going) {
+        ids[i] = child_for(ids[i], entries[i].point);
+        going[kept] = i;
+        kept += !nodes_[ids[i]].is_leaf();
+      }
+      going.resize(kept);
+    }
+    return ids;
   }
 
   LeafId random_leaf(Random& random) const {
@@ -145,6 +157,15 @@ class Nodes {
   };
 
   float* box(NodeId id) { return &boxes_[id * 2 * axes_]; }
+
+  NodeId child_for(NodeId id, const float* point) const {
+    const Node& node = nodes_[id];
+    const float x = point[node.plane.axis];
+    id = node.link + (x > node.plane.threshold);
+    // Keys on the plane go to the lighter side, or equal keys would grow a chain.
+    if (x == node.plane.threshold) id += nodes_[id + 1].leaf_count < nodes_[id].leaf_count;
+    return id;
+  }
 
   // gap() would call a point just outside the box inside, once its square underflows.
   bool outside(NodeId id, const float* point) {

@@ -31,12 +31,23 @@ class Pieces {
     return piece;
   }
 
+  // Commits the memory of the next few pieces, and returns whether that needed any. A pool that is
+  // too small for huge pages is left as it is.
+  bool grow_ahead() {
+    if (bytes_.size() < kHugePage / 2) return false;
+    const size_t before = bytes_.nbytes();
+    bytes_.reserve(bytes_.size() + kPiecesAhead * piece_bytes_);
+    return bytes_.nbytes() > before;
+  }
+
   // In reverse, so that a refill takes them in their old order.
   void give_back(uint8_t* const* pieces, size_t count) {
     while (count > 0) free_.push_back(pieces[--count]);
   }
 
  private:
+  static constexpr size_t kPiecesAhead = 4;  // A split takes up to two.
+
   size_t piece_bytes_;
   PagedArray<uint8_t> bytes_;
   std::vector<uint8_t*> free_;

@@ -19,7 +19,7 @@ class Review {
   // A rotation must bring this many times the variance to the front to be worth its cost.
   static constexpr double kWorthwhileGain = 1.25;
 
-  // `present` is the basis in use, and `keys` has Sample::size_for() keys.
+  // `present` is the basis in use, and `keys` has Sample::size_for() keys, of distinct slots.
   Review(const Shape& shape, std::vector<const float*> keys, std::shared_ptr<const Basis> present)
       : present_(std::move(present)), best_(std::make_shared<Basis>(shape)) {
     if (shape.dim > kBoxAxes) sample_ = std::make_unique<Sample>(shape, std::move(keys));

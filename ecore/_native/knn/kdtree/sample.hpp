@@ -161,16 +161,23 @@ class Sample {
   // Adds the next rows' share of the covariance times `columns_` to `axes_`.
   void multiply_by_covariance() {
     const size_t stride = shape_.stride;
-    const auto combine = kernels().combine;
     const double* rows = row(multiplied_);
-    double along[kStep][kAxes] = {}, weights[kStep];
-    for (size_t i = 0; i < kStep; ++i) {
-      combine(rows + i * stride, columns_.data(), stride, kAxes, along[i]);
-    }
+    double along[kStep * kAxes] = {}, weights[kAxes * kStep];
+    add_product(rows, columns_.data(), kStep, stride, kAxes, along);
     for (size_t j = 0; j < kAxes; ++j) {
-      for (size_t i = 0; i < kStep; ++i) weights[i] = along[i][j];
-      combine(weights, rows, kStep, stride, &axes_[j * stride]);
+      for (size_t i = 0; i < kStep; ++i) weights[j * kStep + i] = along[i * kAxes + j];
     }
+    add_product(weights, rows, kAxes, kStep, stride, axes_.data());
+  }
+
+  // Adds (count, inner) `left` times (inner, columns) `right` to `out`.
+  static void add_product(const double* left, const double* right, size_t count, size_t inner,
+                          size_t columns, double* out) {
+    size_t i = 0;
+    for (; i + kCombinedAtOnce <= count; i += kCombinedAtOnce)
+      kernels().combine_several(left + i * inner, inner, right, inner, columns, out + i * columns);
+    for (; i < count; ++i)
+      kernels().combine(left + i * inner, right, inner, columns, out + i * columns);
   }
 
   Shape shape_;

@@ -89,9 +89,9 @@ class Tree {
   // `points` is only room to work in.
   template <class Found>
   void route(const Slot* slots, size_t count, std::vector<float>& points, Found found) const {
-    for (const Entry& entry : entries_of(slots, count, points, true)) {
-      found(entry.slot, nodes_[nodes_.route(entry.point)].link);
-    }
+    const std::vector<Entry> entries = entries_of(slots, count, points, true);
+    const std::vector<NodeId> homes = nodes_.route_all(entries);
+    for (size_t i = 0; i < count; ++i) found(slots[i], nodes_[homes[i]].link);
   }
 
   // Fills an empty leaf.
@@ -116,7 +116,7 @@ class Tree {
  private:
   std::vector<Entry> entries_of(const Slot* slots, size_t count, std::vector<float>& points,
                                 bool only_front = false) const {
-    constexpr size_t kAhead = 6;
+    constexpr size_t kAhead = 12;
     const size_t size = only_front ? kBoxAxes : shape_.stride;
     points.resize(std::max(points.size(), count * size));
     const auto key_of = [&](size_t i) {
