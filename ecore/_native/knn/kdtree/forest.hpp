@@ -132,6 +132,7 @@ class Forest {
     } else if (slots.size() >= kFirstReview) {
       return start_review(slots.size(), basis, [&] { return slots[random_.below(slots.size())]; });
     }
+    leaves_.expect(slots.size());
     tree_ = std::make_unique<Tree>(store_, leaves_, std::move(basis), 0);
     if (!slots.empty()) build_ = std::make_unique<Build>(*tree_, shape_, std::move(slots), random_);
   }

@@ -100,6 +100,13 @@ class Leaves {
            bytes_of(mixed_centres_);
   }
 
+  // Says that this many keys are coming.
+  void expect(size_t keys) {
+    chunks_.expect(keys / shape_.chunk_keys);
+    sheets_.expect(keys / kSheetKeys);
+    sign_sheets_.expect(keys / kSheetKeys);
+  }
+
   // Makes room for some more keys, in one pool a call, so that it takes at most one huge page.
   void grow_ahead() {
     if (!chunks_.grow_ahead() && !sheets_.grow_ahead()) sign_sheets_.grow_ahead();

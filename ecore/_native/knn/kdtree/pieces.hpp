@@ -3,6 +3,7 @@
 // Invariant: a piece never moves. Complexity: O(1) a piece. Freed pieces are reused, newest first.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -29,6 +30,13 @@ class Pieces {
     uint8_t* piece = free_.back();
     free_.pop_back();
     return piece;
+  }
+
+  // Says that this many pieces are coming. Taken one by one, the first few huge pages' worth would
+  // be written to small pages, and then copied.
+  void expect(size_t count) {
+    const size_t end = std::min(count * piece_bytes_, 4 * kHugePage);
+    for (size_t bytes = kHugePage; bytes <= end; bytes += kHugePage) bytes_.reserve(bytes);
   }
 
   // Commits the memory of the next few pieces, and returns whether that needed any. A pool that is
