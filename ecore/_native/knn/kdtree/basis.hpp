@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
+#include <cstring>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -45,9 +46,9 @@ class Basis {
   Basis(const Shape& shape, std::vector<double> centre, const std::vector<double>& normals)
       : shape_(shape),
         centre_(std::move(centre)),
-        normals_(zeros(normals.size())),
-        readers_(zeros(shape.dim * kAxes)),
-        front_(zeros(shape.dim * kBoxAxes)) {
+        normals_(zeros<double>(normals.size())),
+        readers_(zeros<double>(shape.dim * kAxes)),
+        front_(zeros<float>(shape.dim * kBoxAxes)) {
     std::copy(normals.begin(), normals.end(), normals_.begin());
     const size_t stride = shape.stride;
     std::vector<double> reader(stride);
@@ -58,12 +59,13 @@ class Basis {
         readers_[axis * kAxes + j] = -2 * reader[axis];
     }
     for (size_t axis = 0; axis < shape.dim; ++axis) {
-      double* row = &front_[axis * kBoxAxes];
+      double row[kBoxAxes] = {};
       if (axis < kBoxAxes) row[axis] = 1;
       for (size_t j = 0; j < kAxes; ++j) {
         for (size_t i = 0; i < kBoxAxes; ++i)
           row[i] += readers_[axis * kAxes + j] * normals_[j * stride + i];
       }
+      std::copy_n(row, kBoxAxes, &front_[axis * kBoxAxes]);
     }
   }
 
@@ -71,7 +73,8 @@ class Basis {
   const std::vector<double>& centre() const { return centre_; }  // Empty unless it rotates.
 
   size_t nbytes() const {
-    return (centre_.size() + normals_.size() + readers_.size() + front_.size()) * sizeof(double);
+    return centre_.size() * sizeof(double) + normals_.nbytes() + readers_.nbytes() +
+           front_.nbytes();
   }
 
   // Turns a direction of `stride` numbers in place.
@@ -97,7 +100,7 @@ class Basis {
   }
 
   // Writes the points of `count` keys, which key_of(i) gives in turn. With `only_front`, a point is
-  // just its first kBoxAxes floats.
+  // just its first kBoxAxes floats, and only good enough to route by.
   template <class KeyOf>
   void place_all(size_t count, KeyOf key_of, float* points, bool only_front) const {
     const size_t stride = shape_.stride, size = only_front ? kBoxAxes : stride;
@@ -108,6 +111,7 @@ class Basis {
       }
       return;
     }
+    if (only_front) return place_fronts(count, key_of, points);
     const auto combine = kernels().combine_several;
     std::vector<double> x(kCombinedAtOnce * stride);
     with_vectors([&](auto) ECORE_VECTORISED {
@@ -115,15 +119,10 @@ class Basis {
         const size_t some = std::min(kCombinedAtOnce, count - first);
         for (size_t i = 0; i < some; ++i) centre_into(key_of(first + i), &x[i * stride]);
         double sums[kCombinedAtOnce * kAxes] = {};
-        if (only_front) {
-          combine(x.data(), stride, front_.data(), shape_.dim, kBoxAxes, sums);
-        } else {
-          combine(x.data(), stride, readers_.data(), shape_.dim, kAxes, sums);
-          combine(sums, kAxes, normals_.data(), kAxes, stride, x.data());
-        }
-        const double* turned = only_front ? sums : x.data();
-        for (size_t i = 0; i < some * size; ++i)
-          points[first * size + i] = static_cast<float>(turned[i]);
+        combine(x.data(), stride, readers_.data(), shape_.dim, kAxes, sums);
+        combine(sums, kAxes, normals_.data(), kAxes, stride, x.data());
+        for (size_t i = 0; i < some * stride; ++i)
+          points[first * stride + i] = static_cast<float>(x[i]);
       }
     });
   }
@@ -136,8 +135,38 @@ class Basis {
   }
 
  private:
-  static PagedArray<double> zeros(size_t size) {
-    PagedArray<double> array(size);
+  template <class KeyOf>
+  void place_fronts(size_t count, KeyOf key_of, float* points) const {
+    constexpr size_t kSums = 8;  // So many vectors of sums keep the adders busy.
+    const size_t dim = shape_.dim;
+    const std::vector<float> centre(centre_.begin(), centre_.end());
+    std::vector<float> x(kSums * dim);
+    with_vectors([&](auto level) ECORE_VECTORISED {
+      using Floats = Vector<decltype(level), float>;
+      constexpr size_t kVectors = kBoxAxes * sizeof(float) / sizeof(Floats),
+                       kKeys = kSums / kVectors;
+      const auto* front = reinterpret_cast<const Floats*>(front_.data());
+      for (size_t first = 0; first < count; first += kKeys) {
+        const size_t some = std::min(kKeys, count - first);
+        for (size_t i = 0; i < some; ++i) {
+          const float* key = key_of(first + i);
+          for (size_t axis = 0; axis < dim; ++axis) x[i * dim + axis] = key[axis] - centre[axis];
+        }
+        Floats sums[kKeys][kVectors] = {};
+        for (size_t axis = 0; axis < dim; ++axis) {
+          for (size_t i = 0; i < kKeys; ++i) {
+            for (size_t v = 0; v < kVectors; ++v)
+              sums[i][v] += front[axis * kVectors + v] * x[i * dim + axis];
+          }
+        }
+        std::memcpy(points + first * kBoxAxes, sums, some * sizeof sums[0]);
+      }
+    });
+  }
+
+  template <class T>
+  static PagedArray<T> zeros(size_t size) {
+    PagedArray<T> array(size);
     array.grow(size);
     return array;
   }
@@ -152,7 +181,7 @@ class Basis {
   // These start on a cache line, so that no vector load spans two.
   PagedArray<double> normals_;  // (kAxes, stride): the v_j.
   PagedArray<double> readers_;  // (dim, kAxes): the -w_j, as columns.
-  PagedArray<double> front_;    // (dim, kBoxAxes): the leading axes, as columns.
+  PagedArray<float> front_;     // (dim, kBoxAxes): the leading axes, as columns.
 };
 
 // The latest basis that any of a memory's tables has fitted. A read of all the tables fetches each
