@@ -95,6 +95,38 @@ def test_it_notices_queries_whose_neighbors_are_suddenly_nearer():
     assert search_both(indexes, narrow[8000:8040], 10, batch=1)[0].mean() > 0.93
 
 
+@pytest.mark.parametrize(
+    ("size", "dim", "jitter", "before"), [(3000, 48, 0.1, 8000), (SIZE, 128, 0.3, 7900)]
+)
+def test_runs_of_similar_queries_far_from_the_keys_hold_the_recall(size, dim, jitter, before):
+    indexes = twins(draw(size, dim), 0.99)
+    for some in np.split(draw(before, dim, seed=1), before // 100):
+        indexes[0].search(some, 11)
+    # A run's queries share their neighbours, so a key that one of them loses, many do.
+    runs = np.repeat(3 * draw(10, dim, seed=2), 400, axis=0) + jitter * draw(4000, dim, seed=3)
+    true = indexes[1].search(runs, 11)[0][:, -1:]
+    found = np.concatenate([indexes[0].search(some, 11)[0] for some in np.split(runs, 1000)])
+    recalls = (found <= true).mean(axis=1)
+    assert np.convolve(recalls, np.ones(1000) / 1000, "valid").min() >= 0.99
+
+
+def test_a_lower_recall_reads_less_with_its_audits_counted():
+    keys, read = draw(3000, 128), []
+    for recall in 0.9, 0.99, 0.999, 1:
+        index = twins(keys, recall)[0]
+        for some in np.split(draw(3000, 128, seed=1), 300):
+            index.search(some, 10)
+        read.append(index._tree.bytes_read)
+    assert read == sorted(read)
+
+
+def test_no_query_is_answered_twice_while_searches_are_exact():
+    # Each query is unlike all those before it, but they share too many neighbours to be evidence.
+    indexes = twins(draw(SIZE, 48), 0.999)
+    queries = draw(1, 48, seed=1) * np.geomspace(1, 1e6, 100, dtype=np.float32)[:, None]
+    assert search_both(indexes, queries, 10, batch=1)[1] == 1
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_equal_key_is_always_found(kind):
     keys = KINDS[kind](np.random.default_rng(0), 3400, 128).astype(np.float32)

@@ -276,15 +276,19 @@ void check_screen(Random& random, const Kernels& kernels) {
 
 void check_signs(Random& random, const Kernels& kernels) {
   const size_t rows = 2 * (1 + random.below(50));
-  std::vector<float> storage((2 + rows / 4 + 1) * kSheetKeys);
-  const SignSheet sheet{reinterpret_cast<uint8_t*>(storage.data())};
+  const size_t count = 1 + random.below(5), keys = count * kSheetKeys;
+  std::vector<std::vector<float>> storage(count, std::vector<float>((3 + rows / 4) * kSheetKeys));
+  std::vector<uint8_t*> sheets;
+  for (auto& one : storage) sheets.push_back(reinterpret_cast<uint8_t*>(one.data()));
   std::vector<uint8_t> tables(2 * rows * kCells);
   // Some tables are all at the largest entry, where sums come closest to overflowing.
   const uint64_t spread = random.below(4) ? kMaxSignEntry + 1 : 1;
   for (uint8_t& entry : tables) entry = static_cast<uint8_t>(kMaxSignEntry - random.below(spread));
   const SignLookup lookup{tables.data(), rows, 5, 0.5f, -7};
-  float expected[kSheetKeys], found[kSheetKeys];
-  for (size_t key = 0; key < kSheetKeys; ++key) {
+  std::vector<float> expected(keys), found(keys);
+  for (size_t i = 0; i < keys; ++i) {
+    const SignSheet sheet{sheets[i / kSheetKeys]};
+    const size_t key = i % kSheetKeys;
     int sum = 0;
     for (size_t row = 0; row < rows; ++row) {
       const uint8_t signs = sheet.column(key)[row * kSheetKeys] =
@@ -293,13 +297,14 @@ void check_signs(Random& random, const Kernels& kernels) {
     }
     sheet.bases()[key] = static_cast<float>(random.below(100));
     sheet.slopes()[key] = static_cast<float>(random.below(4));
-    expected[key] =
-        5 + sheet.bases()[key] - sheet.slopes()[key] * (static_cast<float>(sum) / 2 - 7);
+    expected[i] = 5 + sheet.bases()[key] - sheet.slopes()[key] * (static_cast<float>(sum) / 2 - 7);
   }
-  const uint64_t near = kernels.estimate(sheet, sheet, lookup, expected[0], found);
-  for (size_t key = 0; key < kSheetKeys; ++key) {
+  std::vector<uint64_t> near(count);
+  kernels.estimate(sheets.data(), count, lookup, expected[0], found.data(), near.data());
+  for (size_t key = 0; key < keys; ++key) {
     require(found[key] == expected[key], "sign codes give their estimates");
-    require((near >> key & 1) == (expected[key] <= expected[0]), "estimate marks the near keys");
+    require((near[key / kSheetKeys] >> key % kSheetKeys & 1) == (expected[key] <= expected[0]),
+            "estimate marks the near keys");
   }
 }
 

@@ -226,7 +226,6 @@ def test_a_reader_keeps_its_segments_while_the_writer_goes_on(tmp_path):
 
 def test_threads_may_checkpoint_and_add_at_once(tmp_path):
     buffer = ring(500, width=10)
-    buffer.checkpoint(tmp_path)  # A thread that does not wait must already find one to load.
 
     def work(seed):
         rng = np.random.default_rng(seed)

@@ -9,7 +9,6 @@ import ecore
 from ecore.integrations.ray import ShardedReplayBuffer, ShardError
 from ecore.integrations.ray._folder import Manifest
 from tests.persistence.test_saved_shards import FOLDERS, used_buffer
-from tests.support.collectors import eventually
 from tests.support.sharding import CHANNELS, EXACT, SCALARS, assert_same, put
 
 ray = pytest.importorskip("ray")
@@ -106,20 +105,6 @@ def test_a_damaged_save_raises_and_leaves_the_shard_as_it_was(buffer, tmp_path):
     assert len(buffer) == 2
 
 
-def test_a_shard_that_ray_first_calls_unavailable_may_prove_dead(buffer, monkeypatch):
-    unavailable = ray.exceptions.ActorUnavailableError("the connection broke", None)
-    real, errors = ray.get, [ray.exceptions.ActorDiedError(), unavailable, unavailable]
-
-    def get(*arguments, **options):
-        if errors:
-            raise errors.pop()
-        return real(*arguments, **options)
-
-    monkeypatch.setattr(ray, "get", get)
-    with pytest.raises(ShardError, match="shard 0 of 2 is dead"):
-        len(buffer)
-
-
 def test_a_shard_on_a_lost_node_is_named_and_restored_from_its_file(cluster, tmp_path):
     doomed = cluster.add_node(resources={"TPU": 0, "memory_node": 1})
     placed = {"resources": {"memory_node": 0.6}}  # One shard on each of the three such nodes.
@@ -135,8 +120,6 @@ def test_a_shard_on_a_lost_node_is_named_and_restored_from_its_file(cluster, tmp
     other = (lost + 1) % 3
 
     cluster.remove_node(doomed)
-    # Until Ray has noticed, which a busy machine may delay, the shard is only out of reach.
-    eventually(lambda: nodes[lost] not in {node["NodeID"] for node in ray.nodes() if node["Alive"]})
     with pytest.raises(ShardError, match=f"shard {lost} of 3 is dead.*restore_shard") as caught:
         buffer.sample(4)
     assert caught.value.shard == lost

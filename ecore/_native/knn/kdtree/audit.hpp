@@ -36,23 +36,30 @@ class Audit {
   Audit(size_t k, double recall, const Shape& shape)
       : k_(k),
         loss_(kShareOfLoss * (1 - recall)),
-        window_(static_cast<size_t>(std::clamp(kMissesInWindow / loss_, 2048.0, 32768.0))),
+        window_(static_cast<size_t>(std::clamp(kMissesInWindow / loss_, 1024.0, 32768.0))),
         has_signs_(shape.sign_rows > 0) {
     for (size_t check = 0; check <= check_after(shape.stages); ++check) checks_.push_back(check);
   }
 
   size_t k() const { return k_; }
   size_t nbytes() const { return neighbors_.capacity() * sizeof(Neighbor); }
-  const Plan& plan() const { return plan(sign_bytes_ < coarse_bytes_); }
+  // A byte read by way of coarse codes takes about half as long again as one by way of signs.
+  const Plan& plan() const { return plan(2 * sign_bytes_ < 3 * coarse_bytes_); }
   const Plan& plan(bool by_signs) const { return by_signs ? by_signs_ : by_coarse_codes_; }
+  bool may_miss() const { return plan().by_signs || plan().most != kExact.most; }
 
   // Whether the next query is to be answered exactly. At first all are, and in the end few.
   bool picks(Random& random) {
-    const size_t gap = std::clamp<size_t>(picked_ / 8, 1, k_ < 4 ? kMaxGap / 2 : kMaxGap);
-    // Hard queries come in runs, so a miss brings the next few audits forward.
-    if (random.below(alert_ > 0 ? 1 + gap / 4 : gap) > 0) return false;
-    alert_ -= alert_ > 0;
-    ++picked_;
+    // Hard queries come in runs, so too many misses bring the next few audits forward.
+    const size_t pace = alerts_ > 0 ? kAlertPace : 1;
+    if (wait_ >= pace) {
+      wait_ -= pace;
+      return false;
+    }
+    alerts_ -= alerts_ > 0;
+    // The waits vary, so as not to fall in step with the queries, but none is long.
+    const size_t gap = std::min(++picked_ / 8, k_ < 4 ? kMaxGap / 2 : kMaxGap);
+    wait_ = gap / 2 + random.below(gap + 1);
     return true;
   }
 
@@ -72,9 +79,9 @@ class Audit {
       if (recent > 0) least_farthest_ = std::min(least_farthest_, recent);
       most_farthest_ = std::max(most_farthest_, recent);
     }
-    const bool any_missed = notice_misses(neighbors);
+    const bool too_many = notice_misses(neighbors);
     keep(neighbors);
-    if (any_missed || noted_ % kAuditsPerPlan == 0) choose_plans();
+    if (too_many || noted_ % kAuditsPerPlan == 0) choose_plans();
   }
 
   // An odd query was not picked at random, so it may only make the plan more careful.
@@ -101,7 +108,12 @@ class Audit {
   static constexpr double kShareOfLoss = 0.7;
   static constexpr size_t kMinQueries = 64;
   static constexpr size_t kMaxGap = 64;  // The mean number of queries from one audit to the next.
-  static constexpr size_t kAuditsPerMiss = 3;
+  static constexpr double kAuditsPerMiss = 3;
+  // A plan that may lose more than this has shorter alerts, in proportion.
+  static constexpr double kLossOfFullAlerts = 0.007;
+  static constexpr size_t kAlertPace = 4;
+  static constexpr double kUsualLosses = 5;  // One query may lose this many times the mean.
+  static constexpr float kShareHeadroom = 0.03f, kMarginHeadroom = 1.2f;
   static constexpr double kOddFactor = 1.25;
   static constexpr size_t kAuditsPerPlan = 8;
   static constexpr size_t kAuditsPerTrial = 16;
@@ -119,12 +131,18 @@ class Audit {
                        [&](size_t check) { return marks[check] <= plan.most[check]; });
   }
 
+  // Whether the plan would have lost too many of one query's neighbours. At a low recall many
+  // queries lose one, and an alert for each of those would cost more than the plan saves.
   bool notice_misses(const std::vector<Neighbor>& neighbors) {
     const auto is_missed = [&](const Neighbor& one) { return !passes(one.marks, plan()); };
     const auto missed =
         static_cast<size_t>(std::count_if(neighbors.begin(), neighbors.end(), is_missed));
-    alert_ = std::max(alert_, missed * kAuditsPerMiss);
-    return missed > 0;
+    const double excess =
+        static_cast<double>(missed) - kUsualLosses * loss_ * static_cast<double>(neighbors.size());
+    if (excess <= 0) return false;
+    const double audits = excess * kAuditsPerMiss * std::min(kLossOfFullAlerts / loss_, 1.0);
+    alerts_ = std::max(alerts_, static_cast<size_t>(std::ceil(audits)));
+    return true;
   }
 
   void keep(const std::vector<Neighbor>& neighbors) {
@@ -138,13 +156,15 @@ class Audit {
     }
   }
 
-  // How many of the latest `count` neighbours a plan may lose. Similar queries give a key similar
-  // marks, so a repeat says nothing about the keys that are yet to come, and earns no allowance.
-  double allowed(size_t count) const {
+  // How many of the latest `count` neighbours are not repeats.
+  size_t fresh(size_t count) const {
     const auto is_new = [](const Neighbor& one) { return !one.repeated; };
-    const auto fresh = std::count_if(neighbors_.end() - count, neighbors_.end(), is_new);
-    return loss_ * static_cast<double>(fresh);
+    return static_cast<size_t>(std::count_if(neighbors_.end() - count, neighbors_.end(), is_new));
   }
+
+  // How many of them a plan may lose. Similar queries give a key similar marks, so a repeat says
+  // nothing about the keys that are yet to come, and earns no allowance.
+  double allowed(size_t count) const { return loss_ * static_cast<double>(fresh(count)); }
 
   void choose_plans() {
     if (noted_ < kMinQueries || neighbors_.empty()) return;
@@ -161,7 +181,21 @@ class Audit {
     for (size_t count = neighbors_.size() / 4; count >= kMinRecent; count /= 4) {
       loosen(plan, count, allowed(count) + 1);
     }
+    add_headroom(plan);
     return plan;
+  }
+
+  // While queries share their neighbours, a key that fails a check is lost again and again until an
+  // audit sees it. Its marks vary little from one such query to the next, so a plan keeps clear of
+  // those that it has seen, and the more so the more of the latest neighbours are repeats.
+  void add_headroom(Plan& plan) const {
+    const size_t count = std::min(neighbors_.size(), kRepeatsWithin);
+    const float repeats = 1 - static_cast<float>(fresh(count)) / static_cast<float>(count);
+    for (const size_t check : checks_of(plan)) {
+      float& most = plan.most[check];
+      most = check == kSignCheck ? most + repeats * kMarginHeadroom
+                                 : std::min(most + repeats * kShareHeadroom, 1.0f);
+    }
   }
 
   // Raises a plan until it loses no more than `allowed` of the latest `count` neighbours. It gives
@@ -207,7 +241,9 @@ class Audit {
   bool has_signs_;
   std::vector<size_t> checks_;  // Those of a plan that reads coarse codes.
   std::vector<Neighbor> neighbors_;
-  size_t picked_ = 0, noted_ = 0, alert_ = 0;
+  size_t picked_ = 0, noted_ = 0;
+  size_t wait_ = 0;    // The queries until the next audit.
+  size_t alerts_ = 0;  // The audits that are to come kAlertPace times sooner.
   std::array<double, 128> farthest_{};
   double least_farthest_ = 0, most_farthest_ = 0;
   Plan by_coarse_codes_, by_signs_;

@@ -196,6 +196,7 @@ class Index final : public KeyIndex {
     call.rows = others.data();
     call.plan = &audit.plan();
     answer_by_tree(call, 0, others.size());
+    if (!audit.may_miss()) return;
     std::vector<size_t> odd;
     call.plan = &kExact;
     for (size_t i = 0; i < others.size(); ++i) {
@@ -224,7 +225,7 @@ class Index final : public KeyIndex {
       if (found < 0) continue;  // Only if another thread has written a NaN into the query.
       const auto slot = static_cast<Slot>(found);
       const Tree& tree = forest_->tree_of(slot);
-      if (std::exchange(entered, &tree) != &tree) query.enter(leaves(), tree.basis(), scratch);
+      if (std::exchange(entered, &tree) != &tree) query.enter(leaves(), tree, scratch);
       neighbors.push_back({found, marks_of(slot, query, call.farthest(index), tree, leaves())});
     }
     return neighbors;

@@ -368,8 +368,18 @@ ECORE_TARGET_AVX2 inline uint64_t estimate(SignSheet sheet, SignSheet next, cons
   return ~far;
 }
 
-inline constexpr Kernels kKernels{estimate,     tabulate, add_stage,      select,  list,
-                                  place_span,   add_span, rough_distance, combine, combine_several,
-                                  round_finely, multiply, screen};
+inline constexpr Kernels kKernels{portable::sheet_by_sheet<estimate>,
+                                  tabulate,
+                                  add_stage,
+                                  select,
+                                  list,
+                                  place_span,
+                                  add_span,
+                                  rough_distance,
+                                  combine,
+                                  combine_several,
+                                  round_finely,
+                                  multiply,
+                                  screen};
 
 }  // namespace ecore::knn::kdtree::avx2

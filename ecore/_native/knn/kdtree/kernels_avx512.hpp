@@ -118,45 +118,85 @@ ECORE_TARGET_AVX512 inline void multiply(const int16_t* keys, size_t count, cons
                                 dots + first * kPanelQueries);
 }
 
-ECORE_TARGET_AVX512 ECORE_INLINE __m512i look_up_signs(const uint8_t* entries, __m512i signs) {
-  const __m128i table = _mm_loadu_si128(reinterpret_cast<const __m128i*>(entries));
-  return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), signs & _mm512_set1_epi8(15));
+ECORE_TARGET_AVX512 ECORE_INLINE __m512i sign_table(const uint8_t* entries) {
+  return _mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i*>(entries)));
 }
 
-ECORE_TARGET_AVX512 inline uint64_t estimate(SignSheet sheet, SignSheet next,
-                                             const SignLookup& given, float limit,
-                                             float* estimates) {
-  const SignLookup lookup = given;
-  __m512i totals[2] = {};  // In the keys' order.
-  for (size_t first = 0; first < lookup.rows; first += kSignRowsInByte) {
-    __m512i bytes = _mm512_setzero_si512();
-    for (size_t i = 0; i < kSignRowsInByte; ++i) {
-      const size_t row = first + i;
-      if (i == 2 && row == lookup.rows) break;  // The number of rows is even.
-      prefetch(next.row(row));
-      const uint8_t* tables = lookup.tables + 2 * kCells * row;
-      const __m512i signs = _mm512_loadu_si512(sheet.row(row));
-      const __m512i high = look_up_signs(tables + kCells, _mm512_srli_epi16(signs, 4));
-      bytes = _mm512_add_epi8(bytes, _mm512_add_epi8(look_up_signs(tables, signs), high));
+// Adds the entries that some rows pick to each sheet's totals: in the first, its pairs of bytes as
+// they are, and in the second, their high bytes.
+template <size_t Rows, size_t Sheets>
+ECORE_TARGET_AVX512 ECORE_INLINE void add_sign_rows(const SignSheet* sheets, const SignSheet* next,
+                                                    const uint8_t* tables, size_t first,
+                                                    __m512i (&totals)[Sheets][2]) {
+  const __m512i low_half = _mm512_set1_epi8(15);
+  __m512i bytes[Sheets] = {};
+  for (size_t step = 0; step < Rows; ++step) {
+    const size_t row = first + step;
+    const __m512i low = sign_table(tables + 2 * kCells * row);
+    const __m512i high = sign_table(tables + 2 * kCells * row + kCells);
+    for (size_t i = 0; i < Sheets; ++i) {
+      prefetch(next[i].row(row));
+      const __m512i signs = _mm512_loadu_si512(sheets[i].row(row));
+      const __m512i both =
+          _mm512_add_epi8(_mm512_shuffle_epi8(low, signs & low_half),
+                          _mm512_shuffle_epi8(high, _mm512_srli_epi16(signs, 4) & low_half));
+      bytes[i] = _mm512_add_epi8(bytes[i], both);
     }
-    totals[0] = _mm512_add_epi16(totals[0], bytes & _mm512_set1_epi16(255));
-    totals[1] = _mm512_add_epi16(totals[1], _mm512_srli_epi16(bytes, 8));
   }
-  uint64_t near = 0;
-  for (size_t key = 0; key < kSheetKeys; key += 16) {
-    prefetch(next.bases() + key);
-    prefetch(next.slopes() + key);
-    const __m512i many = totals[key / 32];
-    const __m256i sums =
-        key % 32 ? _mm512_extracti64x4_epi64(many, 1) : _mm512_castsi512_si256(many);
-    const __m512 along =
-        _mm512_cvtepi32_ps(_mm512_cvtepu16_epi32(sums)) * lookup.unit + lookup.shift;
-    const __m512 estimate = (_mm512_loadu_ps(sheet.bases() + key) + lookup.squared) -
-                            _mm512_loadu_ps(sheet.slopes() + key) * along;
-    _mm512_storeu_ps(estimates + key, estimate);
-    near |= uint64_t{_mm512_cmp_ps_mask(estimate, _mm512_set1_ps(limit), _CMP_NGT_UQ)} << key;
+  for (size_t i = 0; i < Sheets; ++i) {
+    totals[i][0] = _mm512_add_epi16(totals[i][0], bytes[i]);
+    totals[i][1] = _mm512_add_epi16(totals[i][1], _mm512_srli_epi16(bytes[i], 8));
   }
-  return near;
+}
+
+// Estimates the first few of `count` sheets, and prefetches as many of those that follow.
+template <size_t Sheets>
+ECORE_TARGET_AVX512 ECORE_INLINE void estimate_sheets(uint8_t* const* given, size_t count,
+                                                      const SignLookup& lookup, float limit,
+                                                      float* estimates, uint64_t* near) {
+  SignSheet sheets[Sheets], next[Sheets];
+  for (size_t i = 0; i < Sheets; ++i) {
+    sheets[i] = {given[i]};
+    next[i] = {given[std::min(Sheets + i, count - 1)]};
+  }
+  __m512i totals[Sheets][2] = {};
+  size_t row = 0;
+  for (; row + kSignRowsInByte <= lookup.rows; row += kSignRowsInByte)
+    add_sign_rows<kSignRowsInByte>(sheets, next, lookup.tables, row, totals);
+  // The number of rows is even.
+  if (row < lookup.rows) add_sign_rows<2>(sheets, next, lookup.tables, row, totals);
+#pragma GCC unroll 2
+  for (size_t i = 0; i < Sheets; ++i) {
+    // This leaves the low bytes' sums, and so all the sums are in the keys' order.
+    totals[i][0] = _mm512_sub_epi16(totals[i][0], _mm512_slli_epi16(totals[i][1], 8));
+    uint64_t marked = 0;
+    for (size_t key = 0; key < kSheetKeys; key += 16) {
+      prefetch(next[i].bases() + key);
+      prefetch(next[i].slopes() + key);
+      const __m512i many = totals[i][key / 32];
+      const __m256i sums =
+          key % 32 ? _mm512_extracti64x4_epi64(many, 1) : _mm512_castsi512_si256(many);
+      const __m512 along =
+          _mm512_cvtepi32_ps(_mm512_cvtepu16_epi32(sums)) * lookup.unit + lookup.shift;
+      const __m512 estimate = (_mm512_loadu_ps(sheets[i].bases() + key) + lookup.squared) -
+                              _mm512_loadu_ps(sheets[i].slopes() + key) * along;
+      _mm512_storeu_ps(estimates + i * kSheetKeys + key, estimate);
+      marked |= uint64_t{_mm512_cmp_ps_mask(estimate, _mm512_set1_ps(limit), _CMP_NGT_UQ)} << key;
+    }
+    near[i] = marked;
+  }
+}
+
+// Two sheets at a time, which share the reading of the tables.
+ECORE_TARGET_AVX512 inline void estimate(uint8_t* const* sheets, size_t count,
+                                         const SignLookup& given, float limit, float* estimates,
+                                         uint64_t* near) {
+  const SignLookup lookup = given;
+  size_t i = 0;
+  for (; i + 2 <= count; i += 2)
+    estimate_sheets<2>(sheets + i, count - i, lookup, limit, estimates + i * kSheetKeys, near + i);
+  if (i < count)
+    estimate_sheets<1>(sheets + i, 1, lookup, limit, estimates + i * kSheetKeys, near + i);
 }
 
 template <size_t Vectors>

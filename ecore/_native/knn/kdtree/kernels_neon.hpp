@@ -111,7 +111,7 @@ inline uint64_t estimate(SignSheet sheet, SignSheet next, const SignLookup& look
   return portable::estimate_from(sums, sheet, lookup, limit, estimates);
 }
 
-inline constexpr Kernels kKernels{estimate,
+inline constexpr Kernels kKernels{portable::sheet_by_sheet<estimate>,
                                   tabulate,
                                   add_stage,
                                   select,

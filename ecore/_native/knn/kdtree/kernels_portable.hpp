@@ -9,6 +9,16 @@
 
 namespace ecore::knn::kdtree::portable {
 
+// Makes Kernels::estimate from a function for one sheet, which may prefetch the next.
+template <uint64_t (*OneSheet)(SignSheet, SignSheet, const SignLookup&, float, float*)>
+void sheet_by_sheet(uint8_t* const* sheets, size_t count, const SignLookup& lookup, float limit,
+                    float* estimates, uint64_t* near) {
+  for (size_t i = 0; i < count; ++i) {
+    const SignSheet next{sheets[std::min(i + 1, count - 1)]};
+    near[i] = OneSheet({sheets[i]}, next, lookup, limit, estimates + i * kSheetKeys);
+  }
+}
+
 // Turns the keys' sums into estimates, as Kernels::estimate does.
 ECORE_INLINE uint64_t estimate_from(const uint16_t* sums, SignSheet sheet, const SignLookup& lookup,
                                     float limit, float* estimates) {
@@ -245,8 +255,18 @@ inline size_t screen(const Rounded* keys, const int32_t* dots, size_t count, con
   return kept;
 }
 
-inline constexpr Kernels kKernels{estimate,     tabulate, add_stage,      select,  list,
-                                  place_span,   add_span, rough_distance, combine, combine_several,
-                                  round_finely, multiply, screen};
+inline constexpr Kernels kKernels{sheet_by_sheet<estimate>,
+                                  tabulate,
+                                  add_stage,
+                                  select,
+                                  list,
+                                  place_span,
+                                  add_span,
+                                  rough_distance,
+                                  combine,
+                                  combine_several,
+                                  round_finely,
+                                  multiply,
+                                  screen};
 
 }  // namespace ecore::knn::kdtree::portable

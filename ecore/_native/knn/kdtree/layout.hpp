@@ -257,10 +257,10 @@ struct SignLookup {
 inline constexpr size_t kCombinedAtOnce = 3;
 
 struct Kernels {
-  // Writes the estimates of a sheet's keys, and marks those that are not above `limit`. It
-  // prefetches the `next` sheet.
-  uint64_t (*estimate)(SignSheet sheet, SignSheet next, const SignLookup& lookup, float limit,
-                       float* estimates);
+  // Writes the estimates of the keys in `count` sign sheets, and marks in each sheet's `near` those
+  // that are not above `limit`.
+  void (*estimate)(uint8_t* const* sheets, size_t count, const SignLookup& lookup, float limit,
+                   float* estimates, uint64_t* near);
 
   // Fills the tables of a stage's rows.
   void (*tabulate)(const StageQuery& query, size_t rows, GapTables& tables);

@@ -18,8 +18,11 @@ inline Marks marks_of(Slot slot, const Query& query, double farthest, const Tree
   Marks marks{};
   if (farthest == 0) return marks;  // Equal keys pass under any plan.
   // The factor covers the search's own rounding.
-  const auto share = [&](double squared) {
-    return static_cast<float>(std::min(std::sqrt(squared / farthest) * 1.001, 1.0));
+  const auto share = [&](double squared, double from = 0) {
+    if (squared <= from) return 0.0f;
+    if (!(squared < farthest)) return 1.0f;
+    const double exact = std::sqrt((squared - from) / (farthest - from));
+    return static_cast<float>(std::min(exact * 1.001, 1.0));
   };
   // No mark needs to be a million, which also stands for one where float32 has overflowed.
   const auto ratio = [](double excess, double unit) {
@@ -28,7 +31,7 @@ inline Marks marks_of(Slot slot, const Query& query, double farthest, const Tree
   const Shape& shape = leaves.shape();
   const Leaves::Place place = leaves.place(slot);
   const Leaf& leaf = leaves[place.leaf];
-  marks[kBoxCheck] = share(tree.nodes().gap(leaf.node, query.point()));
+  marks[kBoxCheck] = share(tree.nodes().gap(leaf.node, query.point()), query.home_gap());
 
   double squared = 0;
   for (size_t stage = 0; stage < shape.stages; ++stage) {
@@ -50,7 +53,8 @@ inline Marks marks_of(Slot slot, const Query& query, double farthest, const Tree
   const SignSheet sheet = leaves.signs(leaf, place.index);
   const size_t key = place.index % kSheetKeys;
   float estimates[kSheetKeys];
-  kernels().estimate(sheet, sheet, query.signs().lookup(to_centre, 0), 0, estimates);
+  uint64_t near;
+  kernels().estimate(&sheet.bytes, 1, query.signs().lookup(to_centre, 0), 0, estimates, &near);
   marks[kSignCheck] = ratio(estimates[key] - farthest, sheet.slopes()[key] * std::sqrt(to_centre));
   return marks;
 }

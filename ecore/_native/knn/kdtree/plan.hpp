@@ -19,7 +19,8 @@ constexpr size_t check_after(size_t stages) {
 }
 
 // A number for each check. At the sign codes it is a margin, as signs.hpp defines it. At the others
-// it is a bound on the distance, as a share of the k-th distance.
+// it is a bound on the distance, as a share of the k-th distance. A query that is unlike the keys
+// is far from every box, so at the boxes both squares count from the gap to the query's own leaf.
 using Marks = std::array<float, kChecks>;
 
 struct Plan {

@@ -13,9 +13,9 @@
 #include <vector>
 
 #include "knn/filter.hpp"
-#include "knn/kdtree/basis.hpp"
 #include "knn/kdtree/leaves.hpp"
 #include "knn/kdtree/plan.hpp"
+#include "knn/kdtree/tree.hpp"
 #include "knn/nearest.hpp"
 
 namespace ecore::knn::kdtree {
@@ -37,6 +37,8 @@ class Query {
   double reach() const { return reach_; }
   float squared_reach() const { return squared_reach_; }
   double reach_after(size_t stages) const { return reach_at(check_after(stages)); }
+  // The squared distance to the box of the leaf that it falls in, or 0 under kExact.
+  float home_gap() const { return home_gap_; }
 
   bool by_signs() const { return plan_->by_signs; }
   float margin() const { return plan_->most[kSignCheck]; }
@@ -55,15 +57,18 @@ class Query {
     filter_ = filter;
     nearest_.reset(k);
     leaves_ = 0;
+    home_gap_ = 0;
     ceiling_ = filter.ceiling;
   }
 
-  // Turns to a tree with this basis, keeping the keys found so far.
-  void enter(const Leaves& leaves, const Basis& basis, std::vector<double>& scratch) {
+  // Turns to a tree that has keys, keeping those found so far.
+  void enter(const Leaves& leaves, const Tree& tree, std::vector<double>& scratch) {
+    const Basis& basis = tree.basis();
     const Shape& shape = leaves.shape();
     point_.resize(shape.stride);
     basis.place(key_, point_.data(), scratch);
     if (by_signs()) signs_.start(leaves.mixer(), point(), shape.stride);
+    if (plan_ != &kExact) home_gap_ = tree.nodes().gap(tree.nodes().route(point()), point());
     // Both points are off by a share of their lengths. A key at distance d has a length of at most
     // the query's plus d, so the points are at most d + error * (2 * length + d) apart.
     const double error = basis.relative_error();
@@ -89,11 +94,16 @@ class Query {
     const auto reach = static_cast<float>(reach_);
     squared_reach_ = reach * reach + kSquaredUnderflow;
     const auto box_reach = static_cast<float>(reach_at(kBoxCheck));
-    squared_box_reach_ = box_reach * box_reach + kSquaredUnderflow;
+    const float share = plan_->most[kBoxCheck];
+    const float squared = box_reach * box_reach + (1 - share * share) * home_gap_;
+    squared_box_reach_ = std::min(squared_reach_, squared + kSquaredUnderflow);
   }
 
   // `gap` is a squared distance to a box. If it overflowed, so would any larger squared reach.
   bool excludes_box(float gap) const { return gap > squared_box_reach_; }
+
+  // `squared` is a float32 sum over some of a key's axes, of which there are at most 8192.
+  bool excludes_rough(float squared) const { return squared * (1 - 0x1p-10f) > squared_reach_; }
 
  private:
   static constexpr double kInfinity = std::numeric_limits<double>::infinity();
@@ -119,7 +129,7 @@ class Query {
   size_t leaves_ = 0;
   double stretch_ = 1, slack_ = 0;
   double reach_ = kInfinity;
-  float squared_reach_ = 0, squared_box_reach_ = 0;
+  float squared_reach_ = 0, squared_box_reach_ = 0, home_gap_ = 0;
 };
 
 }  // namespace ecore::knn::kdtree

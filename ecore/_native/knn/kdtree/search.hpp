@@ -44,18 +44,19 @@ class Search {
   }
 
   void alone(const Tree& tree, Query& query) {
-    query.enter(leaves_, tree.basis(), scratch_);
+    query.enter(leaves_, tree, scratch_);
     stack_.push_back({Nodes::kRoot, 0});
     walk(tree.nodes(), query);
     finish(query);
   }
 
+  // The queries must have the same plan.
   void together(const Tree& tree, Query* queries, size_t count) {
     const Nodes& nodes = tree.nodes();
     std::vector<Visitor> visitors(count);
     for (size_t i = 0; i < count; ++i) {
-      queries[i].enter(leaves_, tree.basis(), scratch_);
-      visitors[i] = {&queries[i], nodes.route(queries[i].point(), cell_leaves())};
+      queries[i].enter(leaves_, tree, scratch_);
+      visitors[i] = {&queries[i], nodes.route(queries[i].point(), cell_leaves(queries[i]))};
     }
     std::sort(visitors.begin(), visitors.end(),
               [](const Visitor& a, const Visitor& b) { return a.home < b.home; });
@@ -70,8 +71,8 @@ class Search {
 
   void with_threads(const Tree& tree, Query& query) {
     const Nodes& nodes = tree.nodes();
-    query.enter(leaves_, tree.basis(), scratch_);
-    const NodeId home = nodes.route(query.point(), cell_leaves());
+    query.enter(leaves_, tree, scratch_);
+    const NodeId home = nodes.route(query.point(), cell_leaves(query));
     stack_.push_back({home, 0});
     walk(nodes, query);
     finish(query);
@@ -114,10 +115,12 @@ class Search {
   struct Visitor {
     Query* query;
     NodeId home;
+    float gap = 0;  // To the node that the sweep has come to.
   };
 
-  size_t cell_leaves() const {
-    return std::max<size_t>(kCellBytes / (shape_.leaf_keys * 3 / 4 * shape_.code_bytes), 1);
+  size_t cell_leaves(const Query& query) const {
+    const size_t bytes = query.by_signs() ? shape_.sign_bytes : shape_.code_bytes;
+    return std::max<size_t>(kCellBytes / (shape_.leaf_keys * 3 / 4 * bytes), 1);
   }
 
   void finish(Query& query) { query.by_signs() ? sign_scan_.finish(query) : scan_.finish(); }
@@ -155,18 +158,19 @@ class Search {
 
   // Takes the visitors through the cells under a node, and leaves them in another order.
   void sweep(const Nodes& nodes, NodeId id, Visitor* begin, Visitor* end) {
+    for (Visitor* visitor = begin; visitor != end; ++visitor)
+      visitor->gap = nodes.gap(id, visitor->query->point());
     end = std::partition(begin, end, [&](const Visitor& visitor) {
-      return visitor.home != id &&
-             !visitor.query->excludes_box(nodes.gap(id, visitor.query->point()));
+      return visitor.home != id && !visitor.query->excludes_box(visitor.gap);
     });
     if (begin == end) return;
-    if (nodes[id].leaf_count > cell_leaves()) {
+    if (nodes[id].leaf_count > cell_leaves(*begin->query)) {
       sweep(nodes, nodes[id].link, begin, end);
       sweep(nodes, nodes[id].link + 1, begin, end);
       return;
     }
     for (const Visitor* visitor = begin; visitor != end; ++visitor) {
-      stack_.push_back({id, 0});
+      stack_.push_back({id, visitor->gap});
       walk(nodes, *visitor->query, visitor == begin);
     }
   }
@@ -175,7 +179,7 @@ class Search {
                std::vector<Pending>& cells) const {
     const float gap = nodes.gap(id, query.point());
     if (id == home || query.excludes_box(gap)) return;
-    if (nodes[id].leaf_count <= cell_leaves()) return cells.push_back({id, gap});
+    if (nodes[id].leaf_count <= cell_leaves(query)) return cells.push_back({id, gap});
     collect(nodes, nodes[id].link, query, home, cells);
     collect(nodes, nodes[id].link + 1, query, home, cells);
   }

@@ -36,6 +36,7 @@ class SignScan {
     sure_ = may_hold_equal ? query.signs().worst_if_equal(centre) : -kInfinity;
     const size_t count =
         estimate(leaf, query.signs().lookup(squared, query.margin()), limit(query));
+    if (count == 0) return;
     if (count > 4 * k_) score_likeliest(query, leaf);
 
     const float allowance = query.margin() * std::sqrt(squared);
@@ -62,15 +63,11 @@ class SignScan {
 
   // Fills lower_ and near_, and counts the near keys.
   size_t estimate(const Leaf& leaf, const SignLookup& lookup, float limit) {
+    const size_t sheets = (leaf.count + kSheetKeys - 1) / kSheetKeys;
+    kernels_.estimate(leaf.sign_sheets, sheets, lookup, limit, lower_, near_);
+    if (const size_t rest = leaf.count % kSheetKeys) near_[sheets - 1] &= (uint64_t{1} << rest) - 1;
     size_t count = 0;
-    for (size_t first = 0; first < leaf.count; first += kSheetKeys) {
-      const SignSheet next =
-          leaves_.signs(leaf, std::min<size_t>(first + kSheetKeys, leaf.count - 1));
-      uint64_t near =
-          kernels_.estimate(leaves_.signs(leaf, first), next, lookup, limit, lower_ + first);
-      if (leaf.count - first < kSheetKeys) near &= (uint64_t{1} << (leaf.count - first)) - 1;
-      count += count_of(near_[first / kSheetKeys] = near);
-    }
+    for (size_t i = 0; i < sheets; ++i) count += count_of(near_[i]);
     bytes_read_ += leaf.count * leaves_.shape().sign_bytes;
     return count;
   }
@@ -109,6 +106,14 @@ class SignScan {
     score(query, likely_);
   }
 
+  // Most keys are too far, which float32 shows sooner.
+  void offer(Query& query, Slot slot) const {
+    const float* key = store_.key(slot);
+    const size_t dim = store_.dim();
+    if (query.excludes_rough(kernels_.rough_distance(query.key(), key, dim / 32 * 32))) return;
+    if (query.nearest().offer(distance_(query.key(), key, dim), slot)) query.tighten();
+  }
+
   // Empties the list.
   void score(Query& query, std::vector<Suspect>& suspects) {
     const auto is_out = [&](const Suspect& one) { return one.lower > query.squared_reach(); };
@@ -123,9 +128,7 @@ class SignScan {
         const float* key = store_.key(*suspects[fetched].slot);
         for (size_t at = 0; at < dim; at += kCacheLine / sizeof(float)) prefetch_far(key + at);
       }
-      const Slot slot = *suspects[i].slot;
-      if (query.nearest().offer(distance_(query.key(), store_.key(slot), dim), slot))
-        query.tighten();
+      offer(query, *suspects[i].slot);
       ++keys_scored_;
       bytes_read_ += dim * sizeof(float);
     }
