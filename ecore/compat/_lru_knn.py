@@ -114,7 +114,8 @@ class LRU_KNN:
         with memory._lock:
             entries = self._entries()
             timestamps = np.empty(len(memory))
-            timestamps[memory._tables.locate(memory.handles())[1]] = np.arange(len(memory)) * 0.01
+            slots = memory._tables.field("slot", memory.handles())
+            timestamps[slots] = np.arange(len(memory)) * 0.01
         arrays = entries["key"], entries["value"], timestamps
         paths[0].parent.mkdir(parents=True, exist_ok=True)
         with replacing(paths[0]) as keys, replacing(paths[1]) as values, replacing(paths[2]) as lru:

@@ -124,8 +124,9 @@ class QDND(FollowsGlobalStream):
         with memory._lock:
             found = memory.query(keys, action, k)
             slots, live = found.handles.copy(), found.handles >= 0
-            actions, slots[live] = memory._tables.locate(slots[live])[:2]
-            self._note_shown(actions, slots[live], found.handles[live])
+            handles, field = found.handles[live], memory._tables.field
+            slots[live] = live_slots = field("slot", handles)
+            self._note_shown(field("action", handles), live_slots, handles)
             arrays = found.keys.astype(np.float64), found.values, slots
             arrays[0][~live] = _FAR_AWAY
             if not self.return_additional_data:

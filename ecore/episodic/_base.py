@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -143,7 +144,7 @@ class KeyedMemory(Persistent):
                 "sizes": tables.sizes(),
                 "first_generations": np.array(tables.first_generations(), np.int64),
                 "keys": self._column(np.float32, (self.dim,), tables.keys),
-                "generations": self._column(np.int64, (), lambda found: tables.locate(found)[2]),
+                "generations": self._column(np.int64, (), partial(tables.field, "generation")),
                 "lru_order": tables.lru_order(),
             },
         )
@@ -151,7 +152,7 @@ class KeyedMemory(Persistent):
         if tables.is_cosine:
             state.config["metric"] = "cosine"
         if tables.has_ids:
-            state.arrays["ids"] = self._column(np.int64, (), lambda found: tables.locate(found)[3])
+            state.arrays["ids"] = self._column(np.int64, (), partial(tables.field, "id"))
         save_backend(state, self._backend, self._backend_options)
         return state
 

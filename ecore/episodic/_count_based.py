@@ -13,7 +13,7 @@ from ecore._core.convert import as_keys
 from ecore._core.options import fixed_options
 from ecore._core.public import public_in
 from ecore.episodic._base import Backend, Handles
-from ecore.episodic._bindings.values import discounted_sums, visit_bonuses
+from ecore.episodic._bindings.formulas import discounted_sums, visit_bonuses
 from ecore.episodic._valued import Floats, ValuedMemory, kernel_options
 
 

@@ -16,7 +16,8 @@ from ecore._core.public import public_in
 from ecore._core.streams import Draws, RandomStream, Seed
 from ecore._persistent.state import Source, State
 from ecore.episodic._base import Backend, Handles
-from ecore.episodic._bindings.values import one_for_each, pull_gradients
+from ecore.episodic._bindings.formulas import pull_gradients
+from ecore.episodic._bindings.values import one_for_each
 from ecore.episodic._columns import Payloads, payload_spec
 from ecore.episodic._valued import (
     Floats,

@@ -121,7 +121,7 @@ class EpisodicNovelty(KeyedMemory, kind="EpisodicNovelty"):
         with self._lock:
             entries: dict[str, NDArray[Any]] = {
                 "key": self._tables.keys(handles),
-                "env": self._tables.locate(handles)[0].copy(),
+                "env": self._tables.field("action", handles),
             }
         return self._shaped_like(shape, entries)
 

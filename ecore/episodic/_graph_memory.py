@@ -227,7 +227,7 @@ class GraphMemory(MatchingMemory, kind="GraphMemory"):
                 "open": is_open,
             }
             if self._tables.has_ids:
-                states["id"] = self._tables.locate(handles)[3].copy()
+                states["id"] = self._tables.field("id", handles)
         return self._shaped_like(shape, states)
 
     def edges(self, handles: ArrayLike | None = None) -> dict[str, NDArray[Any]]:

@@ -27,15 +27,24 @@ inline Entry live_entry(const KeyedTables& tables, int64_t handle) {
                           ", which is stale or was never given out");
 }
 
-// Writes four rows of `count`: the entries' tables, slots, generations, and ids if there are any.
-inline void describe_entries(const KeyedTables& tables, const int64_t* handles, size_t count,
-                             int64_t* out) {
-  for (size_t i = 0; i < count; ++i) {
-    const auto [table, slot] = live_entry(tables, handles[i]);
-    out[i] = static_cast<int64_t>(table);
-    out[count + i] = slot;
-    out[2 * count + i] = tables[table].generation(slot);
-    out[3 * count + i] = tables.has_ids() ? tables[table].id(slot) : 0;
+enum class EntryField { table, slot, generation, id };
+
+// Writes one field of each entry. Where the tables keep no ids, every id is 0.
+inline void copy_field(const KeyedTables& tables, EntryField field, const int64_t* handles,
+                       size_t count, int64_t* out) {
+  const auto copy = [&](auto read) {
+    for (size_t i = 0; i < count; ++i) out[i] = read(live_entry(tables, handles[i]));
+  };
+  switch (field) {
+    case EntryField::table:
+      return copy([](Entry entry) { return static_cast<int64_t>(entry.table); });
+    case EntryField::slot:
+      return copy([](Entry entry) { return entry.slot; });
+    case EntryField::generation:
+      return copy([&](Entry entry) { return tables[entry.table].generation(entry.slot); });
+    case EntryField::id:
+      return copy(
+          [&](Entry entry) { return tables.has_ids() ? tables[entry.table].id(entry.slot) : 0; });
   }
 }
 

@@ -1,4 +1,4 @@
-// The gradients of the dictionary's keys, and one step of descent on stored keys and values.
+// One step of gradient descent on stored keys and values.
 //
 // The gradients of a repeated handle are summed in float64, in the order given, and applied once.
 // Invariant: every result is computed and checked before the first is stored. Signals are handled
@@ -20,24 +20,6 @@
 #include "knn/unit_length.hpp"
 
 namespace ecore::episodic {
-
-// Writes on_keys[i][j] = pulls[i][j] * (queries[i] - keys[i][j]) for each of `count` queries and
-// its k neighbours, and on_queries[i] = minus their sum over j.
-inline void pull_gradients(const float* queries, const float* keys, const double* pulls,
-                           size_t count, size_t k, size_t dim, double* on_queries,
-                           double* on_keys) {
-  for (size_t row = 0; row < count; ++row, queries += dim, on_queries += dim) {
-    std::fill_n(on_queries, dim, 0.0);
-    for (size_t j = 0; j < k; ++j, keys += dim, on_keys += dim) {
-      const double pull = *pulls++;
-      for (size_t i = 0; i < dim; ++i) {
-        const double gradient = (double{queries[i]} - double{keys[i]}) * pull;
-        on_keys[i] = gradient;
-        on_queries[i] -= gradient;
-      }
-    }
-  }
-}
 
 class GradientStep {
  public:

@@ -393,10 +393,4 @@ class ValueMemory {
   BlobStore blobs_;
 };
 
-// out[t] = rewards[t] + gamma * out[t + 1], with nothing after the last.
-inline void discounted_sums(const double* rewards, size_t count, double gamma, double* out) {
-  double sum = 0;
-  for (size_t t = count; t-- > 0;) out[t] = sum = rewards[t] + gamma * sum;
-}
-
 }  // namespace ecore::episodic

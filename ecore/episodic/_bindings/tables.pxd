@@ -76,7 +76,7 @@ cdef class Tables:
     cdef KeyRows addressed(self, KeyRows batch, object tables, object ids)
     cdef cnp.ndarray checked(self, object handles)
     cdef tuple with_shape(self, object handles)
-    cdef cnp.ndarray field(self, str name, cnp.ndarray handles)
+    cpdef cnp.ndarray field(self, str name, handles)
     cpdef cnp.ndarray keys(self, handles)
 
 

@@ -26,7 +26,13 @@ cdef extern from "base/random.hpp" namespace "ecore" nogil:
         uint64_t[4] state
 
 cdef extern from "episodic/entries.hpp" namespace "ecore::episodic" nogil:
-    void describe_entries(const KeyedTables&, const int64_t*, size_t, int64_t*) except +
+    cdef enum class EntryField:
+        table
+        slot
+        generation
+        id
+
+    void copy_field(const KeyedTables&, EntryField, const int64_t*, size_t, int64_t*) except +
     void copy_keys(const KeyedTables&, const int64_t*, size_t, float*) except +
     void find_matches(KeyedTables&, const Rows&, int64_t*) except +
     void list_holes(const KeyedTable&, int32_t*, int64_t*)
@@ -39,6 +45,14 @@ cdef extern from "episodic/entries.hpp" namespace "ecore::episodic" nogil:
     void restore_lru_order(KeyedTables&, const int32_t*) except +
     void draw_uniform(const KeyedTables&, Random&, size_t, int64_t*) except +
     void draw_balanced(const KeyedTables&, Random&, size_t, int64_t*) except +
+
+# An entry's action is the number of its table.
+cdef dict FIELDS = {
+    "action": <int>EntryField.table,
+    "slot": <int>EntryField.slot,
+    "generation": <int>EntryField.generation,
+    "id": <int>EntryField.id,
+}
 
 
 cdef inline int64_t* integers(cnp.ndarray array) noexcept nogil:
@@ -302,23 +316,18 @@ cdef class Tables:
             memcpy(&random_state[0], random.state, sizeof(random.state))
         return handles
 
-    def locate(self, handles):
-        """The handles' tables, slots, generations and ids. A stale one raises IndexError."""
-        cdef cnp.ndarray given = self.checked(handles)
-        cdef cnp.ndarray found = new_matrix(4, given.shape[0], cnp.NPY_INT64)
-        with self._lock:
-            describe_entries(self.native[0], integers(given), given.shape[0], integers(found))
-        return found
-
-    cdef cnp.ndarray field(self, str name, cnp.ndarray handles):
-        """The "key", "action", "slot" or "id" of some checked handles. The caller holds the lock."""
+    cpdef cnp.ndarray field(self, str name, handles):
+        """The entries' "key", or one of FIELDS. A stale handle raises IndexError."""
         if name == "key":
             return self.keys(handles)
-        cdef size_t count = handles.shape[0], row = 0 if name == "action" else 1 if name == "slot" else 3
-        cdef cnp.ndarray found = new_matrix(4, count, cnp.NPY_INT64)
-        cdef cnp.ndarray column = new_vector(count, cnp.NPY_INT64)
-        describe_entries(self.native[0], integers(handles), count, integers(found))
-        memcpy(column.data, integers(found) + row * count, count * sizeof(int64_t))
+        cdef EntryField field = <EntryField><int>FIELDS[name]
+        cdef cnp.ndarray given = self.checked(handles)
+        cdef cnp.ndarray column = new_vector(given.shape[0], cnp.NPY_INT64)
+        self._lock.acquire()
+        try:
+            copy_field(self.native[0], field, integers(given), given.shape[0], integers(column))
+        finally:
+            self._lock.release()
         return column
 
     cpdef cnp.ndarray keys(self, handles):

@@ -10,15 +10,6 @@ UPDATES: tuple[str, ...]
 KERNELS: tuple[str, ...]
 
 def one_for_each(values: object, shape: tuple[int, ...], name: str) -> NDArray[np.float64]: ...
-def discounted_sums(
-    rewards: ArrayLike, count: int, gamma: float, name: str
-) -> NDArray[np.float64]: ...
-def visit_bonuses(
-    counts: ArrayLike, matched: ArrayLike | None, beta: float, on_miss: float
-) -> NDArray[np.float64]: ...
-def pull_gradients(
-    queries: ArrayLike, keys: ArrayLike, pulls: ArrayLike, dim: int
-) -> tuple[NDArray[np.float64], NDArray[np.float64]]: ...
 
 @final
 class Values:

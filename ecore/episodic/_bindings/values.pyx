@@ -2,13 +2,12 @@
 
 cimport cython
 cimport numpy as cnp
-from libc.math cimport sqrt
 from libc.stdint cimport int64_t, uint8_t, uint64_t
 from libcpp.vector cimport vector
 
 from ecore._core.convert cimport (
-    BOOL, FLOAT32, FLOAT64, INT64, as_array, as_column, as_handles, as_shaped, is_set,
-    new_matrix, new_vector, require_finite,
+    BOOL, FLOAT64, INT64, as_array, as_column, as_handles, as_shaped, is_set, new_matrix,
+    new_vector, require_finite,
 )
 from ecore._fields.entries cimport BlobId, BlobStore, read_entries
 from ecore._fields.splitting cimport split
@@ -17,8 +16,6 @@ from ecore.episodic._bindings.tables cimport (
     Kernel, KernelKind, KeyedTables, KeyRows, Rows, Tables, as_actions
 )
 from ecore._core.runtime cimport share_runtime
-
-import math
 
 import numpy as np
 
@@ -84,10 +81,6 @@ cdef extern from "episodic/gradient_step.hpp" namespace "ecore::episodic" nogil:
     size_t descend(
         ValueMemory&, const int64_t*, size_t, const double*, const double*, double rate, bint unit
     ) except +
-    void pull "ecore::episodic::pull_gradients"(
-        const float*, const float*, const double*, size_t, size_t, size_t, double*, double*
-    )
-    void discount "ecore::episodic::discounted_sums"(const double*, size_t, double, double*)
 
 # In the order of the native enums.
 UPDATES = ("max", "mean", "replace")
@@ -123,48 +116,6 @@ cpdef cnp.ndarray one_for_each(object values, tuple shape, str name):
 
 cdef tuple unbatched(tuple arrays, bint single):
     return tuple([None if a is None else a[0] for a in arrays]) if single else arrays
-
-
-def discounted_sums(rewards, Py_ssize_t count, double gamma, str name):
-    """For each of `count` steps, the discounted sum of the rewards from there on."""
-    cdef cnp.ndarray given = as_values(rewards, count, name)
-    cdef cnp.ndarray sums = new_vector(count, cnp.NPY_FLOAT64)
-    discount(<const double*>given.data, count, gamma, <double*>sums.data)
-    return require_finite(sums, f"the discounted sums of {name}")
-
-
-def visit_bonuses(counts, matched, double beta, double on_miss):
-    """β/√N for these counts where `matched`, which None makes those above 0. Else `on_miss`."""
-    cdef cnp.ndarray visits = as_array(counts, FLOAT64, "counts")
-    cdef cnp.ndarray hits = None if matched is None else as_array(matched, BOOL, "matched")
-    cdef cnp.ndarray bonuses = cnp.PyArray_EMPTY(visits.ndim, visits.shape, cnp.NPY_FLOAT64, 0)
-    cdef Py_ssize_t i
-    cdef double count
-    cdef bint is_hit
-    for i in range(cnp.PyArray_SIZE(visits)):
-        count = (<const double*>visits.data)[i]
-        is_hit = count > 0 if hits is None else hits.data[i] != 0
-        (<double*>bonuses.data)[i] = beta / sqrt(max(count, 1.0)) if is_hit else on_miss
-    return bonuses if bonuses.ndim else bonuses[()]
-
-
-def pull_gradients(queries, keys, pulls, Py_ssize_t dim):
-    """Returns the gradients of the queries and of the keys.
-
-    A key's is pull × (query − key), and a query's is minus the sum of its keys'.
-    """
-    cdef tuple shape = np.shape(pulls)
-    cdef size_t count = math.prod(shape[:-1]), k = shape[-1]
-    cdef cnp.ndarray factors = as_shaped(pulls, FLOAT64, shape, "pulls")
-    cdef cnp.ndarray starts = as_shaped(keys, FLOAT32, (*shape, dim), "forward.neighbors.keys")
-    cdef cnp.ndarray ends = as_shaped(queries, FLOAT32, (*shape[:-1], dim), "forward.queries")
-    cdef cnp.ndarray on_queries = np.empty((*shape[:-1], dim)), on_keys = np.empty((*shape, dim))
-    with nogil:
-        pull(
-            <const float*>ends.data, <const float*>starts.data, <const double*>factors.data,
-            count, k, dim, <double*>on_queries.data, <double*>on_keys.data,
-        )
-    return on_queries, on_keys
 
 
 @cython.final
