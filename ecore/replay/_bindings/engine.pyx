@@ -4,7 +4,6 @@ cimport cython
 cimport numpy as cnp
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport SIZE_MAX, int64_t, uint64_t
-from libcpp.algorithm cimport copy
 from libcpp.string_view cimport string_view
 from libcpp.vector cimport vector
 
@@ -28,11 +27,6 @@ share_runtime()
 cdef extern from "replay/queries.hpp" namespace "ecore::replay":
     void find_places(native.Buffer&, const int64_t*, size_t, int64_t*, int64_t*) except +
     void find_at_places(native.Buffer&, const int64_t*, size_t, int64_t*) except +
-
-# The layout of native.EpisodeSummary.
-cdef object EPISODE_SUMMARY = np.dtype([
-    ("handle", "i8"), ("length", "i8"), ("total_reward", "f8"), ("score", "f8"), ("finished", "?"),
-], align=True)
 
 cdef str ON_THE_PARENTS_DISK = (
     "this buffer's steps are in files that belong to the parent process, so a forked child cannot "
@@ -256,9 +250,19 @@ cdef class Engine:
             if self.config.reward is not None:
                 totals = np.empty((found.size(), *self.config.reward.shape))
                 native.sum_reward_vectors(self.buffer[0], found, <double*>totals.data)
-        cdef cnp.ndarray rows = np.empty(found.size(), EPISODE_SUMMARY)
-        copy(found.begin(), found.end(), <native.EpisodeSummary*>rows.data)
-        runs = {key: rows[key].copy() for key in ("handle", "length", "total_reward", "finished")}
+        cdef size_t i, count = found.size()
+        cdef cnp.ndarray handles = new_vector(count, cnp.NPY_INT64)
+        cdef cnp.ndarray lengths = new_vector(count, cnp.NPY_INT64)
+        cdef cnp.ndarray rewards = new_vector(count, cnp.NPY_FLOAT64)
+        cdef cnp.ndarray finished = new_vector(count, cnp.NPY_BOOL)
+        cdef cnp.ndarray scores = new_vector(count, cnp.NPY_FLOAT64)
+        for i in range(count):
+            (<int64_t*>handles.data)[i] = found[i].handle
+            (<int64_t*>lengths.data)[i] = found[i].length
+            (<double*>rewards.data)[i] = found[i].total_reward
+            finished.data[i] = found[i].finished
+            (<double*>scores.data)[i] = found[i].score
+        runs = {"handle": handles, "length": lengths, "total_reward": rewards, "finished": finished}
         if self.config.episode_sampler is not None:
-            runs["score"] = rows["score"].copy()
+            runs["score"] = scores
         return runs if totals is None else runs | {"total_reward": totals}
