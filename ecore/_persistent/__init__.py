@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import importlib
-import inspect
 import json
 import os
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 
 from ecore._core import attributes
 from ecore._core.checks import TooLargeError, as_flag, as_int
+from ecore._core.options import keywords_of, unknown_option
 from ecore._core.streams import Draws
 from ecore._persistent import additions, upgrade
 from ecore._persistent.archive import InOrder, write_archive
@@ -222,9 +222,9 @@ def load(path: PathOrFile, *, progress: bool = False, **overrides: Any) -> Any:
 
     Raises:
         TypeError: Something that the file could not hold is missing, and the message names it. Or
-            `capacity` is given for another kind of object, such as a `compat` or sharded buffer.
-        ValueError: `capacity` cannot hold the pinned steps, with those that wait for their
-            episode's end.
+            this kind of object does not take an override, as a `compat` buffer takes no `capacity`.
+        ValueError: An override does not suit this file. For example, `capacity` cannot hold the
+            pinned steps, with those that wait for their episode's end.
         CheckpointError: The file is damaged, inconsistent, not ecore's or in a newer format.
         OSError: The file cannot be read.
     """
@@ -252,8 +252,23 @@ def load(path: PathOrFile, *, progress: bool = False, **overrides: Any) -> Any:
 
 def load_keywords(kind: str) -> set[str]:
     """The names that mean something to `load` itself, for a file of this kind."""
-    overrides = inspect.signature(_class_of(kind)._restore).parameters
-    return {"path", "progress", "cls", "seed", "capacity", *list(overrides)[1:]}
+    return {"path", "progress", "cls", "seed", "capacity", *_overrides_of(_class_of(kind))}
+
+
+def _overrides_of(cls: type[Savable]) -> list[str]:
+    """The options of `load` that only some classes take."""
+    restore = cast(Any, cls._restore).__func__
+    return [*(keywords_of(restore, 2) or ()), *["seed"] * hasattr(cls, "reseed")]
+
+
+def _refuse_unknown_overrides(kind: str, overrides: dict[str, Any]) -> None:
+    def kinds_taking(name: str) -> str:
+        kinds = [other for other, cls in _KINDS.items() if name in _overrides_of(cls)]
+        return f"That option is for a saved {' or '.join(sorted(kinds))}." if kinds else ""
+
+    taken = ["progress", "cls", *_overrides_of(_class_of(kind))]
+    if message := unknown_option(f"loading a {kind}", overrides, taken, kinds_taking):
+        raise TypeError(message)
 
 
 def _class_of(kind: str) -> type[Savable]:
@@ -284,18 +299,14 @@ def _restore(
     """Builds the object. A subclass's constructor is not run, as its arguments are unknown."""
     base = _class_of(kind)
     builder: Any = attributes.stand_in(base, subclass or base)
-    restore = builder._restore
+    if overrides:
+        _refuse_unknown_overrides(kind, overrides)
     try:
-        if overrides:
-            inspect.signature(restore).bind(source, **overrides)
-    except TypeError as error:
-        raise TypeError(f"loading a {kind}: {error}") from None
-    try:
-        restored = restore(upgrade.saved_state(kind, source), **overrides)
+        restored = builder._restore(upgrade.saved_state(kind, source), **overrides)
     except (CheckpointError, MissingArgumentError, UnusableArgumentError):
         raise
     except TooLargeError as error:
-        resizes = "capacity" in inspect.signature(restore).parameters
+        resizes = "capacity" in _overrides_of(base)
         advice = ". ecore.load(path, capacity=...) opens it with less room" if resizes else ""
         raise CheckpointError(f"it is too large to open here: {error}{advice}") from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ecore._core.checks import as_float
 from ecore._core.locks import Lock
+from ecore._core.options import keywords_of, unknown_option
 from ecore.backends._base import API_VERSION, BackendUnavailableError, KnnBackend
 from ecore.backends._routed import RoutedBackend
 
@@ -21,6 +22,10 @@ GROUP = "ecore.backends"
 _log = logging.getLogger(GROUP)
 # A fork waits for this lock, and so cannot catch the modules that discovery needs half imported.
 _discovering = Lock()
+
+
+class BackendOptionError(TypeError):
+    """A backend was given an option that it does not take."""
 
 
 def create(
@@ -56,27 +61,58 @@ def create(
     Raises:
         BackendUnavailableError: The backend is unknown or cannot run here. The message gives
             the cause and the fix; no other backend takes its place.
+        TypeError: The backend does not take one of the options.
     """
-    backend, options = _heeding_recall(backend, options)
-    name, cls = _resolve(backend)
-    index = cls(capacity, dim, **options)
-    index.name = name
-    return index
+    chosen, options = _heeding_recall(backend, options)
+    return _build(*_resolve(chosen), capacity, dim, options, is_auto=backend == "auto")
 
 
 def create_tables(
     backend: str | type[KnnBackend], count: int, capacity: int, dim: int, options: dict[str, Any]
 ) -> list[KnnBackend]:
     """As `create`, for the tables of one memory, which may share their trips to a device."""
-    backend, options = _heeding_recall(backend, options)
-    name, cls = _resolve(backend)
+    chosen, options = _heeding_recall(backend, options)
+    name, cls = _resolve(chosen)
     _require_hooks_alone(name, cls)
-    tables = [cls(capacity, dim, **options) for _ in range(count)]
-    for table in tables:
-        table.name = name
+    is_auto = backend == "auto"
+    tables = [_build(name, cls, capacity, dim, options, is_auto=is_auto) for _ in range(count)]
     if count > 1:
         cls._join(tables)
     return tables
+
+
+def _build(
+    name: str,
+    cls: type[KnnBackend],
+    capacity: int,
+    dim: int,
+    options: dict[str, Any],
+    *,
+    is_auto: bool,
+) -> KnnBackend:
+    try:
+        index = cls(capacity, dim, **options)
+    except TypeError:
+        who = f"the backend {name!r}" + ", which 'auto' chose," * is_auto
+        if message := unknown_option(who, options, _options_of(cls), _backends_taking):
+            raise BackendOptionError(message) from None
+        raise
+    index.name = name
+    return index
+
+
+def _options_of(cls: type[KnnBackend]) -> tuple[str, ...] | None:
+    return keywords_of(cls.__init__, 3)  # After self, the capacity and the width.
+
+
+def _backends_taking(option: str) -> str:
+    """A sentence that names the built-in ones. Plug-ins are not imported for an error's sake."""
+    names = [
+        repr(name)
+        for name, (entry, *_) in sorted(_discover(tuple(sys.path)).items())
+        if entry.module.startswith("ecore.") and option in (_options_of(entry.load()) or ())
+    ]
+    return f"That option is for the backend {' or '.join(names)}." if names else ""
 
 
 def _heeding_recall(
@@ -196,9 +232,9 @@ def _unusable(name: str, cause: str, fix: str) -> BackendUnavailableError:
 
 
 def _entry_point(name: str) -> EntryPoint:
-    if name not in registered():
+    if not (entries := _discover(tuple(sys.path)).get(name)):
         _discover.cache_clear()  # It may have been installed since the last look.
-    entries = _discover(tuple(sys.path)).get(name)
+        entries = _discover(tuple(sys.path)).get(name)
     if not entries:
         installed = ", ".join(registered()) or "none, so ecore itself needs `pip install`"
         raise BackendUnavailableError(f"no backend is named {name!r}; installed: {installed}")

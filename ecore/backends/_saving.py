@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ecore._persistent.state import MissingArgumentError, Source, State
+from ecore._persistent.state import MissingArgumentError, Source, State, UnusableArgumentError
 from ecore.backends._base import BackendUnavailableError, KnnBackend
-from ecore.backends._registry import auto_routes
+from ecore.backends._registry import BackendOptionError, auto_routes
 
 Backend = str | type[KnnBackend]
 
@@ -38,6 +38,7 @@ def loading_backend(
     saved, saved_options = source.config.get("backend"), source.config.get("backend_options")
     chosen = source.argument("backend", saved) if backend is None else backend
     is_as_saved = chosen == saved or (saved is None and not isinstance(chosen, str))
+    has_own_options = options is not None
     if options is None and is_as_saved:
         if saved_options is None:
             raise MissingArgumentError(
@@ -50,6 +51,10 @@ def loading_backend(
         options = None if is_moot else saved_options
     try:
         yield {"backend": chosen, "backend_options": options}
+    except BackendOptionError as error:
+        if not has_own_options:
+            raise
+        raise UnusableArgumentError(f"backend_options: {error}") from None
     except BackendUnavailableError as error:
         if backend is not None:
             raise

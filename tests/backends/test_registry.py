@@ -104,6 +104,58 @@ def test_auto_obeys_the_environment_and_never_falls_back_from_it(monkeypatch, ca
         backends.create("auto", 4, 2)
 
 
+MAKERS = {
+    "create": lambda name, options: backends.create(name, 4, 2, **options),
+    "memory": lambda name, options: ecore.EpisodicMemory(
+        4, 2, backend=name, backend_options=options
+    ),
+    "buffer": lambda name, options: ecore.ReplayBuffer(
+        4,
+        obs=ecore.Field((2,)),
+        action=ecore.Field(),
+        index=ecore.KnnIndex("obs", backend=name, backend_options=options),
+    ),
+}
+
+
+@pytest.mark.parametrize("maker", MAKERS)
+@pytest.mark.parametrize(
+    ("name", "option", "message"),
+    [
+        ("numpy", "recall", "It takes no options. That option is for the backend 'kdtree'."),
+        ("kdtree", "shards", "It takes recall. That option is for the backend 'ray'."),
+        ("kdtree", "device", "That option is for the backend 'faiss-gpu' or 'torch'."),
+        ("kdtree", "colour", "It takes recall."),
+    ],
+)
+def test_an_option_of_another_backend_is_refused_by_name(maker, name, option, message):
+    with pytest.raises(TypeError, match=f"^the backend '{name}' does not take '{option}'") as info:
+        MAKERS[maker](name, {option: 1})
+    assert str(info.value).endswith(message)
+
+
+def test_a_refused_option_names_the_choice_of_auto(monkeypatch):
+    monkeypatch.setenv("ECORE_BACKEND", "numpy")
+    with pytest.raises(TypeError, match="'numpy', which 'auto' chose, does not take 'device'"):
+        backends.create("auto", 4, 2, device=0)
+
+
+def test_a_plug_in_may_take_any_option():
+    class Open(backends.KnnBackend):
+        def __init__(self, capacity, dim, **options):
+            super().__init__(capacity, dim)
+            self.options = options
+
+    assert backends.create(Open, 4, 2, colour=1).options == {"colour": 1}
+
+
+@pytest.mark.parametrize("maker", ["memory", "buffer"])
+def test_a_refused_option_of_load_is_not_blamed_on_the_file(maker, tmp_path):
+    MAKERS[maker]("kdtree", {}).save(tmp_path / "file")
+    with pytest.raises(ValueError, match=r"^backend_options: the backend 'numpy' does not take"):
+        ecore.load(tmp_path / "file", backend="numpy", backend_options={"recall": 0.99})
+
+
 def test_auto_is_kdtree_without_a_gpu(monkeypatch):
     monkeypatch.delenv("ECORE_BACKEND", raising=False)
     monkeypatch.setattr("ecore.backends._gpu.cuda.has_driver", lambda: False)

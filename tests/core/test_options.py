@@ -75,3 +75,20 @@ def test_qdnd_follows_its_assignable_options():
     dictionary.add([[0], [0]], 0, [1, 5])
     dictionary.update_keys_and_values([0], np.zeros((1, 1, 1)), [[1]], [[0]])
     assert dictionary.query([[0]], 0, 2)[1].tolist() == [[3, 0]]
+
+
+@pytest.mark.parametrize(
+    ("cls", "ending"),
+    [
+        (
+            ecore.EpisodicMemory,
+            r"capacity, dim, .*\. A backend's own options go in backend_options",
+        ),
+        (ecore.ReplayBuffer, "capacity, obs, .*, seed"),
+        (ecore.SumSegmentTree, "capacity"),
+    ],
+)
+def test_a_constructor_lists_its_options_when_it_refuses_one(cls, ending):
+    refusal = rf"^{cls.__name__} does not take 'recall'\. It takes {ending}\.$"
+    with pytest.raises(TypeError, match=refusal):
+        cls(4, recall=0.99)

@@ -176,9 +176,32 @@ def test_progress_is_shown_only_on_request(path, capsys):
     ]
 
 
-def test_an_unknown_override_is_named(path):
-    with pytest.raises(TypeError, match="'backend'"):
-        ecore.load(path, backend="kdtree")
+@pytest.mark.parametrize(
+    ("override", "advice"),
+    [
+        ({"backend": "kdtree"}, r" That option is for a saved .*EpisodicMemory.*"),
+        ({"capacity": 5}, r" That option is for a saved .* or ReplayBuffer.*"),
+        ({"seed": 5}, r" That option is for a saved .*compat\.ReplayBuffer.*"),
+        ({"colour": 5}, ""),
+    ],
+)
+def test_an_unknown_override_is_named_with_the_kinds_that_take_it(path, override, advice):
+    (name,) = override
+    refusal = rf"^loading a SumSegmentTree does not take '{name}'\. It takes progress, cls\."
+    with pytest.raises(TypeError, match=f"{refusal}{advice}$"):
+        ecore.load(path, **override)
+
+
+def test_an_npy_header_with_other_padding_is_read(path, tmp_path):
+    with zipfile.ZipFile(path) as saved, zipfile.ZipFile(tmp_path / "padded", "w") as padded:
+        for name in saved.namelist():
+            data = saved.read(name)
+            if name.endswith(".npy"):
+                text, elements = data[10:].split(b"\n", 1)
+                text += b" " * 64 + b"\n"
+                data = data[:8] + len(text).to_bytes(2, "little") + text + elements
+            padded.writestr(name, data)
+    assert pickle.dumps(ecore.load(tmp_path / "padded")) == pickle.dumps(ecore.load(path))
 
 
 class NamedTree(ecore.SumSegmentTree):

@@ -173,7 +173,9 @@ def saved_options(source: Source, callbacks: Mapping[str, Any], directory: Any) 
     saved = {name: value for name, value in source.config.items() if name not in _NOT_OPTIONS}
     options = {name: decode(value, callback) for name, value in saved.items()}
     if unused := [name for name in callbacks if callbacks[name] is not None and name not in asked]:
-        raise TypeError(f"this buffer was saved with no function for {unused[0]}")
+        raise UnusableArgumentError(
+            f"this buffer was saved with no function for {unused[0]}: leave that option out"
+        )
     # Streams take memory at construction, so the file must show that it has that many.
     source.shape("streams.clock", np.int64, (Config(**options).num_streams,))
     try:  # The file has no say in where it is written.
