@@ -21,6 +21,7 @@ cdef extern from "trees/any_tree.hpp" namespace "ecore::trees" nogil:
     cdef cppclass AnyTree:
         size_t nbytes()
         size_t extent()
+        const double* leaves()
         double get(size_t leaf)
         double reduce(size_t begin, size_t end)
         bint accepts(double value)
@@ -82,9 +83,12 @@ cdef class Tree:
             return self.tree.nbytes()
 
     @property
-    def _extent(self):
-        with self._lock:
-            return self.tree.extent()
+    def _leaves(self):
+        """A view of the leaves up to the last that takes memory. The caller holds the lock."""
+        cdef cnp.npy_intp count = self.tree.extent()
+        view = cnp.PyArray_SimpleNewFromData(1, &count, cnp.NPY_FLOAT64, <void*>self.tree.leaves())
+        cnp.set_array_base(view, self)
+        return view
 
     def clear(self):
         """Makes every leaf neutral again."""

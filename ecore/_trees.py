@@ -8,8 +8,10 @@ import numpy as np
 
 from ecore._core.options import fixed_options
 from ecore._persistent import Persistent
-from ecore._persistent.state import Chunks, Source, State, spans
+from ecore._persistent.state import Source, State
 from ecore._segtree import SearchableTree, Tree
+
+_LEAVES_PER_LOAD = 8192  # Longer arrays of indices would each take fresh pages from the system.
 
 
 @fixed_options()
@@ -21,14 +23,12 @@ class _SegmentTree(Tree, Persistent):
         return f"{type(self).__name__}({len(self)})"
 
     def _state(self) -> State:
-        shape = (self._extent,)
-        parts = (self[np.arange(start, stop)] for start, stop in spans(np.float64, shape))
-        return State({"capacity": len(self)}, {"leaves": Chunks(np.float64, shape, parts)})
+        return State({"capacity": len(self)}, {"leaves": self._leaves})
 
     @classmethod
     def _restore(cls, source: Source) -> Any:
         tree = cls(source.config["capacity"])
-        for start, values in source.chunks("leaves", np.float64, (None,)):
+        for start, values in source.chunks("leaves", np.float64, (None,), rows=_LEAVES_PER_LOAD):
             tree[np.arange(start, start + len(values))] = values
         return tree
 

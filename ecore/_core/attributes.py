@@ -11,7 +11,7 @@ import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 _own_names = collections.defaultdict[type, set[str]](set)
@@ -26,38 +26,43 @@ def note_own_names(cls: type, names: Iterable[str]) -> None:
     _own_names[cls].update(names)
 
 
-@functools.cache
-def _declared_names(cls: type) -> set[str]:
-    private = {name for name in vars(cls) if name.startswith("_")}
-    return private | inspect.get_annotations(cls).keys()
+@functools.lru_cache(maxsize=256)
+def _sets_of_own_names(cls: type) -> list[set[str]]:
+    """The names that ecore's classes declare, and the sets that their constructors add to."""
+    bases = list(filter(is_ours, cls.__mro__))
+    declared = {name for base in bases for name in vars(base) if name.startswith("_")}
+    declared.update(*map(inspect.get_annotations, bases))
+    return [declared, *(_own_names[base] for base in bases)]
 
 
 def own_names(cls: type) -> set[str]:
-    names = set[str]()
-    for base in filter(is_ours, cls.__mro__):
-        names.update(_own_names[base], _declared_names(base))
-    return names
+    return set().union(*_sets_of_own_names(cls))
 
 
-def _slots(cls: type) -> Iterator[tuple[str, types.MemberDescriptorType]]:
-    for base in cls.__mro__:
-        if "__slots__" in vars(base) and not is_ours(base):
-            for name, member in vars(base).items():
-                if isinstance(member, types.MemberDescriptorType):
-                    yield name, member
+@functools.lru_cache(maxsize=256)
+def _slots(cls: type) -> dict[str, types.MemberDescriptorType]:
+    return {
+        name: member
+        for base in cls.__mro__
+        if "__slots__" in vars(base) and not is_ours(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    }
 
 
 def added_attributes(thing: object) -> dict[str, Any]:
     """All that is not ecore's own, from the object's dict and from a subclass's slots."""
-    own, attributes = own_names(type(thing)), dict(getattr(thing, "__dict__", {}))
-    for name, slot in _slots(type(thing)):
+    cls: type = type(thing)
+    own, attributes = own_names(cls), dict(getattr(thing, "__dict__", {}))
+    for name, slot in _slots(cls).items():
         with contextlib.suppress(AttributeError):  # It was never set.
             attributes[name] = slot.__get__(thing)
     return {name: value for name, value in attributes.items() if name not in own}
 
 
 def set_attributes(thing: object, attributes: dict[str, Any]) -> None:
-    slots = dict(_slots(type(thing)))
+    cls: type = type(thing)
+    slots = _slots(cls)
     for name, value in attributes.items():
         if name in slots:
             slots[name].__set__(thing, value)

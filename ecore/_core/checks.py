@@ -107,7 +107,7 @@ def as_dtype(value: Any, name: str) -> np.dtype[Any]:
             f"{name} must be a boolean, integer or floating dtype that NumPy has, of up to 64 "
             f"bits, got {value!r}{advice}"
         )
-    return np.dtype(found.name)
+    return np.dtype(f"{found.kind}{found.itemsize}")  # It is native, and `name` would be slow.
 
 
 class TooLargeError(ValueError):

@@ -64,6 +64,8 @@ def encode(
     value: Any, name: str, callbacks: dict[str, Any], classes: Classes = LEAF_CLASSES
 ) -> Any:
     """An option as JSON. Users' functions go into `callbacks`, under their options' names."""
+    if value is None or type(value) in (bool, int, str):
+        return value
     if isinstance(value, dict):
         return {
             "dict": [[key, encode(part, name, callbacks, classes)] for key, part in value.items()]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import io
 import json
 import os
@@ -29,6 +30,7 @@ from ecore._persistent.progress import Progress
 from ecore._persistent.state import (
     CHUNK_BYTES,
     CheckpointError,
+    Layout,
     Shape,
     State,
     nbytes_of,
@@ -37,6 +39,7 @@ from ecore._persistent.state import (
 
 _HEADER = "header.json"
 _MAX_INFLATED_HEADER_BYTES = 16 << 20
+_MAX_NPY_HEADER_BYTES = 10 + 0xFFFF
 # A member starts with this, which ends with the lengths of the two fields that follow it.
 _MEMBER_START = struct.Struct("<26xHH")
 
@@ -62,16 +65,23 @@ class InOrder:
         getattr(self._file, "flush", lambda: None)()
 
 
+@functools.lru_cache(maxsize=1024)
+def _npy_header(layout: Layout) -> bytes:
+    """The bytes before an array's elements in its member."""
+    header, (dtype, shape) = io.BytesIO(), layout
+    npy.write_array_header_1_0(header, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+    return header.getvalue()
+
+
 def write_archive(file: BinaryIO, kind: str, state: State, *, progress: bool = False) -> None:
     """Streams the state into an open file, a chunk at a time."""
     layouts = layouts_of(state)
     meter = Progress(f"saving {kind}", sum(map(nbytes_of, layouts.values())), shown=progress)
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr(zipfile.ZipInfo(_HEADER), strict_json(header_of(kind, state), indent=1))
-        for name, (dtype, shape) in layouts.items():
+        for name, layout in layouts.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                layout = {"descr": dtype.str, "fortran_order": False, "shape": shape}
-                npy.write_array_header_1_0(member, layout)
+                member.write(_npy_header(layout))
                 for part in parts_of(state.arrays[name]):
                     meter.advance(member.write(part.view(np.uint8).data))
     meter.finish()
@@ -101,6 +111,18 @@ class _Member:
 
     def read(self, size: int = -1, /) -> bytes:
         return self.read_array(self.remaining if size < 0 else size).tobytes()
+
+
+def _describes(header: bytes, layout: Layout) -> bool:
+    """Whether these bytes are a whole npy header, for an array of this layout in C order."""
+    if header == _npy_header(layout):  # Parsing is slow, but another NumPy may pad differently.
+        return True
+    if len(header) != 10 + int.from_bytes(header[8:10], "little"):  # It states its length there.
+        return False
+    stream = io.BytesIO(header)
+    npy.read_magic(stream)
+    shape, fortran_order, dtype = npy.read_array_header_1_0(stream)
+    return not fortran_order and (dtype, shape) == layout
 
 
 class Archive(Saved):
@@ -165,10 +187,9 @@ class Archive(Saved):
         self._begun.add(name)
         with blaming_the_file(f"{name}.npy is damaged"):
             member = _Member(self._file, self._zip.getinfo(f"{name}.npy"))
-            npy.read_magic(member)
-            shape, fortran_order, dtype = npy.read_array_header_1_0(member)
             layout = self.layouts[name]
-            if fortran_order or (dtype, shape) != layout or member.remaining != nbytes_of(layout):
+            size = member.remaining - nbytes_of(layout)
+            if size > _MAX_NPY_HEADER_BYTES or not _describes(member.read(size), layout):
                 raise ValueError(f"its size or layout is not what {_HEADER} says")
             yield member
 

@@ -93,15 +93,16 @@ def rows_per_chunk(dtype: DTypeLike, shape: Shape) -> int:
 
 def spans(dtype: DTypeLike, shape: Shape) -> Iterator[tuple[int, int]]:
     """The (start, stop) rows of each chunk of such an array."""
-    rows = rows_per_chunk(dtype, shape)
-    return ((start, min(start + rows, shape[0])) for start in range(0, shape[0], rows))
+    count, rows = shape[0], rows_per_chunk(dtype, shape)
+    for start in range(0, count, rows):
+        yield start, min(start + rows, count)
 
 
 def groups_of(sizes: Indices, nbytes: int = CHUNK_BYTES) -> Iterator[tuple[int, int]]:
     """The (start, stop) of runs of rows that make about so many bytes, or of one that is longer."""
-    ends, start = np.cumsum(sizes + _ROW_OVERHEAD), 0
+    ends, start = (sizes + _ROW_OVERHEAD).cumsum(), 0
     while start < len(sizes):
-        stop = int(np.searchsorted(ends, ends[start] + nbytes))
+        stop = int(ends.searchsorted(ends[start] + nbytes))
         yield start, stop
         start = stop
 
@@ -133,28 +134,35 @@ def plain_elements(rows: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
     """The elements as a file holds them, flat and contiguous."""
     flat = np.ascontiguousarray(rows, dtype).reshape(-1)
     # NumPy takes any byte but 0 for True. Files hold only 1.
-    return flat.view(np.uint8) != 0 if flat.dtype == np.bool_ else flat
+    return flat.view(np.uint8) != 0 if flat.dtype.kind == "b" else flat
 
 
-def parts_of(array: NDArray[Any] | Chunks) -> Iterator[NDArray[Any]]:
-    """The array's elements in C order, as flat contiguous pieces of about one chunk."""
+def _pieces_of(array: NDArray[Any] | Chunks) -> Iterator[NDArray[Any]]:
+    """The array's elements in C order, as pieces of about one chunk, which may be strided."""
     remaining = math.prod(array.shape)
-    for part in array.parts if isinstance(array, Chunks) else [np.atleast_1d(array)]:
-        for start, stop in spans(part.dtype, part.shape):
-            piece = plain_elements(part[start:stop], array.dtype)
-            remaining -= piece.size
-            yield piece
+    for part in array.parts if isinstance(array, Chunks) else (array,):
+        remaining -= part.size
+        if part.nbytes > CHUNK_BYTES:
+            yield from (part[start:stop] for start, stop in spans(part.dtype, part.shape))
+        elif part.size:
+            yield part
     if remaining:
         raise RuntimeError(f"the parts of an array do not add up to its shape {array.shape}")
 
 
+def parts_of(array: NDArray[Any] | Chunks) -> Iterator[NDArray[Any]]:
+    """The array's elements in C order, as flat contiguous pieces of about one chunk."""
+    return (plain_elements(piece, array.dtype) for piece in _pieces_of(array))
+
+
 def whole_copy(array: NDArray[Any] | Chunks) -> NDArray[Any]:
     """A fresh array with the same contents."""
-    flat = np.empty(math.prod(array.shape), array.dtype)
-    start = 0
-    for part in parts_of(array):
-        flat[start : start + part.size] = part
-        start += part.size
+    flat, start = np.empty(math.prod(array.shape), array.dtype), 0
+    for piece in _pieces_of(array):
+        flat[start : start + piece.size].reshape(piece.shape)[...] = piece
+        start += piece.size
+    if flat.dtype.kind == "b":
+        np.minimum(flat.view(np.uint8), 1, out=flat.view(np.uint8))  # As in `plain_elements`.
     return flat.reshape(array.shape)
 
 
@@ -190,9 +198,10 @@ class Source(ABC):
 
     def shape(self, name: str, dtype: DTypeLike, expected: ShapePattern) -> Shape:
         """An array's shape, once its dtype and shape are seen to be as expected."""
-        self.require(name in self, f"the array {name!r} is missing")
+        if name not in self.layouts:  # The messages are slow to make, so they wait until needed.
+            self.require(False, f"the array {name!r} is missing")
         found, shape = self.layouts[name]
-        if found != dtype:  # Naming a dtype is slow, so the messages are made only when needed.
+        if found != dtype:
             self.require(False, f"{name!r} must be {np.dtype(dtype)}, but is {found}")
         if shape != expected:
             self.require(
@@ -221,13 +230,16 @@ class Source(ABC):
     def read(self, name: str, dtype: DTypeLike, expected: ShapePattern) -> NDArray[Any]:
         """A whole array, fresh and writable. Use `chunks` or `read_into` for large ones."""
         array = np.empty(self.shape(name, dtype, expected), dtype)
-        self.read_into(name, array)
+        self._fill(name, array)
         return array
 
     def read_into(self, name: str, out: NDArray[Any]) -> None:
         """Fills `out`, which may be strided, from an array of the same dtype and shape."""
         self.shape(name, out.dtype, out.shape)
-        out = np.atleast_1d(out)
+        self._fill(name, out)
+
+    def _fill(self, name: str, out: NDArray[Any]) -> None:
+        out = out if out.ndim else out[None]
         for start, part in self._stream(name, out.shape, rows_per_chunk(out.dtype, out.shape)):
             out[start : start + len(part)] = part
 
@@ -251,5 +263,5 @@ class MemorySource(Source):
     def _stream(self, name: str, shape: Shape, rows: int) -> Iterator[tuple[int, NDArray[Any]]]:
         array = self._arrays[name].reshape(shape)
         for start in range(0, len(array), rows):
-            part = array[start : start + rows]
-            yield start, part if part.flags.c_contiguous and part.flags.aligned else part.copy()
+            flags = (part := array[start : start + rows]).flags
+            yield start, part if flags.c_contiguous and flags.aligned else part.copy()

@@ -196,10 +196,10 @@ def try_search(number: int) -> None:
 def require_a_gpu() -> None:
     """Raise unless FAISS sees a GPU that this process may use. This makes no CUDA context."""
     # The cheap checks come first, so that "auto" costs nothing on a machine without a GPU.
-    if importlib.util.find_spec("faiss") is None:
-        raise ImportError("FAISS is not installed")
     if not cuda_api.has_driver():
         raise RuntimeError("no NVIDIA driver was found (libcuda.so.1)")
+    if importlib.util.find_spec("faiss") is None:
+        raise ImportError("FAISS is not installed")
     if not Gpu.is_reachable():
         raise RuntimeError("CUDA cannot be used after a fork; start processes with 'spawn'")
     gpu_trial.cards()

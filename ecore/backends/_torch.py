@@ -105,8 +105,9 @@ class TorchDevice(Device):
             tiles = [
                 self._nearest(sent, at, min(at + step, size), k) for at in range(0, size, step)
             ]
-            scores, rows = (torch.cat(parts, dim=1) for parts in zip(*tiles, strict=True))
+            scores, rows = tiles[0]
             if len(tiles) > 1:
+                scores, rows = (torch.cat(parts, dim=1) for parts in zip(*tiles, strict=True))
                 scores, best = scores.topk(k, largest=False, sorted=False)
                 rows = rows.gather(1, best)
             distances = scores + (sent * sent).sum(dim=1, keepdim=True)
@@ -119,7 +120,7 @@ class TorchDevice(Device):
         # Autocast leaves a call with `out=` in float32.
         self._torch.addmm(norms, queries, keys.T, alpha=-2, out=scores)
         scores, rows = scores.topk(min(k, stop - start), largest=False, sorted=False)
-        return scores, rows + start
+        return scores, rows + start if start else rows
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 import ecore
-from ecore._persistent import archive, state
+from ecore._persistent import state
 from tests.support.specimens import SPECIMENS, assert_identical, contents
 
 
 @pytest.fixture
 def on_signal(monkeypatch):
     """Installs a handler, whose signal then comes before each array that is read."""
-    real, before = state.parts_of, signal.getsignal(signal.SIGUSR1)
+    real, before = state._pieces_of, signal.getsignal(signal.SIGUSR1)
 
     def interrupted(array):
         signal.raise_signal(signal.SIGUSR1)
@@ -24,8 +24,7 @@ def on_signal(monkeypatch):
 
     def install(handler):
         signal.signal(signal.SIGUSR1, handler)
-        for module in archive, state:
-            monkeypatch.setattr(module, "parts_of", interrupted)
+        monkeypatch.setattr(state, "_pieces_of", interrupted)
         return handler
 
     yield install

@@ -45,6 +45,9 @@ class AnyTree {
   size_t extent() const {
     return std::visit([](auto& tree) { return tree.extent(); }, tree_);
   }
+  const double* leaves() const {
+    return std::visit([](auto& tree) { return tree.leaves(); }, tree_);
+  }
   double get(size_t leaf) const {
     return std::visit([=](auto& tree) { return tree.get(leaf); }, tree_);
   }

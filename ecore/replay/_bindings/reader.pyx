@@ -78,7 +78,8 @@ cdef class Reader:
     cdef Engine engine
     cdef native.Buffer* buffer
     cdef object layout, relabeler
-    cdef Nest window_plan, sequence_plan
+    cdef Nest window_plan
+    cdef Nest sequence_plan  # None until the first read of sequences, which most buffers never do.
     cdef size_t num_outputs, n_step
     cdef double gamma
     cdef list betas
@@ -88,7 +89,6 @@ cdef class Reader:
         self.engine, self.buffer = engine, engine.buffer
         self.layout, self.relabeler = layout, relabeler
         self.window_plan = layout.chosen_plan(None, timed=False)
-        self.sequence_plan = layout.chosen_plan(None, timed=True)
         self.num_outputs, self.n_step = layout.num_outputs, config.n_step
         self.gamma = config.gamma
         self.betas = [getattr(sampler, "beta", 0.0) for sampler in config.channels.values()]
@@ -182,6 +182,8 @@ cdef class Reader:
         cdef Nest plan = self.sequence_plan if timed else self.window_plan
         if fields is not None:
             plan = self.plan_of(fields, timed)
+        elif plan is None:
+            plan = self.sequence_plan = self.layout.chosen_plan(None, timed=True)
         # The arrays of "one_step" have a second table of pointers.
         tables = 2 if fields is not None and "one_step" in plan.template else 1
         return new_batch(plan, tables * self.num_outputs, shape, time, out)
