@@ -333,6 +333,17 @@ def test_wide_noise_is_not_taken_for_structure(size, step):
     assert index._tree.bytes_read - before > 1.9 * 64 * len(index) * 512
 
 
+def test_long_batches_go_to_a_product_where_a_rotation_leaves_too_little_to_prune():
+    ecore.set_num_threads(1)
+    keys = np.random.default_rng(0).standard_normal((4064, 512)) * np.arange(512, 0, -1) ** -0.2
+    mirror = Mirrored(4000, 512)
+    mirror.set(np.arange(4000), keys[:4000])
+    before = mirror.index._tree.bytes_read
+    mirror.index.search(keys[4000:], 11)
+    assert mirror.index._tree.bytes_read - before > 1.9 * 64 * 4000 * 512
+    mirror.check(keys[4000:], 11)
+
+
 def test_searches_soon_finish_a_move_to_a_new_tree_and_start_none():
     keys = KINDS["low rank"](np.random.default_rng(0), 11_001, 64).astype(np.float32)
 

@@ -281,13 +281,14 @@ class Index final : public KeyIndex {
   }
 
   // Whether a product would beat a tree that prunes nothing, with this many queries to a thread.
-  // A tree that rotates has found structure to prune by. A product rounds all the keys for each
-  // call, which only enough queries of enough coordinates repay. These sizes are measured.
+  // A product rounds all the keys for each call, which only enough queries of enough coordinates
+  // repay. A tree that rotates has found some structure, so only a long exact batch is worth the
+  // probe that may show it to be too little. These sizes are measured.
   bool suits_product(size_t rows, size_t k) const {
     const size_t dim = shape_.dim;
     if (rows < kPanelQueries || !fits_product(k)) return false;
-    if ((forest_ && forest_->rotates()) || store_.extent() > kMaxSlotsPerKey * store_.size())
-      return false;
+    if (forest_ && forest_->rotates() && (rows < 64 || recall_ < 1)) return false;
+    if (store_.extent() > kMaxSlotsPerKey * store_.size()) return false;
     if (store_.size() <= kTinyTable) return true;
     return dim >= 32 && rows * dim >= 2048;
   }
