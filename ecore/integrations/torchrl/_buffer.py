@@ -21,8 +21,16 @@ from ecore._core.locks import Lock
 from ecore._core.streams import Seed
 from ecore._persistent import load
 from ecore.integrations.torchrl._keys import Keys
-from ecore.integrations.torchrl._steps import HOW_TO_ORDER, INDEX, STEPS, WEIGHT, Key, Steps
-from ecore.integrations.torchrl._streams import plan_streams
+from ecore.integrations.torchrl._steps import (
+    HOW_TO_ORDER,
+    INDEX,
+    STEPS,
+    WEIGHT,
+    Key,
+    Steps,
+    rows_differ,
+)
+from ecore.integrations.torchrl._streams import Trajectories, plan_streams
 
 _FILE = "buffer.ecore"
 _FEWEST_STREAMS = 1024
@@ -51,8 +59,9 @@ class ReplayBuffer:
             truncated.
         priority_key: Where a loss leaves its errors.
         reward_keys: The rewards' keys under "next". By default, all that end in "reward".
-        num_envs: The most trajectories that are in progress at once. By default there is room for
-            1,024, or for twice those in the first steps.
+        num_envs: The environments of all collectors together. There is room for twice as many
+            trajectories in progress, or twice those in the first steps, and always for 1,024.
+            Beyond that, the one that was longest unheard of counts as abandoned.
         device: Where batches are put.
         directory: Keeps the steps in scratch files there.
         seed: Gives the buffer a random stream of its own. By default it draws from torch's global
@@ -104,7 +113,7 @@ class ReplayBuffer:
         self._device = torch.device(device)
         self._follows_torch = seed is None
         self._keys: Keys | None = None
-        self._in_progress: dict[int, int] = {}
+        self._trajectories = _no_trajectories(memory)
         self._write_count = 0
         self._lock = Lock()
 
@@ -117,8 +126,9 @@ class ReplayBuffer:
         Under `Prioritized`, steps that have `priority_key` start with that priority.
 
         Keys at the root that the first steps lacked are not stored. Raises ValueError for any other
-        difference in keys, and, with `n_step` or `slice_len`, for steps that are out of order or
-        whose environments cannot be told apart. A refused batch changes nothing.
+        difference in keys, and, with `n_step` or `slice_len`, for steps that are out of order,
+        whose environments cannot be told apart, or that take turns with more than `num_envs` has
+        room for. A refused batch changes nothing.
         """
         return self._write(Steps(data, has_time=True))
 
@@ -139,8 +149,11 @@ class ReplayBuffer:
         self._require_single_steps(keys)
         if self.n_step > 1 or self._slice_len:
             steps.require_time_order(keys.obs)
+            if self._trajectories.displaced:
+                self._refuse_return_of_displaced(keys, steps)
         memory = self._memory if self._keys else self._new_memory(keys, steps)
-        plan = plan_streams(steps, self._in_progress, memory.num_envs - 1)
+        trajectories = self._trajectories if self._keys else _no_trajectories(memory)
+        plan = plan_streams(steps, trajectories.in_progress, memory.num_envs - 1)
 
         priorities = None
         if self._is_prioritized and self._priority_key in steps.arrays:
@@ -160,10 +173,27 @@ class ReplayBuffer:
             raise _in_torchrl_s_terms(error) from None
         if plan.begun:
             memory.end_episodes(plan.begun)
-        for block, rows in zip(plan.blocks, converted, strict=True):
-            handles[block.rows] = memory._store.store_checked(rows)
-        self._memory, self._keys, self._in_progress = memory, keys, plan.in_progress
+        stored = [memory._store.store_checked(rows) for rows in converted]
+        for block, own in zip(plan.blocks, stored, strict=True):
+            handles[block.rows] = own
+        trajectories.carry_out(plan, stored, memory)
+        self._memory, self._keys, self._trajectories = memory, keys, trajectories
         self._write_count += len(steps.order)
+
+    def _refuse_return_of_displaced(self, keys: Keys, steps: Steps) -> None:
+        """Such a trajectory could not be joined to its stored steps."""
+        handles, rows = self._trajectories.returning(steps, self._memory)
+        if not handles:
+            return
+        # An id alone proves nothing, since a new collector counts from 0 again.
+        last = Steps(self[handles], has_time=False).arrays
+        cuts = [rows_differ(last[("next", *key)], steps.arrays[key][rows]) for key in keys.obs]
+        if not np.any(cuts, axis=0).all():
+            raise ValueError(
+                f"more than {self._memory.num_envs - 1:,} trajectories take turns, which would cut "
+                "their windows and slices short: make the buffer with num_envs= set to the "
+                "environments of all collectors together. To keep the steps, use new.extend(old[:])"
+            )
 
     def _require_single_steps(self, keys: Keys | None) -> None:
         if self.n_step > 1 and keys is not None and (STEPS,) in keys.leaves:
@@ -173,8 +203,8 @@ class ReplayBuffer:
             )
 
     def _new_memory(self, keys: Keys, steps: Steps) -> replay.ReplayBuffer:
-        trajectories = len(steps.bounds) - 1
-        streams = self._num_envs or min(max(_FEWEST_STREAMS, 2 * trajectories), 2**20 - 1)
+        expected = max(self._num_envs or 0, len(steps.bounds) - 1)
+        streams = min(max(_FEWEST_STREAMS, 2 * expected), 2**20 - 1)
         return replay.ReplayBuffer(
             **keys.declaration(steps),
             **self._options,
@@ -277,7 +307,7 @@ class ReplayBuffer:
         """Forgets every step. The keys stay settled."""
         with self._lock:
             self._memory.clear()
-            self._in_progress = {}
+            self._trajectories = _no_trajectories(self._memory)
             if empty_write_count:
                 self._write_count = 0
 
@@ -290,14 +320,15 @@ class ReplayBuffer:
         with self._lock:
             keys = self._keys and dict(vars(self._keys))
             # A memory's file keeps the plain attributes that were added to it.
-            vars(self._memory)["torchrl"] = keys, self._in_progress, self._write_count
+            vars(self._memory)["torchrl"] = keys, vars(self._trajectories), self._write_count
             self._memory.save(file)
 
     def loads(self, path: str | os.PathLike[str]) -> None:
         """Takes its steps, priorities and random stream from a folder that `dumps` wrote.
 
         The other options stay this buffer's own. Raises ValueError, and changes nothing, if the
-        capacity or the sampler differs, or if `n_step` would sum rewards that are sums already.
+        capacity or the sampler differs, if the saved buffer has no room for `num_envs`, or if
+        `n_step` would sum rewards that are sums already.
         """
         self._load(Path(path, _FILE))
 
@@ -309,14 +340,20 @@ class ReplayBuffer:
                     f"the saved buffer's {name} is {saved!r}, but this one's is "
                     f"{self._options[name]!r}: make it with the same"
                 )
-        form, in_progress, write_count = vars(memory).pop("torchrl")
+        form, trajectories, write_count = vars(memory).pop("torchrl")
         keys = form and Keys(**form)
         self._require_single_steps(keys)
+        if keys and (self._num_envs or 0) >= memory.num_envs:
+            raise ValueError(
+                f"the saved buffer has room for {memory.num_envs - 1:,} trajectories, but this "
+                f"one's num_envs is {self._num_envs:,}: load it into one that has no num_envs, "
+                "and use new.extend(old[:])"
+            )
         with self._lock:
             if not memory._stream.seeded:
                 memory._stream.take_over(self._memory._stream)
             self._memory, self._keys = memory, keys
-            self._in_progress, self._write_count = in_progress, write_count
+            self._trajectories, self._write_count = Trajectories(**trajectories), write_count
 
     # TorchRL's Checkpoint calls these, and so saves a large buffer without a copy in memory.
     dump = save = dumps
@@ -405,6 +442,10 @@ class ReplayBuffer:
                 f"{self._slice_len}, got {size}"
             )
         return size
+
+
+def _no_trajectories(memory: replay.ReplayBuffer) -> Trajectories:
+    return Trajectories(np.full(memory.num_envs or 1, -1))
 
 
 def _as_key(key: NestedKey) -> Key:

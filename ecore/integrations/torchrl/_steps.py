@@ -132,8 +132,7 @@ class Steps:
         before, after = self.order[:-1][goes_on], self.order[1:][goes_on]
         for key in obs_keys if len(before) >= _FEWEST_PAIRS_TO_JUDGE else ():
             left_at, starts = self.arrays[("next", *key)][before], self.arrays[key][after]
-            differs = _bytes_of(left_at) != _bytes_of(starts)
-            if 2 * differs.any(axis=1).sum() > len(before):
+            if 2 * rows_differ(left_at, starts).sum() > len(before):
                 raise ValueError(
                     f"windows and slices need each step's {key} to be the last step's "
                     f"{('next', *key)}, but most are not. {HOW_TO_ORDER}. If the policy overwrites "
@@ -146,6 +145,11 @@ def bounds_where(is_break: NDArray[np.bool_]) -> NDArray[np.intp]:
     is_bound = np.ones(len(is_break) + 2, bool)
     is_bound[1:-1] = is_break
     return is_bound.nonzero()[0]
+
+
+def rows_differ(one: NDArray[Any], other: NDArray[Any]) -> Any:
+    """Whether each pair of rows differs in any bit."""
+    return (_bytes_of(one) != _bytes_of(other)).any(axis=1)
 
 
 def _bytes_of(rows: NDArray[Any]) -> NDArray[np.uint8]:

@@ -144,14 +144,40 @@ def test_single_steps_may_come_in_any_order():
     assert (buffer[buffer.extend(steps)].exclude("index") == steps).all()
 
 
+def test_a_num_envs_that_is_too_small_shortens_no_window():
+    steps, buffer = rollout(), windowed(num_envs=1)
+    for chunk in steps.split(2, 1):
+        for env in chunk:
+            buffer.extend(env)
+    assert_windows(buffer, steps)
+
+
+@pytest.fixture
+def two_streams(monkeypatch):
+    """A buffer whose first steps are one trajectory's then has room for two."""
+    monkeypatch.setattr("ecore.integrations.torchrl._buffer._FEWEST_STREAMS", 2)
+
+
+@pytest.mark.usefixtures("two_streams")
 def test_an_abandoned_trajectory_gives_up_its_stream_and_is_not_joined_to_the_next():
-    steps, buffer = rollout(constant=True, ending=0), windowed(num_envs=1)
+    steps, buffer = rollout(constant=True, ending=0), windowed()
     for env in steps:
         buffer.extend(env)
     assert_windows(buffer, steps)
     with pytest.raises(ValueError, match="num_envs=3"):
-        buffer.extend(steps)
+        buffer.extend(steps.set(IDS, steps[IDS] + 1))
     assert len(buffer) == ENVS * TIMES
+
+
+@pytest.mark.usefixtures("two_streams")
+@pytest.mark.parametrize("has_ids_of_the_old", [False, True])
+def test_abandoned_trajectories_are_never_refused_and_are_forgotten(has_ids_of_the_old):
+    buffer = ReplayBuffer(20, n_step=3, gamma=GAMMA)
+    for number, chunk in enumerate(rollout(ending=0).permute(1, 0).reshape(-1).split(1)):
+        chunk = chunk.clone()
+        chunk[IDS] = torch.tensor([number % 5 if has_ids_of_the_old else number])
+        buffer.extend(chunk)
+    assert len(buffer._trajectories.displaced) <= len(buffer) == 20
 
 
 def test_slices_are_unbroken_and_cross_batches():
@@ -262,6 +288,45 @@ def test_a_saved_buffer_goes_on_with_its_trajectories(restore, saved_at, tmp_pat
     buffer.extend(steps[:, saved_at:].reshape(-1))
     assert buffer.write_count == ENVS * TIMES
     assert_windows(buffer, steps)
+
+
+@pytest.mark.usefixtures("two_streams")
+@pytest.mark.parametrize("constant", [False, True])
+def test_more_trajectories_in_turns_than_there_is_room_for_are_refused(constant, tmp_path):
+    steps, buffer = rollout(constant=constant, ending=0), windowed()
+    for env in steps[:, :4]:
+        buffer.extend(env)
+    for one in (buffer, through_dumps(buffer, tmp_path)):
+        with pytest.raises(ValueError, match=r"more than 2 trajectories take turns.*num_envs="):
+            one.extend(steps[:2, 4:])
+        assert len(one) == one.write_count == ENVS * 4
+
+    larger = windowed(num_envs=ENVS)
+    with pytest.raises(ValueError, match="room for 2 trajectories"):
+        larger.loads(tmp_path)
+    larger.extend(buffer[:])
+    for env in steps[:, 4:]:
+        larger.extend(env)
+    assert_windows(larger, steps)
+
+
+def test_slices_of_large_workers_that_take_turns_are_whole_or_refused():
+    def batch(worker, time):
+        ids = 400 * worker + torch.arange(400)
+        place = (10.0 * ids + time)[:, None]
+        after = {"place": place + 1, "reward": place, "done": torch.zeros(400, 1, dtype=torch.bool)}
+        return TensorDict({"place": place, "next": after, IDS: ids}, [400])
+
+    def fill(**options):
+        buffer = ReplayBuffer(5000, slice_len=2, **options)
+        for time, worker in itertools.product(range(2), range(3)):
+            buffer.add(batch(worker, time))
+        return buffer
+
+    with pytest.raises(ValueError, match="more than 1,024 trajectories take turns"):
+        fill()
+    starts = fill(num_envs=1200, seed=0).sample(60_000)[IDS][:, 0]
+    assert len(starts.unique()) == 1200
 
 
 def test_a_state_of_another_capacity_or_sampler_is_refused():
