@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -49,7 +50,6 @@ from ecore.replay._reading import ReadsSteps
 from ecore.replay._writers.intake import Intake
 
 if TYPE_CHECKING:
-    from ecore.replay._writers.receiving import Receiver
     from ecore.replay._writers.sending import ProcessWriter
 
 
@@ -109,7 +109,6 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
     """
 
     _stream: RandomStream
-    _receiver: Receiver | None = None
 
     def __init__(
         self,
@@ -174,6 +173,8 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         Their last steps still bootstrap. `bootstrap` gives one value for each environment.
         Where steps wait for their episode's end, `discard` drops them unjudged.
         """
+        if self._receiver is not None:
+            self._receiver.raise_unread_losses()
         self._store.end_episodes(*self._converter.end_episodes(env_ids, bootstrap, discard))
 
     def writer(self, *, batch_size: int = 256, max_pending: int = 4) -> ProcessWriter:
@@ -191,6 +192,9 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         - What only the buffer can find, such as a callback's error, is raised by a later call. The
           steps stay queued until they are stored, or `discard_failed()` gives up the call at fault.
           The buffer's warnings appear in the collector that caused them.
+        - If the collector has ended, that call is given up and the rest are stored. The buffer's
+          next call that adds, draws, reads or counts steps, or sets priorities, then raises
+          RuntimeError, once. If there is none, the exit does. A save goes ahead.
         - Ctrl-C leaves a call queued whole or not at all, and the block then ends without waiting.
         - Calls raise BrokenPipeError once the buffer or its process is gone, so `join` the
           collectors. Without that, a normal exit goes on storing for those that are not daemons,
@@ -200,6 +204,8 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         from ecore.replay._writers.receiving import Receiver
         from ecore.replay._writers.sending import ProcessWriter, portable_options
 
+        if self._receiver is not None:
+            self._receiver.raise_unread_losses()
         self._engine.refuse_if_copied()
         with self._lock:
             receiver = self._receiver
@@ -210,6 +216,8 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
             with self._lock:  # Another thread may have made one meanwhile, and all must share it.
                 receiver = self._receiver = made if self._receiver is stale else self._receiver
             assert receiver is not None
+            store = functools.partial(receiver.store_unless_lost, self._store.store)
+            self._store_converted_rows = store  # type: ignore[method-assign]
         options = portable_options(self._config)
         return ProcessWriter(receiver.entrance, options, batch_size, max_pending)
 
@@ -239,6 +247,8 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         changes none, if any is negative or not finite. Like every call that takes handles, it
         refuses them in a type that is too narrow for those issued so far.
         """
+        if self._receiver is not None:
+            self._receiver.raise_unread_losses()
         update = self._converter.update_priorities(handles, priorities, channel)
         return self._store.update_priorities(*update)
 
@@ -260,6 +270,8 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
 
     def handles(self, *, newest: int | None = None) -> NDArray[np.int64]:
         """The handles of all stored steps, or of the `newest` so many, oldest first."""
+        if self._receiver is not None:
+            self._receiver.raise_unread_losses()
         return self._engine.handles(newest)
 
     def is_live(self, handles: ArrayLike) -> Any:
@@ -272,6 +284,8 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         The arrays are "handle" (of its first step), "length", "total_reward" (undiscounted),
         "finished", and under EpisodePrioritized "score".
         """
+        if self._receiver is not None:
+            self._receiver.raise_unread_losses()
         return self._engine.episodes()
 
     def iter_episodes(self) -> Iterator[dict[str, Any]]:
@@ -285,6 +299,8 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         The buffer may change meanwhile: a step that has gone by its turn is left out, and splits
         its run if it was in the middle.
         """
+        if self._receiver is not None:
+            self._receiver.raise_unread_losses()
         return read_runs(self._run_reader().read_stretch, *self._engine.runs())
 
     def eviction_candidates(self, count: int | None = None) -> NDArray[np.int64]:
@@ -325,6 +341,8 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
         self._engine.clear()
 
     def __len__(self) -> int:
+        if self._receiver is not None:
+            self._receiver.raise_unread_losses()
         return len(self._engine)
 
     def __repr__(self) -> str:
@@ -333,7 +351,7 @@ class ReplayBuffer(AddsSteps, ReadsSteps, Draws, Persistent, kind="ReplayBuffer"
             for name, value in (self._config.options() | {"directory": self.directory}).items()
             if value is not None and value is not False and name not in _UNSHOWN
         ]
-        return f"ReplayBuffer({len(self):,} of {self.capacity:,} steps, {', '.join(shown)})"
+        return f"ReplayBuffer({len(self._engine):,} of {self.capacity:,} steps, {', '.join(shown)})"
 
     @property
     def nbytes(self) -> int:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from numpy.typing import ArrayLike
 
 from ecore._core.streams import RandomStream
 from ecore.replay._bindings.reader import Reader
 from ecore.replay._policies import LinearSchedule
+
+if TYPE_CHECKING:
+    from ecore.replay._writers.receiving import Receiver
 
 Batch = dict[str, Any]
 
@@ -19,6 +22,7 @@ class ReadsSteps:
 
     _reader: Reader
     _stream: RandomStream
+    _receiver: Receiver | None = None  # It is made with the first writer.
 
     def sample(
         self,
@@ -56,6 +60,8 @@ class ReadsSteps:
 
         Raises ValueError if there is nothing to draw.
         """
+        if self._receiver is not None:
+            self._receiver.raise_unread_losses()
         if self._stream.unmixed:
             self._stream.before_draw()
         return self._reader.sample(
@@ -94,6 +100,8 @@ class ReadsSteps:
         and then the last valid step's `next_obs`. With `cross_episodes`, an ended episode's final
         observation gives way there to the next one's first.
         """
+        if self._receiver is not None:
+            self._receiver.raise_unread_losses()
         self._stream.before_draw()
         return self._reader.sample_sequences(
             batch_size, length, burn_in, cross_episodes, full, pad, beta, channel, step,
@@ -119,6 +127,8 @@ class ReadsSteps:
         The arrays' leading axes are those of `handles`. `n_step` may give one length for each
         handle. Weights are ones and no goal is relabelled. Raises IndexError for a stale handle.
         """
+        if self._receiver is not None:
+            self._receiver.raise_unread_losses()
         return self._reader.get(
             handles, n_step, gamma, length, burn_in, cross_episodes, pad, channel, fields, out
         )

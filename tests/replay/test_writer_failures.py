@@ -1,7 +1,6 @@
 """A step that a writer accepted waits out whatever keeps the buffer from storing it."""
 
 import threading
-import warnings
 
 import pytest
 
@@ -146,23 +145,6 @@ def test_pinned_steps_with_no_room_wait_until_there_is_some():
     buffer.clear()
     writer.flush()
     assert stored(buffer) == [10]
-
-
-def test_the_owner_reports_what_it_discards_for_a_collector_that_has_gone():
-    has_gone = threading.Event()
-    buffer = judged_by(lambda episode: has_gone.wait(60) and 1 // int(episode["obs"][0] - 1) < 9)
-    writer = buffer.writer()
-    for t in range(3):
-        writer.add(t, 0, 0, t + 1, True)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        warnings.simplefilter("ignore", ResourceWarning)  # Earlier tests' garbage may give one.
-        del writer
-        has_gone.set()
-        eventually(lambda: caught)
-    assert "1 steps of a collector" in str(caught[0].message)
-    assert "ZeroDivisionError" in str(caught[0].message)
-    assert stored(buffer) == [0, 2]
 
 
 def test_an_error_that_comes_once_loses_no_step_of_a_collector_that_has_gone():

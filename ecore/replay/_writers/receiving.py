@@ -7,14 +7,20 @@ import os
 import pickle
 import socket
 import threading
+from collections.abc import Callable
+from typing import Any
 
 from ecore.replay._bindings.queue import Claims, Drain
+from ecore.replay._bindings.rows import StepRows
 from ecore.replay._writers import pipes
 from ecore.replay._writers.intake import Intake
+from ecore.replay._writers.losses import Losses
 from ecore.replay._writers.memory import QueueFile
 from ecore.replay._writers.pipes import End
 from ecore.replay._writers.replies import Failure
 from ecore.replay._writers.serving import Server
+
+_SERVING_THREAD = "ecore-store"
 
 
 class Receiver:
@@ -25,7 +31,7 @@ class Receiver:
 
     def __init__(self, intake: Intake) -> None:
         self._parts = [(intake.step_store, Claims(intake.step_store.engine))]  # Empty once closed.
-        self._owner = os.getpid()
+        self._owner, self._losses = os.getpid(), Losses()
         self._drains: dict[End, Drain] = {}
         inside, self.entrance = pipes.new_pipe(share_second=True)
         threading.Thread(
@@ -36,6 +42,15 @@ class Receiver:
     def is_inherited(self) -> bool:
         """Whether its threads stayed in a parent process."""
         return os.getpid() != self._owner
+
+    def raise_unread_losses(self) -> None:
+        """The buffer's calls begin with this. A callback that reads the buffer must not hear it."""
+        if self._losses.unread and threading.current_thread().name != _SERVING_THREAD:
+            self._losses.raise_unread()
+
+    def store_unless_lost(self, store: Callable[[StepRows], Any], rows: StepRows) -> Any:
+        self.raise_unread_losses()
+        return store(rows)
 
     def close(self) -> None:
         """Call it once the buffer is dropped. A forked child's copy may go at any time."""
@@ -72,7 +87,7 @@ class Receiver:
     def _start(self, end: End, drain: Drain) -> None:
         with pipes.lock:
             threading.Thread(
-                target=self._serve, args=[end, drain], name="ecore-store", daemon=True
+                target=self._serve, args=[end, drain], name=_SERVING_THREAD, daemon=True
             ).start()
             self._drains[end] = drain
 
@@ -81,7 +96,7 @@ class Receiver:
             drain.release_streams()  # A thread's first use of a lock readies it for C++ errors.
             with contextlib.suppress(OSError):
                 end.send(pipes.ADMITTED, pipes.SEND_FLAGS)
-            Server(drain).serve()
+            Server(drain, self._losses).serve()
         finally:
             drain.release_streams()
             with pipes.lock:

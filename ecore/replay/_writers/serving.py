@@ -5,8 +5,9 @@ from __future__ import annotations
 import pickle
 from collections.abc import Callable
 
-from ecore._core.warning import diverted_warnings, warn
+from ecore._core.warning import diverted_warnings
 from ecore.replay._bindings.queue import LASTING_FAILURE, PASSING_FAILURE, WARNINGS, Drain
+from ecore.replay._writers.losses import Losses
 from ecore.replay._writers.replies import Failure, Reply
 
 _FIRST_REST, _LONGEST_REST = 5, 500  # The milliseconds between attempts at a call that failed.
@@ -18,16 +19,15 @@ class Server:
 
     If memory or disk was lacking, it is tried again until it passes. After any other error it is
     tried again whenever the collector calls, and is given up only if that asks. Once the collector
-    has gone, it gets one last try.
+    has gone, it gets one last try, and is then reported as lost so that the rest can be stored.
     """
 
-    def __init__(self, drain: Drain) -> None:
-        self._drain = drain
+    def __init__(self, drain: Drain, losses: Losses) -> None:
+        self._drain, self._losses = drain, losses
         self._warnings: list[str] = []
         self._failure: Failure | None = None
         self._is_reported = False
         self._rest = _FIRST_REST
-        self._lost, self._cause_of_loss = 0, ""
 
     def serve(self) -> None:
         """Returns once the collector has gone and its queue is empty, or the buffer is dropped."""
@@ -37,11 +37,6 @@ class Server:
                     break
             except (MemoryError, OSError):
                 self._drain.rest(_FIRST_REST)
-        if self._cause_of_loss:
-            warn(
-                f"{self._lost} steps of a collector that has ended could not be stored, and were "
-                f"discarded:\n{self._cause_of_loss}"
-            )
 
     def _take_turn(self) -> bool:
         drain = self._drain
@@ -63,8 +58,8 @@ class Server:
         head = self._drain.head
         self._attempt(self._drain.retry)
         if self._failure is not None and not self._failure.may_pass and self._drain.head == head:
-            self._cause_of_loss = self._cause_of_loss or self._failure.text
-            self._lost += self._discard()
+            cause = self._failure.text
+            self._losses.report(self._discard(), cause)
 
     def _attempt(self, work: Callable[[], bool]) -> bool:
         goes_on = True
