@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import pickle
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -15,16 +16,20 @@ from numpy.typing import NDArray
 
 from ecore._persistent import load
 from ecore._persistent.state import CheckpointError
-from ecore.integrations.ray._delivery import Delivery, Message
+from ecore.integrations.ray._claims import Claims, Collector, Stream
+from ecore.integrations.ray._delivery import Delivery, Loss, Message
 from ecore.integrations.ray._shards import ShardError
 from ecore.replay import ReplayBuffer
 from ecore.replay._config import encode
-from ecore.replay._exporting import Stretch
+from ecore.replay._exporting import Stretch, read_runs
 from ecore.replay._nearest import Nearest
+from ecore.replay._writers.losses import Losses
 from ecore.replay._writers.packed import PackedSteps
 
 #: The largest priority of each channel in which it has risen, for the other shards to adopt.
 Maxima = dict[str | None, float]
+
+_EPISODE_BYTES_A_TRIP = 4 << 20
 
 
 def handle_keys(result: Any) -> set[str]:
@@ -60,7 +65,9 @@ class ReplayShard:
         self._number = number
         self._mask = 0
         self._shared: Maxima = {}
-        self._deliveries = collections.defaultdict[str, Delivery](Delivery)  # By writer.
+        self._claims = claims = Claims(number)
+        self._deliveries = collections.defaultdict[Collector, Delivery](lambda: Delivery(claims))
+        self._losses = Losses()
         self._writing: Future[None] | None = None
 
     @property
@@ -104,6 +111,8 @@ class ReplayShard:
         return self._writing is None
 
     def call(self, method: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if method not in ("end_episodes", "reseed"):  # The other shards would go on with those.
+            self._losses.raise_unread()
         function = functools.partial(getattr(self._buffer, method), *arguments, **options)
         pads_with_zeros = options.get("length") is not None and options.get("pad") != "edge"
         result = (
@@ -128,8 +137,26 @@ class ReplayShard:
         handles, ends = self._buffer._engine.runs()
         return self._masked(handles), ends
 
-    def read_stretch(self, run: NDArray[np.int64]) -> Stretch:
-        return self._buffer._run_reader().read_stretch(self._masked(run))
+    def read_episodes(
+        self, handles: NDArray[np.int64], ends: NDArray[np.int64]
+    ) -> tuple[list[bytes], int]:
+        """The first few of these runs, and how many handles that used up.
+
+        Each is pickled, which measures it, and gives the caller arrays that it can write to.
+        """
+        reader, pickles, nbytes, used = self._buffer._run_reader(), [], 0, 0
+
+        def read(run: NDArray[np.int64]) -> Stretch:
+            nonlocal used
+            stretch = reader.read_stretch(run)
+            used += stretch[1]
+            return stretch
+
+        for episode in read_runs(read, self._masked(handles), ends):
+            pickles.append(pickle.dumps(episode, protocol=4))
+            if (nbytes := nbytes + len(pickles[-1])) >= _EPISODE_BYTES_A_TRIP:
+                break
+        return pickles, used
 
     def _masked(self, handles: NDArray[np.int64]) -> NDArray[np.int64]:
         """Its own inverse. -1 stays -1."""
@@ -142,20 +169,38 @@ class ReplayShard:
     def check(self, steps: PackedSteps) -> None:
         self._buffer._intake().check(steps)
 
-    def store(self, steps: PackedSteps) -> tuple[NDArray[np.int64], Maxima, list[str]]:
+    def store(self, steps: PackedSteps, sender: int) -> tuple[NDArray[np.int64], Maxima, list[str]]:
         """Returns the steps' (T, n) handles, and any warnings."""
-        with warnings.catch_warnings(record=True) as caught:
-            handles = self._buffer._intake().store(steps)
+        with (
+            warnings.catch_warnings(record=True) as caught,
+            self._claims.sending(sender, steps, self._buffer) as checked,
+        ):
+            handles = self._buffer._intake().store(checked)
         return self._masked(handles), self.risen_maxima(), [str(one.message) for one in caught]
+
+    def ask(self, writer: Collector, streams: list[Stream]) -> None:
+        self._claims.ask(writer, streams, self._buffer)
+
+    def release(self, writer: Collector, streams: list[Stream]) -> None:
+        self._claims.release(writer, streams)
 
     def write(self, message: Message) -> tuple[Maxima, list[str]]:
         """Makes a writer's calls, up to any that raises. Returns any warnings."""
         with warnings.catch_warnings(record=True) as caught:
-            self._deliveries[message.writer].store(message, self._buffer._intake())
+            self._deliveries[message.writer].store(message, self._buffer)
         return self.risen_maxima(), [str(one.message) for one in caught]
 
     def discard_failed(self, message: Message) -> int:
-        return self._deliveries[message.writer].discard_failed(message, self._buffer._intake())
+        return self._deliveries[message.writer].discard_failed(message, self._buffer)
+
+    def write_what_can_be(self, message: Message) -> tuple[Maxima, list[Loss]]:
+        losses = self._deliveries[message.writer].store_what_can_be(message, self._buffer)
+        return self.risen_maxima(), losses
+
+    def report(self, losses: list[Loss]) -> None:
+        """Has the next call that reads this shard raise them, whichever process makes it."""
+        for loss in losses:
+            self._losses.report(*loss)
 
     def overwrite(self, handles: Any, values: PackedSteps) -> int:
         rows = self._buffer._converter.unpack(values, self._masked(handles))

@@ -73,6 +73,19 @@ def _connection(ray: Any) -> str:
     return f"{os.getpid()} {context.get_job_id()} {context.get_node_id()}"
 
 
+def is_worker() -> bool:
+    """Whether Ray started this process, for a task or an actor."""
+    ray = import_ray()
+    return bool(ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
+
+
+def on_node(node: str, *, soft: bool) -> dict[str, Any]:
+    """The options of a task or an actor that runs there, and reserves no CPU."""
+    strategies = importlib.import_module("ray.util.scheduling_strategies")
+    strategy = strategies.NodeAffinitySchedulingStrategy(node, soft=soft)
+    return {"num_cpus": 0, "scheduling_strategy": strategy}
+
+
 def _start_actor(cls: type, options: dict[str, Any], shard: int) -> Any:
     return import_ray().remote(cls).options(**options).remote(shard)
 
@@ -122,7 +135,7 @@ class Shards:
         # They reserve no CPU by default, so they start even when collectors have taken them all.
         self._options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **(options or {})}
         self._cls, self._advice = cls, advice
-        self._prefix = f"{cls.__name__}-{uuid.uuid4().hex}"
+        self.name = f"{cls.__name__}-{uuid.uuid4().hex}"
         self._connection = connect()
         self._actors = [_start_actor(cls, self._named(shard), shard) for shard in range(count)]
         self._keeper: Any = self._start_keeper() if replaceable else None
@@ -133,6 +146,11 @@ class Shards:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _connection=connect())
+
+    @property
+    def node(self) -> str:
+        """The id of this process's node."""
+        return self._connection.split()[-1]
 
     def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
         """Calls a method on some shards at once, each with its own arguments.
@@ -176,15 +194,22 @@ class Shards:
 
     def submit(self, shard: int, method: str, *arguments: Any) -> Any:
         """Starts a call. One process's calls to a shard run in order."""
-        ray = import_ray()
-        if not (ray.is_initialized() and _connection(ray) == self._connection):
-            raise ShardError(f"shard {shard} is out of reach after ray.shutdown() or a fork", shard)
+        self._require_connection(shard)
         return getattr(self._actors[shard], method).remote(*arguments)
 
     def result(self, shard: int, reply: Any) -> Any:
         """Waits for a call. Raises what the shard raised, or ShardError if it gave no answer."""
+        self._require_connection(shard)  # Without one, `get` would start a new cluster.
         with self._plain_errors(shard):
             return import_ray().get(reply)
+
+    def _is_connected(self) -> bool:
+        ray = import_ray()
+        return bool(ray.is_initialized()) and _connection(ray) == self._connection
+
+    def _require_connection(self, shard: int) -> None:
+        if not self._is_connected():
+            raise ShardError(f"shard {shard} is out of reach after ray.shutdown() or a fork", shard)
 
     def replace_if_dead(self, shard: int) -> None:
         """Puts a fresh actor in a dead shard's place. Raises ShardError if it may be alive."""
@@ -203,28 +228,22 @@ class Shards:
         self._await_start([shard])
 
     def close(self) -> None:
-        ray = import_ray()
-        if ray.is_initialized() and _connection(ray) == self._connection:
+        if self._is_connected():
             for shard in range(len(self)):
                 self._kill(shard)
             if self._keeper is not None:
-                ray.kill(self._keeper)
+                import_ray().kill(self._keeper)
 
     def _kill(self, shard: int) -> None:
         self._find_replacement(shard)
         import_ray().kill(self._actors[shard])
 
     def _named(self, shard: int) -> dict[str, Any]:
-        return {"name": f"{self._prefix}-{shard}", "namespace": _NAMESPACE, **self._options}
+        return {"name": f"{self.name}-{shard}", "namespace": _NAMESPACE, **self._options}
 
-    @staticmethod
-    def _start_keeper() -> Any:
+    def _start_keeper(self) -> Any:
         """It runs on this process's node, whose loss ends all the shards anyway."""
-        ray = import_ray()
-        strategies = importlib.import_module("ray.util.scheduling_strategies")
-        node = ray.get_runtime_context().get_node_id()
-        here = strategies.NodeAffinitySchedulingStrategy(node, soft=True)
-        return ray.remote(Keeper).options(num_cpus=0, scheduling_strategy=here).remote()
+        return import_ray().remote(Keeper).options(**on_node(self.node, soft=True)).remote()
 
     def _await_start(self, shards: Any) -> None:
         replies = {shard: self.submit(shard, "__ray_ready__") for shard in shards}
@@ -239,7 +258,7 @@ class Shards:
 
     def _find_replacement(self, shard: int) -> None:
         with contextlib.suppress(ValueError):  # No living actor has that name.
-            actor = import_ray().get_actor(f"{self._prefix}-{shard}", _NAMESPACE)
+            actor = import_ray().get_actor(f"{self.name}-{shard}", _NAMESPACE)
             if actor != self._actors[shard]:
                 self._actors[shard] = actor
 

@@ -19,6 +19,8 @@ from ecore.replay._writers.packed import Ending, PackedSteps
 cnp.import_array()
 share_runtime()
 
+VETTED = <int>native.kVetted
+
 cdef enum:
     MESSAGE_BYTES = 4 << 20  # A writer sends its steps once they take this much.
     MAX_SPARE_BYTES = 32 << 20  # One huge call must not set the size of all later blocks.
@@ -166,6 +168,12 @@ cdef class StepQueue:
 
     def __len__(self):
         return self.count
+
+    def streams_if_new(self, StepRows rows not None):
+        """The rows' environments and whether they are pinned, unless they are the open run's."""
+        if self.first is not None and are_alike(&self.first.steps, &rows.steps):
+            return None
+        return rows.env_ids.tolist(), bool(rows.steps.pinned)
 
     def put(self, StepRows rows not None, limit=None):
         """Checks and copies the steps, and says if it did.

@@ -43,6 +43,7 @@ class Outbox:
 @final
 class Claims:
     def __new__(cls, engine: Engine) -> Claims: ...
+    def is_mid_episode(self, env: int, pinned: bool) -> bool: ...
 
 @final
 class Drain:

@@ -58,6 +58,7 @@ cdef extern from "replay/writers/drain.hpp" namespace "ecore::replay" nogil:
 
     cdef cppclass NativeClaims "ecore::replay::Claims":
         NativeClaims(native.Buffer&) except +
+        bint is_mid_episode(size_t stream)
 
     cdef enum class Pause:
         needs_judge, needs_forecast, failed, ended
@@ -197,6 +198,13 @@ cdef class Claims:
 
     def __dealloc__(self):
         del self.claims
+
+    def is_mid_episode(self, size_t env, bint pinned):
+        cdef size_t num_envs = self.engine.config.num_envs or 1
+        if env >= num_envs:
+            raise IndexError(f"env must be below {num_envs}, got {env}")
+        with self.engine.lock:
+            return self.claims.is_mid_episode(env + num_envs * pinned)
 
 
 @cython.final

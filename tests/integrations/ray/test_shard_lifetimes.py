@@ -58,7 +58,7 @@ def is_alive(name):
 
 def test_a_restored_shard_lives_exactly_as_long_as_any_copy():
     original = ShardedReplayBuffer(200, **OPTIONS)
-    copy, name = ray.get(ray.put(original)), f"{original._shards._prefix}-1"
+    copy, name = ray.get(ray.put(original)), f"{original._shards.name}-1"
     ray.kill(original._shards._actors[1])
     eventually(lambda: not is_alive(name))  # A kill takes a moment.
 

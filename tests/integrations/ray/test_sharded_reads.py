@@ -27,6 +27,27 @@ def test_episodes_come_out_shard_by_shard(buffer):
     assert list(begun) == []
 
 
+def test_episodes_come_many_a_trip_and_those_that_have_gone_are_left_out(monkeypatch):
+    options = {"obs": ecore.Field((100_000,), "uint8"), "action": ecore.Field((), "int64")}
+    buffer = ShardedReplayBuffer(90, shards=1, **options)
+    obs, numbers = np.zeros((90, 100_000), np.uint8), np.arange(90)
+    buffer.extend(obs, numbers, numbers, obs, numbers % 3 == 2)
+    trips, call = [], buffer._shards.call
+    monkeypatch.setattr(buffer._shards, "call", lambda *a: trips.append(a[0]) or call(*a))
+
+    def actions(episodes):
+        return [episode["action"].tolist() for episode in episodes]
+
+    assert actions(buffer.iter_episodes()) == numbers.reshape(-1, 3).tolist()
+    assert trips.count("read_episodes") == 5  # Seven episodes are the fewest that take 4 MB.
+
+    monkeypatch.setattr("ecore.integrations.ray._buffer._HANDLES_A_TRIP", 2)
+    episodes = buffer.iter_episodes()
+    assert actions([next(episodes)]) == [[0, 1, 2]]
+    buffer.extend(obs[:10], 0, numbers[:10], obs[:10], False)
+    assert actions(episodes) == [[10, 11], *numbers[12:].reshape(-1, 3).tolist()]
+
+
 def test_handles_reach_their_own_steps_and_go_stale(buffer):
     first, second = put(buffer, [1, 2], 0), put(buffer, [3, 4], 1)
     handles = [second[1], first[0], second[0]]

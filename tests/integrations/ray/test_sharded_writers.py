@@ -24,13 +24,14 @@ def _only_full_batches(monkeypatch):
 def test_a_writer_batches_its_calls_and_bounds_its_queue(buffer, monkeypatch):
     sent, submit = [], buffer._shards.submit
     monkeypatch.setattr(buffer._shards, "submit", lambda *a: sent.append(a[1]) or submit(*a))
-    stall = submit(1, "__ray_call__", lambda shard: time.sleep(0.5) or time.monotonic())
     with buffer.writer(batch_size=10, max_pending=2) as writer:
-        for value in range(35):
+        put(writer, [0], 1)
+        stall = submit(1, "__ray_call__", lambda shard: time.sleep(0.5) or time.monotonic())
+        for value in range(1, 35):
             put(writer, [value], 1)
             assert len(writer._pending[1]) <= 2
         assert time.monotonic() >= ray.get(stall)  # The third message had to wait for the shard.
-    assert sent == ["write"] * 4
+    assert sent == ["ask"] + ["write"] * 4
     assert buffer.get(buffer.handles())["obs"].tolist() == list(range(35))
 
 
@@ -263,6 +264,8 @@ def test_a_step_that_is_accepted_but_cannot_be_sent_raises_only_in_a_later_call(
         raise MemoryError("no room to send it")
 
     with buffer.writer(batch_size=1, max_pending=1) as writer:
+        writer.end_episodes([1])  # A first call waits for the shard.
+        writer.flush()
         with monkeypatch.context() as patch:
             patch.setattr(buffer._shards, "submit", no_memory)
             put(writer, [0], 1)

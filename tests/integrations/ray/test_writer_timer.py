@@ -13,6 +13,8 @@ from ecore.integrations.ray._writing import ShardWriter
 class OneLocalShard(list):
     """The calls that a writer makes on its shards. Each runs at once, and raises in `result`."""
 
+    node = "here"
+
     def submit(self, shard, method, *arguments):
         reply = Future()
         try:

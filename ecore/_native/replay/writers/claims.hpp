@@ -39,6 +39,12 @@ class Claims {
     return claims_[stream].holder && claims_[stream].holder != &one;
   }
 
+  // An episode is over only once any row that resets its environment has come.
+  bool is_mid_episode(size_t index) const {
+    const Stream& stream = buffer_.streams[index];
+    return stream.open || stream.next_row == kReset || stream.next_row == kResetIfGameRestarted;
+  }
+
   // Frees a stream of any other holder. Returns false if the caller must wait and call again.
   // Throws if the holder is still using it.
   bool free_for(Claimant& one, size_t stream) {
@@ -79,12 +85,6 @@ class Claims {
       if (link == &last) return true;
     }
     return false;
-  }
-
-  // An episode is over only once any row that resets its environment has come.
-  bool is_mid_episode(size_t index) const {
-    const Stream& stream = buffer_.streams[index];
-    return stream.open || stream.next_row == kReset || stream.next_row == kResetIfGameRestarted;
   }
 
   [[noreturn]] void refuse(size_t stream) const {

@@ -1,0 +1,141 @@
+"""Which writer may add to each of a shard's streams, so that no two cut each other's episodes.
+
+A writer asks for a stream before it accepts its first step there. Another may take the stream
+between episodes, or once the holder has released it or its process has ended. Steps that are on
+their way cannot be recalled, so each call is checked again as it is stored.
+
+The buffer's own `add` holds no stream, as in a local buffer. But rows that follow another sender's
+get all of a local buffer's checks, since their own sender cannot know what came before them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ecore.integrations.ray._shards import import_ray, on_node
+from ecore.replay import ReplayBuffer
+from ecore.replay._bindings import queue
+from ecore.replay._bindings.packing import VETTED
+from ecore.replay._writers.packed import Call, Ending
+
+_PROBE_SECONDS = 30
+
+#: An environment, and whether its pinned steps are meant.
+Stream = tuple[int, bool]
+
+
+def new_sender() -> int:
+    """A number that names one writer, or one copy of the buffer."""
+    return secrets.randbits(63)
+
+
+class Collector(NamedTuple):
+    """A writer, and the process that it is in."""
+
+    sender: int
+    node: str
+    pid: int
+    shards: int  # With this, an error can name an environment as the writer does.
+
+
+def _process_exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:  # If it is another user's, the number has been given out again.
+        return False
+    return True
+
+
+def _has_ended(collector: Collector) -> bool:
+    """Asks its node. One that gives no answer may be alive, until Ray says that it is gone."""
+    ray = import_ray()
+    probe = ray.remote(_process_exists).options(**on_node(collector.node, soft=False))
+    try:
+        return not ray.get(probe.remote(collector.pid), timeout=_PROBE_SECONDS)
+    except ray.exceptions.RayError as error:
+        return isinstance(error, ray.exceptions.TaskUnschedulableError)
+
+
+def streams_of(call: Call) -> list[Stream]:
+    kinds = (False, True) if isinstance(call, Ending) else (call.pinned,)
+    return [(env, pinned) for env in call.env_ids.tolist() for pinned in kinds]
+
+
+class Claims:
+    """Environment numbers are the shard's own, and `buffer` is the one that it holds now."""
+
+    def __init__(self, shard: int) -> None:
+        self._shard = shard
+        self._holders: dict[Stream, Collector] = {}
+        self._unused: set[Stream] = set()  # Those whose holders' first steps are on their way.
+        self._last_senders = np.zeros(0, np.int64)  # By environment.
+
+    def ask(self, asker: Collector, streams: list[Stream], buffer: ReplayBuffer) -> None:
+        """Grants all of the streams, or raises ValueError."""
+        new = [stream for stream in streams if self._holders.get(stream) != asker]
+        for holder, (env, _) in self._in_use(new, buffer).items():
+            if (holder.node, holder.pid) == (asker.node, asker.pid) or not _has_ended(holder):
+                raise ValueError(
+                    "another collector is in the middle of an episode in environment "
+                    f"{env * asker.shards + self._shard}, and the two would cut each other's "
+                    "episodes. Give each collector its own env_ids. To hand an environment on, the "
+                    "first collector must call end_episodes(), or leave its `with` block. If it "
+                    "hangs, call the buffer's end_episodes(env_ids)"
+                )
+            self.release(holder)
+        self._holders.update(dict.fromkeys(new, asker))
+        self._unused.update(new)
+
+    def _in_use(self, streams: Iterable[Stream], buffer: ReplayBuffer) -> dict[Collector, Stream]:
+        """One of these streams for each writer that is still using any."""
+        held = [stream for stream in streams if stream in self._holders]
+        if not held:
+            return {}
+        episodes = queue.Claims(buffer._engine)
+        return {
+            self._holders[env, pinned]: (env, pinned)
+            for env, pinned in reversed(held)
+            if (env, pinned) in self._unused or episodes.is_mid_episode(env, pinned)
+        }
+
+    def use(self, writer: Collector, call: Call, buffer: ReplayBuffer) -> Call:
+        """Returns the part of the call to make: an ending passes over others' environments."""
+        if isinstance(call, Ending):
+            call = self.own_part(writer, call)
+        else:
+            self.ask(writer, streams_of(call), buffer)
+        if self._unused:
+            self._unused.difference_update(streams_of(call))
+        return call
+
+    @contextlib.contextmanager
+    def sending(self, sender: int, call: Call, buffer: ReplayBuffer) -> Iterator[Any]:
+        """Gives the call as it is to be made, and notes its sender if that succeeds."""
+        if isinstance(call, Ending):
+            yield call
+            return
+        if not len(self._last_senders):
+            self._last_senders = np.zeros(buffer.num_envs or 1, np.int64)
+        follows_its_own = (self._last_senders[call.env_ids] == sender).all()
+        yield call if follows_its_own else call._replace(traits=call.traits & ~VETTED)
+        self._last_senders[call.env_ids] = sender
+
+    def own_part(self, writer: Collector, call: Call) -> Call:
+        """The call without the environments that other writers hold."""
+        others = [one[0] for one in streams_of(call) if self._holders.get(one, writer) != writer]
+        lanes: NDArray[np.bool_] = np.isin(call.env_ids, others, invert=True)
+        return call.in_lanes(lanes, call.env_ids[lanes])
+
+    def release(self, writer: Collector, streams: Iterable[Stream] | None = None) -> None:
+        """By default it frees all of the writer's streams."""
+        for stream in list(self._holders if streams is None else streams):
+            if self._holders.get(stream) == writer:
+                del self._holders[stream]
+                self._unused.discard(stream)
