@@ -114,6 +114,9 @@ class Audit {
   static constexpr size_t kAlertPace = 4;
   static constexpr double kUsualLosses = 5;  // One query may lose this many times the mean.
   static constexpr float kShareHeadroom = 0.03f, kMarginHeadroom = 1.2f;
+  // The marks at boxes shift most when queries change their kind, and a small shift takes hundreds
+  // of queries to show. This much more reads about a fiftieth more.
+  static constexpr float kBoxHeadroom = 0.025f;
   static constexpr double kOddFactor = 1.25;
   static constexpr size_t kAuditsPerPlan = 8;
   static constexpr size_t kAuditsPerTrial = 16;
@@ -193,8 +196,9 @@ class Audit {
     const float repeats = 1 - static_cast<float>(fresh(count)) / static_cast<float>(count);
     for (const size_t check : checks_of(plan)) {
       float& most = plan.most[check];
+      const float always = check == kBoxCheck ? kBoxHeadroom : 0;
       most = check == kSignCheck ? most + repeats * kMarginHeadroom
-                                 : std::min(most + repeats * kShareHeadroom, 1.0f);
+                                 : std::min(most + repeats * kShareHeadroom + always, 1.0f);
     }
   }
 
