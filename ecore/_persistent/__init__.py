@@ -264,7 +264,7 @@ def _overrides_of(cls: type[Savable]) -> list[str]:
 def _refuse_unknown_overrides(kind: str, overrides: dict[str, Any]) -> None:
     def kinds_taking(name: str) -> str:
         kinds = [other for other, cls in _KINDS.items() if name in _overrides_of(cls)]
-        return f"That option is for a saved {' or '.join(sorted(kinds))}." if kinds else ""
+        return f"That option is for these kinds: {', '.join(sorted(kinds))}." if kinds else ""
 
     taken = ["progress", "cls", *_overrides_of(_class_of(kind))]
     if message := unknown_option(f"loading a {kind}", overrides, taken, kinds_taking):

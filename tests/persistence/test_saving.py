@@ -179,9 +179,9 @@ def test_progress_is_shown_only_on_request(path, capsys):
 @pytest.mark.parametrize(
     ("override", "advice"),
     [
-        ({"backend": "kdtree"}, r" That option is for a saved .*EpisodicMemory.*"),
-        ({"capacity": 5}, r" That option is for a saved .* or ReplayBuffer.*"),
-        ({"seed": 5}, r" That option is for a saved .*compat\.ReplayBuffer.*"),
+        ({"backend": "kdtree"}, r" That option is for these kinds: .*EpisodicMemory.*"),
+        ({"capacity": 5}, r" That option is for these kinds: .*, ReplayBuffer.*"),
+        ({"seed": 5}, r" That option is for these kinds: .*compat\.ReplayBuffer.*"),
         ({"colour": 5}, ""),
     ],
 )
