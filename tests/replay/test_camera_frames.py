@@ -9,6 +9,7 @@ import pytest
 
 import ecore
 from ecore import Field, Frames, ReplayBuffer
+from ecore._core import runtime
 from ecore._persistent.state import MemorySource, whole_copy
 
 PREFIX = "frames.obs.0."
@@ -70,6 +71,14 @@ def shrinkage(buffer):
     return len(buffer) * arrays[PREFIX + "whole"].shape[1] / stored
 
 
+def longest_chain(buffer):
+    bases = arrays_of(buffer)[PREFIX + "patches"][:, 0].astype(np.int64)
+    depth, frontier = 1, bases
+    while len(frontier := bases[frontier[frontier >= 2**31] - 2**31]):
+        depth += 1
+    return depth
+
+
 def assert_exact(buffer, seen):
     batch = buffer.sample(64)
     np.testing.assert_array_equal(batch["obs"], seen[batch["action"]])
@@ -120,22 +129,36 @@ def test_chains_stay_short_and_shortest_where_each_link_takes_a_pass(moves, long
     if not moves:
         seen = np.stack([seen[0]] * 200)
         seen.reshape(200, -1)[:, 0] = np.arange(200)
-    bases = arrays_of(filled(spec, seen))[PREFIX + "patches"][:, 0].astype(np.int64)
-    depth = 1
-    frontier = bases
-    while len(frontier := bases[frontier[frontier >= 2**31] - 2**31]):
-        depth += 1
-    assert depth == longest
+    assert longest_chain(filled(spec, seen)) == longest
+
+
+def test_a_chain_of_residuals_grows_while_it_is_under_half_a_frame():
+    """Each frame is the last plus 1, so all patches are tiny, and none is smaller than its head."""
+    seen = np.full((40, 64, 64), np.arange(1, 41).reshape(-1, 1, 1), np.uint8)
+    buffer = filled(Frames((64, 64), compress=True), seen)
+    assert arrays_of(buffer)[PREFIX + "patches"][:, 2].all()
+    assert longest_chain(buffer) == 8
+
+
+@pytest.mark.parametrize("camera", ["grey", "depth", "colours last", "colours first", "narrow"])
+def test_every_simd_level_stores_the_same_bytes(camera, simd):
+    spec, seen = filmed(camera, 40, pauses=True)
+    buffer = filled(spec, seen)
+    assert_exact(buffer, seen)
+    runtime.set_simd_level("scalar")
+    pieces, plain = (arrays_of(each)[PREFIX + "pieces"] for each in (buffer, filled(spec, seen)))
+    np.testing.assert_array_equal(pieces, plain)
 
 
 @pytest.mark.parametrize("options", [{}, BY_PRIORITY], ids=["oldest", "any"])
 def test_memory_stays_flat_under_churn(options):
     spec, seen = filmed("grey", 301, pauses=True)
     buffer, sizes = filled(spec, seen, 1000, **options), []
-    for _ in range(24):
+    # Under random eviction, the bases that outlive their steps take some turnovers to level off.
+    for _ in range(60):
         buffer.extend(seen[:-1], np.arange(300), np.zeros(300), seen[1:], False)
         sizes.append(buffer.nbytes)
-    assert sizes[-1] < 1.15 * sizes[11]
+    assert sizes[-1] < 1.15 * sizes[29]
     assert sizes[-1] < 1000 * seen[0].nbytes
     assert_exact(buffer, seen)
 

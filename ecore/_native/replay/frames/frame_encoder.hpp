@@ -67,14 +67,12 @@ class FrameEncoder {
   };
 
   // Each patch of residuals costs every later frame of its chain a pass to decode. So a third is
-  // added only while patches take under 65% of the bytes of a head. A chain of under half a
-  // frame is quicker to decode, and may grow up to 80%.
-  bool may_grow(const FramePool::Chain& chain, const History& history) const {
+  // added only while the chain is under half a frame, which is quick to decode, or its patches take
+  // under 65% of the bytes of its head.
+  bool may_grow(const FramePool::Chain& chain) const {
     if (chain.depth >= kChainLength) return false;
-    if (chain.residuals < 2 || history.heads == 0) return true;
-    const size_t head = history.head_bytes / history.heads;
-    const size_t percent = chain.bytes < pool_.frame_bytes() / 2 ? 80 : 65;
-    return chain.bytes < head + (chain.depth - 1) * head * percent / 100;
+    if (chain.residuals < 2 || chain.bytes < pool_.frame_bytes() / 2) return true;
+    return chain.bytes - chain.head_bytes < (chain.depth - 1) * chain.head_bytes * 65 / 100;
   }
 
   // Returns 0 if the frame is better kept whole.
@@ -87,7 +85,7 @@ class FrameEncoder {
     const size_t room = size - std::min(size, chain.piece_bytes);
     const bool busy = pieces.bytes > (was_busy ? size / 6 : std::max(room, size / 4));
     if (chain.depth > 0) {
-      if (may_grow(chain, history)) {
+      if (may_grow(chain)) {
         if (const FrameId id = try_patch(frame, previous, pieces, busy, room)) return id;
       }
       previous = {chain.root, pool_.whole(chain.root)};

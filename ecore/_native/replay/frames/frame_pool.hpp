@@ -22,6 +22,7 @@
 #include "base/paged_array.hpp"
 #include "replay/frames/frame_patch.hpp"
 #include "replay/frames/index_allocator.hpp"
+#include "replay/frames/lookahead.hpp"
 #include "replay/frames/record_log.hpp"
 #include "replay/frames/residuals/decoder.hpp"
 #include "replay/step.hpp"
@@ -49,6 +50,7 @@ class FramePool {
   struct Chain {
     FrameId root;
     size_t depth, bytes;
+    size_t head_bytes;              // of the patch on the whole frame
     size_t piece_bytes, residuals;  // the bytes in one codec, and the patches in the other
   };
 
@@ -135,10 +137,11 @@ class FramePool {
   }
 
   Chain chain(FrameId id) const {
-    Chain chain{id, 0, 0, 0, 0};
+    Chain chain{id, 0, 0, 0, 0, 0};
     for (; is_patch(chain.root); chain.root = base_of(chain.root)) {
       ++chain.depth;
       const uint32_t slot = chain.root - kFirstPatch;
+      chain.head_bytes = log_.size(slot);
       chain.bytes += log_.size(slot);
       if (patches_[slot].codec == Codec::pieces) {
         chain.piece_bytes += log_.size(slot);
@@ -153,7 +156,8 @@ class FramePool {
 
   // Writes the frame to `out`, starting from `known` if that is on its chain. Residuals cannot be
   // applied in place, so a pool with patches needs a `spare` frame to take turns with `out`.
-  void decode(FrameId id, Decoded known, uint8_t* out, uint8_t* spare) const noexcept {
+  void decode(FrameId id, Decoded known, uint8_t* out, uint8_t* spare,
+              Lookahead& ahead) const noexcept {
     if (id == kZeroFrame) {
       std::memset(out, 0, frame_bytes_);
       return;
@@ -177,7 +181,7 @@ class FramePool {
         frame_patch::apply(log_.data(slot), log_.size(slot) / frame_patch::kPieceBytes, place());
       } else {
         --turns;
-        residuals::decode(log_.data(slot), frame, frame_bytes_, place());
+        residuals::decode(log_.data(slot), frame, frame_bytes_, place(), ahead);
         frame = place();
       }
     }
@@ -190,8 +194,11 @@ class FramePool {
     log_.prefetch_place(id - kFirstPatch);
   }
 
-  void prefetch_bytes(FrameId id, FrameId known) const noexcept {
-    for_each_part(id, known, prefetch_start);
+  void prefetch_bytes(FrameId id, FrameId known, Lookahead& ahead) const noexcept {
+    for_each_part(id, known, [&](const uint8_t* bytes, size_t size) {
+      prefetch_start(bytes, size);
+      ahead.add(bytes, size);
+    });
   }
 
   // Calls visit(address, bytes) for the stored bytes that decode() reads, and reads none of them.

@@ -19,6 +19,7 @@
 #include "replay/frames/frame_encoder.hpp"
 #include "replay/frames/frame_layout.hpp"
 #include "replay/frames/frame_pool.hpp"
+#include "replay/frames/lookahead.hpp"
 
 namespace ecore::replay {
 
@@ -83,7 +84,7 @@ class FrameStore {
   // Stores outside any stream, sharing frames with `like` (nullptr for none), which is not `ids`.
   void store_like(const FrameId* like, const uint8_t* observation, FrameId* ids) {
     FrameEncoder::History history;
-    if (like) decode(like, {}, scratch(1), scratch(2));
+    if (like) decode_alone(like, scratch(1));
     store_frames(split(observation), {like, scratch(1)}, history, ids);
   }
 
@@ -98,7 +99,7 @@ class FrameStore {
   // A given or a stored observation, frame after frame. Each is valid until the next of its kind.
   const uint8_t* in_frame_order(const uint8_t* observation) noexcept { return split(observation); }
   const uint8_t* in_frame_order(const FrameId* ids) noexcept {
-    decode(ids, {}, scratch(1), scratch(2));
+    decode_alone(ids, scratch(1));
     return scratch(1);
   }
 
@@ -121,13 +122,14 @@ class FrameStore {
     const size_t split_bytes = layout_.interleaved() ? 2 * size : 0;
     const size_t own_bytes = split_bytes + spare_bytes();
     const std::unique_ptr<uint8_t[]> own(own_bytes ? new uint8_t[own_bytes] : nullptr);
+    Lookahead ahead;
     Stack previous;
     const uint8_t* joined = nullptr;  // the output that holds `previous`
     size_t decoded = 0;
     for (size_t i = 0; i < count; ++i) {
       if (i + 2 * kLookAhead < count) prefetch_entries(reads[i + 2 * kLookAhead].ids);
       if (i + kLookAhead < count) {
-        prefetch_bytes(reads[i + kLookAhead].ids, reads[i + kLookAhead - 1].ids);
+        prefetch_bytes(reads[i + kLookAhead].ids, reads[i + kLookAhead - 1].ids, ahead);
       }
       const Read read = reads[i];
       if (!read.ids) {
@@ -136,7 +138,7 @@ class FrameStore {
         std::memmove(read.out, joined, size);  // in a sequence, each obs is the last next_obs
       } else {
         uint8_t* frames = split_bytes ? &own[decoded++ % 2 * size] : read.out;
-        decode(read.ids, previous, frames, own.get() + split_bytes);
+        decode(read.ids, previous, frames, own.get() + split_bytes, ahead);
         if (split_bytes) join_frames(layout_, frames, read.out);
         previous = {read.ids, frames};
         joined = read.out;
@@ -207,7 +209,7 @@ class FrameStore {
   uint8_t* last_frames(size_t stream) noexcept {
     uint8_t* frames = last_frames_.data() + stream * layout_.observation_bytes();
     if (!streams_[stream].cached) {
-      decode(last_ids(stream), {}, frames, scratch(2));
+      decode_alone(last_ids(stream), frames);
       streams_[stream].cached = true;
       ++num_cached_;
     }
@@ -279,14 +281,20 @@ class FrameStore {
   }
 
   // Writes the frames side by side. `previous` is already decoded, and may save work.
-  void decode(const FrameId* ids, Stack previous, uint8_t* frames, uint8_t* spare) const noexcept {
+  void decode(const FrameId* ids, Stack previous, uint8_t* frames, uint8_t* spare,
+              Lookahead& ahead) const noexcept {
     const size_t stack = layout_.stack, slid = previous.ids ? slide(previous.ids, ids) : stack;
     FramePool::Decoded known = previous.ids ? frame(previous, stack - 1) : FramePool::Decoded{};
     for (size_t i = 0; i < stack; ++i) {
       if (i + slid < stack && previous.ids[i + slid] == ids[i]) known = frame(previous, i + slid);
-      pool_.decode(ids[i], known, frames + i * layout_.frame_bytes(), spare);
+      pool_.decode(ids[i], known, frames + i * layout_.frame_bytes(), spare, ahead);
       known = frame({ids, frames}, i);
     }
+  }
+
+  void decode_alone(const FrameId* ids, uint8_t* frames) noexcept {
+    Lookahead nothing;
+    decode(ids, {}, frames, scratch(2), nothing);
   }
 
   // How far the stack seems to have slid since `previous`, or its height if they share nothing.
@@ -299,13 +307,13 @@ class FrameStore {
   }
 
   // Leaves out what the read before this one will have decoded.
-  void prefetch_bytes(const FrameId* ids, const FrameId* before) const noexcept {
+  void prefetch_bytes(const FrameId* ids, const FrameId* before, Lookahead& ahead) const noexcept {
     if (!ids) return;
     const size_t stack = layout_.stack;
     FrameId known = before ? before[stack - 1] : FramePool::kZeroFrame;
     const FrameId* shared = std::find(ids, ids + stack, known);
     for (size_t i = shared == ids + stack ? 0 : shared - ids + 1; i < stack; known = ids[i++]) {
-      pool_.prefetch_bytes(ids[i], known);
+      pool_.prefetch_bytes(ids[i], known, ahead);
     }
   }
 

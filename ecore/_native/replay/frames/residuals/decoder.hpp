@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "base/runtime.hpp"
+#include "replay/frames/lookahead.hpp"
 #include "replay/frames/residuals/format.hpp"
 #include "replay/frames/residuals/kernel_avx2.hpp"
 #include "replay/frames/residuals/kernel_neon.hpp"
@@ -57,8 +58,9 @@ class TermTable {
 
 template <class Kernel, Pixels kPixels>
 ECORE_INLINE void decode_groups(const uint8_t* record, const uint8_t* base, size_t frame_bytes,
-                                uint8_t* frame) {
+                                uint8_t* frame, Lookahead& ahead) {
   constexpr size_t kStride = stride_of(kPixels), kStep = kGroup * kStride, kBytesAhead = 2048;
+  constexpr size_t kLines = (kGroup * planes_of(kPixels) + kCacheLine - 1) / kCacheLine;
   const auto header = read<Header>(record);
   const size_t count = frame_bytes / planes_of(kPixels), last = (count - kGroup) * kStride;
   const TermTable terms(header, kStride, count, base, frame);
@@ -67,10 +69,10 @@ ECORE_INLINE void decode_groups(const uint8_t* record, const uint8_t* base, size
   const uint8_t* blocks = end;
   for (size_t next = 0; codes < end;) {
     const auto code = read<uint64_t>(codes);
-    for (size_t at = next + kBytesAhead; at < next + kBytesAhead + kStep; at += kCacheLine) {
-      prefetch(base + at), prefetch(frame + at);
+    for (size_t line = 0; line < kLines; ++line) {
+      prefetch(frame + next + kBytesAhead + line * kCacheLine);
     }
-    prefetch(blocks + kBytesAhead / 2);
+    ahead.fetch<kLines>();
     if (code & kHasBlocks) {
       const size_t at = std::min(next, last);
       blocks = Kernel::template decode<kPixels, true>(terms.at(code, at), code >> kHeadBits, blocks,
@@ -89,26 +91,27 @@ ECORE_INLINE void decode_groups(const uint8_t* record, const uint8_t* base, size
 
 #ifdef ECORE_X86
 template <Pixels kPixels>
-ECORE_TARGET_AVX2
-    __attribute__((flatten)) void decode_avx2(const uint8_t* record, const uint8_t* base,
-                                              size_t frame_bytes, uint8_t* frame) {
-  decode_groups<Avx2Kernel, kPixels>(record, base, frame_bytes, frame);
+ECORE_TARGET_AVX2 __attribute__((flatten)) void decode_avx2(const uint8_t* record,
+                                                            const uint8_t* base, size_t frame_bytes,
+                                                            uint8_t* frame, Lookahead& ahead) {
+  decode_groups<Avx2Kernel, kPixels>(record, base, frame_bytes, frame, ahead);
 }
 #endif
 
 // Requires a record that Encoder made or is_valid() accepts, and a base apart from the frame.
-inline void decode(const uint8_t* record, const uint8_t* base, size_t frame_bytes,
-                   uint8_t* frame) noexcept {
+// Meanwhile it fetches a frame's worth of `ahead`, or a little more.
+inline void decode(const uint8_t* record, const uint8_t* base, size_t frame_bytes, uint8_t* frame,
+                   Lookahead& ahead) noexcept {
   for_pixels(static_cast<Pixels>(read<Header>(record).pixels), [&](auto kind) {
     constexpr Pixels kPixels = decltype(kind)::value;
 #if defined(ECORE_X86)
-    if (use_avx2()) return decode_avx2<kPixels>(record, base, frame_bytes, frame);
+    if (use_avx2()) return decode_avx2<kPixels>(record, base, frame_bytes, frame, ahead);
 #elif defined(ECORE_NEON)
     if (simd_level() == Simd::neon) {
-      return decode_groups<NeonKernel, kPixels>(record, base, frame_bytes, frame);
+      return decode_groups<NeonKernel, kPixels>(record, base, frame_bytes, frame, ahead);
     }
 #endif
-    decode_groups<PortableKernel, kPixels>(record, base, frame_bytes, frame);
+    decode_groups<PortableKernel, kPixels>(record, base, frame_bytes, frame, ahead);
   });
 }
 

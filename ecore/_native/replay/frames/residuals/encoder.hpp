@@ -112,34 +112,42 @@ class Encoder {
     // Colours make each trial three times as long, so they skip the predictors that seldom win.
     constexpr size_t kTried = planes_of(kPixels) == 3 ? 0b01110110 : 0b11111111;
     const auto predictors = predictors_of(header);
+    const size_t count = count_;
+    Group<kPixels, kVectorBytes> trials;
+    const auto predict = [&](size_t i, int64_t at) __attribute__((always_inline)) {
+      const auto [reference, offset, corrected] = predictors[i];
+      if (!predictors[i].reaches(at, count, header.row)) return false;
+      const uint8_t* start = reference == Predictor::kBase ? base : frame;
+      trials.predict(i, frame + at * kStride,
+                     reference == Predictor::kZeros ? nullptr : start + (at + offset) * kStride,
+                     corrected ? header.row * kStride : 0, count);
+      return true;
+    };
     uint8_t* const first_code = record_.data() + sizeof(Header);
     uint8_t *codes = first_code, *blocks = blocks_.data();
     uint8_t* run = nullptr;  // the last code, if it may count more groups
-    const size_t count = count_;
     size_t chosen = 0;
     for (size_t group = 0; group < num_groups(count); ++group) {
       const int64_t at = group_start(group, count);
-      const auto residuals = [&](const Predictor& predictor) __attribute__((always_inline)) {
-        const uint8_t* start = predictor.reference == Predictor::kBase ? base : frame;
-        const bool zeros = predictor.reference == Predictor::kZeros;
-        return Group<kPixels, kVectorBytes>(
-            frame + at * kStride, zeros ? nullptr : start + (at + predictor.offset) * kStride,
-            predictor.corrected ? header.row * kStride : 0, count);
-      };
-      const auto reaches = [&](size_t i) { return predictors[i].reaches(at, count, header.row); };
       // The last group's predictor wins a tie, since it may continue a run. The low bits of `best`
       // tell the winner from it, and the rest are its size.
-      size_t best = run && reaches(chosen) && !residuals(predictors[chosen]).bytes() ? 0 : SIZE_MAX;
+      size_t best = run && predict(chosen, at) && trials.is_exact(chosen) ? 0 : SIZE_MAX;
       if (best > 0) {
+        uint64_t sizes = 0;  // A predictor that cannot reach gets a size that never wins.
 #pragma GCC unroll 8
         for (size_t i = 0; i < kPredictors; ++i) {
-          if (!(kTried >> i & 1) || !reaches(i)) continue;
-          best = std::min(best, residuals(predictors[i]).bytes() * kPredictors + (i ^ chosen));
+          if (kTried >> i & 1 && !predict(i, at)) sizes |= uint64_t{0xFF} << 8 * i;
+        }
+        sizes |= trials.template measure<kTried>();
+#pragma GCC unroll 8
+        for (size_t i = 0; i < kPredictors; ++i) {
+          const size_t size = sizes >> 8 * i & 0xFF;
+          if (kTried >> i & 1) best = std::min(best, size * kPredictors + (i ^ chosen));
         }
       }
       chosen ^= best % kPredictors;
       if (best >= kPredictors) {
-        const uint64_t widths = residuals(predictors[chosen]).write(blocks);
+        const uint64_t widths = trials.write(chosen, blocks);
         const uint64_t code = chosen | kHasBlocks | widths << kHeadBits;
         std::memcpy(codes, &code, sizeof code);
         codes += code_bytes(kPixels);

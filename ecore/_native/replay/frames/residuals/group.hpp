@@ -1,7 +1,8 @@
-// One group's residuals under one predictor: the bytes that they would take, and their packing.
+// One group's residuals under each predictor: the bytes that they would take, and their packing.
 //
 // It is written once, for vectors of any width, and every width gives the same bytes.
-// Layout: a vector holds whole blocks, each in one 64-bit lane.
+// Layout: a vector holds whole blocks, each in one 64-bit lane. Where it holds their widths, byte i
+// of a lane is that of predictor i, so the bits of all predictors are counted at once.
 #pragma once
 
 #include <algorithm>
@@ -17,7 +18,9 @@ class Group {
  public:
   // Takes the 32 pixels at `own`, whose planes are `pitch` apart. A null `reference` means zeros,
   // and a `row` of 0 no correction.
-  ECORE_INLINE Group(const uint8_t* own, const uint8_t* reference, size_t row, size_t pitch) {
+  ECORE_INLINE void predict(size_t predictor, const uint8_t* own, const uint8_t* reference,
+                            size_t row, size_t pitch) {
+    auto& values = values_[predictor];
     if constexpr (kPixels == kWords) {
       uint16_t words[kGroup];
       subtract(own, reference, row, words);
@@ -26,40 +29,61 @@ class Group {
         planes[i] = words[i];
         planes[kGroup + i] = static_cast<uint16_t>(words[i] + 128) >> 8;
       }
-      std::memcpy(values_, planes, sizeof planes);
+      std::memcpy(values, planes, sizeof planes);
     } else {
 #pragma GCC unroll 3
       for (size_t plane = 0; plane < kPlanes; ++plane) {
         subtract(own + plane * pitch, reference ? reference + plane * pitch : nullptr, row,
-                 reinterpret_cast<uint8_t*>(values_[plane]));
+                 reinterpret_cast<uint8_t*>(values[plane]));
       }
     }
-#pragma GCC unroll 2
-    for (size_t part = 0; part < kParts; ++part) count_bits(part);
   }
 
-  // The size of its blocks.
-  ECORE_INLINE size_t bytes() const {
-    Longs sums = bits_[0];
-    if constexpr (kParts == 2) sums += bits_[1];
-    uint64_t sum = sums[0] + sums[1];
-    if constexpr (kLanes == 4) sum += sums[2] + sums[3];
-    return sum * 0x0001000100010001 >> 48;
+  // Whether that predictor missed nothing.
+  ECORE_INLINE bool is_exact(size_t predictor) const {
+    Longs any{};
+#pragma GCC unroll 6
+    for (size_t i = 0; i < kPlanes * kParts; ++i) any |= values_[predictor][i / kParts][i % kParts];
+    if constexpr (kLanes == 4) return !(any[0] | any[1] | any[2] | any[3]);
+    return !(any[0] | any[1]);
   }
 
-  // Appends the blocks, and returns their widths. It may write 8 bytes past the last.
-  ECORE_INLINE uint64_t write(uint8_t*& blocks) const {
+  // Returns the size of each predictor's blocks, in its byte. `kTried` has a bit for each to count.
+  template <size_t kTried>
+  ECORE_INLINE uint64_t measure() {
+    Longs sums{};
+#pragma GCC unroll 6
+    for (size_t i = 0; i < kPlanes * kParts; ++i) {
+      Longs spans[kPredictors];
+#pragma GCC unroll 8
+      for (size_t p = 0; p < kPredictors; ++p) {
+        // A value needs its bits up to the highest that differs from the one below it.
+        const auto v = kTried >> p & 1 ? (Bytes)values_[p][i / kParts][i % kParts] : Bytes{};
+        spans[p] = (Longs)((v + v) ^ v);
+      }
+      fold<4>(spans, 0x00000000FFFFFFFF);
+      fold<2>(spans, 0x0000FFFF0000FFFF);
+      fold<1>(spans, 0x00FF00FF00FF00FF);
+      count_bits(spans[0]);
+      sums += bits_[i] = spans[0];
+    }
+    if constexpr (kLanes == 4) return sums[0] + sums[1] + sums[2] + sums[3];
+    return sums[0] + sums[1];
+  }
+
+  // Appends a measured predictor's blocks, and returns their widths. It may write 8 bytes more.
+  ECORE_INLINE uint64_t write(size_t predictor, uint8_t*& blocks) const {
     Longs widths{};
 #pragma GCC unroll 6
     for (size_t i = 0; i < kPlanes * kParts; ++i) {
-      const Longs bits = bits_[i % kParts] >> 16 * (i / kParts) & 0xFFFF;
-      Longs packed = values_[i / kParts][i % kParts];
+      const Longs bits = bits_[i] >> 8 * predictor & 0xFF;
+      Longs packed = values_[predictor][i / kParts][i % kParts];
       pack(packed, bits);
 #pragma GCC unroll 4
       for (size_t lane = 0; lane < kLanes; ++lane) {
         const uint64_t block = packed[lane];
         std::memcpy(blocks, &block, sizeof block);
-        blocks += bits[lane];
+        blocks += reinterpret_cast<const uint8_t*>(&bits_[i])[lane * kBlock + predictor];
       }
       widths |= (bits - (bits >> 3)) << i * kLanes * kWidthBits;  // 8 bits are written as 7.
     }
@@ -72,13 +96,14 @@ class Group {
  private:
   static constexpr size_t kPlanes = planes_of(kPixels), kParts = kGroup / kVectorBytes;
   static constexpr size_t kLanes = kVectorBytes / kBlock;
+  static_assert(kPredictors == kBlock, "each predictor has one byte of a lane");
 
   template <class Value>
   struct VectorOf {
     typedef Value Type __attribute__((vector_size(kVectorBytes)));
   };
   using Bytes = typename VectorOf<uint8_t>::Type;
-  using Shorts = typename VectorOf<int16_t>::Type;
+  using SignedBytes = typename VectorOf<int8_t>::Type;
   using Longs = typename VectorOf<uint64_t>::Type;
 
   template <class Value>
@@ -95,23 +120,25 @@ class Group {
     }
   }
 
-  // Gives each lane of bits_ the bits that its block needs, in one 16-bit word for each plane.
-  ECORE_INLINE void count_bits(size_t part) {
-    Longs spans{};
-#pragma GCC unroll 3
-    for (size_t plane = 0; plane < kPlanes; ++plane) {
-      // A value needs its bits up to the highest that differs from the one below it. This marks
-      // such bits, and then ORs each block into its plane's word.
-      const auto v = (Bytes)values_[plane][part];
-      Longs span = (Longs)((v + v) ^ v);
-      span |= plane < 2 ? span >> 32 : span << 32;
-      span |= plane == 1 ? span << 16 : span >> 16;
-      spans |= span & uint64_t{0xFFFF} << 16 * plane;
+  // Halves the vectors: each run of 2 * kHalf bytes becomes the OR of its halves, which leaves room
+  // for that of another vector. `low` covers the first half of each run.
+  template <size_t kHalf>
+  static ECORE_INLINE void fold(Longs* spans, uint64_t low) {
+#pragma GCC unroll 4
+    for (size_t p = 0; p < kHalf; ++p) {
+      const Longs a = spans[p], b = spans[p + kHalf];
+      spans[p] = ((a | a >> 8 * kHalf) & low) | ((b | b << 8 * kHalf) & ~low);
     }
-    const auto words = (Shorts)((spans | spans >> 8) & 0x00FF00FF00FF00FF);
+  }
+
+  // Turns each byte into the number of its bits up to the highest that is set.
+  static ECORE_INLINE void count_bits(Longs& spans) {
+    // Bytes of 128 or more are lowered, since x86 compares only signed ones in a single step.
+    const auto bytes = (Bytes)spans, most = Bytes{} + 64;
+    const auto s = (SignedBytes)(bytes < most ? bytes : most);
     // A comparison that holds is -1. No block has 7 bits, so the last one counts twice.
-    const Shorts low = (words > 0) + (words > 1) + (words > 3) + (words > 7), top = words > 63;
-    bits_[part] = (Longs) - (low + (words > 15) + (words > 31) + top + top);
+    const SignedBytes low = (s > 0) + (s > 1) + (s > 3) + (s > 7), top = s > 63;
+    spans = (Longs) - (low + (s > 15) + (s > 31) + top + top);
   }
 
   // Joins the low `bits` bits of each lane's 8 bytes, by doubling their runs three times.
@@ -123,8 +150,8 @@ class Group {
     values = (values & kFours) | (values >> 32) << (bits << 2);
   }
 
-  Longs values_[kPlanes][kParts];
-  Longs bits_[kParts];
+  Longs values_[kPredictors][kPlanes][kParts] = {};
+  Longs bits_[kPlanes * kParts];
 };
 
 }  // namespace ecore::replay::residuals

@@ -2,7 +2,7 @@
 // its base, how far apart its rows repeat, and whether it is only noise.
 //
 // What it finds only steers the encoder. It depends on the two frames alone, so a reloaded buffer
-// goes on storing the same bytes. Complexity: O(1), at most 3,500 comparisons of 32 bytes.
+// goes on storing the same bytes. Complexity: O(1), at most 2,200 comparisons of 32 bytes.
 #pragma once
 
 #include <algorithm>
@@ -57,15 +57,22 @@ class Survey {
     Best across{0}, down{0};
     for (int64_t distance = 1; distance <= kReach; ++distance) {
       for (const int64_t signed_distance : {distance, -distance}) {
-        consider(base_, signed_distance * column_, still_, across);
-        consider(base_, signed_distance * row_, still_, down);
+        consider<kShiftSpots>(base_, signed_distance * column_, still_, across);
+        consider<kShiftSpots>(base_, signed_distance * row_, still_, down);
       }
     }
-    Best best = across.gain >= down.gain ? across : down;
-    for (const int64_t centre : {int64_t{0}, best.offset, across.offset + down.offset}) {
-      for (const int64_t y : {-row_, int64_t{0}, row_}) {
-        for (const int64_t x : {-column_, int64_t{0}, column_}) {
-          consider(base_, centre + y + x, still_, best);
+    const bool is_across = across.gain >= down.gain;
+    Best best = is_across ? across : down;
+    const Point sum{across.offset / column_, down.offset / row_};
+    const Point centres[] = {{0, 0}, is_across ? Point{sum.x, 0} : Point{0, sum.y}, sum};
+    for (const Point& centre : centres) {
+      for (int64_t y = centre.y - 1; y <= centre.y + 1; ++y) {
+        for (int64_t x = centre.x - 1; x <= centre.x + 1; ++x) {
+          const auto is_near = [&](Point p) {
+            return std::abs(x - p.x) < 2 && std::abs(y - p.y) < 2;
+          };
+          const bool was_tried = x == 0 || y == 0 || std::any_of(centres, &centre, is_near);
+          if (!was_tried) consider<kShiftSpots>(base_, y * row_ + x * column_, still_, best);
         }
       }
     }
@@ -74,21 +81,28 @@ class Survey {
 
   int64_t repeat() const {
     Best best{-above_};
-    consider(frame_, -above_ - column_, upright_, best);
-    if (above_ - column_ >= int64_t{kGroup}) consider(frame_, column_ - above_, upright_, best);
+    consider<kSpots>(frame_, -above_ - column_, upright_, best);
+    if (above_ - column_ >= int64_t{kGroup}) {
+      consider<kSpots>(frame_, column_ - above_, upright_, best);
+    }
     for (int64_t rows = 1; rows < kReach; ++rows) {
-      consider(frame_, -above_ - rows * row_, upright_, best);
+      consider<kSpots>(frame_, -above_ - rows * row_, upright_, best);
     }
     return -best.offset;
   }
 
  private:
-  static constexpr size_t kSpots = 32, kFirstSpots = 8;
+  // A shift moves most of the view, so fewer spots find it. Tiles may repeat in only a small part.
+  static constexpr size_t kSpots = 32, kShiftSpots = 20;
   static constexpr int64_t kSpotBytes = kGroup, kReach = 16;
   static constexpr int kNoise = 40 * kSpotBytes;  // random bytes differ by 85 on average
   static constexpr int kOutside = 255 * kSpotBytes;
 
   using Errors = std::array<int, kSpots>;
+
+  struct Point {
+    int64_t x, y;
+  };
 
   struct Best {
     int64_t offset;
@@ -102,7 +116,8 @@ class Survey {
   }
 
   // Each group chooses its own predictor, so an offset counts only where it beats the plain one.
-  // Most offsets are far behind the best after the first few spots, and are given up there.
+  // Most offsets are far behind the best after a quarter of the spots, and are given up there.
+  template <size_t kCount>
   void consider(const uint8_t* reference, int64_t offset, const Errors& plain, Best& best) const {
     if (std::abs(offset) * stride_ >= size_ || (offset == best.offset && best.gain >= 0)) return;
     const auto gain_at = [&](size_t begin, size_t end) {
@@ -112,9 +127,9 @@ class Survey {
       }
       return gain;
     };
-    const int first_gain = gain_at(0, kFirstSpots);
-    if (4 * first_gain < 3 * best.first_gain) return;
-    const int gain = first_gain + gain_at(kFirstSpots, kSpots);
+    const int first_gain = gain_at(0, kCount / 4);
+    if (2 * first_gain < best.first_gain) return;
+    const int gain = first_gain + gain_at(kCount / 4, kCount);
     if (gain > best.gain) best = {offset, gain, first_gain};
   }
 
