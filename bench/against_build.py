@@ -2,7 +2,7 @@
 
 FOLDER is a checkout built with `python setup.py build_ext --inplace egg_info`. Each build runs in a
 process of its own, and the two take turns in every round. No figure should fall by over a tenth.
-The small tables' target is for a build that searches them with a tree, as 0.1.0 does.
+The targets of the small tables and of the camera are for 0.1.0 as the other build.
 """
 
 from __future__ import annotations
@@ -15,12 +15,16 @@ import statistics
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from bench.harness import Report, timings
+from bench.report.results import Amount
 
 Calls = dict[str, Callable[[], object]]
+Builds = list[ProcessPoolExecutor]  # This checkout, then the other.
 
+OTHER = "the other build"
 ROUNDS = 41
 _calls: Calls = {}
 
@@ -93,6 +97,16 @@ def atari() -> Calls:
     }
 
 
+def camera() -> Calls:
+    from bench.data.cameras import footage
+    from bench.replay.images import SCENES, filled, steps_of
+
+    clip = footage("walker", SCENES["walker"][1])
+    count = 10 * int((~clip.first).sum())  # Whole plays, so that the next step starts the clip.
+    buffer, steps = filled(clip, count), steps_of(clip)
+    return {"Walker frames, compressed: add": lambda: buffer.add(*next(steps))}
+
+
 def small_tables() -> Calls:
     import numpy as np
 
@@ -140,6 +154,18 @@ def gaussian_keys() -> Calls:
     return calls | {"Graph: add 100 steps, and sweep": walk}
 
 
+def stored_sizes() -> dict[str, float]:
+    """Bytes for each compressed step."""
+    from bench.data.cameras import footage
+    from bench.replay.images import GAMES, SCENES, atari_gigabytes, filled
+
+    sizes = {}
+    for scene in "walker", "crafter":
+        buffer = filled(footage(scene, SCENES[scene][1]), 20_000)
+        sizes[scene] = buffer.nbytes / len(buffer)
+    return sizes | {game: 1000 * atari_gigabytes(game, 5000) for game in [*GAMES, "krull"]}
+
+
 def start(folder: str) -> None:
     os.environ["ECORE_NUM_THREADS"] = "1"
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # Both builds get the same core.
@@ -160,25 +186,58 @@ def time_one_round(name: str) -> float:
     return timings({name: _calls[name]}, seconds=0.02, rounds=1)[name]
 
 
+def compare_times(
+    report: Report, builds: Builds, *, group: Callable[[], Calls], target: float
+) -> None:
+    names, _ = (build.submit(prepare, group).result() for build in builds)
+    for name in names:
+        rounds = [
+            [build.submit(time_one_round, name).result() for build in builds] for _ in range(ROUNDS)
+        ]
+        ours = statistics.median(one for one, _ in rounds)
+        # Noise comes in spells, so each round is compared with its own twin.
+        theirs = ours * statistics.median(other / one for one, other in rounds)
+        report.speedup(name, ours, {OTHER: theirs}, target=target)
+
+
+def compare_sizes(report: Report, builds: Builds) -> None:
+    ours, theirs = (build.submit(stored_sizes).result() for build in builds)
+    # Walker's frames may grow by more than the others, since they are added so much faster.
+    report.figure(
+        "Walker frames: raw size over stored size",
+        64 * 64 * 3 / ours.pop("walker"),
+        "×",
+        at_least=2.9,
+        peers={OTHER: Amount(64 * 64 * 3 / theirs["walker"], "×")},
+    )
+    for name, size in ours.items():
+        report.figure(
+            f"A compressed step of `{name}`: size over the other's",
+            size / theirs[name],
+            "×",
+            at_most=1.1,
+            ours=Amount(size, "B"),
+            peers={OTHER: Amount(theirs[name], "B")},
+        )
+
+
 def main() -> None:
+    targets = {small_steps: 0.9, atari: 0.9, camera: 2.8, small_tables: 1.5, gaussian_keys: 0.9}
+    groups: dict[str, Callable[[Report, Builds], None]] = {
+        group.__name__: partial(compare_times, group=group, target=target)
+        for group, target in targets.items()
+    }
+    groups["sizes"] = compare_sizes
     parser = argparse.ArgumentParser(prog="python -m bench.against_build", description=__doc__)
     parser.add_argument("folder", type=Path)
-    folders = Path(__file__).parents[1], parser.parse_args().folder
+    parser.add_argument("--only", nargs="+", choices=groups, default=list(groups))
+    arguments = parser.parse_args()
+    folders = Path(__file__).parents[1], arguments.folder
     spawn = multiprocessing.get_context("spawn")
     builds = [ProcessPoolExecutor(1, spawn, start, (str(path.resolve()),)) for path in folders]
-    targets = {small_steps: 0.9, atari: 0.9, small_tables: 1.5, gaussian_keys: 0.9}
     with Report("against_build") as report:
-        for group, target in targets.items():
-            names, _ = (build.submit(prepare, group).result() for build in builds)
-            for name in names:
-                rounds = [
-                    [build.submit(time_one_round, name).result() for build in builds]
-                    for _ in range(ROUNDS)
-                ]
-                ours = statistics.median(one for one, _ in rounds)
-                # Noise comes in spells, so each round is compared with its own twin.
-                theirs = ours * statistics.median(other / one for one, other in rounds)
-                report.speedup(name, ours, {"the other build": theirs}, target=target)
+        for name in arguments.only:
+            groups[name](report, builds)
 
 
 if __name__ == "__main__":

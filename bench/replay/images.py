@@ -15,7 +15,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from bench.data.atari import recording
 from bench.data.cameras import Footage, footage
 from bench.harness import Report, in_fresh_process, timings
 from bench.replay.draws import ACTION, LENGTH, ROWS, flashbax_sample
-from bench.replay.frames import atari_buffer, fill, replayed
+from bench.replay.frames import Step, atari_buffer, fill, replayed
 from bench.report.results import Amount
 
 #: Each scene's title, the frames to record, and the least raw over stored size.
@@ -50,14 +50,19 @@ GAMES = [
 Call = Callable[[], Any]
 
 
-def filled(clip: Footage, count: int, compress: bool = True) -> ecore.ReplayBuffer:
+def steps_of(clip: Footage) -> Iterator[Step]:
     """Plays the clip again and again. That cannot help: only recent frames serve as bases."""
     frames, first = clip
-    obs = ecore.Frames(frames.shape[1:], frames.dtype, compress=compress)
-    buffer = ecore.ReplayBuffer(count, obs=obs, action=ecore.Field(ACTION), seed=0)
     ends, action = np.append(first[1:], True), np.zeros(ACTION, np.float32)
-    for i in itertools.islice(itertools.cycle(np.flatnonzero(~first)), count):
-        buffer.add(frames[i - 1], action, 0.0, frames[i], ends[i])
+    return itertools.cycle(
+        (frames[i - 1], action, 0.0, frames[i], ends[i]) for i in np.flatnonzero(~first)
+    )
+
+
+def filled(clip: Footage, count: int, compress: bool = True) -> ecore.ReplayBuffer:
+    obs = ecore.Frames(clip.frames.shape[1:], clip.frames.dtype, compress=compress)
+    buffer = ecore.ReplayBuffer(count, obs=obs, action=ecore.Field(ACTION), seed=0)
+    fill(buffer, steps_of(clip), count)
     return buffer
 
 
