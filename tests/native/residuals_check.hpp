@@ -25,10 +25,13 @@ inline void require(bool condition, const char* problem) {
 // from different bytes, so agreeing also shows that all is written, and nothing read before that.
 inline Bytes decode_both_ways(const Bytes& record, const Bytes& base) {
   Bytes portable(base.size(), 0x11), best(base.size(), 0xEE);
+  replay::Lookahead ahead;
+  ahead.add(record.data(), record.size());
+  ahead.add(base.data(), base.size());
   runtime().simd = Simd::scalar;
-  decode(record.data(), base.data(), base.size(), portable.data());
+  decode(record.data(), base.data(), base.size(), portable.data(), ahead);
   runtime().simd = best_simd();
-  decode(record.data(), base.data(), base.size(), best.data());
+  decode(record.data(), base.data(), base.size(), best.data(), ahead);
   require(portable == best, "the kernels disagree");
   return best;
 }

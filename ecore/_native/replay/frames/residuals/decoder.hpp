@@ -99,7 +99,7 @@ ECORE_TARGET_AVX2 __attribute__((flatten)) void decode_avx2(const uint8_t* recor
 #endif
 
 // Requires a record that Encoder made or is_valid() accepts, and a base apart from the frame.
-// Meanwhile it fetches a frame's worth of `ahead`, or a little more.
+// Meanwhile it fetches a group's worth of `ahead` for each code, rounded up to whole cache lines.
 inline void decode(const uint8_t* record, const uint8_t* base, size_t frame_bytes, uint8_t* frame,
                    Lookahead& ahead) noexcept {
   for_pixels(static_cast<Pixels>(read<Header>(record).pixels), [&](auto kind) {

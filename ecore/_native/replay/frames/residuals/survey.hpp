@@ -2,7 +2,7 @@
 // its base, how far apart its rows repeat, and whether it is only noise.
 //
 // What it finds only steers the encoder. It depends on the two frames alone, so a reloaded buffer
-// goes on storing the same bytes. Complexity: O(1), at most 2,200 comparisons of 32 bytes.
+// goes on storing the same bytes. Complexity: O(1), at most 2,300 comparisons of 32 bytes.
 #pragma once
 
 #include <algorithm>
