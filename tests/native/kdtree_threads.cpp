@@ -16,9 +16,26 @@ void search_and_write(size_t size, size_t dim, check::Kind kind) {
   }
 }
 
+// The search that finishes such a build fits axes, which other tables of a memory may take.
+void interrupt_a_build() {
+  constexpr size_t kSize = 5000, kDim = 128;
+  ecore::Random random;
+  ecore::knn::KeyStore store(kSize, kDim);
+  store.attach(new ecore::knn::kdtree::Index(store, 0.9));
+  const auto keys = check::draw(random, check::Kind::correlated, kSize, kDim);
+  for (size_t slot = 0; slot < kSize; ++slot) store.set(slot, &keys[slot * kDim]);
+  check::require(store.flush([] { return -1; }) < 0, "the build is interrupted");
+  check::require(store.must_search_in_order(), "an unfinished build is searched in order");
+  double distance;
+  int64_t slot;
+  store.search(keys.data(), 1, 1, &distance, &slot);
+  check::require(slot == 0 && !store.must_search_in_order(), "a search finishes the build");
+}
+
 }  // namespace
 
 int main() {
+  interrupt_a_build();
   ecore::runtime().threads = 3;
   // Large enough that threads share a lone query.
   std::thread other(search_and_write, 14'000, 512, check::Kind::even);

@@ -38,7 +38,8 @@ class Forest {
   // It rises when the axes change so much that what was learned about searches no longer holds.
   size_t era() const { return era_; }
 
-  bool search_may_fit_axes() const { return incomplete_; }
+  // There is no tree yet if Ctrl-C has stopped a bulk build in its review.
+  bool search_may_fit_axes() const { return incomplete_ || !tree_; }
 
   const Tree& tree_of(Slot slot) const {
     return leaves_[leaves_.place(slot).leaf].tree == tree_->tag() ? *tree_ : *old_;
