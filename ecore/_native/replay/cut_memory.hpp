@@ -153,9 +153,8 @@ inline uint64_t stored_hash(const Columns& columns, size_t leaves, Outcome store
       which +
       " does not follow the one before it, but goes on from an earlier one, so several "
       "environments seem to share one stream. That would cut their windows and returns short: "
-      "declare num_envs, "
-      "and give each environment its own env_ids. If it is one environment that was reset, call "
-      "end_episodes() at each reset");
+      "declare num_envs, and give each environment its own env_ids. If it is one environment that "
+      "was reset, call end_episodes() at each reset");
 }
 
 }  // namespace ecore::replay

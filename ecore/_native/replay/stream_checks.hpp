@@ -1,6 +1,6 @@
 // Holds new steps, and draws of windows, against what a buffer's streams have stored.
 //
-// The checks change nothing that is saved, and throw std::invalid_argument.
+// The checks change no step or stream, and throw std::invalid_argument.
 // Complexity: that of step_checks.hpp. Where links matter, a call with several time steps, or any
 // call after a cut, also compares each row's obs with the next_obs before it.
 #pragma once
