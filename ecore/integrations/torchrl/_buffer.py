@@ -61,7 +61,8 @@ class ReplayBuffer:
         reward_keys: The rewards' keys under "next". By default, all that end in "reward".
         num_envs: The environments of all collectors together. There is room for twice as many
             trajectories in progress, or twice those in the first steps, and always for 1,024.
-            Beyond that, the one that was longest unheard of counts as abandoned.
+            Beyond that, the one that was longest unheard of counts as abandoned. Until then, each
+            unfinished one keeps its last image uncompressed.
         device: Where batches are put.
         directory: Keeps the steps in scratch files there.
         seed: Gives the buffer a random stream of its own. By default it draws from torch's global
