@@ -46,7 +46,7 @@ class ShardedBase:
     _converter: StepConverter
 
     def _configure(self, capacity: int, options: dict[str, Any], count: int, entropy: int) -> None:
-        inspect.signature(ReplayBuffer).bind(capacity, **options)  # This names a mistyped option.
+        inspect.signature(ReplayBuffer).bind(capacity, **options)  # This names a missing option.
         config = Config(1, **options)  # The true capacity need not fit this machine's memory.
         self._converter, self._environments = converter_for(config), RemoteEnvironments(config)
         refuse_what_cannot_be_sharded(config)
@@ -63,6 +63,12 @@ class ShardedBase:
         self._seeded, self._reseeded_at = True, 0
         self._warned: set[str] = set()
         self._sender = new_sender()
+        # Whether the shards' last rows can only be this copy's own, so that its checks suffice.
+        self._is_only_sender = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._is_only_sender = False
+        return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _sender=new_sender())

@@ -21,19 +21,20 @@ from ecore.integrations.ray._drawing import (
     merged,
     nearest_of_all,
 )
-from ecore.integrations.ray._refusals import refuse_restricted_draws
+from ecore.integrations.ray._refusals import refuse_restricted_draws, refuse_unknown_options
 from ecore.integrations.ray._sampling import DrawsFromShards
 from ecore.integrations.ray._saving import SavesShards
 from ecore.integrations.ray._writing import ShardWriter, raise_unread_losses, share_maxima, split
 from ecore.replay import ReplayBuffer
 from ecore.replay._adding import AddsSteps
 from ecore.replay._bindings.batch import copied_to
-from ecore.replay._bindings.packing import pack
+from ecore.replay._bindings.packing import VETTED, all_have_rewards, pack
 from ecore.replay._bindings.rows import StepRows
 from ecore.replay._gymnasium.environments import env_options
 from ecore.replay._nearest import Nearest, as_search
 from ecore.replay._reading import Batch
 from ecore.replay._writers.base import repeat_warnings
+from ecore.replay._writers.packed import PackedSteps
 
 _HANDLES_A_TRIP = 1 << 14
 
@@ -55,8 +56,9 @@ class ShardedReplayBuffer(AddsSteps, DrawsFromShards, SavesShards):
     needs a dead shard raises `ShardError`. `add` and `extend` wait for the shards, so collectors
     should use `writer`.
 
-    Input is checked in the calling process, so no shard stores a part of a refused call. A failing
-    callback, or a shard that is full of pinned steps, fails on that shard alone.
+    Input is checked first, so no shard stores a part of a refused call. Only these fail on one
+    shard alone: a callback, a lack of room, environments that take turns under one of `env_ids`,
+    and two processes' calls for one environment at the same moment.
 
     Args:
         capacity: The most steps, over all shards together.
@@ -83,6 +85,7 @@ class ShardedReplayBuffer(AddsSteps, DrawsFromShards, SavesShards):
         seed: Seed = None,
         **options: Any,
     ) -> None:
+        refuse_unknown_options(type(self).__name__, options)
         count = as_int(shards, "shards", 1, 4096)
         self._configure(capacity, options, count, as_seed(seed))
         self._seeded = seed is not None
@@ -101,18 +104,17 @@ class ShardedReplayBuffer(AddsSteps, DrawsFromShards, SavesShards):
         MB. It waits only when a shard already has `max_pending` of its messages to store.
         """
         raise_unread_losses(self._shards)
+        self._is_only_sender = False
         return ShardWriter(self._shards, self._converter.config, batch_size, max_pending)
 
     def _store_converted_rows(self, rows: StepRows) -> Any:
         raise_unread_losses(self._shards)
         self._environments.check(rows)
         steps = pack(rows)
-        parts = {shard: (part,) for shard, part in split(steps, self._count).items()}
-        if rows.needs_history and len(parts) > 1:  # No shard may store a call that another refuses.
-            self._shards.call("check", parts)
-        replies = self._shards.call(
-            "store", {s: (*part, self._sender) for s, part in parts.items()}
-        )
+        parts = {shard: (part, self._sender) for shard, part in split(steps, self._count).items()}
+        if len(parts) > 1 and self._may_be_refused(rows, steps):
+            self._shards.call("check", parts)  # No shard may store a call that another refuses.
+        replies = self._shards.call("store", parts)
         self._environments.note_rows(rows)
         share_maxima(self._shards, (maxima for _, maxima, _ in replies.values()))
         handles = np.empty((steps.length, len(steps.env_ids)), np.int64)
@@ -121,6 +123,13 @@ class ShardedReplayBuffer(AddsSteps, DrawsFromShards, SavesShards):
             lanes = steps.env_ids % self._count == shard
             handles[:, lanes] = global_handles(own, shard, self._count)
         return handles.reshape(rows.shape) if rows.shape else handles.item()
+
+    def _may_be_refused(self, rows: StepRows, steps: PackedSteps) -> bool:
+        """Whether a shard may know of an episode's end that this copy's own checks did not."""
+        if rows.needs_history or self._is_only_sender or not steps.traits & VETTED:
+            return rows.needs_history
+        # In the other modes, a row that has a reward is real whatever came before it.
+        return self._config.autoreset == "same_step" or not all_have_rewards(rows)
 
     def end_episodes(
         self, env_ids: ArrayLike | None = None, *, bootstrap: Any = None, discard: bool = False
@@ -131,8 +140,8 @@ class ShardedReplayBuffer(AddsSteps, DrawsFromShards, SavesShards):
         calls = {}
         for shard, (own, rows) in self._route(envs.env_ids).items():
             values = None if bootstrap is None else bootstrap[rows]
-            calls[shard] = "end_episodes", (own,), {"bootstrap": values, "discard": discard}
-        self._shards.call("call", calls)
+            calls[shard] = own, values, discard
+        self._shards.call("end_episodes", calls)
         self._environments.note_ending(envs)
 
     def get(self, handles: ArrayLike, *, out: Any = None, **options: Any) -> Batch:

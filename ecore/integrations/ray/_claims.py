@@ -13,7 +13,7 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ from ecore.integrations.ray._shards import import_ray, on_node
 from ecore.replay import ReplayBuffer
 from ecore.replay._bindings import queue
 from ecore.replay._bindings.packing import VETTED
-from ecore.replay._writers.packed import Call, Ending
+from ecore.replay._writers.packed import Call, Ending, PackedSteps
 
 _PROBE_SECONDS = 30
 
@@ -79,8 +79,14 @@ class Claims:
 
     def ask(self, asker: Collector, streams: list[Stream], buffer: ReplayBuffer) -> None:
         """Grants all of the streams, or raises ValueError."""
-        new = [stream for stream in streams if self._holders.get(stream) != asker]
-        for holder, (env, _) in self._in_use(new, buffer).items():
+        new = self._not_held_by(asker, streams)
+        self._grant(asker, new, self._unused, buffer)
+        self._unused.update(new)
+
+    def _grant(
+        self, asker: Collector, new: list[Stream], reserved: Container[Stream], buffer: ReplayBuffer
+    ) -> None:
+        for holder, (env, _) in self._in_use(new, reserved, buffer).items():
             if (holder.node, holder.pid) == (asker.node, asker.pid) or not _has_ended(holder):
                 raise ValueError(
                     "another collector is in the middle of an episode in environment "
@@ -91,9 +97,13 @@ class Claims:
                 )
             self.release(holder)
         self._holders.update(dict.fromkeys(new, asker))
-        self._unused.update(new)
 
-    def _in_use(self, streams: Iterable[Stream], buffer: ReplayBuffer) -> dict[Collector, Stream]:
+    def _not_held_by(self, writer: Collector, streams: list[Stream]) -> list[Stream]:
+        return [stream for stream in streams if self._holders.get(stream) != writer]
+
+    def _in_use(
+        self, streams: Iterable[Stream], reserved: Container[Stream], buffer: ReplayBuffer
+    ) -> dict[Collector, Stream]:
         """One of these streams for each writer that is still using any."""
         held = [stream for stream in streams if stream in self._holders]
         if not held:
@@ -102,18 +112,34 @@ class Claims:
         return {
             self._holders[env, pinned]: (env, pinned)
             for env, pinned in reversed(held)
-            if (env, pinned) in self._unused or episodes.is_mid_episode(env, pinned)
+            if (env, pinned) in reserved or episodes.is_mid_episode(env, pinned)
         }
 
     def use(self, writer: Collector, call: Call, buffer: ReplayBuffer) -> Call:
         """Returns the part of the call to make: an ending passes over others' environments."""
         if isinstance(call, Ending):
             call = self.own_part(writer, call)
-        else:
-            self.ask(writer, streams_of(call), buffer)
+        else:  # These steps are accepted already, so they go before a newcomer's that are to come.
+            self._grant(writer, self._not_held_by(writer, streams_of(call)), (), buffer)
         if self._unused:
             self._unused.difference_update(streams_of(call))
         return call
+
+    def note_ending(self, env_ids: NDArray[np.int64]) -> None:
+        """The buffer's `end_episodes` also frees streams whose holders have sent nothing."""
+        if self._unused:
+            self._unused.difference_update(streams_of(Ending(env_ids, None, False)))
+
+    def forget_senders(self) -> None:
+        """For a buffer that takes another's place, whose last rows no sender can vouch for."""
+        self._last_senders[:] = 0
+
+    def to_check(self, sender: int, steps: PackedSteps, buffer: ReplayBuffer) -> PackedSteps:
+        """The steps, marked for all of the buffer's checks if they follow another sender's."""
+        if not len(self._last_senders):
+            self._last_senders = np.zeros(buffer.num_envs or 1, np.int64)
+        follows_its_own = (self._last_senders[steps.env_ids] == sender).all()
+        return steps if follows_its_own else steps._replace(traits=steps.traits & ~VETTED)
 
     @contextlib.contextmanager
     def sending(self, sender: int, call: Call, buffer: ReplayBuffer) -> Iterator[Any]:
@@ -121,10 +147,7 @@ class Claims:
         if isinstance(call, Ending):
             yield call
             return
-        if not len(self._last_senders):
-            self._last_senders = np.zeros(buffer.num_envs or 1, np.int64)
-        follows_its_own = (self._last_senders[call.env_ids] == sender).all()
-        yield call if follows_its_own else call._replace(traits=call.traits & ~VETTED)
+        yield self.to_check(sender, call, buffer)
         self._last_senders[call.env_ids] = sender
 
     def own_part(self, writer: Collector, call: Call) -> Call:

@@ -6,8 +6,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from ecore._core.checks import as_flag
-from ecore.replay import Prioritized, Uniform
+from ecore._core.options import keywords_of, unknown_option
+from ecore.replay import Prioritized, ReplayBuffer, Uniform
 from ecore.replay._config import Config
+
+_LOCAL_ONLY = {"eviction", "snapshots", "insert_limit", "directory"}
+
+
+def refuse_unknown_options(who: str, options: Mapping[str, Any]) -> None:
+    """Those that only a local buffer takes are left to be refused with their reasons."""
+    local = keywords_of(ReplayBuffer.__init__) or ()
+    taken = ["shards", "actor_options", *(name for name in local if name not in _LOCAL_ONLY)]
+    given = (name for name in options if name not in _LOCAL_ONLY)
+    if message := unknown_option(who, given, taken, lambda _: ""):
+        raise TypeError(message)
 
 
 def refuse_what_cannot_be_sharded(config: Config) -> None:

@@ -77,7 +77,11 @@ class ReplayShard:
         return self._held
 
     def open(self, options: dict[str, Any], seed: int, mask: int) -> None:
-        self._held, self._shared, self._mask = ReplayBuffer(**options, seed=seed), {}, mask
+        self._hold(ReplayBuffer(**options, seed=seed), mask)
+
+    def _hold(self, buffer: ReplayBuffer, mask: int) -> None:
+        self._held, self._shared, self._mask = buffer, {}, mask
+        self._claims.forget_senders()
 
     def load(
         self, path: str, callbacks: dict[str, Any], expected: dict[str, Any] | None, mask: int
@@ -89,7 +93,7 @@ class ReplayShard:
         options = buffer._config.options()
         if expected and encode(options, "", {}) != encode(expected, "", {}):
             raise CheckpointError(f"{path} is from a buffer with other options")
-        self._held, self._shared, self._mask = buffer, {}, mask
+        self._hold(buffer, mask)
         return options
 
     def save(self, path: str) -> int:
@@ -111,7 +115,7 @@ class ReplayShard:
         return self._writing is None
 
     def call(self, method: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        if method not in ("end_episodes", "reseed"):  # The other shards would go on with those.
+        if method != "reseed":  # The other shards would go on with that.
             self._losses.raise_unread()
         function = functools.partial(getattr(self._buffer, method), *arguments, **options)
         pads_with_zeros = options.get("length") is not None and options.get("pad") != "edge"
@@ -126,14 +130,21 @@ class ReplayShard:
         """As `call`, for a method that takes handles first."""
         return self.call(method, (self._masked(handles),), options)
 
+    def end_episodes(self, env_ids: NDArray[np.int64], bootstrap: Any, discard: bool) -> None:
+        self._buffer.end_episodes(env_ids, bootstrap=bootstrap, discard=discard)
+        self._claims.note_ending(env_ids)
+
     def handles(self) -> NDArray[np.int64]:
+        self._losses.raise_unread()
         return self._masked(self._buffer.handles())
 
     def nearest(self, keys: NDArray[np.float32], k: int, pinned_only: bool) -> Nearest:
+        self._losses.raise_unread()
         distances, handles = self._buffer.nearest(keys, k, pinned_only=pinned_only)
         return distances, self._masked(handles)
 
     def runs(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        self._losses.raise_unread()
         handles, ends = self._buffer._engine.runs()
         return self._masked(handles), ends
 
@@ -166,8 +177,8 @@ class ReplayShard:
         """No handle that this shard has issued is greater."""
         return self._buffer._engine.largest_handle() | self._mask
 
-    def check(self, steps: PackedSteps) -> None:
-        self._buffer._intake().check(steps)
+    def check(self, steps: PackedSteps, sender: int) -> None:
+        self._buffer._intake().check(self._claims.to_check(sender, steps, self._buffer))
 
     def store(self, steps: PackedSteps, sender: int) -> tuple[NDArray[np.int64], Maxima, list[str]]:
         """Returns the steps' (T, n) handles, and any warnings."""

@@ -116,6 +116,7 @@ class SavesShards(ShardedBase):
                 "load",
                 (Manifest.read(folder).path(folder, shard), callbacks, options),
             )
+        self._is_only_sender = False
         self._shards.replace_if_dead(shard)
         self._shards.call(method, {shard: (*arguments, secrets.randbits(mask_bits(self._count)))})
         share_maxima(self._shards, self._shards.call_living("maxima"))

@@ -7,6 +7,7 @@ from ecore.replay._writers.packed import Call, PackedSteps
 VETTED: int
 
 def pack(rows: StepRows) -> PackedSteps: ...
+def all_have_rewards(rows: StepRows) -> bool: ...
 
 @final
 class RemoteEnvironments:

@@ -100,6 +100,19 @@ def pack(StepRows rows not None):
     return described(rows, data, length, snapshots_of(rows), entries_of(rows))
 
 
+def all_have_rewards(StepRows rows not None):
+    """Whether no row's reward is 0. It is False for vector rewards."""
+    cdef native.Input* given = &rows.steps.inputs[native.kRewardInput]
+    cdef float reward = 0
+    cdef size_t row
+    for row in range(rows.steps.count):
+        if given.data != NULL:
+            memcpy(&reward, given.at(row), sizeof(float))
+        if reward == 0:
+            return False
+    return True
+
+
 cdef bint are_alike(native.Steps* one, native.Steps* other) noexcept:
     """Whether the rows of two calls could have come in one."""
     cdef size_t i

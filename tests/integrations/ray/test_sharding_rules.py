@@ -37,6 +37,13 @@ def test_an_option_that_cannot_work_is_refused_by_name(options, message):
         )
 
 
+def test_an_unknown_option_is_refused_with_those_that_work():
+    message = "ShardedReplayBuffer does not take 'nstep'. It takes shards, .*n_step"
+    with pytest.raises(TypeError, match=message) as refusal:
+        ShardedReplayBuffer(100, obs=ecore.Field(), action=ecore.Field(), nstep=3)
+    assert "eviction" not in str(refusal.value)
+
+
 def test_it_has_the_local_buffers_methods_but_those_for_refused_options():
     local = ecore.ReplayBuffer(5, obs=ecore.Field(), action=ecore.Field())
     # The class also lists the constructor's options that exist only to refuse assignments.

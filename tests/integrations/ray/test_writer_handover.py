@@ -60,6 +60,26 @@ def test_a_collector_whose_environment_was_taken_between_episodes_cuts_nothing(b
     assert lengths(buffer) == [2, 3]
 
 
+def test_whole_episodes_may_take_turns_while_a_newcomers_first_steps_are_on_their_way(buffer):
+    with buffer.writer() as first, buffer.writer() as second:
+        put(first, [1, 2], 1)
+        first.end_episodes()
+        first.flush()
+        put(second, [10, 11, 12], 1)
+        put(first, [20], 1)
+        first.end_episodes()
+        first.flush()
+    assert lengths(buffer) == [1, 2, 3]
+
+
+def test_the_buffers_end_episodes_frees_an_environment_whose_holder_has_sent_nothing(buffer):
+    with buffer.writer() as first, buffer.writer() as second:
+        put(first, [1], 1)
+        buffer.end_episodes([1])
+        put(second, [10, 11], 1)
+    assert lengths(buffer) == [1, 2]
+
+
 def test_a_restarted_worker_takes_over_and_a_living_one_is_not_displaced(buffer):
     @ray.remote(num_cpus=0, max_restarts=1, resources={"memory_node": 0.01})
     class Collector:
@@ -95,6 +115,52 @@ def test_a_step_is_not_taken_for_the_reset_row_that_another_copy_owes():
         second.add(11, 0, 0, 12, False, False)
 
 
+@pytest.mark.parametrize("rival", ["copy", "original", "writer", "save"])
+def test_no_shard_stores_a_call_that_another_senders_steps_get_refused(rival, tmp_path):
+    buffer = ShardedReplayBuffer(20, num_envs=2, autoreset="next_step", **SCALARS)
+    other = ray.get(ray.put(buffer)) if rival in ("copy", "original") else buffer
+    if rival == "original":
+        buffer, other = other, buffer
+
+    def add(to, t, ends=False):
+        to.add([t, t], 0, [0, 0], [t + 1, t + 1], [False, ends], False)
+
+    add(buffer, 0)
+    if rival == "writer":
+        with buffer.writer() as writer:
+            add(writer, 1, ends=True)
+    else:
+        add(other, 1, ends=True)
+    if rival == "save":
+        buffer.save(tmp_path)
+        add(buffer, 2)
+        add(buffer, 3)
+        buffer.restore_shard(1, tmp_path)
+    before = len(buffer)
+    with pytest.raises(ValueError, match="end_episodes"):
+        add(buffer, 4)
+    assert len(buffer) == before
+    buffer.close()
+
+
+def test_only_a_row_with_no_reward_costs_a_shared_buffer_a_second_trip(monkeypatch):
+    buffer = ShardedReplayBuffer(20, num_envs=2, **SCALARS)
+    trips, call = [], buffer._shards.call
+    monkeypatch.setattr(buffer._shards, "call", lambda *a: trips.append(a[0]) or call(*a))
+
+    def trips_to_add(t, rewards):
+        trips.clear()
+        buffer.add([t, t], 0, rewards, [t + 1, t + 1], False)
+        return trips
+
+    assert trips_to_add(0, [0, 0]) == ["check", "store"]
+    assert trips_to_add(1, [0, 0]) == ["store"]
+    buffer.writer()
+    assert trips_to_add(2, [1, -1]) == ["store"]
+    assert trips_to_add(3, [1, 0]) == ["check", "store"]
+    buffer.close()
+
+
 def test_a_dropped_writer_stores_what_it_can_and_the_next_call_raises_for_the_rest():
     admission = ecore.WholeEpisodes(admit=lambda episode: 1 // int(episode["obs"][0] % 2) < 9)
     buffer = ShardedReplayBuffer(20, shards=1, admission=admission, **SCALARS)
@@ -111,6 +177,14 @@ def test_a_dropped_writer_stores_what_it_can_and_the_next_call_raises_for_the_re
         with pytest.raises(RuntimeError, match=r"(?s)with 3 steps that could not.*ZeroDivision"):
             buffer.sample(1)
         assert stored(buffer) == [1, 3]
+
+
+@pytest.mark.parametrize("read", [ShardedReplayBuffer.handles, ShardedReplayBuffer.iter_episodes])
+def test_a_workers_loss_is_raised_by_reads_that_draw_nothing(buffer, read):
+    buffer._shards.call("report", {0: ([(3, "a cause")],)})
+    with pytest.raises(RuntimeError, match="with 3 steps that could not"):
+        read(buffer)
+    assert not len(list(read(buffer)))
 
 
 def test_steps_that_a_writer_could_never_send_are_raised_at_exit(cluster):
