@@ -5,6 +5,7 @@
 // It knows nothing of the rows before its first, so the buffer has the last word on that one.
 #pragma once
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "replay/step_checks.hpp"
@@ -36,6 +37,18 @@ class RemoteEnvironments {
     if (knows_all) steps.traits |= kVetted;
     if (options.autoreset == Autoreset::next_step && steps.count > 0 && history.is_open(0)) {
       ++(is_cut(history, steps, 0) ? cuts_ : joins_);
+    }
+  }
+
+  // Marks each lane of rows that are not yet noted: 1 if its first row only resets the environment,
+  // 0 if that is a step, and -1 if the rows before it are unknown.
+  void mark_resets(const Steps& steps, int8_t* marks) const {
+    std::fill_n(marks, steps.width, -1);
+    if (steps.count == 0 || !steps.has(kMayHoldResets)) return;
+    for (size_t lane = 0; lane < steps.width; ++lane) {
+      const auto found = envs_.find(steps.env(lane));
+      if (found == envs_.end() || !found->second.is_known) continue;
+      marks[lane] = only_resets(found->second.stream, steps, lane);
     }
   }
 

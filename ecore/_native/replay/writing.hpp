@@ -131,6 +131,13 @@ inline void end_episodes(Buffer& buffer, const Steps& steps) {
   for (size_t stream : streams_of(buffer, steps)) end_episode(buffer.streams[stream]);
 }
 
+// For a buffer that has missed rows: says whether an environment's next row only resets it.
+inline void expect_row(Buffer& buffer, size_t env, bool is_reset) {
+  Stream& stream = buffer.streams.at(env);
+  stream.next_row = is_reset ? kReset : kTransition;
+  stream.final_hash = 0;
+}
+
 // Gives the live steps among the targets a new outcome, and new handles.
 inline void replace(Buffer& buffer, const Steps& steps, int64_t* handles) {
   require_unpinned(buffer, steps[kTargetInput], steps.count, "handles");

@@ -110,7 +110,7 @@ class ShardedReplayBuffer(AddsSteps, DrawsFromShards, SavesShards):
     def _store_converted_rows(self, rows: StepRows) -> Any:
         raise_unread_losses(self._shards)
         self._environments.check(rows)
-        steps = pack(rows)
+        steps = pack(rows)._replace(resets=self._environments.resets(rows))
         parts = {shard: (part, self._sender) for shard, part in split(steps, self._count).items()}
         if len(parts) > 1 and self._may_be_refused(rows, steps):
             self._shards.call("check", parts)  # No shard may store a call that another refuses.

@@ -6,6 +6,7 @@ their way cannot be recalled, so each call is checked again as it is stored.
 
 The buffer's own `add` holds no stream, as in a local buffer. But rows that follow another sender's
 get all of a local buffer's checks, since their own sender cannot know what came before them.
+After a restore it is the other way round, so the sender says which rows only reset an environment.
 """
 
 from __future__ import annotations
@@ -131,15 +132,24 @@ class Claims:
             self._unused.difference_update(streams_of(Ending(env_ids, None, False)))
 
     def forget_senders(self) -> None:
-        """For a buffer that takes another's place, whose last rows no sender can vouch for."""
+        """For a buffer that takes another's place, and may lack each sender's last rows."""
         self._last_senders[:] = 0
 
     def to_check(self, sender: int, steps: PackedSteps, buffer: ReplayBuffer) -> PackedSteps:
         """The steps, marked for all of the buffer's checks if they follow another sender's."""
         if not len(self._last_senders):
             self._last_senders = np.zeros(buffer.num_envs or 1, np.int64)
-        follows_its_own = (self._last_senders[steps.env_ids] == sender).all()
-        return steps if follows_its_own else steps._replace(traits=steps.traits & ~VETTED)
+        is_its_own = self._last_senders[steps.env_ids] == sender
+        if is_its_own.all() or (is_its_own | self._missed_rows(steps)).all():
+            return steps
+        return steps._replace(traits=steps.traits & ~VETTED)
+
+    def _missed_rows(self, steps: PackedSteps) -> NDArray[np.bool_]:
+        """The lanes whose earlier rows the sender knows, but this buffer was restored without."""
+        if steps.resets is None:
+            return np.zeros(len(steps.env_ids), bool)
+        missed: NDArray[np.bool_] = (steps.resets >= 0) & (self._last_senders[steps.env_ids] == 0)
+        return missed
 
     @contextlib.contextmanager
     def sending(self, sender: int, call: Call, buffer: ReplayBuffer) -> Iterator[Any]:
@@ -147,7 +157,13 @@ class Claims:
         if isinstance(call, Ending):
             yield call
             return
-        yield self.to_check(sender, call, buffer)
+        checked = self.to_check(sender, call, buffer)
+        if call.resets is not None:
+            missed = self._missed_rows(call)
+            for env, is_reset in zip(call.env_ids[missed], call.resets[missed], strict=True):
+                buffer._store.expect_row(env, is_reset)
+                self._last_senders[env] = sender  # A second try may start at a later row.
+        yield checked
         self._last_senders[call.env_ids] = sender
 
     def own_part(self, writer: Collector, call: Call) -> Call:

@@ -3,7 +3,7 @@
 # Cython does not guard the copies that it makes of C++ objects, and a failed one ends the process.
 # So a binding never returns a container, or converts one from Python: it fills one by reference.
 
-from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int8_t, int64_t, uint8_t, uint32_t, uint64_t
 from libcpp cimport bool
 from libcpp.string cimport string
 from libcpp.string_view cimport string_view
@@ -119,6 +119,7 @@ cdef extern from "replay/remote_environments.hpp" namespace "ecore::replay" nogi
     cdef cppclass RemoteEnvironments:
         Options options
         void check(Steps& steps) except +
+        void mark_resets(const Steps& steps, int8_t* marks)
         void note_rows(const Steps& steps)
         void note_ending(const Steps& steps)
 
@@ -148,6 +149,7 @@ cdef extern from "replay/writing.hpp" namespace "ecore::replay" nogil:
     void write(Buffer&, const Steps&, size_t begin, size_t end, int64_t* handles) except +
     void skip(Buffer&, const Steps&)
     void end_episodes(Buffer&, const Steps&) except +
+    void expect_row(Buffer&, size_t env, bool is_reset) except +
     void replace(Buffer&, const Steps&, int64_t* handles) except +
     size_t set_columns(Buffer&, const Steps&, size_t begin, size_t end) except +
     size_t update_priorities(

@@ -2,7 +2,7 @@
 
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport uint8_t
+from libc.stdint cimport int8_t, uint8_t
 from libc.string cimport memcpy
 
 from ecore._core.convert cimport new_vector
@@ -152,6 +152,14 @@ cdef class RemoteEnvironments:
     cpdef check(self, StepRows rows):
         self.envs.check(rows.steps)
 
+    cpdef resets(self, StepRows rows):
+        """`PackedSteps.resets` for rows that are not yet noted."""
+        if self.config.autoreset != "next_step":
+            return None
+        cdef cnp.ndarray marks = new_vector(rows.steps.width, cnp.NPY_INT8)
+        self.envs.mark_resets(rows.steps, <int8_t*>marks.data)
+        return marks
+
     cpdef note_rows(self, StepRows rows):
         self.envs.note_rows(rows.steps)
 
@@ -171,6 +179,7 @@ cdef class StepQueue:
     cdef list closed
     cdef StepRows first  # The call that opened the run, or None. Only its form is read.
     cdef list snapshots, entries
+    cdef object resets
     cdef cnp.ndarray block
     cdef bint whole_episodes
     cdef size_t start, end, length, count, nbytes, usual_bytes
@@ -210,6 +219,7 @@ cdef class StepQueue:
             self.close_run()
         self.reserve(nbytes)
         if self.first is None:
+            self.resets = self.environments.resets(rows)
             self.first, self.snapshots, self.entries = rows, snapshots, []
         elif snapshots is not None:
             self.snapshots.extend(snapshots)
@@ -247,7 +257,8 @@ cdef class StepQueue:
                 index: np.concatenate([call[index] for call in self.entries])
                 for index in (self.entries[0] if self.entries else ())
             }
-            self.closed.append(described(self.first, data, self.length, self.snapshots, entries))
+            steps = described(self.first, data, self.length, self.snapshots, entries)
+            self.closed.append(steps._replace(resets=self.resets))
             self.first = self.snapshots = self.entries = None
             self.start, self.length = self.end, 0
         return 0

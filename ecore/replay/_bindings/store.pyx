@@ -151,6 +151,11 @@ cdef class StepStore:
         if self.buffer.size() >= self.next_forecast:
             self.next_forecast = self.forecast.check() or SIZE_MAX
 
+    def expect_row(self, size_t env, bint is_reset):
+        """For a buffer that has missed rows: says whether this environment's next only resets."""
+        with self.engine.lock:
+            native.expect_row(self.buffer[0], env, is_reset)
+
     def skip(self, StepRows rows not None):
         with self.engine.lock:
             native.skip(self.buffer[0], rows.steps)

@@ -23,6 +23,9 @@ class PackedSteps(NamedTuple):
     snapshots: list[list[bytes]] | None
     #: The bytes of each Text and Ragged, which no record holds: (time, environment), by input.
     entries: dict[int, NDArray[np.object_]]
+    #: Under next-step autoreset, what the sender knows of each environment's first row: 1 if it
+    #: only resets, 0 if it is a step, and else -1. A shard that has been restored needs it.
+    resets: NDArray[np.int8] | None = None
 
     @property
     def length(self) -> int:
@@ -35,7 +38,8 @@ class PackedSteps(NamedTuple):
 
     def in_lanes(self, lanes: NDArray[np.bool_], env_ids: NDArray[np.int64]) -> PackedSteps:
         """Some environments' steps, under new numbers. Shards need this, and have no snapshots."""
-        return self._part(np.s_[:, lanes])._replace(env_ids=env_ids)
+        resets = None if self.resets is None else self.resets[lanes]
+        return self._part(np.s_[:, lanes])._replace(env_ids=env_ids, resets=resets)
 
     def _part(self, index: Any) -> PackedSteps:
         entries = {number: values[index] for number, values in self.entries.items()}

@@ -2,6 +2,7 @@
 
 import os
 
+import numpy as np
 import pytest
 
 import ecore
@@ -115,8 +116,8 @@ def test_a_step_is_not_taken_for_the_reset_row_that_another_copy_owes():
         second.add(11, 0, 0, 12, False, False)
 
 
-@pytest.mark.parametrize("rival", ["copy", "original", "writer", "save"])
-def test_no_shard_stores_a_call_that_another_senders_steps_get_refused(rival, tmp_path):
+@pytest.mark.parametrize("rival", ["copy", "original", "writer"])
+def test_no_shard_stores_a_call_that_another_senders_steps_get_refused(rival):
     buffer = ShardedReplayBuffer(20, num_envs=2, autoreset="next_step", **SCALARS)
     other = ray.get(ray.put(buffer)) if rival in ("copy", "original") else buffer
     if rival == "original":
@@ -131,15 +132,33 @@ def test_no_shard_stores_a_call_that_another_senders_steps_get_refused(rival, tm
             add(writer, 1, ends=True)
     else:
         add(other, 1, ends=True)
-    if rival == "save":
-        buffer.save(tmp_path)
-        add(buffer, 2)
-        add(buffer, 3)
-        buffer.restore_shard(1, tmp_path)
     before = len(buffer)
     with pytest.raises(ValueError, match="end_episodes"):
         add(buffer, 4)
     assert len(buffer) == before
+    buffer.close()
+
+
+@pytest.mark.parametrize("through_a_writer", [False, True])
+def test_a_restored_shard_learns_which_rows_only_reset(through_a_writer, tmp_path):
+    buffer = ShardedReplayBuffer(40, num_envs=4, autoreset="next_step", **SCALARS)
+    sender = buffer.writer() if through_a_writer else buffer
+
+    def add(time, ending=None):
+        obs = 10 * np.arange(4) + time
+        sender.add(obs, 0, [0] * 4, obs + 1, np.arange(4) == ending, False)
+        if through_a_writer:
+            sender.flush()
+
+    add(0, ending=1)
+    buffer.save(tmp_path)  # Shard 1 awaits a reset of environment 1, and a step of environment 3.
+    add(1)
+    add(2, ending=3)
+    buffer.restore_shard(1, tmp_path)
+    add(3)
+    add(4)
+    obs = buffer.get(buffer.handles())["obs"]
+    assert sorted(obs[obs // 10 % 2 == 1]) == [10, 13, 14, 30, 34]
     buffer.close()
 
 
