@@ -46,12 +46,6 @@ CAUSES = [
         " float64, and FAISS in float32.",
     ),
     Cause(
-        "Batches on some tables of wide noise",
-        r"^knn_sweep .*k=11 \| 10,000×512, batch",
-        "A small sample can suggest structure where there is none. The index then keeps to its"
-        " tree, where a matrix product would be faster.",
-    ),
-    Cause(
         "A large batch for one neighbour, on small tables",
         r"^knn_sweep .*k=1 \|",
         "FAISS has a fused float32 kernel for narrow keys.",
