@@ -40,15 +40,18 @@ class RemoteEnvironments {
     }
   }
 
-  // Marks each lane of rows that are not yet noted: 1 if its first row only resets the environment,
-  // 0 if that is a step, and -1 if the rows before it are unknown.
+  // Marks each lane of checked rows that are not yet noted: 1 if its first row only resets the
+  // environment, 0 if that is a step, and -1 if the rows before it are unknown. They are unknown
+  // after a cut too, as another collector may have added some.
   void mark_resets(const Steps& steps, int8_t* marks) const {
     std::fill_n(marks, steps.width, -1);
     if (steps.count == 0 || !steps.has(kMayHoldResets)) return;
+    std::vector<const Environment*> lanes;
+    const History history{lanes, steps};
     for (size_t lane = 0; lane < steps.width; ++lane) {
-      const auto found = envs_.find(steps.env(lane));
-      if (found == envs_.end() || !found->second.is_known) continue;
-      marks[lane] = only_resets(found->second.stream, steps, lane);
+      lanes.push_back(&envs_.at(steps.env(lane)));
+      if (!lanes[lane]->is_known || is_cut(history, steps, lane)) continue;
+      marks[lane] = only_resets(history.env(lane), steps, lane);
     }
   }
 

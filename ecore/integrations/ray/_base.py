@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -23,6 +23,7 @@ from ecore.replay._bindings.converter import StepConverter, converter_for
 from ecore.replay._bindings.packing import RemoteEnvironments
 from ecore.replay._config import MAX_CAPACITY, Config
 from ecore.replay._layout import Layout
+from ecore.replay._writers.packed import PackedSteps
 
 
 def random_for(entropy: int, *purpose: int) -> np.random.Generator:
@@ -37,6 +38,13 @@ def start_shards(count: int, actor_options: Mapping[str, Any] | None) -> Shards:
     """They are empty until they are opened or loaded."""
     advice = "restore_shard() brings it back"
     return Shards(ReplayShard, count, actor_options, advice, replaceable=True)
+
+
+class SpreadSteps(NamedTuple):
+    """One call's steps, and the replies of the shards that have stored their parts so far."""
+
+    steps: PackedSteps
+    replies: dict[int, Any]
 
 
 class ShardedBase:
@@ -65,10 +73,11 @@ class ShardedBase:
         self._sender = new_sender()
         # Whether the shards' last rows can only be this copy's own, so that its checks suffice.
         self._is_only_sender = True
+        self._unfinished: SpreadSteps | None = None  # The last add, if a shard missed it.
 
     def __getstate__(self) -> dict[str, Any]:
         self._is_only_sender = False
-        return vars(self)
+        return vars(self) | {"_unfinished": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _sender=new_sender())

@@ -15,6 +15,7 @@ from ecore._core.convert import as_handles, as_shaped
 from ecore._core.streams import Seed, as_seed
 from ecore._fields.nesting import map_leaves, reshaped
 from ecore.integrations.ray import _checkpoints
+from ecore.integrations.ray._adding import AddsToShards
 from ecore.integrations.ray._base import start_shards
 from ecore.integrations.ray._drawing import (
     global_handles,
@@ -24,17 +25,14 @@ from ecore.integrations.ray._drawing import (
 from ecore.integrations.ray._refusals import refuse_restricted_draws, refuse_unknown_options
 from ecore.integrations.ray._sampling import DrawsFromShards
 from ecore.integrations.ray._saving import SavesShards
-from ecore.integrations.ray._writing import ShardWriter, raise_unread_losses, share_maxima, split
+from ecore.integrations.ray._writing import ShardWriter, raise_unread_losses, share_maxima
 from ecore.replay import ReplayBuffer
-from ecore.replay._adding import AddsSteps
 from ecore.replay._bindings.batch import copied_to
-from ecore.replay._bindings.packing import VETTED, all_have_rewards, pack
+from ecore.replay._bindings.packing import pack
 from ecore.replay._bindings.rows import StepRows
 from ecore.replay._gymnasium.environments import env_options
 from ecore.replay._nearest import Nearest, as_search
 from ecore.replay._reading import Batch
-from ecore.replay._writers.base import repeat_warnings
-from ecore.replay._writers.packed import PackedSteps
 
 _HANDLES_A_TRIP = 1 << 14
 
@@ -44,7 +42,7 @@ def _summed(name: str) -> Any:
     return property(lambda self: sum(self._everywhere("__getattribute__", name)), doc=doc)
 
 
-class ShardedReplayBuffer(AddsSteps, DrawsFromShards, SavesShards):
+class ShardedReplayBuffer(AddsToShards, DrawsFromShards, SavesShards):
     """A `ReplayBuffer` over several Ray actors, with draws and weights as if it were one.
 
     Environment e's stream stays on shard e mod `shards`. Each shard holds its streams' share of
@@ -58,7 +56,9 @@ class ShardedReplayBuffer(AddsSteps, DrawsFromShards, SavesShards):
 
     Input is checked first, so no shard stores a part of a refused call. Only these fail on one
     shard alone: a callback, a lack of room, environments that take turns under one of `env_ids`,
-    and two processes' calls for one environment at the same moment.
+    and two processes' calls for one environment at the same moment. After a `ShardError`, the
+    other shards have stored their parts. If the same `add` or `extend` comes next, only the shards
+    that missed it store it.
 
     Args:
         capacity: The most steps, over all shards together.
@@ -106,30 +106,6 @@ class ShardedReplayBuffer(AddsSteps, DrawsFromShards, SavesShards):
         raise_unread_losses(self._shards)
         self._is_only_sender = False
         return ShardWriter(self._shards, self._converter.config, batch_size, max_pending)
-
-    def _store_converted_rows(self, rows: StepRows) -> Any:
-        raise_unread_losses(self._shards)
-        self._environments.check(rows)
-        steps = pack(rows)._replace(resets=self._environments.resets(rows))
-        parts = {shard: (part, self._sender) for shard, part in split(steps, self._count).items()}
-        if len(parts) > 1 and self._may_be_refused(rows, steps):
-            self._shards.call("check", parts)  # No shard may store a call that another refuses.
-        replies = self._shards.call("store", parts)
-        self._environments.note_rows(rows)
-        share_maxima(self._shards, (maxima for _, maxima, _ in replies.values()))
-        handles = np.empty((steps.length, len(steps.env_ids)), np.int64)
-        for shard, (own, _, warnings) in replies.items():
-            repeat_warnings(warnings, self._warned)
-            lanes = steps.env_ids % self._count == shard
-            handles[:, lanes] = global_handles(own, shard, self._count)
-        return handles.reshape(rows.shape) if rows.shape else handles.item()
-
-    def _may_be_refused(self, rows: StepRows, steps: PackedSteps) -> bool:
-        """Whether a shard may know of an episode's end that this copy's own checks did not."""
-        if rows.needs_history or self._is_only_sender or not steps.traits & VETTED:
-            return rows.needs_history
-        # In the other modes, a row that has a reward is real whatever came before it.
-        return self._config.autoreset == "same_step" or not all_have_rewards(rows)
 
     def end_episodes(
         self, env_ids: ArrayLike | None = None, *, bootstrap: Any = None, discard: bool = False
@@ -251,6 +227,7 @@ class ShardedReplayBuffer(AddsSteps, DrawsFromShards, SavesShards):
     def clear(self) -> None:
         """Forgets every step and priority. All handles become stale."""
         self._shards.call_all("clear")
+        self._unfinished = None
         self._batches, self._reseeded_at = dict.fromkeys(self._batches, 0), 0
 
     def close(self) -> None:

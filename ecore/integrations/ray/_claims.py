@@ -11,11 +11,10 @@ After a restore it is the other way round, so the sender says which rows only re
 
 from __future__ import annotations
 
-import contextlib
 import os
 import secrets
-from collections.abc import Container, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Container, Iterable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,10 +22,11 @@ from numpy.typing import NDArray
 from ecore.integrations.ray._shards import import_ray, on_node
 from ecore.replay import ReplayBuffer
 from ecore.replay._bindings import queue
-from ecore.replay._bindings.packing import VETTED
+from ecore.replay._bindings.packing import MAY_HOLD_RESETS, VETTED
 from ecore.replay._writers.packed import Call, Ending, PackedSteps
 
 _PROBE_SECONDS = 30
+_NOBODY = 0  # An environment's last sender, until one follows the shard's opening or restoring.
 
 #: An environment, and whether its pinned steps are meant.
 Stream = tuple[int, bool]
@@ -133,38 +133,31 @@ class Claims:
 
     def forget_senders(self) -> None:
         """For a buffer that takes another's place, and may lack each sender's last rows."""
-        self._last_senders[:] = 0
+        self._last_senders[:] = _NOBODY
 
-    def to_check(self, sender: int, steps: PackedSteps, buffer: ReplayBuffer) -> PackedSteps:
-        """The steps, marked for all of the buffer's checks if they follow another sender's."""
+    def prepare(
+        self, sender: int, steps: PackedSteps, buffer: ReplayBuffer, *, is_resumed: bool = False
+    ) -> PackedSteps:
+        """Returns the steps, marked for all of the buffer's checks if they follow another sender's.
+
+        A buffer that was restored without the rows before them learns which of them only reset.
+        """
         if not len(self._last_senders):
-            self._last_senders = np.zeros(buffer.num_envs or 1, np.int64)
-        is_its_own = self._last_senders[steps.env_ids] == sender
-        if is_its_own.all() or (is_its_own | self._missed_rows(steps)).all():
-            return steps
-        return steps._replace(traits=steps.traits & ~VETTED)
+            self._last_senders = np.full(buffer.num_envs or 1, _NOBODY, np.int64)
+        last_senders = self._last_senders[steps.env_ids]
+        is_known = last_senders == sender
+        if steps.resets is not None and not is_known.all():
+            missed = (last_senders == _NOBODY) & (steps.resets >= 0)
+            is_known |= missed
+            if not is_resumed:  # Or else the first rows, which the marks are for, may be stored.
+                for env, is_reset in zip(steps.env_ids[missed], steps.resets[missed], strict=True):
+                    buffer._store.expect_row(env, is_reset)
+        return steps if is_known.all() else steps._replace(traits=steps.traits & ~VETTED)
 
-    def _missed_rows(self, steps: PackedSteps) -> NDArray[np.bool_]:
-        """The lanes whose earlier rows the sender knows, but this buffer was restored without."""
-        if steps.resets is None:
-            return np.zeros(len(steps.env_ids), bool)
-        missed: NDArray[np.bool_] = (steps.resets >= 0) & (self._last_senders[steps.env_ids] == 0)
-        return missed
-
-    @contextlib.contextmanager
-    def sending(self, sender: int, call: Call, buffer: ReplayBuffer) -> Iterator[Any]:
-        """Gives the call as it is to be made, and notes its sender if that succeeds."""
-        if isinstance(call, Ending):
-            yield call
-            return
-        checked = self.to_check(sender, call, buffer)
-        if call.resets is not None:
-            missed = self._missed_rows(call)
-            for env, is_reset in zip(call.env_ids[missed], call.resets[missed], strict=True):
-                buffer._store.expect_row(env, is_reset)
-                self._last_senders[env] = sender  # A second try may start at a later row.
-        yield checked
-        self._last_senders[call.env_ids] = sender
+    def note_sender(self, sender: int, steps: PackedSteps) -> None:
+        """For steps that are stored. Only rows straight from an environment tell of its resets."""
+        if steps.length and steps.traits & MAY_HOLD_RESETS:
+            self._last_senders[steps.env_ids] = sender
 
     def own_part(self, writer: Collector, call: Call) -> Call:
         """The call without the environments that other writers hold."""

@@ -37,23 +37,33 @@ class Delivery:
         self._number, self._call, self._write = number, call, ResumableWrite()
         self._has_failed = False
 
+    def restart_call(self) -> None:
+        """For a buffer that takes another's place, and so lacks a failed call's first rows."""
+        self._write = ResumableWrite()
+
     def store(self, message: Message, buffer: ReplayBuffer) -> None:
         """Does nothing if it is stored already, or must be sent again after an earlier one."""
         if message.oldest > self._number:  # This shard was restored, and missed those before.
             self._move_to(message.oldest, 0)
         if message.number != self._number:
             return
-        intake = buffer._intake()
         for call in message.calls[self._call :]:
             self._has_failed = True
             own = self._claims.use(message.writer, call, buffer)
             if len(own.env_ids):
-                with self._claims.sending(message.writer.sender, own, buffer) as checked:
-                    intake.attempt(checked, self._write)
+                self._attempt(message.writer.sender, own, buffer)
             self._move_to(self._number, self._call + 1)
         if message.releases:
             self._claims.release(message.writer)
         self._move_to(self._number + 1, 0)
+
+    def _attempt(self, sender: int, call: Call, buffer: ReplayBuffer) -> None:
+        if isinstance(call, Ending):
+            buffer._intake().attempt(call, self._write)
+            return
+        prepared = self._claims.prepare(sender, call, buffer, is_resumed=self._write.rows_done > 0)
+        buffer._intake().attempt(prepared, self._write)
+        self._claims.note_sender(sender, call)
 
     def discard_failed(self, message: Message, buffer: ReplayBuffer) -> int:
         """Gives up the call of this message that has failed, if any. Returns the steps lost."""

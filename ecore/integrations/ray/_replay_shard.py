@@ -82,6 +82,8 @@ class ReplayShard:
     def _hold(self, buffer: ReplayBuffer, mask: int) -> None:
         self._held, self._shared, self._mask = buffer, {}, mask
         self._claims.forget_senders()
+        for delivery in self._deliveries.values():
+            delivery.restart_call()
 
     def load(
         self, path: str, callbacks: dict[str, Any], expected: dict[str, Any] | None, mask: int
@@ -178,15 +180,14 @@ class ReplayShard:
         return self._buffer._engine.largest_handle() | self._mask
 
     def check(self, steps: PackedSteps, sender: int) -> None:
-        self._buffer._intake().check(self._claims.to_check(sender, steps, self._buffer))
+        self._buffer._intake().check(self._claims.prepare(sender, steps, self._buffer))
 
     def store(self, steps: PackedSteps, sender: int) -> tuple[NDArray[np.int64], Maxima, list[str]]:
         """Returns the steps' (T, n) handles, and any warnings."""
-        with (
-            warnings.catch_warnings(record=True) as caught,
-            self._claims.sending(sender, steps, self._buffer) as checked,
-        ):
-            handles = self._buffer._intake().store(checked)
+        prepared = self._claims.prepare(sender, steps, self._buffer)
+        with warnings.catch_warnings(record=True) as caught:
+            handles = self._buffer._intake().store(prepared)
+        self._claims.note_sender(sender, steps)
         return self._masked(handles), self.risen_maxima(), [str(one.message) for one in caught]
 
     def ask(self, writer: Collector, streams: list[Stream]) -> None:

@@ -167,11 +167,18 @@ class Shards:
 
     def call_living(self, method: str, *arguments: Any) -> list[Any]:
         """As `call_all`, but leaves out those that are dead or out of reach."""
-        results, errors = self._attempt(method, dict.fromkeys(range(len(self)), arguments))
+        results, _ = self.call_reachable(method, dict.fromkeys(range(len(self)), arguments))
+        return list(results.values())
+
+    def call_reachable(
+        self, method: str, arguments: Mapping[int, tuple[Any, ...]]
+    ) -> tuple[dict[int, Any], list[Exception]]:
+        """As `call`, but returns the ShardErrors beside the other shards' results."""
+        results, errors = self._attempt(method, arguments)
         for error in errors:
             if not isinstance(error, ShardError):
                 raise error
-        return list(results.values())
+        return results, errors
 
     def _attempt(
         self, method: str, arguments: Mapping[int, tuple[Any, ...]]

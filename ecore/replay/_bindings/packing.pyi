@@ -7,6 +7,7 @@ from ecore.replay._bindings.rows import StepRows
 from ecore.replay._config import Config
 from ecore.replay._writers.packed import Call, PackedSteps
 
+MAY_HOLD_RESETS: int
 VETTED: int
 
 def pack(rows: StepRows) -> PackedSteps: ...

@@ -19,6 +19,7 @@ from ecore.replay._writers.packed import Ending, PackedSteps
 cnp.import_array()
 share_runtime()
 
+MAY_HOLD_RESETS = <int>native.kMayHoldResets
 VETTED = <int>native.kVetted
 
 cdef enum:
@@ -153,7 +154,7 @@ cdef class RemoteEnvironments:
         self.envs.check(rows.steps)
 
     cpdef resets(self, StepRows rows):
-        """`PackedSteps.resets` for rows that are not yet noted."""
+        """`PackedSteps.resets` for checked rows that are not yet noted."""
         if self.config.autoreset != "next_step":
             return None
         cdef cnp.ndarray marks = new_vector(rows.steps.width, cnp.NPY_INT8)

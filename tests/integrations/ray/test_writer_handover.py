@@ -2,7 +2,6 @@
 
 import os
 
-import numpy as np
 import pytest
 
 import ecore
@@ -139,33 +138,10 @@ def test_no_shard_stores_a_call_that_another_senders_steps_get_refused(rival):
     buffer.close()
 
 
-@pytest.mark.parametrize("through_a_writer", [False, True])
-def test_a_restored_shard_learns_which_rows_only_reset(through_a_writer, tmp_path):
-    buffer = ShardedReplayBuffer(40, num_envs=4, autoreset="next_step", **SCALARS)
-    sender = buffer.writer() if through_a_writer else buffer
-
-    def add(time, ending=None):
-        obs = 10 * np.arange(4) + time
-        sender.add(obs, 0, [0] * 4, obs + 1, np.arange(4) == ending, False)
-        if through_a_writer:
-            sender.flush()
-
-    add(0, ending=1)
-    buffer.save(tmp_path)  # Shard 1 awaits a reset of environment 1, and a step of environment 3.
-    add(1)
-    add(2, ending=3)
-    buffer.restore_shard(1, tmp_path)
-    add(3)
-    add(4)
-    obs = buffer.get(buffer.handles())["obs"]
-    assert sorted(obs[obs // 10 % 2 == 1]) == [10, 13, 14, 30, 34]
-    buffer.close()
-
-
 def test_only_a_row_with_no_reward_costs_a_shared_buffer_a_second_trip(monkeypatch):
     buffer = ShardedReplayBuffer(20, num_envs=2, **SCALARS)
-    trips, call = [], buffer._shards.call
-    monkeypatch.setattr(buffer._shards, "call", lambda *a: trips.append(a[0]) or call(*a))
+    trips, call = [], buffer._shards.call_reachable
+    monkeypatch.setattr(buffer._shards, "call_reachable", lambda *a: trips.append(a[0]) or call(*a))
 
     def trips_to_add(t, rewards):
         trips.clear()
@@ -177,6 +153,17 @@ def test_only_a_row_with_no_reward_costs_a_shared_buffer_a_second_trip(monkeypat
     buffer.writer()
     assert trips_to_add(2, [1, -1]) == ["store"]
     assert trips_to_add(3, [1, 0]) == ["check", "store"]
+    buffer.close()
+
+
+def test_under_same_step_a_shared_buffer_always_checks_first():
+    buffer = ShardedReplayBuffer(20, num_envs=2, autoreset="same_step", **SCALARS)
+    other = ray.get(ray.put(buffer))
+    buffer.add([0, 0], 0, [1, 1], [1, 1], False, False, info={})
+    other.extend([[1, 1]], [[0, 0]], [[1, 1]], [[2, 2]], [[False, True]], False)
+    with pytest.raises(ValueError, match="not its final observation"):
+        buffer.add([2, 2], 0, [1, 1], [3, 3], False, False, info={})
+    assert len(buffer) == 4
     buffer.close()
 
 
