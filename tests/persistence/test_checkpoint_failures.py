@@ -228,12 +228,13 @@ def test_threads_may_checkpoint_and_add_at_once(tmp_path):
     buffer = ring(500, width=10)
 
     def work(seed):
-        rng = np.random.default_rng(seed)
-        for _ in range(10):
+        rng, waits = np.random.default_rng(seed), seed % 2 == 0
+        for turn in range(10):
             with buffer._lock:  # The steps share a stream.
                 walk(buffer, rng, 20)
-            buffer.checkpoint(tmp_path, wait=seed % 2 == 0)
-            assert len(ecore.load(tmp_path)) == 500
+            buffer.checkpoint(tmp_path, wait=waits)
+            if waits or turn > 0:  # Or else the very first checkpoint may be unfinished.
+                assert len(ecore.load(tmp_path)) == 500
 
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         list(pool.map(work, range(3)))
