@@ -85,8 +85,13 @@ def repeat_until(condition, call):
 
 
 def start_gpu(index, call):
-    repeat_until(lambda: index._group.start, call)
-    index._group.start.join()
+    """The start waits until `call` is over, which would otherwise be charged for its trips."""
+    is_over, run = threading.Event(), _routed._Start.run
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_routed._Start, "run", lambda start: is_over.wait(60) and run(start))
+        repeat_until(lambda: index._group.start, call)
+        is_over.set()
+        index._group.start.join()
 
 
 def finish_starts():

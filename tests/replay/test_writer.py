@@ -392,7 +392,8 @@ def ask(writer, obs, env):
 
 @pytest.mark.parametrize("how", ["save", "checkpoint", "pickle", "deepcopy"])
 def test_a_copy_that_is_made_while_steps_arrive_is_of_one_moment(how, tmp_path):
-    buffer = ReplayBuffer(500, **SCALARS, sampler=PRIORITIZED)
+    counter = Field((), "int64")  # A few seconds of steps would count past float32's integers.
+    buffer = ReplayBuffer(500, obs=counter, action=counter, sampler=PRIORITIZED)
     writer, stop = buffer.writer(), threading.Event()
 
     def collect():

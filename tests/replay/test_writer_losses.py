@@ -60,7 +60,7 @@ def test_a_save_goes_ahead_and_the_exit_raises_what_no_call_has(is_heard, tmp_pa
     writer = buffer.writer()
     writer.extend([0, 1, 2], 0, [0, 0, 0], [1, 2, 3], False, pinned=True)
     del writer
-    while not buffer._receiver._losses.unread:
+    while not ((loss := buffer._receiver._losses.unread) and loss.done()):
         time.sleep(0.002)
     buffer.save("saved")
     if {is_heard}:

@@ -32,8 +32,8 @@ def eventually(condition):
 
 
 def count_aloud(writer, accepted):
-    """Adds steps for ever, and keeps in shared memory how many of them `add` has accepted."""
-    for t in range(10**9):
+    """Adds steps, and keeps in shared memory how many of them `add` has accepted."""
+    for t in range(50_000):  # However late it is killed, they fit in its buffer and in memory.
         writer.add(t, 0, 1, t + 1, False, snapshot=snapshot_for(t))
         accepted.value = t + 1
 
