@@ -1,5 +1,7 @@
 """The interpreter exits cleanly, whatever its daemon threads are doing."""
 
+import time
+
 import pytest
 
 from tests.support.subprocesses import output_of
@@ -84,7 +86,13 @@ def test_a_daemon_thread_inside_a_call_lets_the_process_exit(name, tmp_path):
 
 
 def test_a_finaliser_can_use_what_a_daemon_thread_was_using():
-    assert output_of(CALLS["sampling"], DAEMON, finaliser("buffer.__len__")) == "300"
+    code = CALLS["sampling"], DAEMON, finaliser("buffer.__len__")
+    for _ in range(5):
+        began, printed = output_of(*code, "print(time.monotonic(), flush=True)").split("\n")
+        # The exit gives the thread one second, and a stall may use that up.
+        if "is exiting" not in printed or time.monotonic() < float(began) + 1:
+            break
+    assert printed == "300"
 
 
 def test_a_finaliser_is_refused_what_a_daemon_thread_never_gave_up():

@@ -32,22 +32,24 @@ def test_the_lock_excludes_other_threads_and_is_reentrant():
 
 
 def test_a_busy_thread_cannot_starve_a_waiter():
-    lock, started, served, rounds = Lock(), threading.Event(), threading.Event(), [0]
+    lock, held, served = Lock(), threading.Event(), threading.Event()
+    deadline = time.monotonic() + 60
 
     def hog():
-        while not served.is_set() and rounds[0] < 5000:
+        while not served.is_set() and time.monotonic() < deadline:
             with lock:
-                started.set()
+                held.set()
                 time.sleep(0.001)
-                rounds[0] += 1
 
     thread = threading.Thread(target=hog)
     thread.start()
-    started.wait()
-    with lock:
-        served.set()
+    for _ in range(50):  # An unfair lock may let a waiter in now and then.
+        held.wait(deadline - time.monotonic())
+        with lock:
+            held.clear()
+    served.set()
     thread.join()
-    assert rounds[0] < 5000
+    assert time.monotonic() < deadline
 
 
 def test_ctrl_c_reaches_a_waiter():

@@ -1,12 +1,10 @@
 """Threads, fork and signals: no torn row, no deadlock, and every saved file is consistent."""
 
-import _thread
 import copy
 import os
 import re
 import signal
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -216,24 +214,19 @@ def test_a_signal_handler_saves_and_ctrl_c_keeps_the_rows_completed(case, tmp_pa
 
     def handler(*_):
         if len(thing):
-            signal.signal(signal.SIGINT, lambda *_: None)
+            signal.signal(signal.SIGVTALRM, lambda *_: None)
             thing.save(tmp_path / "preempted")
             raise KeyboardInterrupt
 
-    def keep_pressing():
-        while not over.wait(0.001):
-            _thread.interrupt_main()
-
-    over, before = threading.Event(), signal.signal(signal.SIGINT, handler)
-    presser = threading.Thread(target=keep_pressing)
-    presser.start()
+    # This timer counts CPU time, so it fires during the call however busy the machine is.
+    before = signal.signal(signal.SIGVTALRM, handler)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 1e-3, 1e-3)
     try:
         with pytest.raises(KeyboardInterrupt):
             long_call()
     finally:
-        over.set()
-        presser.join()
-        signal.signal(signal.SIGINT, before)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
 
     assert 0 < len(thing) < 1_000_000
     check(thing)

@@ -9,6 +9,7 @@ import resource
 import signal
 import stat
 import time
+import timeit
 import zipfile
 
 import numpy as np
@@ -51,9 +52,8 @@ def path(tmp_path):
 @pytest.mark.heavy
 def test_kill_9_leaves_a_whole_file_and_no_pile_of_leftovers(path):
     trees = {1: tree_of(1), 2: tree_of(2)}
-    start = time.perf_counter()
-    trees[1].save(path)
-    seconds = time.perf_counter() - start
+    # One stalled save must not lengthen every sleep below.
+    seconds = np.median(timeit.repeat(lambda: trees[1].save(path), number=1, repeat=5))
 
     listen, announce = os.pipe()
 
