@@ -4,6 +4,8 @@ import numpy as np
 
 import ecore
 from ecore._fields.nesting import map_leaves
+from ecore.integrations.ray._shards import is_death
+from tests.support.collectors import eventually
 
 SCALARS = {"obs": ecore.Field(), "action": ecore.Field((), "int64")}
 EXACT = {"alpha": 1, "epsilon": 0, "beta": 1}
@@ -21,6 +23,11 @@ def put(target, values, env_id, **options):
     values = np.asarray(values, float)
     extras = {"a": values, "b": -values}
     return target.extend(values, 0, values, values + 1, 0, extras=extras, env_ids=env_id, **options)
+
+
+def await_death(shards, shard):
+    """A killed actor answers for a moment, and is then out of reach until Ray knows better."""
+    eventually(lambda: any(map(is_death, shards.call_reachable("__ray_ready__", {shard: ()})[1])))
 
 
 def assert_same(ours, theirs, but=("handle", "step_handle")):

@@ -50,8 +50,9 @@ class RemoteEnvironments {
     const History history{lanes, steps};
     for (size_t lane = 0; lane < steps.width; ++lane) {
       lanes.push_back(&envs_.at(steps.env(lane)));
-      if (!lanes[lane]->is_known || is_cut(history, steps, lane)) continue;
-      marks[lane] = only_resets(history.env(lane), steps, lane);
+      const Environment& env = *lanes.back();
+      if (!env.is_known || (env.last_was_live && is_cut(history, steps, lane))) continue;
+      marks[lane] = only_resets(env.stream, steps, lane);
     }
   }
 
@@ -64,7 +65,8 @@ class RemoteEnvironments {
       }
       const size_t last = steps.count - steps.width + lane;
       env.has_last = true;
-      env.is_known |= steps.has(kMayHoldResets);
+      env.last_was_live = steps.has(kMayHoldResets);
+      env.is_known |= env.last_was_live;
       env.stream.open = leaves_episode_open(steps, last);
       for (size_t c = 0; c < env.next_obs.size(); ++c) {
         const std::string_view value = next_obs_of(steps).leaves[c].view(last);
@@ -89,6 +91,7 @@ class RemoteEnvironments {
     std::vector<std::vector<char>> next_obs;
     bool has_last = false;
     bool is_known = false;
+    bool last_was_live = false;  // Whether the last row came straight from the environment.
   };
 
   struct History {

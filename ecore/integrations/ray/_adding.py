@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ecore.integrations.ray._base import ShardedBase, SpreadSteps
+from ecore.integrations.ray._claims import streams_of
 from ecore.integrations.ray._drawing import global_handles
 from ecore.integrations.ray._writing import raise_unread_losses, share_maxima, split
 from ecore.replay._adding import AddsSteps
@@ -19,20 +20,19 @@ from ecore.replay._writers.packed import PackedSteps
 class AddsToShards(AddsSteps, ShardedBase):
     """A call that finds a shard dead or out of reach is still stored by the others.
 
-    The caller may then go on, or make the call again, which reaches only the shards that missed it.
+    It is kept, so that if the caller makes it again, it reaches only the shards that missed it.
     """
 
     def _store_converted_rows(self, rows: StepRows) -> Any:
         raise_unread_losses(self._shards)
-        if self._unfinished and _content(self._unfinished.steps) == _content(pack(rows)):
-            call = self._unfinished
-            absences = self._send(call)
-        else:
-            self._unfinished = None
-            call = SpreadSteps(self._checked_steps(rows), {})
-            absences = self._send(call)
+        repeated = self._repeated_call(rows)
+        call = repeated or SpreadSteps(self._checked_steps(rows), {})
+        absences = self._send(call)
+        if not repeated:
             self._environments.note_rows(rows)
-        self._unfinished = call if absences else None
+        self._give_up_unfinished(call.steps)
+        if absences:
+            self._unfinished.append(call)
         share_maxima(self._shards, (maxima for _, maxima, _ in call.replies.values()))
         if absences:
             raise absences[0]
@@ -42,6 +42,20 @@ class AddsToShards(AddsSteps, ShardedBase):
             lanes = call.steps.env_ids % self._count == shard
             handles[:, lanes] = global_handles(own, shard, self._count)
         return handles.reshape(rows.shape) if rows.shape else handles.item()
+
+    def _repeated_call(self, rows: StepRows) -> SpreadSteps | None:
+        if not self._unfinished:
+            return None
+        content = _content(pack(rows))
+        return next((call for call in self._unfinished if _content(call.steps) == content), None)
+
+    def _give_up_unfinished(self, steps: PackedSteps) -> None:
+        """No earlier call can be repeated once these steps have followed it in a stream."""
+        if self._unfinished:
+            streams = set(streams_of(steps))
+            self._unfinished = [
+                call for call in self._unfinished if streams.isdisjoint(streams_of(call.steps))
+            ]
 
     def _checked_steps(self, rows: StepRows) -> PackedSteps:
         """Raises if any shard would refuse its part, so that no other stores its own."""

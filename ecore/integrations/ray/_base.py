@@ -73,11 +73,11 @@ class ShardedBase:
         self._sender = new_sender()
         # Whether the shards' last rows can only be this copy's own, so that its checks suffice.
         self._is_only_sender = True
-        self._unfinished: SpreadSteps | None = None  # The last add, if a shard missed it.
+        self._unfinished: list[SpreadSteps] = []  # The latest adds that a shard has missed.
 
     def __getstate__(self) -> dict[str, Any]:
         self._is_only_sender = False
-        return vars(self) | {"_unfinished": None}
+        return vars(self) | {"_unfinished": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _sender=new_sender())

@@ -57,8 +57,8 @@ class ShardedReplayBuffer(AddsToShards, DrawsFromShards, SavesShards):
     Input is checked first, so no shard stores a part of a refused call. Only these fail on one
     shard alone: a callback, a lack of room, environments that take turns under one of `env_ids`,
     and two processes' calls for one environment at the same moment. After a `ShardError`, the
-    other shards have stored their parts. If the same `add` or `extend` comes next, only the shards
-    that missed it store it.
+    other shards have stored their parts. If the next call for those environments is the same one,
+    only the shards that missed it store it.
 
     Args:
         capacity: The most steps, over all shards together.
@@ -227,7 +227,7 @@ class ShardedReplayBuffer(AddsToShards, DrawsFromShards, SavesShards):
     def clear(self) -> None:
         """Forgets every step and priority. All handles become stale."""
         self._shards.call_all("clear")
-        self._unfinished = None
+        self._unfinished = []
         self._batches, self._reseeded_at = dict.fromkeys(self._batches, 0), 0
 
     def close(self) -> None:

@@ -135,12 +135,12 @@ class Claims:
         """For a buffer that takes another's place, and may lack each sender's last rows."""
         self._last_senders[:] = _NOBODY
 
-    def prepare(
+    def catch_up(
         self, sender: int, steps: PackedSteps, buffer: ReplayBuffer, *, is_resumed: bool = False
     ) -> PackedSteps:
-        """Returns the steps, marked for all of the buffer's checks if they follow another sender's.
+        """Tells a buffer that was restored without the rows before these which of them only reset.
 
-        A buffer that was restored without the rows before them learns which of them only reset.
+        Returns the steps, marked for all of the buffer's checks if they follow another sender's.
         """
         if not len(self._last_senders):
             self._last_senders = np.full(buffer.num_envs or 1, _NOBODY, np.int64)

@@ -61,8 +61,8 @@ class Delivery:
         if isinstance(call, Ending):
             buffer._intake().attempt(call, self._write)
             return
-        prepared = self._claims.prepare(sender, call, buffer, is_resumed=self._write.rows_done > 0)
-        buffer._intake().attempt(prepared, self._write)
+        marked = self._claims.catch_up(sender, call, buffer, is_resumed=self._write.rows_done > 0)
+        buffer._intake().attempt(marked, self._write)
         self._claims.note_sender(sender, call)
 
     def discard_failed(self, message: Message, buffer: ReplayBuffer) -> int:

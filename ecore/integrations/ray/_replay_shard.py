@@ -180,13 +180,13 @@ class ReplayShard:
         return self._buffer._engine.largest_handle() | self._mask
 
     def check(self, steps: PackedSteps, sender: int) -> None:
-        self._buffer._intake().check(self._claims.prepare(sender, steps, self._buffer))
+        self._buffer._intake().check(self._claims.catch_up(sender, steps, self._buffer))
 
     def store(self, steps: PackedSteps, sender: int) -> tuple[NDArray[np.int64], Maxima, list[str]]:
         """Returns the steps' (T, n) handles, and any warnings."""
-        prepared = self._claims.prepare(sender, steps, self._buffer)
+        marked = self._claims.catch_up(sender, steps, self._buffer)
         with warnings.catch_warnings(record=True) as caught:
-            handles = self._buffer._intake().store(prepared)
+            handles = self._buffer._intake().store(marked)
         self._claims.note_sender(sender, steps)
         return self._masked(handles), self.risen_maxima(), [str(one.message) for one in caught]
 

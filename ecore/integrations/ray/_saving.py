@@ -119,4 +119,6 @@ class SavesShards(ShardedBase):
         self._is_only_sender = False
         self._shards.replace_if_dead(shard)
         self._shards.call(method, {shard: (*arguments, secrets.randbits(mask_bits(self._count)))})
+        for call in self._unfinished:  # If the shard had stored its part, it has lost it now.
+            call.replies.pop(shard, None)
         share_maxima(self._shards, self._shards.call_living("maxima"))

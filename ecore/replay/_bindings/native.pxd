@@ -119,7 +119,7 @@ cdef extern from "replay/remote_environments.hpp" namespace "ecore::replay" nogi
     cdef cppclass RemoteEnvironments:
         Options options
         void check(Steps& steps) except +
-        void mark_resets(const Steps& steps, int8_t* marks)
+        void mark_resets(const Steps& steps, int8_t* marks) except +
         void note_rows(const Steps& steps)
         void note_ending(const Steps& steps)
 

@@ -10,6 +10,7 @@ from ecore.backends._gpu.choice import GpuChoice
 from ecore.integrations.ray import ShardError
 from ecore.testing import check_backend
 from tests.support.backend_model import assert_exact, assert_passes_after_fork, normal
+from tests.support.sharding import await_death
 
 ray = pytest.importorskip("ray")
 pytestmark = [pytest.mark.ray, pytest.mark.heavy]
@@ -109,9 +110,9 @@ def test_a_dead_shard_is_named_and_then_refilled():
     for index in indexes:
         assert_exact(index, normal(5, 4, seed=2), 3)
     indexes[0]._pool._kill(1)
+    await_death(indexes[0]._pool, 1)
     with pytest.raises(ShardError, match="shard 1 of 2 is dead") as caught:
-        # A kill takes a moment, and the shard answers until then.
-        list(map(indexes[0].search, [normal(5, 4)] * 10_000, [3] * 10_000))
+        indexes[0].search(normal(5, 4), 3)
     assert caught.value.shard == 1
     for index in indexes:
         assert_exact(index, normal(5, 4, seed=2), 3)

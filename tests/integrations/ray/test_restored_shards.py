@@ -5,8 +5,9 @@ import pytest
 
 import ecore
 from ecore.integrations.ray import ShardedReplayBuffer, ShardError
-from tests.support.collectors import eventually, stored
-from tests.support.sharding import SCALARS
+from ecore.replay._writers.intake import Intake
+from tests.support.collectors import stored
+from tests.support.sharding import SCALARS, await_death
 
 ray = pytest.importorskip("ray")
 pytestmark = [pytest.mark.ray, pytest.mark.heavy, pytest.mark.usefixtures("cluster")]
@@ -32,9 +33,14 @@ def times(buffer, env):
 
 
 def kill(buffer, shard):
-    actor = buffer._shards._actors[shard]
-    ray.kill(actor)
-    eventually(lambda: buffer._shards.call_reachable("__ray_ready__", {shard: ()})[1])
+    ray.kill(buffer._shards._actors[shard])
+    await_death(buffer._shards, shard)
+
+
+def demonstrate(buffer):
+    """One pinned step for each of shard 1's environments, which stops in mid-episode."""
+    for env in (1, 3):
+        buffer.extend([99], [0], [0], [99], [False], env_ids=env, pinned=True)
 
 
 @pytest.mark.parametrize("through_a_writer", [False, True])
@@ -54,8 +60,8 @@ def test_it_learns_which_rows_only_reset(
     send(1)
     send(2, ending=[3])
     buffer.restore_shard(1, tmp_path)
-    for env in (1, 3) if reloads_demonstrations else ():
-        buffer.extend([99], [0], [0], [99], [True], env_ids=env, pinned=True)
+    if reloads_demonstrations:
+        demonstrate(buffer)
     send(3)
     send(4)
     assert (times(buffer, 1), times(buffer, 3)) == ([0, 3, 4], [0, 4])
@@ -73,6 +79,7 @@ def test_after_an_add_met_a_dead_shard_the_caller_may_repeat_it_or_go_on(
     with pytest.raises(ShardError, match="shard 1 of 2 is dead"):
         add(buffer, 1, ending=[2, 3])
     buffer.restore_shard(1)
+    demonstrate(buffer)
     if repeats:
         handles = add(buffer, 1, ending=[2, 3])
         assert handles[:2].tolist() == [-1, -1]
@@ -81,6 +88,44 @@ def test_after_an_add_met_a_dead_shard_the_caller_may_repeat_it_or_go_on(
     add(buffer, 3)
     expected = [[0, 2, 3], [2, 3], [0, 1, 3], [1, 3] if repeats else [3]]
     assert [times(buffer, env) for env in range(4)] == expected
+
+
+def test_a_repeated_add_also_reaches_a_living_shard_that_was_rolled_back(buffer, tmp_path):
+    add(buffer, 0)
+    buffer.save(tmp_path)
+    kill(buffer, 1)
+    with pytest.raises(ShardError):
+        add(buffer, 1)
+    for shard in range(2):
+        buffer.restore_shard(shard, tmp_path)
+    assert buffer.get(add(buffer, 1))["obs"].tolist() == [1, 11, 21, 31]
+    assert len(buffer) == 8
+
+
+@pytest.mark.parametrize("is_restored_again", [False, True])
+def test_a_writers_call_that_failed_after_its_reset_row_loses_no_step(buffer, is_restored_again):
+    def fail_after_one_row(_):
+        attempt = Intake.attempt
+
+        def fail(self, call, write):
+            Intake.attempt = attempt
+            attempt(self, call.at_times(slice(1)), write)
+            raise MemoryError("no room for the rest")
+
+        Intake.attempt = fail
+
+    with buffer.writer() as writer:
+        add(writer, 0, ending=[1], envs=[1])
+        writer.flush()
+        buffer.restore_shard(1)
+        buffer._shards.call("__ray_call__", {1: (fail_after_one_row,)})
+        obs = np.array([[11], [12], [13]])
+        writer.extend(obs, 0, 0.0 * obs, obs + 1, False, False, env_ids=[1])
+        with pytest.raises(MemoryError):
+            writer.flush()
+        if is_restored_again:
+            buffer.restore_shard(1)
+    assert times(buffer, 1) == [2, 3]
 
 
 def test_a_sender_that_missed_rows_itself_does_not_overrule_the_save(buffer, tmp_path):

@@ -73,12 +73,12 @@ def test_a_restored_shard_lives_exactly_as_long_as_any_copy():
     time.sleep(1)  # Ray would need a moment to end an actor that nobody holds.
     assert len(copy) == 200
     del copy
-    for _ in range(300):
+
+    def has_ended():
         gc.collect()
-        if not is_alive(name):
-            break
-        time.sleep(0.1)
-    assert not is_alive(name)
+        return not is_alive(name)
+
+    eventually(has_ended)
 
 
 def test_reseed_and_load_start_the_same_stream(buffer, tmp_path):

@@ -9,7 +9,7 @@ import ecore
 from ecore.integrations.ray import ShardedReplayBuffer, ShardError
 from ecore.integrations.ray._folder import Manifest
 from tests.persistence.test_saved_shards import FOLDERS, used_buffer
-from tests.support.sharding import CHANNELS, EXACT, SCALARS, assert_same, put
+from tests.support.sharding import CHANNELS, EXACT, SCALARS, assert_same, await_death, put
 
 ray = pytest.importorskip("ray")
 pytestmark = [pytest.mark.ray, pytest.mark.heavy, pytest.mark.usefixtures("cluster")]
@@ -33,6 +33,7 @@ def test_a_loaded_buffer_goes_on_as_one_that_never_stopped(buffer, tmp_path):
     for seed in range(5, 10):
         assert_same(go_on(twin, seed), go_on(buffer, seed), but=())
     twin.close()
+    await_death(twin._shards, 0)
     with pytest.raises(ShardError):
         len(twin)
 
@@ -120,6 +121,7 @@ def test_a_shard_on_a_lost_node_is_named_and_restored_from_its_file(cluster, tmp
     other = (lost + 1) % 3
 
     cluster.remove_node(doomed)
+    await_death(buffer._shards, lost)
     with pytest.raises(ShardError, match=f"shard {lost} of 3 is dead.*restore_shard") as caught:
         buffer.sample(4)
     assert caught.value.shard == lost

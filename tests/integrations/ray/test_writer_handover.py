@@ -100,7 +100,7 @@ def test_a_restarted_worker_takes_over_and_a_living_one_is_not_displaced(buffer)
     pid = collector.pid.options(max_task_retries=-1)
     old = ray.get(pid.remote())
     ray.kill(collector, no_restart=False)
-    eventually(lambda: ray.get(pid.remote()) != old)
+    eventually(lambda: ray.get(pid.remote()) != old and not os.path.exists(f"/proc/{old}"))
     ray.get(collector.collect.remote(10))
     assert stored(buffer) == [0, 10]
     ray.kill(collector)
