@@ -148,6 +148,32 @@ def test_collectors_that_are_killed_at_200_random_moments_lose_no_accepted_step(
     assert lines_of(code) == ["True"]
 
 
+def test_a_collector_that_died_while_it_asked_for_an_environment_is_no_rival():
+    code = """
+    def keep_the_owner_busy():  # So that the dead collector's grant lasts a while.
+        may_admit.set()
+        end = time.monotonic() + 0.05
+        while time.monotonic() < end:
+            pass
+
+    for _ in range(8):
+        may_admit = threading.Event()
+        admission = ecore.WholeEpisodes(admit=lambda episode: may_admit.wait(60))
+        buffer = ecore.ReplayBuffer(100, **SCALARS, admission=admission)
+        holder = buffer.writer()
+        holder.add(0, 0, 0, 1, True)
+        victim = start(count, buffer.writer(), 0, 1)
+        time.sleep(0.1)
+        victim.kill()
+        victim.join()
+        threading.Timer(0.05, keep_the_owner_busy).start()
+        with buffer.writer() as successor:
+            successor.add(5, 0, 0, 6, True)
+        print(stored(buffer))
+    """
+    assert lines_of(code) == ["[0.0, 5.0]"] * 8
+
+
 def test_a_child_that_is_forked_while_steps_are_stored_finds_the_buffer_whole():
     code = """
     def look():

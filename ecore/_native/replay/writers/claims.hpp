@@ -51,7 +51,9 @@ class Claims {
     if (!is_anothers(stream, one)) return true;
     Claim& claim = claims_[stream];
     Claimant& holder = *claim.holder;
-    if (!one.contest || one.contest->stream != stream) {
+    // A collector's question may be granted after it has gone. That one is no rival.
+    if (!one.contest || one.contest->stream != stream ||
+        (one.contest->grant != claim.grant && holder.queue.peer_has_gone())) {
       one.contest = {stream, claim.grant, holder.queue.recall(), one.queue.front_end()};
     }
     if (one.contest->grant != claim.grant) refuse(stream);  // The holder has asked for it again.
