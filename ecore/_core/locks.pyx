@@ -3,6 +3,7 @@
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.pythread cimport PyThread_get_thread_ident
+from libc.math cimport INFINITY
 from libc.stdint cimport uint64_t
 
 import atexit
@@ -40,7 +41,7 @@ cdef int stops_granted = 0  # How many of those have finished waiting.
 cdef unsigned long forks_survived = 0
 cdef unsigned long forking_thread = 0
 cdef unsigned long exiting_thread = 0
-cdef double exit_began = 0
+cdef double exit_due = 0  # When a real exit will have stopped every other thread.
 cdef object gated_locks = weakref.WeakSet()
 cdef dict held_for_fork = {}  # The gated locks that each forking thread has taken.
 
@@ -64,7 +65,7 @@ cdef bint wants_the_stop() noexcept:
 cdef void resume_if_exit_never_came() noexcept:
     """A real exit would have stopped this thread by now. Some programs run the handlers early."""
     global stops_pending, exiting_thread
-    if exiting_thread and monotonic() > exit_began + 2 * EXIT_WAITS:
+    if exiting_thread and monotonic() > exit_due:
         stops_pending -= 1
         exiting_thread = 0
 
@@ -286,16 +287,17 @@ cdef class LastExitHandler:
         self.has_run = True
 
     def __del__(self):
-        global stops_pending, exiting_thread, exit_began
+        global stops_pending, exiting_thread, exit_due
         if not self.has_run:
             return
-        exit_began = monotonic()
-        cdef double deadline = exit_began + EXIT_WAITS
+        cdef double deadline = monotonic() + EXIT_WAITS
         with cython.critical_section(guard):
+            exit_due = INFINITY  # A busy machine may keep this thread waiting far longer.
             stops_pending += 1
             exiting_thread = PyThread_get_thread_ident()
             while locks_held_anywhere > locks_held_here and monotonic() < deadline:
                 wait_for_release()
+            exit_due = monotonic() + 2 * EXIT_WAITS
 
 
 prepare_to_throw()

@@ -101,6 +101,20 @@ def test_a_finaliser_is_refused_what_a_daemon_thread_never_gave_up():
     assert "is exiting" in printed
 
 
+def test_an_exit_that_stalls_is_not_taken_for_one_that_never_came():
+    stall = """
+    import ctypes
+    is_stuck.wait()
+    for _ in range(4):  # Each thread that waits for a lock looks whether the exit is overdue.
+        threading.Thread(target=memory.__len__, daemon=True).start()
+    hold_the_gil = threading.Timer(0.3, ctypes.PyDLL(None).usleep, [2_200_000])
+    hold_the_gil.daemon = True
+    hold_the_gil.start()
+    """
+    stuck = CALLS["a plug-in that never returns"]
+    assert "is exiting" in output_of(KEYS, stuck, DAEMON, stall, finaliser("memory.__len__"))
+
+
 def test_an_earlier_exit_handler_can_still_wait_for_a_daemon_thread():
     code = """
         import subprocess
