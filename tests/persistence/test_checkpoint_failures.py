@@ -163,6 +163,26 @@ def test_exit_waits_for_a_checkpoint_and_raises_a_failure_that_nobody_read(tmp_p
     assert ecore.load(tmp_path / "tree").sum() == 10**6
 
 
+def test_a_forked_child_that_has_yet_to_run_does_not_keep_the_folder_locked(tmp_path):
+    code = f"""
+    import subprocess
+    subprocess.run([sys.executable, "-c", '''if True:
+        import os
+        wait, go = os.pipe()
+        os.register_at_fork(after_in_child=lambda: (os.close(go), os.read(wait, 1)))
+        import ecore
+        tree = ecore.SumSegmentTree(3)
+        tree.checkpoint({str(tmp_path)!r})
+        if not os.fork():
+            os._exit(0)
+        tree = ecore.SumSegmentTree(4)
+        tree.checkpoint({str(tmp_path)!r})
+    '''], timeout=60, check=True)
+    """
+    output_of(code)
+    assert len(ecore.load(tmp_path)) == 4
+
+
 def test_a_forked_child_neither_shares_the_folder_nor_keeps_it_locked(tmp_path):
     buffer = ring(100)
     buffer.checkpoint(tmp_path / "parent")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import gc
 import os
 import re
@@ -69,8 +70,13 @@ def reading_manifest(path: Path) -> Iterator[bytes]:
                 return
 
 
-def _close_all(descriptors: list[int], replaced: list[tuple[BinaryIO, set[str]]]) -> None:
+def _close_all(
+    process: int, descriptors: list[int], replaced: list[tuple[BinaryIO, set[str]]]
+) -> None:
     while descriptors:
+        if process == os.getpid():  # A child that was just forked would keep the lock alive.
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptors[-1], fcntl.LOCK_UN)
         os.close(descriptors.pop())
     while replaced:
         replaced.pop()[0].close()
@@ -84,11 +90,12 @@ class Folder:
         self._descriptor: list[int] = []
         # Earlier manifests that somebody may still be reading, with their segments' names.
         self._replaced: list[tuple[BinaryIO, set[str]]] = []
-        weakref.finalize(self, _close_all, self._descriptor, self._replaced).atexit = False
+        self._close = functools.partial(_close_all, os.getpid(), self._descriptor, self._replaced)
+        weakref.finalize(self, self._close).atexit = False
 
     def release(self) -> None:
         """In a forked child, this leaves the lock with the parent."""
-        _close_all(self._descriptor, self._replaced)
+        self._close()
 
     def claim(self) -> None:
         """Makes the folder if need be. Raises ValueError if it is not this object's to write."""
