@@ -1,9 +1,9 @@
 """Building an index in bulk, against SciPy, and the longest pause of one that grows key by key.
 
 The keys are Gaussian, with a spread that falls along the axes, since no real set here has a
-million. A memory also copies and hashes its keys, which SciPy does not. Each write or add counts
-with the lesser of its times in two runs. Where Linux moves a column into huge pages, one write
-waits for that, which on a virtual machine can take tens of milliseconds.
+million. A memory also copies and hashes its keys, which SciPy does not. The longest write or add
+is that of the better of two runs. A write that takes a new huge page waits for it, which on a
+virtual machine can take several milliseconds.
 """
 
 from __future__ import annotations
