@@ -111,6 +111,20 @@ def test_a_ring_lists_and_finds_the_handles_that_it_gave_out(capacity):
         assert buffer.get(stored, fields="obs")["obs"].tolist() == [*range(t + 1)][-len(stored) :]
 
 
+@pytest.mark.parametrize("width", [1, 17, 300])
+@pytest.mark.parametrize("fields", [None, ["reward"], ["next_obs"], ["handle"]])
+def test_single_steps_are_read_alike_on_every_kind_of_cpu(width, fields, simd):
+    rng = np.random.default_rng(0)
+    states = rng.random((151, 3, width), np.float32)
+    given = {"obs": states[:-1], "reward": states[1:, :, 0], "next_obs": states[1:]}
+    buffer = ReplayBuffer(450, obs=Field((width,)), action=Field(), num_envs=3)
+    given["handle"] = buffer.extend(given["obs"], 0, given["reward"], given["next_obs"], False)
+    times, envs = np.divmod(rng.permutation(450), 3)
+    batch = buffer.get(given["handle"][times, envs], fields=fields)
+    for name in fields or given:
+        assert same(batch[name], given[name][times, envs])
+
+
 @pytest.mark.parametrize("count", [20, 17_000])
 def test_large_outputs_start_on_a_cache_line(count):
     buffer = ReplayBuffer(2, obs=Frames((64, 64)), action=Field())

@@ -1,6 +1,8 @@
 // Copies one-step windows out of the table, and reads only the parts of a row that are wanted.
 //
 // It copies a small group of rows while the next is on its way, which hides their cache misses.
+// CPUs whose widest vectors are AVX2's, such as Zen 3, are slower at that for rows of several
+// lines. They load a whole block of such rows first, and then copy it.
 // Complexity: O(bytes copied).
 #pragma once
 
@@ -39,15 +41,19 @@ class SingleSteps {
     if (wants_successors_ && !buffer_.eviction) {
       fetch.add(usual_hop(buffer_), usual_hop(buffer_) + columns.plain_obs_bytes());
     }
+    const bool prefetches = simd_level() != Simd::avx2 || fetch.lines() <= 2;
     size_t group = kBlock;
-    while (columns.are_all_plain() && group * fetch.lines() > kLinesOnTheWay) group /= 2;
+    if (prefetches && columns.are_all_plain()) {
+      while (group * fetch.lines() > kLinesOnTheWay) group /= 2;
+    }
     for (size_t asked = begin; begin < end; begin += kBlock) {
       const size_t count = std::min(kBlock, end - begin);
       const uint8_t *rows[kBlock], *successors[kBlock];
       for (size_t i = 0; i < count; ++i) rows[i] = table.row(slots[begin + i]);
+      if (!prefetches) fetch(rows, count);
       for (size_t i = 0; i < count; i += group) {
         const size_t size = std::min(group, count - i);
-        for (; asked < std::min(end, begin + i + 2 * group); ++asked) {
+        for (; prefetches && asked < std::min(end, begin + i + 2 * group); ++asked) {
           fetch.start(table.row(slots[asked]));
         }
         if (wants_successors_) buffer_.successors.of_each(rows + i, size, successors);
