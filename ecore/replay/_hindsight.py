@@ -85,8 +85,12 @@ class Relabeler:
     def _recompute(self, goals: Any, windows: Any) -> tuple[Array, Array | None]:
         """The new rewards and terminations of the windows' steps, (M, n), zero where invalid."""
         valid = windows["valid"]
-        steps = np.s_[:, 0] if valid.shape[1] == 1 else valid
-        owners = np.nonzero(valid)[0]  # The window of each valid step.
+        steps: Any = np.s_[:, 0]
+        owners: Any = np.s_[:]  # The window of each valid step.
+        count = len(valid)
+        if valid.shape[1] > 1:
+            steps, owners = valid, np.nonzero(valid)[0]
+            count = len(owners)
 
         def call(name: str, dtype: np.dtype[Any]) -> Array:
             # Each function gets arrays of its own, which it may change.
@@ -96,7 +100,7 @@ class Relabeler:
             result = getattr(self._hindsight, name)(achieved, desired, info)
             name = f"the result of {name}"
             spread = np.zeros(valid.shape, dtype)
-            spread[steps] = require_finite(as_column(result, dtype, len(owners), name), name)
+            spread[steps] = require_finite(as_column(result, dtype, count, name), name)
             return spread
 
         rewards = call("compute_reward", _FLOAT32)
