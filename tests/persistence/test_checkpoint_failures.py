@@ -166,7 +166,7 @@ def test_exit_waits_for_a_checkpoint_and_raises_a_failure_that_nobody_read(tmp_p
 def test_a_forked_child_that_has_yet_to_run_does_not_keep_the_folder_locked(tmp_path):
     code = f"""
     import subprocess
-    subprocess.run([sys.executable, "-c", '''if True:
+    subprocess.run([sys.executable, "-Wignore::DeprecationWarning", "-c", '''if True:
         import os
         wait, go = os.pipe()
         os.register_at_fork(after_in_child=lambda: (os.close(go), os.read(wait, 1)))
