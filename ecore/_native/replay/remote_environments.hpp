@@ -6,6 +6,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <unordered_map>
 
 #include "replay/step_checks.hpp"
@@ -51,22 +52,26 @@ class RemoteEnvironments {
     for (size_t lane = 0; lane < steps.width; ++lane) {
       lanes.push_back(&envs_.at(steps.env(lane)));
       const Environment& env = *lanes.back();
-      if (!env.is_known || (env.last_was_live && is_cut(history, steps, lane))) continue;
-      marks[lane] = only_resets(env.stream, steps, lane);
+      const bool follows_a_cut = env.last_was_demonstration
+                                     ? env.paused_at && *env.paused_at != obs_of(steps).hash(lane)
+                                     : is_cut(history, steps, lane);
+      if (env.is_known && !follows_a_cut) marks[lane] = only_resets(env.stream, steps, lane);
     }
   }
 
   // For checked rows that have been taken. A row that is tried again must not follow itself.
   void note_rows(const Steps& steps) {
+    const bool is_demonstration = steps.pinned && !steps.has(kMayHoldResets);
     for (size_t lane = 0; lane < std::min(steps.width, steps.count); ++lane) {
       Environment& env = envs_[steps.env(lane)];
+      if (is_demonstration && !env.last_was_demonstration) env.pause();
       for (size_t row = lane; row < steps.count; row += steps.width) {
         note_row(options.autoreset, env.stream, steps, row);
       }
       const size_t last = steps.count - steps.width + lane;
       env.has_last = true;
-      env.last_was_live = steps.has(kMayHoldResets);
-      env.is_known |= env.last_was_live;
+      env.last_was_demonstration = is_demonstration;
+      env.is_known |= steps.has(kMayHoldResets);
       env.stream.open = leaves_episode_open(steps, last);
       for (size_t c = 0; c < env.next_obs.size(); ++c) {
         const std::string_view value = next_obs_of(steps).leaves[c].view(last);
@@ -79,6 +84,7 @@ class RemoteEnvironments {
     for (size_t lane = 0; lane < steps.width; ++lane) {
       if (auto found = envs_.find(steps.env(lane)); found != envs_.end()) {
         end_episode(found->second.stream);
+        found->second.paused_at.reset();
       }
     }
   }
@@ -91,7 +97,17 @@ class RemoteEnvironments {
     std::vector<std::vector<char>> next_obs;
     bool has_last = false;
     bool is_known = false;
-    bool last_was_live = false;  // Whether the last row came straight from the environment.
+    // Recorded demonstrations may come in the middle of an episode, which then goes on.
+    bool last_was_demonstration = false;
+    std::optional<uint64_t> paused_at;  // The hash of that episode's last next_obs, if it was open.
+
+    void pause() {
+      paused_at.reset();
+      if (!stream.open) return;
+      uint64_t hash = 0;
+      for (const auto& leaf : next_obs) hash = hash_view(hash, {leaf.data(), leaf.size()});
+      paused_at = hash;
+    }
   };
 
   struct History {

@@ -14,7 +14,7 @@ from ecore.replay._adding import AddsSteps
 from ecore.replay._bindings.packing import VETTED, all_have_rewards, pack
 from ecore.replay._bindings.rows import StepRows
 from ecore.replay._writers.base import repeat_warnings
-from ecore.replay._writers.packed import PackedSteps
+from ecore.replay._writers.packed import Call, PackedSteps
 
 
 class AddsToShards(AddsSteps, ShardedBase):
@@ -26,7 +26,7 @@ class AddsToShards(AddsSteps, ShardedBase):
     def _store_converted_rows(self, rows: StepRows) -> Any:
         raise_unread_losses(self._shards)
         repeated = self._repeated_call(rows)
-        call = repeated or SpreadSteps(self._checked_steps(rows), {})
+        call = repeated or SpreadSteps(self._checked_steps(rows), {}, {})
         absences = self._send(call)
         if not repeated:
             self._environments.note_rows(rows)
@@ -46,13 +46,13 @@ class AddsToShards(AddsSteps, ShardedBase):
     def _repeated_call(self, rows: StepRows) -> SpreadSteps | None:
         if not self._unfinished:
             return None
-        content = _content(pack(rows))
-        return next((call for call in self._unfinished if _content(call.steps) == content), None)
+        steps = pack(rows)
+        return next((call for call in self._unfinished if _are_same(call.steps, steps)), None)
 
-    def _give_up_unfinished(self, steps: PackedSteps) -> None:
-        """No earlier call can be repeated once these steps have followed it in a stream."""
+    def _give_up_unfinished(self, later: Call) -> None:
+        """No earlier call can be repeated once another has followed it in a stream."""
         if self._unfinished:
-            streams = set(streams_of(steps))
+            streams = set(streams_of(later))
             self._unfinished = [
                 call for call in self._unfinished if streams.isdisjoint(streams_of(call.steps))
             ]
@@ -85,7 +85,12 @@ class AddsToShards(AddsSteps, ShardedBase):
         return absences
 
 
-def _content(steps: PackedSteps) -> tuple[Any, ...]:
-    """What the caller gave, in a form that can be compared."""
-    entries = {number: values.tolist() for number, values in steps.entries.items()}
-    return steps.env_ids.tolist(), steps.pinned, steps.sizes, steps.records.tobytes(), entries
+def _are_same(one: PackedSteps, other: PackedSteps) -> bool:
+    """Whether the caller gave the same steps. Those of different sizes are not read."""
+    return (
+        (one.pinned, one.sizes) == (other.pinned, other.sizes)
+        and one.entries.keys() == other.entries.keys()
+        and np.array_equal(one.env_ids, other.env_ids)
+        and np.array_equal(one.records, other.records)
+        and all(np.array_equal(one.entries[key], other.entries[key]) for key in one.entries)
+    )

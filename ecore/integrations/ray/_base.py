@@ -45,6 +45,8 @@ class SpreadSteps(NamedTuple):
 
     steps: PackedSteps
     replies: dict[int, Any]
+    #: The replies that there were at each save since, by the save's tag.
+    saved_replies: dict[str, dict[int, Any]]
 
 
 class ShardedBase:

@@ -33,6 +33,7 @@ from ecore.replay._bindings.rows import StepRows
 from ecore.replay._gymnasium.environments import env_options
 from ecore.replay._nearest import Nearest, as_search
 from ecore.replay._reading import Batch
+from ecore.replay._writers.packed import Ending
 
 _HANDLES_A_TRIP = 1 << 14
 
@@ -119,6 +120,7 @@ class ShardedReplayBuffer(AddsToShards, DrawsFromShards, SavesShards):
             calls[shard] = own, values, discard
         self._shards.call("end_episodes", calls)
         self._environments.note_ending(envs)
+        self._give_up_unfinished(Ending(envs.env_ids, None, discard))
 
     def get(self, handles: ArrayLike, *, out: Any = None, **options: Any) -> Batch:
         """As `ReplayBuffer.get`."""

@@ -49,6 +49,8 @@ class SavesShards(ShardedBase):
 
     def _new_manifest(self) -> Manifest:
         tag, batches = secrets.token_hex(8), list(self._batches.values())
+        for call in self._unfinished:
+            call.saved_replies[tag] = dict(call.replies)
         return Manifest(
             tag,
             self._count,
@@ -105,20 +107,21 @@ class SavesShards(ShardedBase):
         """
         shard = as_int(shard, "shard", 0, self._count - 1)
         options, seed = self._opening(shard)
-        method, arguments = "open", tuple[Any, ...]((options, seed))
+        method, arguments, tag = "open", tuple[Any, ...]((options, seed)), ""
         if folder is not None:
             folder, callbacks = Path(folder).absolute(), dict[str, Any]()
             encode(options, "", callbacks)
             if index := self._config.index:
                 callbacks["backend"] = index.backend
                 callbacks["backend_options"] = index.backend_options or {}
-            method, arguments = (
-                "load",
-                (Manifest.read(folder).path(folder, shard), callbacks, options),
-            )
+            saved = Manifest.read(folder)
+            method, tag = "load", saved.tag
+            arguments = saved.path(folder, shard), callbacks, options
         self._is_only_sender = False
         self._shards.replace_if_dead(shard)
         self._shards.call(method, {shard: (*arguments, secrets.randbits(mask_bits(self._count)))})
-        for call in self._unfinished:  # If the shard had stored its part, it has lost it now.
+        for call in self._unfinished:  # The shard now has its part only if the save did.
             call.replies.pop(shard, None)
+            if reply := call.saved_replies.get(tag, {}).get(shard):
+                call.replies[shard] = reply
         share_maxima(self._shards, self._shards.call_living("maxima"))

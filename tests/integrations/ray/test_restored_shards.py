@@ -102,6 +102,30 @@ def test_a_repeated_add_also_reaches_a_living_shard_that_was_rolled_back(buffer,
     assert len(buffer) == 8
 
 
+@pytest.mark.parametrize("method", ["save", "checkpoint"])
+def test_a_repeated_add_skips_a_shard_whose_save_holds_its_part(buffer, method, tmp_path):
+    kill(buffer, 1)
+    with pytest.raises(ShardError):
+        add(buffer, 0)
+    buffer.restore_shard(1)
+    getattr(buffer, method)(tmp_path)
+    buffer.restore_shard(0)
+    for shard in range(2):
+        buffer.restore_shard(shard, tmp_path)
+    add(buffer, 0)
+    assert [times(buffer, env) for env in range(4)] == [[0]] * 4
+
+
+def test_a_new_episode_that_starts_like_the_failed_add_is_no_repeat(buffer):
+    kill(buffer, 1)
+    with pytest.raises(ShardError):
+        add(buffer, 0)
+    buffer.restore_shard(1)
+    buffer.end_episodes()
+    add(buffer, 0)
+    assert [times(buffer, env) for env in range(4)] == [[0, 0], [0], [0, 0], [0]]
+
+
 @pytest.mark.parametrize("is_restored_again", [False, True])
 def test_a_writers_call_that_failed_after_its_reset_row_loses_no_step(buffer, is_restored_again):
     def fail_after_one_row(_):
@@ -128,11 +152,16 @@ def test_a_writers_call_that_failed_after_its_reset_row_loses_no_step(buffer, is
     assert times(buffer, 1) == [2, 3]
 
 
-def test_a_sender_that_missed_rows_itself_does_not_overrule_the_save(buffer, tmp_path):
+@pytest.mark.parametrize("reloads_demonstrations", [False, True])
+def test_a_sender_that_missed_rows_itself_does_not_overrule_the_save(
+    buffer, reloads_demonstrations, tmp_path
+):
     add(buffer, 0)
     add(ray.get(ray.put(buffer)), 1, ending=[1])
     buffer.save(tmp_path)
     buffer.restore_shard(1, tmp_path)
+    if reloads_demonstrations:
+        demonstrate(buffer)
     add(buffer, 2)
     assert (times(buffer, 1), times(buffer, 3)) == ([0, 1], [0, 1, 2])
 
