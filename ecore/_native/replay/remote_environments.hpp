@@ -52,26 +52,29 @@ class RemoteEnvironments {
     for (size_t lane = 0; lane < steps.width; ++lane) {
       lanes.push_back(&envs_.at(steps.env(lane)));
       const Environment& env = *lanes.back();
-      const bool follows_a_cut = env.last_was_demonstration
-                                     ? env.paused_at && *env.paused_at != obs_of(steps).hash(lane)
-                                     : is_cut(history, steps, lane);
+      bool follows_a_cut = is_cut(history, steps, lane);
+      if (!env.last_was_live) {  // The row may go on from the recording, or from before it.
+        const bool joins_recording = history.is_open(lane) && !follows_a_cut;
+        follows_a_cut =
+            !joins_recording && env.paused_at && *env.paused_at != obs_of(steps).hash(lane);
+      }
       if (env.is_known && !follows_a_cut) marks[lane] = only_resets(env.stream, steps, lane);
     }
   }
 
   // For checked rows that have been taken. A row that is tried again must not follow itself.
   void note_rows(const Steps& steps) {
-    const bool is_demonstration = steps.pinned && !steps.has(kMayHoldResets);
+    const bool is_live = steps.has(kMayHoldResets);
     for (size_t lane = 0; lane < std::min(steps.width, steps.count); ++lane) {
       Environment& env = envs_[steps.env(lane)];
-      if (is_demonstration && !env.last_was_demonstration) env.pause();
+      if (env.last_was_live && !is_live) env.pause();
       for (size_t row = lane; row < steps.count; row += steps.width) {
         note_row(options.autoreset, env.stream, steps, row);
       }
       const size_t last = steps.count - steps.width + lane;
       env.has_last = true;
-      env.last_was_demonstration = is_demonstration;
-      env.is_known |= steps.has(kMayHoldResets);
+      env.last_was_live = is_live;
+      env.is_known |= is_live;
       env.stream.open = leaves_episode_open(steps, last);
       for (size_t c = 0; c < env.next_obs.size(); ++c) {
         const std::string_view value = next_obs_of(steps).leaves[c].view(last);
@@ -97,9 +100,9 @@ class RemoteEnvironments {
     std::vector<std::vector<char>> next_obs;
     bool has_last = false;
     bool is_known = false;
-    // Recorded demonstrations may come in the middle of an episode, which then goes on.
-    bool last_was_demonstration = false;
-    std::optional<uint64_t> paused_at;  // The hash of that episode's last next_obs, if it was open.
+    bool last_was_live = false;  // Whether the last row came straight from the environment.
+    // If recorded rows came in the middle of a live episode, the hash of its last next_obs.
+    std::optional<uint64_t> paused_at;
 
     void pause() {
       paused_at.reset();

@@ -42,6 +42,11 @@ def mask_bits(shards: int) -> int:
     return 63 - shards.bit_length()
 
 
+def masked(handles: NDArray[np.int64], mask: int) -> NDArray[np.int64]:
+    """Its own inverse. -1 stays -1."""
+    return np.where(handles < 0, handles, handles ^ mask) if mask else handles
+
+
 def _marking_padding(read: Callable[..., dict[str, Any]], fields: Any) -> dict[str, Any]:
     """Reads sequences whose padding has the "env_id" -1, as 0 is one of this shard's own."""
     names = [fields] if isinstance(fields, str) else fields
@@ -172,8 +177,7 @@ class ReplayShard:
         return pickles, used
 
     def _masked(self, handles: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Its own inverse. -1 stays -1."""
-        return np.where(handles < 0, handles, handles ^ self._mask) if self._mask else handles
+        return masked(handles, self._mask)
 
     def largest_handle(self) -> int:
         """No handle that this shard has issued is greater."""

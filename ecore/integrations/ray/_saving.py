@@ -15,7 +15,7 @@ from ecore._persistent.state import CheckpointError
 from ecore.integrations.ray import _checkpoints
 from ecore.integrations.ray._base import ShardedBase, start_shards
 from ecore.integrations.ray._folder import Manifest, saving_into
-from ecore.integrations.ray._replay_shard import mask_bits
+from ecore.integrations.ray._replay_shard import mask_bits, masked
 from ecore.integrations.ray._writing import share_maxima
 from ecore.replay._config import encode
 
@@ -107,7 +107,7 @@ class SavesShards(ShardedBase):
         """
         shard = as_int(shard, "shard", 0, self._count - 1)
         options, seed = self._opening(shard)
-        method, arguments, tag = "open", tuple[Any, ...]((options, seed)), ""
+        method, arguments, saved = "open", tuple[Any, ...]((options, seed)), None
         if folder is not None:
             folder, callbacks = Path(folder).absolute(), dict[str, Any]()
             encode(options, "", callbacks)
@@ -115,13 +115,14 @@ class SavesShards(ShardedBase):
                 callbacks["backend"] = index.backend
                 callbacks["backend_options"] = index.backend_options or {}
             saved = Manifest.read(folder)
-            method, tag = "load", saved.tag
-            arguments = saved.path(folder, shard), callbacks, options
+            method, arguments = "load", (saved.path(folder, shard), callbacks, options)
         self._is_only_sender = False
         self._shards.replace_if_dead(shard)
-        self._shards.call(method, {shard: (*arguments, secrets.randbits(mask_bits(self._count)))})
+        mask = secrets.randbits(mask_bits(self._count))
+        self._shards.call(method, {shard: (*arguments, mask)})
         for call in self._unfinished:  # The shard now has its part only if the save did.
             call.replies.pop(shard, None)
-            if reply := call.saved_replies.get(tag, {}).get(shard):
-                call.replies[shard] = reply
+            if saved and (reply := call.saved_replies.get(saved.tag, {}).get(shard)):
+                handles, *rest = reply
+                call.replies[shard] = (masked(handles, saved.masks[shard] ^ mask), *rest)
         share_maxima(self._shards, self._shards.call_living("maxima"))

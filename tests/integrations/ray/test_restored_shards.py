@@ -37,17 +37,15 @@ def kill(buffer, shard):
     await_death(buffer._shards, shard)
 
 
-def demonstrate(buffer):
-    """One pinned step for each of shard 1's environments, which stops in mid-episode."""
+def demonstrate(buffer, pinned=True):
+    """One recorded step for each of shard 1's environments, which stops in mid-episode."""
     for env in (1, 3):
-        buffer.extend([99], [0], [0], [99], [False], env_ids=env, pinned=True)
+        buffer.extend([99], [0], [0], [99], [False], env_ids=env, pinned=pinned)
 
 
 @pytest.mark.parametrize("through_a_writer", [False, True])
-@pytest.mark.parametrize("reloads_demonstrations", [False, True])
-def test_it_learns_which_rows_only_reset(
-    buffer, through_a_writer, reloads_demonstrations, tmp_path
-):
+@pytest.mark.parametrize("refill", [None, "pinned", "unpinned"])
+def test_it_learns_which_rows_only_reset(buffer, through_a_writer, refill, tmp_path):
     sender = buffer.writer() if through_a_writer else buffer
 
     def send(time, ending=()):
@@ -60,8 +58,8 @@ def test_it_learns_which_rows_only_reset(
     send(1)
     send(2, ending=[3])
     buffer.restore_shard(1, tmp_path)
-    if reloads_demonstrations:
-        demonstrate(buffer)
+    if refill:
+        demonstrate(buffer, pinned=refill == "pinned")
     send(3)
     send(4)
     assert (times(buffer, 1), times(buffer, 3)) == ([0, 3, 4], [0, 4])
@@ -112,7 +110,7 @@ def test_a_repeated_add_skips_a_shard_whose_save_holds_its_part(buffer, method, 
     buffer.restore_shard(0)
     for shard in range(2):
         buffer.restore_shard(shard, tmp_path)
-    add(buffer, 0)
+    assert buffer.get(add(buffer, 0))["obs"].tolist() == [0, 10, 20, 30]
     assert [times(buffer, env) for env in range(4)] == [[0]] * 4
 
 
@@ -152,16 +150,14 @@ def test_a_writers_call_that_failed_after_its_reset_row_loses_no_step(buffer, is
     assert times(buffer, 1) == [2, 3]
 
 
-@pytest.mark.parametrize("reloads_demonstrations", [False, True])
-def test_a_sender_that_missed_rows_itself_does_not_overrule_the_save(
-    buffer, reloads_demonstrations, tmp_path
-):
+@pytest.mark.parametrize("refill", [None, "pinned", "unpinned"])
+def test_a_sender_that_missed_rows_itself_does_not_overrule_the_save(buffer, refill, tmp_path):
     add(buffer, 0)
     add(ray.get(ray.put(buffer)), 1, ending=[1])
     buffer.save(tmp_path)
     buffer.restore_shard(1, tmp_path)
-    if reloads_demonstrations:
-        demonstrate(buffer)
+    if refill:
+        demonstrate(buffer, pinned=refill == "pinned")
     add(buffer, 2)
     assert (times(buffer, 1), times(buffer, 3)) == ([0, 1], [0, 1, 2])
 
