@@ -68,6 +68,8 @@ class RemoteEnvironments {
     for (size_t lane = 0; lane < std::min(steps.width, steps.count); ++lane) {
       Environment& env = envs_[steps.env(lane)];
       if (env.last_was_live && !is_live) env.pause();
+      const bool continues_paused_episode =
+          !is_live && !steps.pinned && env.paused_at == obs_of(steps).hash(lane);
       for (size_t row = lane; row < steps.count; row += steps.width) {
         note_row(options.autoreset, env.stream, steps, row);
       }
@@ -80,6 +82,7 @@ class RemoteEnvironments {
         const std::string_view value = next_obs_of(steps).leaves[c].view(last);
         env.next_obs[c].assign(value.begin(), value.end());
       }
+      if (continues_paused_episode) env.pause();
     }
   }
 

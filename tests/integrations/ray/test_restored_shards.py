@@ -162,6 +162,18 @@ def test_a_sender_that_missed_rows_itself_does_not_overrule_the_save(buffer, ref
     assert (times(buffer, 1), times(buffer, 3)) == ([0, 1], [0, 1, 2])
 
 
+def test_an_episode_that_went_on_through_extend_is_not_taken_for_cut(buffer, tmp_path):
+    add(buffer, 0, ending=[1], envs=[1])
+    buffer.save(tmp_path)
+    add(buffer, 1, envs=[1])
+    add(buffer, 2, envs=[1])
+    buffer.extend([13], [0], [0], [14], [False], env_ids=1)
+    buffer.restore_shard(1, tmp_path)
+    demonstrate(buffer)
+    add(buffer, 4, envs=[1])
+    assert times(buffer, 1) == [0, 4]
+
+
 def test_the_check_before_a_store_knows_of_the_missed_rows_too(buffer, tmp_path):
     add(buffer, 0, ending=[1], envs=[0, 1])
     buffer.save(tmp_path)
